@@ -1,0 +1,1 @@
+"""Runs a plan: input workers, stages and the streams between them."""

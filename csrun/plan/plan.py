@@ -1,0 +1,46 @@
+"""What the compiler decided: a model's regions and their grouping into stages."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Region:
+    """One layer, with the parameter-free work that follows it. Costs are for one sample."""
+
+    name: str
+    kernels: tuple[str, ...]
+    parameters: int
+    flops: float
+    state_bytes: int  # weights and, when training, their gradients and optimizer state
+    activation_bytes: int  # held while a sample is in the region, or kept for its backward pass
+    output_bytes: int  # handed on to later regions
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Consecutive regions that one process runs."""
+
+    first_region: int
+    num_regions: int
+    threads: int
+    est_seconds: float  # predicted busy time for one batch on this host
+
+
+@dataclass(frozen=True)
+class Plan:
+    mode: str  # "train" or "eval"
+    batch_size: int
+    num_micro_batches: int
+    regions: tuple[Region, ...]
+    stages: tuple[Stage, ...]
+    est_samples_per_sec: float
+    generated_code: bool
+    split_obstacle: str | None  # why the batch cannot be split exactly, with the model's file and line
+
+    @property
+    def num_stages(self) -> int:
+        return len(self.stages)
+
+    @property
+    def stage_of_region(self) -> list[int]:
+        return [index for index, stage in enumerate(self.stages) for _ in range(stage.num_regions)]

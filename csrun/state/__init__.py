@@ -1,0 +1,1 @@
+"""What every executor shares: batches, optimizers, rate schedules, metrics, checkpoints."""

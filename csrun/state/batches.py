@@ -1,0 +1,135 @@
+"""A DataLoader as a repeatable sequence of batches that can be entered anywhere and shared among workers."""
+
+import hashlib
+import itertools
+import random
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data._utils import fetch, worker
+
+from csrun.errors import UserError
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class Position:
+    epoch: int = 0
+    batch: int = 0
+
+
+def derive_seed(*parts: int) -> int:
+    """A 32-bit seed, which is all that torch's and NumPy's generators read, from several numbers."""
+    packed = struct.pack(f"<{len(parts)}Q", *(part % 2**64 for part in parts))
+    return int.from_bytes(hashlib.blake2s(packed, digest_size=4).digest(), "little")
+
+
+def seed_generators(*parts: int) -> None:
+    seed = derive_seed(*parts)
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+class BatchSource:
+    """Each batch is a function of the seed and its position, whichever process loads it."""
+
+    def __init__(
+        self, loader: Iterable[Any], seed: int, *, repeat: bool, batches_per_epoch: int | None = None
+    ) -> None:
+        self.loader = loader
+        self.seed = seed
+        self.repeat = repeat
+        self.batches_per_epoch = batches_per_epoch
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether a batch can be loaded without those before it, so that workers can share the work."""
+        loader = self.loader
+        return (
+            isinstance(loader, DataLoader)
+            and type(loader).__iter__ is DataLoader.__iter__
+            and not isinstance(loader.dataset, IterableDataset)
+        )
+
+    @property
+    def requested_workers(self) -> int:
+        """How many of our workers the loader asks for. A loader that is not indexed starts its own."""
+        return getattr(self.loader, "num_workers", 0) if self.is_indexed else 0
+
+    def read(self, start: Position, share: int = 0, shares: int = 1) -> Iterator[tuple[Position, Any]]:
+        """Yield every `shares`-th batch from `start` on, each with the position that follows it."""
+        load = self._indexed_loader(share, shares) if self.is_indexed else lambda batch: batch
+        for position, item in itertools.islice(self._items(start), share, None, shares):
+            seed_generators(self.seed, position.epoch, position.batch)
+            yield Position(position.epoch, position.batch + 1), load(item)
+
+    def _items(self, start: Position) -> Iterator[tuple[Position, Any]]:
+        # An order that carries state from one epoch to the next is rebuilt by replaying the earlier ones.
+        first = start.epoch if self._order_follows_from_epoch() else 0
+        for epoch in itertools.count(first) if self.repeat else [0]:
+            position = None
+            for batch, item in enumerate(itertools.islice(self._epoch(epoch), self.batches_per_epoch)):
+                position = Position(epoch, batch)
+                if position >= start:
+                    yield position, item
+            if position is None:
+                raise UserError(
+                    f"The data loader gave no batch in epoch {epoch + 1}. Check that the data set is not "
+                    "empty, holds at least one whole batch if the last is dropped, and can be read again."
+                )
+
+    def _epoch(self, epoch: int) -> Iterator[Any]:
+        """The epoch's lists of indices if the loader is indexed, otherwise its batches."""
+        for part in self._parts():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        seed_generators(self.seed, epoch)
+        loader: Any = self.loader
+        if not self.is_indexed:
+            return _in_seeded_blocks(iter(loader), 1, self.seed, epoch)
+        # A DataLoader makes this draw first; making it too keeps the order that its own generator gives.
+        torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+        return _in_seeded_blocks(iter(loader._index_sampler), 64, self.seed, epoch)
+
+    def _parts(self) -> list[Any]:
+        names = ("dataset", "sampler", "batch_sampler")
+        return [self.loader, *(getattr(self.loader, name, None) for name in names)]
+
+    def _order_follows_from_epoch(self) -> bool:
+        if any(hasattr(part, "set_epoch") for part in self._parts()):
+            return getattr(self.loader, "generator", None) is None
+        loader: Any = self.loader
+        return (
+            self.is_indexed
+            and loader.batch_size is not None
+            and type(loader.sampler) in (SequentialSampler, RandomSampler)
+            and getattr(loader.sampler, "generator", None) is None
+        )
+
+    def _indexed_loader(self, share: int, shares: int) -> Any:
+        loader: Any = self.loader
+        if loader.num_workers and loader.worker_init_fn:
+            outer = worker._worker_info
+            worker._worker_info = worker.WorkerInfo(
+                id=share, num_workers=shares, seed=derive_seed(self.seed, share), dataset=loader.dataset
+            )
+            loader.worker_init_fn(share)
+            # Left in place, it would make the default collate function put every batch in /dev/shm.
+            worker._worker_info = outer
+        batched = loader.batch_sampler is not None
+        return fetch._MapDatasetFetcher(loader.dataset, batched, loader.collate_fn, loader.drop_last).fetch
+
+
+def _in_seeded_blocks(items: Iterator[Any], size: int, *seed: int) -> Iterator[Any]:
+    """Reseed before each block, so that random numbers drawn between items cannot change later ones."""
+    for number in itertools.count():
+        seed_generators(*seed, number, 0)
+        block = list(itertools.islice(items, size))
+        if not block:
+            return
+        yield from block

@@ -1,0 +1,21 @@
+"""How gradients become a change of weights. Every executor follows the same rule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    optimizer: torch.optim.Optimizer
+    learning_rate: Callable[[int], float]  # of the number of updates made so far
+    batches_per_step: int = 1  # their gradients are averaged
+    max_gradient_norm: float | None = None
+    max_gradient_value: float | None = None
+    reports_norms: bool = False
+
+    def set_rate(self, updates_made: int) -> None:
+        rate = self.learning_rate(updates_made)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate

@@ -1,0 +1,1 @@
+"""The checked config, the one train and eval loop, and the executors that it drives."""

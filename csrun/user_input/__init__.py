@@ -1,0 +1,1 @@
+"""Reads what people type (flags and YAML files) and words their mistakes."""

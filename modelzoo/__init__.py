@@ -1,0 +1,1 @@
+"""Models, and the import paths that Cerebras Model Zoo users know."""

@@ -1,0 +1,1 @@
+"""The Model Zoo's shared import paths."""

@@ -1,0 +1,1 @@
+"""The Model Zoo's 1.x PyTorch import paths."""
