@@ -1,0 +1,62 @@
+"""What a launcher tells the command inside, through CSRUN_* environment variables."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from csrun.errors import UserError
+
+VISIBLE_PATHS_VARIABLE = "CSRUN_VISIBLE_PATHS"  # a JSON list, set only where other paths are hidden
+
+
+@dataclass(frozen=True)
+class JobContext:
+    device: str | None = None  # "CSX" under csrun_wse, "CPU" under csrun_cpu, None outside a job
+    fabric: str = "CS-2"
+    target_cores: int | None = None  # the cores that csrun_wse gets; None means those of the process
+    input_workers: int | None = None
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        device = os.environ.get("CSRUN_DEVICE") or None
+        if device not in ("CSX", "CPU", None):
+            raise UserError(f"CSRUN_DEVICE is {device!r}, but it should be CSX or CPU. Unset it.")
+        return cls(
+            device=device,
+            fabric=os.environ.get("CSRUN_FABRIC") or cls.fabric,
+            target_cores=_count("CSRUN_TARGET_CORES"),
+            input_workers=_count("CSRUN_INPUT_WORKERS"),
+        )
+
+    def to_environment(self) -> dict[str, str]:
+        return {
+            f"CSRUN_{name.upper()}": str(value) for name, value in vars(self).items() if value is not None
+        }
+
+
+def mount_hint(path: str | os.PathLike[str]) -> str:
+    """Return a sentence to append to a missing-file message if the container hides `path`, else "".
+
+    The sentence starts with a space.
+    """
+    visible = os.environ.get(VISIBLE_PATHS_VARIABLE)
+    if not visible:
+        return ""
+    target = Path(os.path.realpath(path))
+    if any(target.is_relative_to(folder) for folder in json.loads(visible)):
+        return ""
+    folder = target.parent if target.suffix else target  # it cannot be seen, so its name must tell
+    linked = target != Path(os.path.abspath(path))  # noqa: PTH100 (resolve() would follow the link)
+    subject = f"It links to {target}, which" if linked else "This path"
+    return f" {subject} is not mounted in the container; add --mount-dirs {folder} to the launcher's flags."
+
+
+def _count(variable: str) -> int | None:
+    text = os.environ.get(variable)
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) < 1:
+        raise UserError(f"{variable} is {text!r}, but it should be a positive whole number. Unset it.")
+    return int(text)

@@ -1,0 +1,118 @@
+"""Check settings against a typed schema and explain what is wrong in the user's terms."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar, get_args
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from csrun.errors import UserError
+from csrun.user_input.spelling import did_you_mean
+
+MAX_FAULTS_SHOWN = 10
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+_quote = reprlib.Repr()
+_quote.maxstring = 120
+
+
+class Section(BaseModel):
+    """A group of settings. A subclass's own "before" validators run first, so they may rename keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        if data is None:  # a heading with nothing under it
+            return {}
+        if not isinstance(data, Mapping):
+            return data
+        known = dict(_keys_of(cls))
+        faults = {}
+        for key, value in data.items():
+            if key not in known and cls.model_config.get("extra") == "forbid":
+                hint = did_you_mean(str(key), known) or f" The keys here are: {', '.join(known)}."
+                faults[str(key)] = f"is not a known key.{hint}"
+            elif isinstance(value, bool) and _wants_number(known.get(key)):  # pydantic would make it 0 or 1
+                faults[key] = f"is {str(value).lower()}, but it should be a number."
+        if faults:
+            raise PydanticCustomError("bad_keys", "bad keys: {faults}", {"faults": faults})
+        return data
+
+
+def validate(cls: type[ModelT], data: Any, source: str) -> ModelT:
+    """Build `cls` from `data`, or raise one UserError. `source` names where the data came from."""
+    try:
+        return cls.model_validate(data)
+    except ValidationError as error:
+        faults = _describe(error.errors(), data)
+    if len(faults) == 1:
+        raise UserError(f"{source}: {faults[0]}")
+    if len(faults) > MAX_FAULTS_SHOWN:
+        faults[MAX_FAULTS_SHOWN:] = [f"... and {len(faults) - MAX_FAULTS_SHOWN} more."]
+    raise UserError("\n  ".join([f"{source}:", *faults]))
+
+
+def _keys_of(cls: type[BaseModel]) -> Iterator[tuple[str, Any]]:
+    """Yield each key that the model accepts, with its type."""
+    by_name = cls.model_config.get("populate_by_name") or cls.model_config.get("validate_by_name")
+    for name, field in cls.model_fields.items():
+        alias = field.validation_alias
+        if alias is None or by_name:
+            yield name, field.annotation
+        for choice in alias.choices if isinstance(alias, AliasChoices) else [alias]:
+            if isinstance(choice, str):
+                yield choice, field.annotation
+
+
+def _wants_number(annotation: Any) -> bool:
+    def leaves(kind: Any) -> list[Any]:
+        return [leaf for part in get_args(kind) for leaf in leaves(part)] or [kind]
+
+    kinds = leaves(annotation)
+    takes_bool = any(kind in (bool, Any) or isinstance(kind, bool) for kind in kinds)
+    return (int in kinds or float in kinds) and not takes_bool
+
+
+def _describe(errors: list[ErrorDetails], data: Any) -> list[str]:
+    faults: list[str] = []
+    rules: dict[str, list[str]] = {}  # a union fails once for each of its members
+    for error in errors:
+        key = _dotted_key(error, data)
+        rule = error["msg"].removeprefix("Value error, ").rstrip(".")
+        if error["type"] == "bad_keys":
+            faults += [f"{key}.{name} {text}".lstrip(".") for name, text in error["ctx"]["faults"].items()]
+        elif error["type"] == "missing":
+            faults.append(f"{key} is missing.")
+        elif error["type"] == "value_error" and isinstance(error["input"], Mapping):
+            faults.append(f"{key}: {rule}." if key else f"{rule}.")
+        else:
+            if error["type"] in ("model_type", "dict_type"):
+                rule = "Input should be a group of 'key: value' lines"
+            value = "empty" if error["input"] is None else _quote.repr(error["input"])
+            rules.setdefault(f"{key or 'the content'} is {value}", []).append(rule)
+    for subject, broken in rules.items():
+        wanted = [rule.removeprefix("Input should be ") for rule in dict.fromkeys(broken)]
+        link = ", but it should be " if broken[0].startswith("Input should be ") else ": "
+        faults.append(f"{subject}{link}{', or '.join(wanted)}.")
+    return list(dict.fromkeys(faults))
+
+
+def _dotted_key(error: ErrorDetails, data: Any) -> str:
+    """Spell the place of an error, leaving out the names that pydantic gives to a union's members."""
+    key = ""
+    for part in error["loc"]:
+        if isinstance(part, int):
+            key += f"[{part}]"
+            data = data[part] if isinstance(data, list | tuple) and part < len(data) else None
+        elif isinstance(data, Mapping) and part in data:
+            key += f".{part}"
+            data = data[part]
+        elif error["type"] == "missing" and part == error["loc"][-1]:
+            key += f".{part}"
+        elif part.isidentifier() and part.islower() and part not in ("int", "float", "str", "bool"):
+            key += f".{part}"  # renamed by a validator
+    return key.lstrip(".")
