@@ -1,0 +1,76 @@
+"""Nested state as a flat list of leaves, and the JSON spec that puts it together again."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+MAX_DEPTH = 100
+
+Node = dict[str, Any]
+_LEAF: Node = {"type": None, "context": None, "children_spec": []}
+_CONTAINERS: dict[str, type] = {
+    "collections.OrderedDict": OrderedDict,
+    "builtins.dict": dict,
+    "builtins.list": list,
+    "builtins.tuple": tuple,
+}
+
+
+class FormatError(Exception):
+    """State that the format cannot hold, or a file that is not in it. The text follows the file's name."""
+
+
+def flatten(state: Any) -> tuple[list[Any], list[tuple[str, Any]]]:
+    """The spec, and each leaf with its dotted path, depth first. Two leaves may have the same path."""
+    leaves: list[tuple[str, Any]] = []
+
+    def visit(value: Any, path: tuple[str, ...]) -> Node:
+        _check_depth(path)
+        if isinstance(value, Mapping):
+            for key in value:
+                if not isinstance(key, str | int | float | None):
+                    raise FormatError(
+                        f"the key {key!r} in '{'.'.join(path)}' is a {type(key).__name__}. "
+                        "Use strings or numbers as keys."
+                    )
+            kind = "collections.OrderedDict" if isinstance(value, OrderedDict) else "builtins.dict"
+            context, items = list(value), list(value.items())
+        elif isinstance(value, list | tuple):
+            kind = "builtins.list" if isinstance(value, list) else "builtins.tuple"
+            context, items = None, list(enumerate(value))
+        else:
+            leaves.append((".".join(path), value))
+            return _LEAF
+        children = [visit(child, (*path, str(key))) for key, child in items]
+        return {"type": kind, "context": json.dumps(context), "children_spec": children}
+
+    return [None, json.dumps([1, visit(state, ())])], leaves
+
+
+def unflatten(spec: list[Any], read_leaf: Callable[[str], Any]) -> Any:
+    """Rebuild the state, calling `read_leaf` with each dotted path in the order that `flatten` gave."""
+
+    def visit(node: Node, path: tuple[str, ...]) -> Any:
+        _check_depth(path)
+        if node["type"] is None:
+            return read_leaf(".".join(path))
+        container = _CONTAINERS.get(node["type"])
+        if container is None:
+            raise FormatError(
+                f"'{'.'.join(path)}' is a {node['type']}; only dicts, lists and tuples can be read."
+            )
+        children = node["children_spec"]
+        if not issubclass(container, dict):
+            return container(visit(child, (*path, str(index))) for index, child in enumerate(children))
+        pairs = zip(json.loads(node["context"]), children, strict=True)
+        return container((key, visit(child, (*path, str(key)))) for key, child in pairs)
+
+    _preview, tree = spec
+    _version, root = json.loads(tree)
+    return visit(root, ())
+
+
+def _check_depth(path: tuple[str, ...]) -> None:
+    if len(path) > MAX_DEPTH:
+        raise FormatError(f"'{path[0]}' contains itself or is nested more than {MAX_DEPTH} levels deep.")
