@@ -1,0 +1,51 @@
+"""Questions that 1.x models and loaders ask about their run.
+
+csrun shares a loader's batches among its input workers itself. Every loader is therefore told that it is
+the only streamer, so that one which shards its own data does not leave any out.
+"""
+
+import functools
+from collections.abc import Callable
+
+from csrun.state.host_calls import call_on_host
+from csrun.state.run_context import use_cs
+
+__all__ = [
+    "get_streaming_rank",
+    "is_appliance",
+    "is_master_ordinal",
+    "is_streamer",
+    "num_streamers",
+    "step_closure",
+    "use_cs",
+]
+
+
+def is_appliance() -> bool:
+    return use_cs()
+
+
+def is_master_ordinal(local: bool = False) -> bool:
+    return True
+
+
+def is_streamer() -> bool:
+    return True
+
+
+def num_streamers() -> int:
+    return 1
+
+
+def get_streaming_rank() -> int:
+    return 0
+
+
+def step_closure(function: Callable[..., object]) -> Callable[..., None]:
+    """Decorate a function that needs tensors' values. Called in `forward`, it runs for every batch."""
+
+    @functools.wraps(function)
+    def deferred(*args: object, **kwargs: object) -> None:
+        call_on_host(function, *args, **kwargs)
+
+    return deferred
