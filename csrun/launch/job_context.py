@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -47,7 +48,8 @@ def mount_hint(path: str | os.PathLike[str]) -> str:
     target = Path(os.path.realpath(path))
     if any(target.is_relative_to(folder) for folder in json.loads(visible)):
         return ""
-    folder = target.parent if target.suffix else target  # it cannot be seen, so its name must tell
+    is_file = target.suffix and len(target.parts) > 2  # it cannot be seen, so its name must tell
+    folder = shlex.quote(str(target.parent if is_file else target))
     linked = target != Path(os.path.abspath(path))  # noqa: PTH100 (resolve() would follow the link)
     subject = f"It links to {target}, which" if linked else "This path"
     return f" {subject} is not mounted in the container; add --mount-dirs {folder} to the launcher's flags."

@@ -1,0 +1,1 @@
+"""Container runtimes decide what a job can see."""

@@ -1,0 +1,55 @@
+"""What --dry-run prints: each setting with its source, then the request as a shell command."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from csrun.launch.job import Job, Request
+from csrun.launch.site_file import Site, list_settings
+
+Row = tuple[str, str, str]  # name, value, source
+
+
+def settings(
+    site: Site, site_file: Path | None, site_origin: str, overrides: Mapping[str, int], runtime: str
+) -> list[Row]:
+    rows = {"site file": (_text(site_file), site_origin)}
+    for key, value, in_file in list_settings(site):
+        if key not in ("version", "mount_dirs") and (in_file or value not in (None, {})):
+            rows[key] = (_text(value), str(site_file) if in_file else "default")
+    for name, value in overrides.items():
+        flag = "--total-nodes" if name == "nodes" else f"--{name.replace('_', '-')}"
+        rows[f"scheduler.{name}"] = (_text(value), flag)
+    if site.container.runtime == "auto":
+        rows["container.runtime"] = (f"auto: {runtime}", rows["container.runtime"][1])
+    return [(key, value, source) for key, (value, source) in rows.items()]
+
+
+def describe(rows: list[Row], job: Job, request: Request) -> bytes:
+    """Return bytes, since arguments and paths need not be valid text."""
+    rows = [
+        ("SETTING", "VALUE", "FROM"),
+        *rows,
+        *(("mount", str(mount), mount.source) for mount in job.mounts),
+    ]
+    name_width, value_width = (min(max(len(row[column]) for row in rows), 50) for column in (0, 1))
+    table = [f"{name:{name_width}}  {value:{value_width}}  {source}" for name, value, source in rows]
+
+    lines = [
+        "env -i",
+        *(shlex.quote(f"{name}={value}") for name, value in sorted(request.environment.items())),
+    ]
+    wrapping = request.argv[: len(request.argv) - len(job.command)]
+    for index, word in enumerate(wrapping):
+        if index == 0 or word.startswith("--"):
+            lines.append(shlex.quote(word))
+        else:
+            lines[-1] += f" {shlex.quote(word)}"
+    lines.append(shlex.join(request.argv[len(wrapping) :]))
+    return os.fsencode("\n".join([*table, "", "REQUEST", " \\\n  ".join(lines), ""]))
+
+
+def _text(value: Any) -> str:
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -1,0 +1,30 @@
+"""Where csrun_cpu and csrun_wse start, before any library is imported."""
+
+import os
+import site
+import sys
+
+from csrun.errors import UserError
+
+
+def main(wrapper: str) -> int:
+    try:
+        _prefer_installed_modules()
+        from csrun.launch.wrappers import launch
+
+        return launch(wrapper, sys.argv[1:])
+    except UserError as error:
+        print(f"{wrapper}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _prefer_installed_modules() -> None:
+    """Keep a stray yaml.py on PYTHONPATH or in the user's site-packages from breaking the launcher."""
+    from csrun.launch.python_environment import installed_for_user
+
+    strays = {os.path.realpath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path}
+    if not installed_for_user():
+        strays.add(os.path.realpath(site.getusersitepackages()))
+    sys.path.sort(key=lambda path: os.path.realpath(path) in strays)

@@ -1,0 +1,44 @@
+"""A job as plain data, and the request that a container and a scheduler make of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from csrun.launch.job_context import JobContext
+from csrun.launch.mounts import Mount
+
+
+@dataclass(frozen=True)
+class Allocation:
+    nodes: int = 1
+    tasks_per_node: int | None = None
+    cpus_per_task: int | None = None
+    single_task_nodes: int = 0
+    cyclic: bool = False
+    alloc_node: bool = True  # False: run where the launcher is
+    exclude_gres: bool = False
+
+    @property
+    def cores_per_node(self) -> int | None:
+        return self.cpus_per_task and self.cpus_per_task * (self.tasks_per_node or 1)
+
+
+@dataclass(frozen=True)
+class Job:
+    command: tuple[str, ...]
+    working_dir: Path
+    mounts: tuple[Mount, ...]  # parents first
+    environment: Mapping[str, str]  # a container adds only what its own Python and layout need
+    context: JobContext
+    allocation: Allocation
+    shm_bytes: int
+    network: bool
+    time_limit_sec: int | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """A program to start, with the whole of its environment."""
+
+    argv: tuple[str, ...]
+    environment: Mapping[str, str]

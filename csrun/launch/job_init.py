@@ -1,0 +1,105 @@
+"""The parent of a local job's command: it passes on signals and leaves no process behind.
+
+It runs as a script inside the container, before every command, so it imports little and nothing of csrun's.
+It starts with the FORWARDED signals blocked and keeps them so.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+
+LIFELINE_VARIABLE = "CSRUN_LIFELINE_FD"
+FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(command: list[str]) -> int:
+    # With no launcher, as when the request of a dry run is pasted into a shell, an idle pipe stands in.
+    lifeline = int(os.environ.pop(LIFELINE_VARIABLE, "") or os.pipe()[0])
+    os.set_inheritable(lifeline, False)
+    with no_process_left():
+        try:
+            ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
+            pid = os.posix_spawnp(command[0], command, os.environ, setsigmask=(), setsigdef=ignored_by_python)
+        except OSError as error:
+            return _explain(command[0], error)
+        while signal.sigtimedwait(FORWARDED, 0):  # these came before there was a command to receive them
+            pass
+        threading.Thread(target=_obey, args=(lifeline, pid), daemon=True).start()
+        while (ended := os.wait())[0] != pid:
+            pass
+    code = os.waitstatus_to_exitcode(ended[1])
+    if code < 0:
+        with contextlib.suppress(OSError):
+            os.write(lifeline, bytes([-code]))
+    return shell_status(code)
+
+
+def shell_status(code: int) -> int:
+    return 128 - code if code < 0 else code
+
+
+@contextlib.contextmanager
+def no_process_left() -> Iterator[None]:
+    """Adopt the orphans of the processes started in this block, and kill them all at its end."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    spared = _children()  # such as the tee of `> >(tee log)`
+    try:
+        yield
+    finally:
+        while children := _children() - spared:  # each round's deaths hand us the next generation
+            for pid in children:
+                try:
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+                except OSError:  # it has become another user's
+                    spared.add(pid)
+
+
+def _children() -> set[int]:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:  # the usual case, which needs no search
+        return set()
+    children = set()
+    for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208 (pathlib is slow to import)
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:  # noqa: PTH123
+            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.add(int(name))
+    return children
+
+
+def _obey(lifeline: int, pid: int) -> None:
+    """Give the command each signal that the launcher got, and kill it when the launcher is gone."""
+    with contextlib.suppress(OSError):
+        while message := os.read(lifeline, 1):
+            # If we got it too, it was sent to the whole group, as Ctrl-C is, and the command has it already.
+            sent_to_group = message[0] in FORWARDED and signal.sigtimedwait({message[0]}, 0)
+            if not (sent_to_group and os.getpgid(pid) == os.getpgrp()):
+                os.kill(pid, message[0])
+    with contextlib.suppress(OSError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def _explain(program: str, error: OSError) -> int:
+    if not isinstance(error, FileNotFoundError):
+        hint = " For a Python file, put python-pt before it." if program.endswith(".py") else ""
+        print(f"Cannot run {program}: {error.strerror}.{hint}", file=sys.stderr)
+        return 126
+    if " " in program:
+        hint = "Give the command and its arguments as separate words, not as one quoted string"
+    elif program.endswith(".py") and "/" not in program:
+        hint = "For a Python file, put python-pt before it"
+    else:
+        hint = "Check the name; a program outside the system's folders needs its path and --mount-dirs"
+    print(f"{program}: command not found in the job. {hint}.", file=sys.stderr)
+    return 127
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

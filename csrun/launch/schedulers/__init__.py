@@ -1,0 +1,1 @@
+"""Schedulers decide where and when a job runs."""
