@@ -3,26 +3,23 @@
 import os
 import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from csrun.launch.job import Job, Request
-from csrun.launch.site_file import Site, list_settings
+from csrun.launch.site_file import SiteFile, flatten
 
 Row = tuple[str, str, str]  # name, value, source
 
 
-def settings(
-    site: Site, site_file: Path | None, site_origin: str, overrides: Mapping[str, int], runtime: str
-) -> list[Row]:
-    rows = {"site file": (_text(site_file), site_origin)}
-    for key, value, in_file in list_settings(site):
-        if key not in ("version", "mount_dirs") and (in_file or value not in (None, {})):
-            rows[key] = (_text(value), str(site_file) if in_file else "default")
+def settings(site_file: SiteFile, overrides: Mapping[str, int], runtime: str) -> list[Row]:
+    rows = {"site file": (_text(site_file.path), site_file.named_by)}
+    for key, value in flatten(site_file.site).items():
+        if key not in ("version", "mount_dirs") and value is not None:
+            rows[key] = (_text(value), str(site_file.path) if key in site_file.given else "default")
     for name, value in overrides.items():
         flag = "--total-nodes" if name == "nodes" else f"--{name.replace('_', '-')}"
         rows[f"scheduler.{name}"] = (_text(value), flag)
-    if site.container.runtime == "auto":
+    if site_file.site.container.runtime == "auto":
         rows["container.runtime"] = (f"auto: {runtime}", rows["container.runtime"][1])
     return [(key, value, source) for key, (value, source) in rows.items()]
 

@@ -1,5 +1,6 @@
 """Where csrun_cpu and csrun_wse start, before any library is imported."""
 
+import gc
 import os
 import site
 import sys
@@ -8,6 +9,7 @@ from csrun.errors import UserError
 
 
 def main(wrapper: str) -> int:
+    gc.disable()  # a launcher only imports and then waits, and collecting slows the imports
     try:
         _prefer_installed_modules()
         from csrun.launch.wrappers import launch

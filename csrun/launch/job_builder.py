@@ -8,7 +8,7 @@ from csrun.errors import UserError
 from csrun.launch.job import Allocation, Job
 from csrun.launch.job_context import JobContext
 from csrun.launch.mounts import Mount, combine, parse_mounts
-from csrun.launch.site_file import Site
+from csrun.launch.site_file import SiteFile
 
 # Who the user is and how to show them text. Nothing else in their environment reaches a job.
 _KEPT_VARIABLES = {
@@ -19,26 +19,26 @@ _KEPT_VARIABLES = {
 
 def build_job(
     command: Sequence[str],
+    here: Mount,
     *,
     device: str,
-    site: Site,
-    site_file: Path | None,
+    site_file: SiteFile,
     mount_flags: Sequence[str],
     allocation: Allocation,
     target_cores: int | None,
 ) -> Job:
-    here = working_directory()
-    site_folder = site_file.parent if site_file else here.path
-    requested = parse_mounts(site.mount_dirs, f"{site_file}: mount_dirs", site_folder)
+    site = site_file.site
+    site_folder = site_file.path.parent if site_file.path else here.path
+    requested = parse_mounts(site.mount_dirs, f"{site_file.path}: mount_dirs", site_folder)
     for flag in mount_flags:
         requested += parse_mounts(flag, "--mount-dirs", here.path)
-    python_paths = parse_mounts(site.python_paths, f"{site_file}: python_paths", site_folder)
+    python_paths = parse_mounts(site.python_paths, f"{site_file.path}: python_paths", site_folder)
     libraries = [Mount(mount.path, True, mount.source, mount.links) for mount in python_paths]
 
     environment = {
         name: value for name, value in os.environ.items() if name in _KEPT_VARIABLES or name.startswith("LC_")
     }
-    environment |= site.container.env
+    environment |= site.container.env or {}
     if libraries:
         environment["PYTHONPATH"] = _search_path(libraries, environment.get("PYTHONPATH"))
     context = JobContext(device, site.systems.fabric, target_cores, allocation.tasks_per_node)

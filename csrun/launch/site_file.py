@@ -1,91 +1,83 @@
 """The admin-defaults file: where it is, and what it may say."""
 
-import os
-import re
-from pathlib import Path
-from typing import Annotated, Any, Literal
+# ruff: noqa: RUF009 (_key is dataclasses.field)
 
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator
+import os
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
+from typing import Any
 
 from csrun.errors import UserError
-from csrun.user_input.validation import Section, validate
+from csrun.launch.site_values import one_of, paths, positive, size, text, variables
+from csrun.user_input.spelling import did_you_mean
 from csrun.user_input.yaml_file import read_yaml
 
 SITE_FILE_VARIABLE = "CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS"
 SYSTEM_SITE_FILE = Path("/etc/csrun/admin-defaults.yaml")
 
 
-def _bytes_in(size: Any) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])i?)?b?", str(size).lower())
-    count = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
-    if not 1 << 20 <= count < 1 << 50:
-        raise ValueError("give a size of 1m or more, such as 512m or 2g")
-    return count
+def _key(check: Callable[[Any], Any], default: Any = None) -> Any:
+    return field(default=default, metadata={"check": check})
 
 
-_Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_Upper = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
-_Seconds = Annotated[int, Field(gt=0, lt=1 << 31)]
-_Paths = str | list[str] | None  # a string is comma-separated; a list's entries are taken whole
+@dataclass(frozen=True)
+class ContainerSettings:
+    runtime: str = _key(one_of("auto", "bubblewrap", "host", "docker", "apptainer"), "auto")
+    image: str | None = _key(text)
+    shm_size: int = _key(size, 2 << 30)
+    network: bool = _key(one_of(True, False), True)
+    env: dict[str, str] | None = _key(variables)
 
 
-class ContainerSettings(Section):
-    runtime: Annotated[Literal["auto", "bubblewrap", "host", "docker", "apptainer"], _Lower] = "auto"
-    image: str | None = None
-    shm_size: Annotated[int, BeforeValidator(_bytes_in)] = 2 << 30
-    network: bool = True
-    env: dict[str, str] = Field(default_factory=dict)
-
-    @field_validator("env", mode="before")
-    @classmethod
-    def _as_variables(cls, env: Any) -> Any:
-        if not isinstance(env, dict):
-            return {} if env is None else env
-        for name, value in env.items():
-            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
-                raise ValueError(f"{name!r} is not a name for an environment variable")
-            if type(value) not in (str, int) or "\0" in str(
-                value
-            ):  # YAML would turn `on` into True, 1.10 into 1.1
-                raise ValueError(f"give the value of {name} as plain text in quotes")
-        return {name: str(value) for name, value in env.items()}
+@dataclass(frozen=True)
+class SchedulerSettings:
+    kind: str = _key(one_of("local", "slurm", "kubernetes"), "local")
+    nodes: int = _key(positive, 1)
+    tasks_per_node: int | None = _key(positive)  # None: one task, and the params choose the input workers
+    cpus_per_task: int | None = _key(positive)
+    gres: str | None = _key(text)
+    gres_node: str | None = _key(text)
+    partition: str | None = _key(text)
+    account: str | None = _key(text)
+    namespace: str | None = _key(text)
 
 
-class SchedulerSettings(Section):
-    kind: Annotated[Literal["local", "slurm", "kubernetes"], _Lower] = "local"
-    nodes: PositiveInt = 1
-    tasks_per_node: PositiveInt | None = None  # one task, and the params file chooses the input workers
-    cpus_per_task: PositiveInt | None = None
-    gres: str | None = None
-    gres_node: str | None = None
-    partition: str | None = None
-    account: str | None = None
-    namespace: str | None = None
+@dataclass(frozen=True)
+class SystemSettings:
+    count: int | None = _key(positive)
+    fabric: str = _key(one_of("CS-1", "CS-2", "CS-3"), "CS-2")
 
 
-class SystemSettings(Section):
-    count: PositiveInt | None = None
-    fabric: Annotated[Literal["CS-1", "CS-2", "CS-3"], _Upper] = "CS-2"
+@dataclass(frozen=True)
+class Limits:
+    allowed_mounts: str | list[str] | None = _key(paths)
+    max_job_time_sec: int | None = _key(positive)
+    max_jobs_per_user: int | None = _key(positive)
 
 
-class Limits(Section):
-    allowed_mounts: _Paths = None
-    max_job_time_sec: _Seconds | None = None
-    max_jobs_per_user: PositiveInt | None = None
+@dataclass(frozen=True)
+class Site:
+    version: int = _key(one_of(1), 1)
+    mount_dirs: str | list[str] | None = _key(paths)
+    python_paths: str | list[str] | None = _key(paths)
+    job_time_sec: int | None = _key(positive)
+    state_dir: str | None = _key(text)
+    mgmt_address: str | None = _key(text)
+    credentials_path: str | None = _key(text)
+    container: ContainerSettings = ContainerSettings()
+    scheduler: SchedulerSettings = SchedulerSettings()
+    systems: SystemSettings = SystemSettings()
+    limits: Limits = Limits()
 
 
-class Site(Section):
-    version: Literal[1] = 1
-    mount_dirs: _Paths = None
-    python_paths: _Paths = None
-    job_time_sec: _Seconds | None = None
-    state_dir: str | None = None
-    mgmt_address: str | None = None
-    credentials_path: str | None = None
-    container: ContainerSettings = Field(default_factory=ContainerSettings)
-    scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
-    systems: SystemSettings = Field(default_factory=SystemSettings)
-    limits: Limits = Field(default_factory=Limits)
+@dataclass(frozen=True)
+class SiteFile:
+    site: Site
+    path: Path | None = None
+    named_by: str = "default"
+    given: frozenset[str] = frozenset()  # the dotted keys that the file sets
 
 
 # Key -> what it asks for, and the values that ask for nothing. To ignore a limit or a queue would mislead.
@@ -99,42 +91,87 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[str | None, ...]]] = {
     },
     "state_dir": ("job records", (None,)),
     "systems.count": ("queues", (None,)),
-    **{f"limits.{key}": ("limits", (None,)) for key in Limits.model_fields},
+    **{f"limits.{key.name}": ("limits", (None,)) for key in fields(Limits)},
 }
 
 
-def find_site_file(flag: str | None) -> tuple[Path | None, str]:
-    """Return the site file, if there is one, and what named it."""
+def load_site_file(flag: str | None) -> SiteFile:
+    """Read the file that the flag, the environment or the system names; with none, use the defaults."""
+    path, named_by = _find(flag)
+    if path is None:
+        return SiteFile(Site())
+    given: set[str] = set()
+    try:
+        site = _build(Site, read_yaml(path), "", given)
+        _refuse_unsupported(site)
+    except ValueError as fault:
+        raise UserError(f"{path}: {fault}") from None
+    return SiteFile(site, path, named_by, frozenset(given))
+
+
+def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
+    """Return every setting under its dotted key."""
+    flat: dict[str, Any] = {}
+    for name, value in vars(section).items():
+        flat |= flatten(value, f"{prefix}{name}.") if is_dataclass(value) else {prefix + name: value}
+    return flat
+
+
+def _find(flag: str | None) -> tuple[Path | None, str]:
+    if flag == "":  # an unset shell variable must not quietly drop the site's settings
+        raise UserError("--admin-defaults is empty. Name a file or leave the flag out.")
     for name, origin in (
         (flag, "--admin-defaults"),
         (os.environ.get(SITE_FILE_VARIABLE), SITE_FILE_VARIABLE),
     ):
         if name:
-            path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-            if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises where access is denied)
+            path = Path(os.path.expanduser(name))  # noqa: PTH111 (an unknown ~user stays as typed)
+            if not os.access(path, os.F_OK):
                 raise UserError(f"{origin} names {path}, which cannot be found. Correct it or leave it out.")
             return path.absolute(), origin
-    return (SYSTEM_SITE_FILE if SYSTEM_SITE_FILE.exists() else None), "default"
+    try:
+        return (SYSTEM_SITE_FILE if SYSTEM_SITE_FILE.exists() else None), "default"
+    except OSError as error:
+        raise UserError(f"Cannot read {SYSTEM_SITE_FILE}: {error.strerror}.") from None
 
 
-def read_site(path: Path | None) -> Site:
-    site = validate(Site, read_yaml(path) if path else {}, str(path))
-    values = {key: value for key, value, _ in list_settings(site)}
+def _build(cls: Any, data: Any, prefix: str, given: set[str]) -> Any:
+    if not isinstance(data, dict):
+        raise ValueError(
+            f"{prefix[:-1]} is {reprlib.repr(data)}, but it should be a group of 'key: value' lines."
+        )
+    known = {key.name: key for key in fields(cls)}
+    values = {}
+    for name, value in data.items():
+        dotted = f"{prefix}{name}"
+        if name not in known:
+            raise ValueError(f"{dotted} is not a known key.{_nearest_key(str(name), list(known))}")
+        if value is None:
+            continue
+        if is_dataclass(known[name].default):
+            values[name] = _build(known[name].type, value, f"{dotted}.", given)
+            continue
+        try:
+            values[name] = known[name].metadata["check"](value)
+        except ValueError as rule:
+            raise ValueError(f"{dotted} is {reprlib.repr(value)}, but it should be {rule}.") from None
+        given.add(dotted)
+    return cls(**values)
+
+
+def _nearest_key(name: str, siblings: list[str]) -> str:
+    for dotted in flatten(Site()):
+        section, _, key = dotted.rpartition(".")
+        if name in (key, dotted):
+            return f" Put {key} " + (f"under {section}, indented." if section else "at the top level.")
+    return did_you_mean(name, siblings) or f" The keys here are: {', '.join(siblings)}."
+
+
+def _refuse_unsupported(site: Site) -> None:
+    values = flatten(site)
     for key, (feature, supported) in _UNSUPPORTED.items():
         if values[key] not in supported:
             remedy = f"Use {' or '.join(map(str, supported))}" if supported[0] else "Remove the key"
-            raise UserError(
-                f"{path}: {key} is {values[key]!r}, but this version of csrun has no {feature}. {remedy}."
+            raise ValueError(
+                f"{key} is {values[key]!r}, but this version of csrun has no {feature}. {remedy}."
             )
-    return site
-
-
-def list_settings(section: Section, prefix: str = "") -> list[tuple[str, Any, bool]]:
-    """Return each dotted key, its value, and whether the file set it."""
-    settings = []
-    for name, value in section:
-        if isinstance(value, Section):
-            settings += list_settings(value, f"{prefix}{name}.")
-        else:
-            settings.append((prefix + name, value, name in section.model_fields_set))
-    return settings

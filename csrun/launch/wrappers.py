@@ -10,10 +10,10 @@ from csrun.errors import UserError
 from csrun.launch import dry_run
 from csrun.launch.containers.choice import choose_container
 from csrun.launch.job import Allocation
-from csrun.launch.job_builder import build_job
+from csrun.launch.job_builder import build_job, working_directory
 from csrun.launch.schedulers.interface import Scheduler
 from csrun.launch.schedulers.local import LocalScheduler
-from csrun.launch.site_file import Site, find_site_file, read_site
+from csrun.launch.site_file import Site, load_site_file
 from csrun.launch.wrapper_flags import flag_parser
 
 _DEVICES = {"csrun_cpu": "CPU", "csrun_wse": "CSX"}
@@ -22,18 +22,19 @@ _DEVICES = {"csrun_cpu": "CPU", "csrun_wse": "CSX"}
 def launch(wrapper: str, words: Sequence[str]) -> int:
     """Run the wrapper's command line and return the job's exit status."""
     flags, command = flag_parser(wrapper).parse_before_command(words)
+    working_dir = working_directory()
     if not command or not command[0]:
         raise UserError(f"Give a command to run, as in: {wrapper} python-pt run.py. See {wrapper} --help.")
-    site_file, site_origin = find_site_file(flags.admin_defaults)
-    site = read_site(site_file)
+    site_file = load_site_file(flags.admin_defaults)
+    site = site_file.site
     overrides = _allocation_flags(flags)
     allocation = _allocate(site, overrides)
 
     scheduler: Scheduler = LocalScheduler()
     job = build_job(
         command,
+        working_dir,
         device=_DEVICES[wrapper],
-        site=site,
         site_file=site_file,
         mount_flags=flags.mount_dirs,
         allocation=allocation,
@@ -52,7 +53,7 @@ def launch(wrapper: str, words: Sequence[str]) -> int:
     for notice in notices:
         print(f"{wrapper}: {notice}", file=sys.stderr)
     if flags.dry_run:
-        settings = dry_run.settings(site, site_file, site_origin, overrides, container.name)
+        settings = dry_run.settings(site_file, overrides, container.name)
         sys.stdout.buffer.write(dry_run.describe(settings, job, request))
         return 0
     return scheduler.run(job, request)
@@ -64,7 +65,7 @@ def _allocation_flags(flags: Namespace) -> dict[str, int]:
 
 
 def _allocate(site: Site, overrides: dict[str, int]) -> Allocation:
-    defaults = site.scheduler.model_dump(include={"nodes", "tasks_per_node", "cpus_per_task"})
+    defaults = {key: getattr(site.scheduler, key) for key in ("nodes", "tasks_per_node", "cpus_per_task")}
     allocation = Allocation(**defaults | overrides)
     if allocation.single_task_nodes >= allocation.nodes:
         raise UserError(

@@ -95,7 +95,9 @@ def _describe(errors: list[ErrorDetails], data: Any) -> list[str]:
             value = "empty" if error["input"] is None else _quote.repr(error["input"])
             rules.setdefault(f"{key or 'the content'} is {value}", []).append(rule)
     for subject, broken in rules.items():
-        wanted = [rule.removeprefix("Input should be ") for rule in dict.fromkeys(broken)]
+        wanted = [
+            rule.removeprefix("Input should be ").split(", unable to ")[0] for rule in dict.fromkeys(broken)
+        ]
         link = ", but it should be " if broken[0].startswith("Input should be ") else ": "
         faults.append(f"{subject}{link}{', or '.join(wanted)}.")
     return list(dict.fromkeys(faults))

@@ -1,0 +1,63 @@
+"""Checks for the site file's values. Each returns the value as it is used, or raises ValueError(the rule).
+
+The params file is checked by pydantic, whose import alone would double the time that a launch takes.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+
+def one_of(*choices: Any) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        for choice in choices:
+            if str(choice).lower() == str(value).lower():
+                return choice
+        raise ValueError(" or ".join(str(choice) for choice in choices))
+
+    return check
+
+
+def positive(value: Any) -> int:
+    if re.fullmatch(r"[0-9]{1,9}(\.0)?", str(value)) and float(value) > 0:
+        return int(float(value))
+    raise ValueError("a whole number from 1 to 999999999")
+
+
+def text(value: Any) -> str:
+    # Other types are refused because YAML has changed them: `on` into True, 1.10 into 1.1.
+    if type(value) in (str, int) and not re.search("[\0\ud800-\udfff]", str(value)):
+        return str(value)
+    raise ValueError("plain text, in quotes if need be")
+
+
+def paths(value: Any) -> str | list[str]:
+    """A string is comma-separated; a list's entries are taken whole."""
+    try:
+        return (
+            [text(entry) for entry in value if entry is not None] if isinstance(value, list) else text(value)
+        )
+    except ValueError:
+        raise ValueError('a list of paths, such as [/data, "/software:ro"]') from None
+
+
+def size(value: Any) -> int:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])i?)?b?", str(value).lower())
+    count = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if 1 << 20 <= count < 1 << 50:
+        return count
+    raise ValueError("a size of 1m or more, such as 512m or 2g")
+
+
+def variables(value: Any) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise ValueError("a group of 'NAME: value' lines")
+    checked = {}
+    for name, content in value.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
+            raise ValueError(f"a group of environment variables, and {name!r} cannot name one")
+        try:
+            checked[str(name)] = text(content)
+        except ValueError:
+            raise ValueError(f"text throughout: put the value of {name} in quotes") from None
+    return checked
