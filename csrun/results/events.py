@@ -1,0 +1,32 @@
+"""TensorBoard event files, written without the thread that SummaryWriter starts: the pipeline forks."""
+
+import os
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from csrun.results.model_dir import writing
+
+
+class EventFile:
+    """Holds no open file, so a forked child inherits nothing and a killed run loses nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # TensorBoard reads files in order of name
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{socket.gethostname()}.{os.getpid()}"
+        self.path = folder / name
+        self._append(file_version="brain.Event:2")
+
+    def add_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        self._append(step=step, summary=Summary(value=values))
+
+    def _append(self, **fields: Any) -> None:
+        with writing(self.path), self.path.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -1,0 +1,253 @@
+"""Learning-rate schedules: pure functions of the number of updates made so far."""
+
+import inspect
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, field_validator, model_validator
+
+from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.validation import Section
+
+Schedule = Callable[[int], float]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+# In each formula, `t` counts updates and the other parameters are the fields of Phase that it takes.
+
+
+def _constant(t: int, start: float) -> float:
+    return start
+
+
+def _polynomial(
+    t: int, start: float, end: float, decay_steps: int, power: float = 1, cycle: bool = False
+) -> float:
+    if cycle:
+        decay_steps *= max(1, math.ceil(t / decay_steps))
+    return end + (start - end) * (1 - t / decay_steps) ** power if t < decay_steps else end
+
+
+def _cosine_annealing(t: float, start: float, t_max: float, eta_min: float = 0) -> float:
+    return eta_min + (start - eta_min) * (1 + math.cos(math.pi * t / t_max)) / 2
+
+
+def _cosine_decay(t: int, start: float, end: float, decay_steps: int) -> float:
+    return _cosine_annealing(min(t, decay_steps), start, decay_steps, end)
+
+
+def _warm_restarts(t: int, start: float, t_0: int, t_mult: int = 1, eta_min: float = 0) -> float:
+    while t_mult > 1 and t >= t_0:
+        t, t_0 = t - t_0, t_0 * t_mult
+    return _cosine_annealing(t % t_0, start, t_0, eta_min)
+
+
+def _exponential(t: int, start: float, gamma: float, decay_steps: int, staircase: bool = False) -> float:
+    return start * gamma ** (t // decay_steps if staircase else t / decay_steps)
+
+
+def _inverse_time(
+    t: int, start: float, gamma: float, decay_steps: int, step_exponent: float = 1, staircase: bool = False
+) -> float:
+    quotient = t**step_exponent / decay_steps
+    return start / (1 + gamma * (math.floor(quotient) if staircase else quotient))
+
+
+def _inverse_square_root(t: int, start: float = 1, scale: float = 1, warmup_steps: int = 1) -> float:
+    return start * scale / math.sqrt(max(t, warmup_steps))
+
+
+def _piecewise(t: int, values: list[float], milestones: list[int]) -> float:
+    return values[bisect_right(milestones, t)]
+
+
+def _step(t: int, start: float, gamma: float, step_size: int) -> float:
+    return start * gamma ** (t // step_size)
+
+
+def _multi_step(t: int, start: float, gamma: float, milestones: list[int]) -> float:
+    return start * gamma ** bisect_right(milestones, t)
+
+
+def _multiplicative(t: int, start: float, coefficient: float) -> float:
+    return start * coefficient**t
+
+
+def _cyclic(
+    t: int,
+    start: float,
+    max_lr: float,
+    step_size_up: int = 2000,
+    step_size_down: int | None = None,
+    mode: str = "triangular",
+    gamma: float = 1,
+) -> float:
+    down = step_size_down or step_size_up
+    cycle, within = divmod(t, step_size_up + down)
+    height = min(within / step_size_up, (step_size_up + down - within) / down)
+    shrink = gamma**t if mode == "exp_range" else 0.5**cycle if mode == "triangular2" else 1
+    return start + (max_lr - start) * height * shrink
+
+
+def _one_cycle(
+    t: int,
+    start: float,
+    max_lr: float,
+    total_steps: int = 1000,
+    pct_start: float = 0.3,
+    final_div_factor: float = 1e4,
+    three_phase: bool = False,
+    anneal_strategy: str = "cos",
+) -> float:
+    peak = pct_start * total_steps - 1
+    corners = [(peak, max_lr), *([(2 * peak, start)] if three_phase else [])]
+    since, rate = 0.0, start
+    for until, target in [*corners, (total_steps - 1, start / final_div_factor)]:
+        if t < until:
+            if anneal_strategy == "cos":
+                return _cosine_annealing(t - since, rate, until - since, target)
+            return rate + (target - rate) * (t - since) / (until - since)
+        since, rate = until, target
+    return rate
+
+
+FORMULAS: dict[str, Callable[..., float]] = {
+    "Constant": _constant,
+    "Linear": _polynomial,
+    "Polynomial": _polynomial,
+    "CosineDecay": _cosine_decay,
+    "Exponential": _exponential,
+    "InverseExponentialTimeDecay": _inverse_time,
+    "InverseSquareRootDecay": _inverse_square_root,
+    "PiecewiseConstant": _piecewise,
+    "Step": _step,
+    "MultiStep": _multi_step,
+    "Multiplicative": _multiplicative,
+    "CosineAnnealing": _cosine_annealing,
+    "CosineAnnealingWarmRestarts": _warm_restarts,
+    "Cyclic": _cyclic,
+    "OneCycle": _one_cycle,
+}
+
+
+def spelled(*keys: str, default: Any = None) -> Any:
+    """A field that users write as any one of `keys`."""
+    return Field(default, validation_alias=AliasChoices(*keys))
+
+
+def spellings(cls: type[BaseModel], field: str) -> list[str]:
+    alias = cls.model_fields[field].validation_alias
+    return [str(key) for key in alias.choices] if isinstance(alias, AliasChoices) else [field]
+
+
+class SectionWithSynonyms(Section):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_synonyms_together(cls, data: Any) -> Any:
+        for field in cls.model_fields if isinstance(data, Mapping) else ():
+            given = [key for key in spellings(cls, field) if key in data]
+            if len(given) > 1:
+                raise ValueError(f"{' and '.join(given)} are the same setting. Keep one")
+        return data
+
+
+class Phase(SectionWithSynonyms):
+    """One entry of `optimizer.learning_rate`."""
+
+    scheduler: str
+    main_scheduler: Literal["chained", "sequential"] = "sequential"
+    steps: PositiveInt | None = spelled("steps", "total_iters")
+    decay_steps: PositiveInt | None = None
+    start: Amount | None = spelled("initial_learning_rate", "learning_rate", "base_lr")
+    end: Amount | None = spelled("end_learning_rate")
+    gamma: Amount | None = spelled("gamma", "decay_rate")
+    values: list[Amount] | None = spelled("values", "learning_rates")
+    milestones: list[int] | None = spelled("milestones", "boundaries")
+    t_max: PositiveInt | None = spelled("t_max", "T_max")
+    t_0: PositiveInt | None = spelled("t_0", "T_0")
+    t_mult: PositiveInt | None = spelled("t_mult", "T_mult")
+    eta_min: Amount | None = None
+    power: Amount | None = None
+    cycle: bool | None = None
+    staircase: bool | None = None
+    step_exponent: Amount | None = None
+    scale: Amount | None = None
+    warmup_steps: PositiveInt | None = None
+    step_size: PositiveInt | None = None
+    coefficient: Amount | None = None
+    max_lr: Amount | None = None
+    step_size_up: PositiveInt | None = None
+    step_size_down: PositiveInt | None = None
+    mode: Literal["triangular", "triangular2", "exp_range"] | None = None
+    total_steps: PositiveInt | None = None
+    pct_start: float | None = Field(None, ge=0, le=1)
+    final_div_factor: float | None = Field(None, gt=0)
+    three_phase: bool | None = None
+    anneal_strategy: Literal["cos", "linear"] | None = None
+
+    @field_validator("scheduler")
+    @classmethod
+    def _find_formula(cls, name: str) -> str:
+        for known in FORMULAS:
+            if known.lower() == name.lower().removesuffix("lr"):
+                return known
+        hint = did_you_mean(name, FORMULAS) or f" The schedulers are: {', '.join(FORMULAS)}"
+        raise ValueError(f"there is no such scheduler.{hint}")
+
+    @field_validator("main_scheduler", mode="before")
+    @classmethod
+    def _ignore_case(cls, name: Any) -> str:
+        return str(name).lower().removesuffix("lr").removesuffix("scheduler")
+
+    @model_validator(mode="after")
+    def _check_against_formula(self) -> Self:
+        self.formula()
+        if self.milestones and self.milestones != sorted(self.milestones):
+            raise ValueError("the milestones (boundaries) must be in rising order")
+        if self.values is not None and len(self.values) != len(self.milestones or []) + 1:
+            raise ValueError("there must be one value more than there are boundaries (milestones)")
+        return self
+
+    @property
+    def length(self) -> int | None:
+        return self.steps or self.decay_steps
+
+    def formula(self) -> Schedule:
+        formula = FORMULAS[self.scheduler]
+        _, *parameters = inspect.signature(formula).parameters.values()
+        given = self.model_dump(exclude_none=True, exclude={"scheduler", "main_scheduler", "steps"})
+        given["decay_steps"] = self.decay_steps or self.steps
+        arguments = {}
+        for parameter in parameters:
+            if (value := given.pop(parameter.name, None)) is not None:
+                arguments[parameter.name] = value
+            elif parameter.default is parameter.empty:
+                keys = spellings(Phase, "steps" if parameter.name == "decay_steps" else parameter.name)
+                raise ValueError(f"the {self.scheduler} scheduler needs {' or '.join(keys)}")
+        if unused := [spellings(Phase, name)[0] for name in given if name != "decay_steps"]:
+            raise ValueError(f"the {self.scheduler} scheduler does not take {', '.join(unused)}")
+        return partial(formula, **arguments)
+
+
+def build_schedule(phases: Sequence[Phase], *, restart_count: bool = True) -> Schedule:
+    """Run the phases one after another or, if they are chained, multiply them."""
+    first, *later = formulas = [phase.formula() for phase in phases]
+    if any(phase.main_scheduler == "chained" for phase in phases):
+        scale = math.prod(formula(0) for formula in later)
+        if not scale:
+            raise ValueError("of chained learning_rate entries, only the first may start at 0")
+        return lambda t: first(t) * math.prod(formula(t) for formula in later) / scale
+
+    starts = [0]
+    for index, phase in enumerate(phases[:-1]):
+        if phase.length is None:
+            raise ValueError(f"learning_rate[{index}] needs steps or total_iters, as another entry follows")
+        starts.append(starts[-1] + phase.length)
+
+    def rate(t: int) -> float:
+        index = bisect_right(starts, t) - 1
+        return formulas[index](t - starts[index] if restart_count else t)
+
+    return rate

@@ -1,0 +1,110 @@
+"""What a run shows: log lines always, and on a terminal a progress bar and a closing summary."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from csrun.errors import UserError
+from csrun.results.model_dir import writing
+
+_FORMAT = logging.Formatter("%(asctime)s %(levelname)s:   %(message)s")
+_REDRAW_SECONDS = 0.1
+
+
+class _StdoutHandler(logging.Handler):
+    """Looks up sys.stdout for each line, because the progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # losing the terminal or the pipe is no reason to stop training
+            sys.stdout.write(self.format(record) + "\n")
+            sys.stdout.flush()
+
+
+@contextmanager
+def logging_to_stdout(level: str) -> Iterator[None]:
+    """Takes over the root logger, so that the user's own `logging.info` calls appear too, once."""
+    root = logging.getLogger()
+    previous = root.handlers, root.level
+    handler = _StdoutHandler()
+    handler.setFormatter(_FORMAT)
+    root.handlers = [handler, *(other for other in root.handlers if type(other) is not logging.StreamHandler)]
+    root.setLevel(level)
+    try:
+        yield
+    finally:
+        root.handlers = previous[0]
+        root.setLevel(previous[1])
+
+
+@contextmanager
+def logging_to_file(path: Path) -> Iterator[None]:
+    """Appends, and also records why the run ended if it did not finish."""
+    with writing(path):
+        handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(_FORMAT)
+    logging.getLogger().addHandler(handler)
+    try:
+        yield
+    except BaseException as error:
+        is_bug = isinstance(error, Exception) and not isinstance(error, UserError)
+        ending = {"levelname": "ERROR", "msg": str(error) or type(error).__name__}
+        handler.handle(logging.makeLogRecord({**ending, "exc_info": sys.exc_info() if is_bug else None}))
+        raise
+    finally:
+        logging.getLogger().removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
+
+
+class ProgressBar:
+    """Redrawn by the loop, not by a thread, since the pipeline forks. It may be entered again."""
+
+    def __init__(self, title: str, done: int, total: int | None) -> None:
+        self._shown = sys.stdout.isatty()
+        self._progress = Progress(
+            TextColumn(title),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(),
+            console=Console(soft_wrap=True),
+            auto_refresh=False,
+            transient=True,
+            redirect_stderr=sys.stderr.isatty(),
+        )
+        self._task = self._progress.add_task("", total=total, completed=done)
+        self._next_redraw = 0.0
+
+    def __enter__(self) -> Self:
+        if self._shown:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._shown:
+            self._progress.stop()
+
+    def show(self, done: int, loss: float) -> None:
+        if self._shown and (now := time.monotonic()) >= self._next_redraw:
+            self._next_redraw = now + _REDRAW_SECONDS
+            self._progress.update(self._task, completed=done, description=f"loss {loss:.4f}", refresh=True)
+
+
+def show_summary(rows: Mapping[str, str]) -> None:
+    if not sys.stdout.isatty():
+        return
+    table = Table.grid(padding=(0, 2), pad_edge=True)
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        table.add_row(Text(name), Text(value))
+    Console().print("", table, "")

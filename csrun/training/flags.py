@@ -1,0 +1,204 @@
+"""The command line of run.py, and the params that it and the params file add up to."""
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from csrun.errors import UserError
+from csrun.launch.job_context import mount_hint
+from csrun.training.config import CHECKPOINT_PARTS, Device, LogLevel, Mode, Strategy
+from csrun.user_input.flags import FlagParser
+from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.yaml_file import read_yaml
+
+ExtraParsers = Callable[[], Sequence[argparse.ArgumentParser] | argparse.ArgumentParser]
+
+DEFAULT_PARITY_STEPS = 3
+
+
+def _whole_number(least: int) -> dict[str, Any]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return {"type": parse, "metavar": "N"}
+
+
+def _one_of(words: Sequence[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        for word in words:
+            if word.lower() == text.strip().lower().replace("-", "_"):
+                return word
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not one of {', '.join(words)}.{did_you_mean(text, words)}"
+        )
+
+    return parse
+
+
+def _checkpoint_parts(text: str) -> list[str]:
+    parts = list(map(_one_of([*sorted(CHECKPOINT_PARTS), "all"]), text.split(",")))
+    return sorted(CHECKPOINT_PARTS) if "all" in parts else parts
+
+
+def _path(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return text
+
+
+_COUNT = _whole_number(1)
+_SWITCH = {"action": "store_true"}
+_FILE = {"type": _path, "metavar": "FILE"}
+_FOLDER = {"type": _path, "metavar": "DIR"}
+
+_FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
+    "what to run": [
+        ("-p --params", _FILE, "the params file; by default configs/params.yaml beside run.py"),
+        ("--config", {"metavar": "NAME"}, "take the params from this top-level section of the file"),
+        ("-m --mode", {"type": _one_of(get_args(Mode))}, "train (default), eval, train_and_eval or eval_all"),
+        ("-o --model_dir", _FOLDER, "where results go; by default ./model_dir"),
+        ("--logging", {"type": _one_of(get_args(LogLevel)), "metavar": "LEVEL"}, "INFO by default"),
+        ("-cpu --cpu", _SWITCH, "the same as the word CPU"),
+    ],
+    "how long": [
+        ("--max_steps", _COUNT, "train up to this global step"),
+        ("--num_steps", _COUNT, "train this many further steps"),
+        ("--num_epochs", _COUNT, "train until the data has been seen this often"),
+        ("--eval_steps", _COUNT, "evaluate this many batches; by default all"),
+    ],
+    "checkpoints": [
+        ("--checkpoint_path", _FILE, "start from this one; by default the newest in model_dir"),
+        ("--is_pretrained_checkpoint", _SWITCH, "take only the weights that fit, and start at step 0"),
+        ("--load_checkpoint_states", {"type": _checkpoint_parts, "metavar": "A,B"}, "load only these parts"),
+        ("--disable_strict_checkpoint_loading", _SWITCH, "leave out weights that do not fit"),
+    ],
+    "the pipeline": [
+        ("--validate_only", _SWITCH, "trace the model and match its kernels, then stop"),
+        ("--compile_only", _SWITCH, "compile, then stop"),
+        (
+            "--check_parity",
+            {**_COUNT, "nargs": "?", "const": DEFAULT_PARITY_STEPS, "metavar": "STEPS"},
+            f"compare the pipeline with plain PyTorch for some steps ({DEFAULT_PARITY_STEPS}), then stop",
+        ),
+        ("-c --compile_dir", _FOLDER, "where compiled programs are kept; by default model_dir"),
+        ("--num_workers_per_csx", _whole_number(0), "the number of input workers"),
+        ("--execution_strategy", {"type": _one_of(get_args(Strategy)), "metavar": "NAME"}, "pipeline"),
+        ("--num_csx", _COUNT, "1"),
+    ],
+}
+
+# Accepted so that existing commands run, left out of --help, and listed in the log as having no effect.
+_IDLE_FLAGS: list[tuple[str, dict[str, Any]]] = [
+    ("appliance disable_version_check multireplica", _SWITCH),
+    ("debug_args ini job_labels mount_dirs python_paths wsc_log_level", {"nargs": "+"}),
+    ("credentials_path cs_ip debug_args_path dist_addr dist_backend fabric_config_file init_method", {}),
+    ("job_priority job_time_sec mgmt_address mgmt_namespace", {}),
+    ("num_act_servers num_wgt_servers transfer_processes", {}),
+]
+
+# A flag of one of these groups also overrides the others in the params file.
+_RIVALS = [{"num_steps", "num_epochs"}, {"validate_only", "compile_only", "check_parity"}]
+
+
+def read_params(
+    run_dir: Path, extra_parsers: ExtraParsers | None = None, argv: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """The params file, with the command line laid over its `runconfig`."""
+    parser = _build_parser(extra_parsers)
+    flags = vars(parser.parse_args(argv))
+    path = _find_params(flags.get("params"), run_dir)
+    params = read_yaml(path)
+    if name := flags.get("config"):
+        if not isinstance(params.get(name), dict):
+            raise UserError(
+                f"--config {name}: {path} has no such section.{did_you_mean(name, map(str, params))}"
+            )
+        params = params[name]
+    from_file = params.get("runconfig") or {}
+    if not isinstance(from_file, dict):
+        raise UserError(f"{path}: runconfig should be a group of 'key: value' lines.")
+
+    # Parsed again on top of the file's values, so that these win over the defaults of the user's own flags.
+    overridden = {key for rivals in _RIVALS if rivals & flags.keys() for key in rivals}
+    merged = argparse.Namespace()
+    run = vars(merged)
+    run.update({key: value for key, value in from_file.items() if key not in overridden})
+    parser.parse_args(argv, merged)
+
+    run.pop("config", None)
+    run.update(_device_keys(run.pop("device_words", []), run.pop("cpu", False)), params=str(path))
+    for key, default in (("mode", "train"), ("model_dir", "./model_dir")):
+        if run.get(key) is None:
+            run[key] = default
+    return {**params, "runconfig": run}
+
+
+def own_keys(extra_parsers: ExtraParsers | None) -> set[str]:
+    """The keys that the user's own flags put into `runconfig`."""
+    parsers = _as_list(extra_parsers)
+    return {key for parser in parsers for key in [*parser._defaults, *(a.dest for a in parser._actions)]}
+
+
+def _as_list(extra_parsers: ExtraParsers | None) -> list[argparse.ArgumentParser]:
+    parsers = extra_parsers() if extra_parsers else []
+    return [parsers] if isinstance(parsers, argparse.ArgumentParser) else list(parsers)
+
+
+def _build_parser(extra_parsers: ExtraParsers | None) -> FlagParser:
+    parser = FlagParser(
+        usage="%(prog)s [CPU | GPU | CSX [pipeline]] [flags]",
+        description="Train or evaluate this model. A flag overrides the runconfig key of the same name.",
+        epilog="The Model Zoo's flags for Cerebras hardware and clusters are accepted and have no effect.",
+        parents=_as_list(extra_parsers),
+        conflict_handler="resolve",  # each of the user's parsers may bring its own --help
+    )
+    parser.add_argument(
+        "device_words",
+        nargs="*",
+        metavar="DEVICE",
+        help="CPU or GPU for plain PyTorch, CSX for the pipeline. By default CSX under csrun_wse, "
+        "CPU under csrun_cpu, and otherwise a GPU if there is one",
+    )
+    for title, flags in _FLAGS.items():
+        group = parser.add_argument_group(title)
+        for names, options, text in flags:
+            group.add_argument(*names.split(), default=argparse.SUPPRESS, help=text, **options)
+    for names, options in _IDLE_FLAGS:
+        for name in names.split():
+            spellings = [f"--{name}", *(["-cs"] if name == "cs_ip" else [])]
+            parser.add_argument(*spellings, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options)
+    return parser
+
+
+def _device_keys(words: list[str], cpu_flag: bool) -> dict[str, str]:
+    keys = {"target_device": "CPU"} if cpu_flag else {}
+    for text in words:
+        try:
+            word = _one_of([*get_args(Device), *get_args(Strategy)])(text)
+        except argparse.ArgumentTypeError as error:
+            raise UserError(f"Unexpected argument: {error}") from None
+        key = "target_device" if word in get_args(Device) else "execution_strategy"
+        if keys.setdefault(key, word) != word:
+            raise UserError(f"The command asks for both {keys[key]} and {word}. Keep one.")
+    return keys
+
+
+def _find_params(given: str | None, run_dir: Path) -> Path:
+    configs = run_dir / "configs"
+    if given is None:
+        if not (configs / "params.yaml").exists():
+            raise UserError(f"There is no {configs / 'params.yaml'}. Name a params file with --params FILE.")
+        return configs / "params.yaml"
+    path = Path(given).expanduser()
+    is_bare_name = os.sep not in given
+    for candidate in [path, *([configs / path] if is_bare_name else [])]:
+        if os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+            return candidate
+    nearby = [file.name for file in configs.glob("*.y*ml")]
+    where = f" here or in {configs}" if is_bare_name else ""
+    hint = mount_hint(path) or did_you_mean(path.name, nearby)
+    raise UserError(f"--params {given}: there is no such file{where}.{hint}")

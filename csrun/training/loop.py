@@ -1,0 +1,157 @@
+"""The training loop and the evaluation loop, the same for every executor."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from csrun.errors import UserError
+from csrun.state.training_state import TrainingState
+from csrun.state.update import UpdateRule
+from csrun.training.checkpoints import CheckpointWriter
+from csrun.training.console import ProgressBar
+from csrun.training.executor import Executor, StepResult
+from csrun.training.exits import Terminated, on_sigterm, terminate
+from csrun.training.limits import Limits
+from csrun.training.reporter import Meter, Reporter
+
+log = logging.getLogger(__name__)
+
+_ENDLESS = 2**62
+
+
+class TrainingLoop:
+    """The executor runs freely through each stretch of steps between checkpoints and evaluations."""
+
+    def __init__(
+        self, executor: Executor, state: TrainingState, update: UpdateRule, limits: Limits, reporter: Reporter
+    ) -> None:
+        self._executor, self._state, self._update = executor, state, update
+        self._limits, self._reporter, self._run = limits, reporter, reporter.run
+        self._writer = CheckpointWriter(self._run)
+        self._bar = ProgressBar("Training", state.step, limits.last_step)
+        self._meter = Meter("train", reporter.device)
+        self._loss = 0.0
+        self._terminated = False
+
+    def run(self, evaluate: Callable[[], None] | None = None, *, save_first: bool = False) -> None:
+        state, limits = self._state, self._limits
+        checkpoint_steps = self._run.checkpoint_steps
+        with on_sigterm(self._stop):
+            if save_first:
+                with self._meter.paused():
+                    self._save()
+            while state.step < limits.last_step and not self._terminated:
+                checkpoint_at = self._next_multiple(checkpoint_steps)
+                evaluation_at = self._next_multiple(limits.eval_interval)
+                self._run_until(min(checkpoint_at, evaluation_at))
+                if state.step == checkpoint_at and checkpoint_steps != 0:
+                    self._save()
+                if evaluate and state.step == evaluation_at and not self._terminated:
+                    self._evaluate(evaluate)
+            if self._terminated and self._meter.steps:
+                self._save()
+
+        self._reporter.closing_rows["Trained to"] = f"step {state.step:,}, loss {self._loss:.5f}"
+        if self._writer.written:
+            self._reporter.closing_rows["Checkpoint"] = str(self._writer.written[-1])
+        if not self._terminated:
+            log.info("Training completed successfully!")
+        if self._meter.steps:
+            self._reporter.finish(self._meter, self._executor.measurements())
+        if self._terminated:
+            raise Terminated
+
+    def _next_multiple(self, interval: int | None) -> int:
+        interval = interval or _ENDLESS
+        return min((self._state.step // interval + 1) * interval, self._limits.last_step)
+
+    def _run_until(self, end: int) -> None:
+        state, meter, bar = self._state, self._meter, self._bar
+        log_at = self._next_multiple(self._run.log_steps)
+        unlogged = None
+        with bar:
+            for result in self._executor.run(range(state.step, end)):
+                state.step += 1
+                state.position, self._loss, unlogged = result.position, result.loss, result
+                meter.count(result.samples)
+                if not math.isfinite(result.loss) and self._run.check_loss_values:
+                    raise self._writer.divergence(f"The loss at step {state.step} is {result.loss}")
+                if state.step == log_at:
+                    self._log(result)
+                    log_at, unlogged = self._next_multiple(self._run.log_steps), None
+                bar.show(state.step, result.loss)
+        assert state.step == end or self._terminated, "the executor ended a stretch of training early"
+        if unlogged and self._terminated:
+            self._log(unlogged)
+
+    def _log(self, result: StepResult) -> None:
+        step = self._state.step
+        scalars = {**self._reporter.summaries, "loss": result.loss, **self._meter.log_step(step, result.loss)}
+        rate = self._update.learning_rate(step - 1)
+        scalars |= {f"lr/{group}": rate for group in range(len(self._update.optimizer.param_groups))}
+        norms = {
+            "model_wise_grad_norm": result.gradient_norm,
+            "model_wise_params_norm": result.parameter_norm,
+        }
+        scalars |= {tag: norm for tag, norm in norms.items() if norm is not None}
+        self._reporter.add_scalars("train", step, scalars)
+        self._reporter.forget_model_reports()
+
+    def _save(self) -> None:
+        if not math.isfinite(self._loss):
+            log.warning("Not saving step %d: its loss is %s.", self._state.step, self._loss)
+            return
+        self._state.plan = getattr(self._executor, "plan_record", None)
+        self._writer.save(self._state)
+
+    def _evaluate(self, evaluate: Callable[[], None]) -> None:
+        # SIGTERM cuts an evaluation short at once: it changes no state, and the time to save may be short.
+        try:
+            with self._meter.paused(), on_sigterm(terminate):
+                evaluate()
+        except Terminated:
+            self._terminated = True
+
+    def _stop(self) -> None:
+        self._terminated = True
+        self._executor.stop_early()
+
+
+def evaluate(executor: Executor, global_step: int, length: int | None, reporter: Reporter) -> None:
+    """Go once through the data, of `length` batches if that is known, and report at `global_step`."""
+    run = reporter.run
+    reporter.forget_model_reports()
+    sums: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    total = min(filter(None, [run.eval_steps, length]), default=None)
+    with ProgressBar("Evaluating", 0, total) as bar:
+        meter = Meter("eval", reporter.device)
+        for result in executor.run(range(run.eval_steps or _ENDLESS)):
+            meter.count(result.samples)
+            if not math.isfinite(result.loss) and run.check_loss_values:
+                raise UserError(
+                    f"The loss of evaluation batch {meter.steps} is {result.loss}. Check the data and the "
+                    "checkpoint, or set runconfig.check_loss_values to false."
+                )
+            scalars = {**reporter.summaries, "loss": result.loss}
+            sums.update(scalars)
+            counts.update(scalars.keys())
+            reporter.summaries.clear()
+            if run.log_steps and meter.steps % run.log_steps == 0:
+                meter.log_step(meter.steps, result.loss)
+            bar.show(meter.steps, result.loss)
+    if not run.log_steps or meter.steps % run.log_steps:
+        meter.log_step(meter.steps, result.loss)
+    if run.eval_steps and meter.steps < run.eval_steps:
+        log.info("eval_steps is %d, but the data ends after %d batches.", run.eval_steps, meter.steps)
+
+    means = {tag: sums[tag] / counts[tag] for tag in sums}
+    metrics = reporter.metric_values()
+    log.info("Avg Eval Loss: %s", means["loss"])
+    reporter.add_scalars("eval", global_step, means | metrics)
+    reporter.forget_model_reports()
+    reporter.closing_rows["Evaluated"] = f"step {global_step:,}, loss {means['loss']:.5f}"
+    reporter.closing_rows |= {name: f"{value:.5g}" for name, value in metrics.items()}
+    log.info("Evaluation completed successfully!")
+    reporter.finish(meter, executor.measurements())

@@ -1,0 +1,116 @@
+"""Plain PyTorch in one process. It is the reference, so it shares no code with the compiler or the engine."""
+
+import itertools
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from csrun.errors import UserError
+from csrun.state.batches import derive_seed, seed_generators
+from csrun.state.update import UpdateRule
+from csrun.training.executor import Measurements, StepResult, Workload
+from csrun.training.read_ahead import read_batches
+
+_MODEL_STREAM = 1  # keeps the model's random numbers apart from those of the data
+
+
+class PlainExecutor:
+    def __init__(self, workload: Workload, device: str = "cpu") -> None:
+        self._workload = workload
+        self._device = torch.device(device)
+        self._batches = read_batches(workload.batches, workload.start, workload.max_batches)
+        self._position = workload.start
+        self._input_wait_time = 0.0
+        self._stopping = False
+
+    def run(self, steps: range) -> Iterator[StepResult]:
+        update = self._workload.update
+        self._workload.model.train(update is not None)
+        for step in steps:
+            if self._stopping:
+                return
+            result = self._train(step, update) if update else self._evaluate(step)
+            if result is None:
+                return
+            yield result
+
+    def stop_early(self) -> None:
+        self._stopping = True
+
+    def measurements(self) -> Measurements:
+        return Measurements(input_wait_time=self._input_wait_time)
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def _train(self, step: int, update: UpdateRule) -> StepResult | None:
+        update.optimizer.zero_grad()
+        losses, samples = [], 0
+        for index, batch in enumerate(self._take(update.batches_per_step)):
+            loss = self._forward(batch, step, index)
+            if not loss.requires_grad:
+                raise UserError("The loss that the model returns depends on no trainable weight.")
+            (loss / update.batches_per_step).backward()
+            losses.append(loss.item())
+            samples += count_samples(batch)
+        if not losses:
+            return None
+
+        weights = [weight for group in update.optimizer.param_groups for weight in group["params"]]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        gradient_norm = _norm(gradients) if update.reports_norms else None
+        if update.max_gradient_norm is not None:
+            torch.nn.utils.clip_grad_norm_(weights, update.max_gradient_norm)
+        if update.max_gradient_value is not None:
+            torch.nn.utils.clip_grad_value_(weights, update.max_gradient_value)
+        update.set_rate(step)
+        update.optimizer.step()
+        parameter_norm = _norm(weights) if update.reports_norms else None
+        return StepResult(sum(losses) / len(losses), samples, self._position, gradient_norm, parameter_norm)
+
+    @torch.no_grad()
+    def _evaluate(self, step: int) -> StepResult | None:
+        for batch in self._take(1):
+            return StepResult(self._forward(batch, step, 0).item(), count_samples(batch), self._position)
+        return None
+
+    def _take(self, count: int) -> Iterator[Any]:
+        asked = time.perf_counter()
+        for position, batch in itertools.islice(self._batches, count):
+            self._position = position
+            self._input_wait_time += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def _forward(self, batch: Any, step: int, index: int) -> torch.Tensor:
+        workload, device = self._workload, self._device
+        seed_generators(workload.seed, step, index, _MODEL_STREAM)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(derive_seed(workload.seed, step, index, _MODEL_STREAM))
+            batch = tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)
+        with torch.autocast(device.type, workload.autocast, enabled=workload.autocast is not None):
+            loss = workload.model(batch)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+            raise UserError(
+                f"{type(workload.model).__name__}.forward(batch) must return the loss as a tensor with one "
+                f"element, but it returned {got}."
+            )
+        return loss
+
+
+def count_samples(batch: Any) -> int:
+    """The length of the batch's first tensor."""
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.dim() else 0
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return next(filter(None, map(count_samples, parts)), 0)
+
+
+@torch.no_grad()
+def _norm(tensors: list[torch.Tensor]) -> float:
+    dense = [tensor.to_dense() for tensor in tensors]
+    return torch.nn.utils.get_total_norm(dense).item()

@@ -1,0 +1,46 @@
+"""What a model folder's run.py calls."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from csrun.state.run_context import half_dtype_instance
+from csrun.training.exits import reported_exits
+from csrun.training.flags import ExtraParsers, own_keys
+from csrun.training.run import DataFn, ModelFn, UserCode, run_params
+from modelzoo.common.run_utils.cli_pytorch import get_params_from_args
+
+__all__ = ["half_dtype_instance", "main", "run"]
+
+
+def run(
+    model_fn: ModelFn,
+    train_data_fn: DataFn | None = None,
+    eval_data_fn: DataFn | None = None,
+    default_params_fn: Callable[[dict[str, Any]], dict[str, Any] | None] | None = None,
+    extra_args_parser_fn: ExtraParsers | None = None,
+) -> None:
+    """Read the command line and the params file, and do what they ask.
+
+    `default_params_fn` may change the params or return new ones. `extra_args_parser_fn` returns argparse
+    parsers, whose values land in `runconfig`.
+    """
+    params = get_params_from_args(Path(inspect.stack(0)[1].filename).parent, extra_args_parser_fn)
+    if default_params_fn:
+        with reported_exits():
+            params = default_params_fn(params) or params
+    main(params, model_fn, train_data_fn, eval_data_fn, extra_args_parser_fn=extra_args_parser_fn)
+
+
+def main(
+    params: dict[str, Any],
+    model_fn: ModelFn,
+    train_data_fn: DataFn | None = None,
+    eval_data_fn: DataFn | None = None,
+    script: str | None = None,
+    extra_args_parser_fn: ExtraParsers | None = None,
+) -> None:
+    """Do what `params` asks. `script` is accepted for the Model Zoo's sake and is not needed."""
+    with reported_exits():
+        run_params(params, UserCode(model_fn, train_data_fn, eval_data_fn), own_keys(extra_args_parser_fn))

@@ -1,0 +1,1 @@
+"""The command line of a model folder's run.py."""

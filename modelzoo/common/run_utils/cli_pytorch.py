@@ -1,0 +1,20 @@
+"""Reads the command line and the params file, for a run.py that then calls `main` itself."""
+
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+from csrun.training.exits import reported_exits
+from csrun.training.flags import ExtraParsers, read_params
+
+__all__ = ["get_params_from_args"]
+
+
+def get_params_from_args(
+    run_dir: str | os.PathLike[str] | None = None, extra_args_parser_fn: ExtraParsers | None = None
+) -> dict[str, Any]:
+    """Return the params with the flags laid over `runconfig`. `run_dir` is the caller's folder by default."""
+    folder = Path(run_dir) if run_dir else Path(inspect.stack(0)[1].filename).parent
+    with reported_exits():
+        return read_params(folder, extra_args_parser_fn)
