@@ -1,0 +1,1 @@
+"""A fully connected classifier for MNIST-format images."""

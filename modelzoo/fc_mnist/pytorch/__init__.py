@@ -1,0 +1,1 @@
+"""fc_mnist. Its files import each other by bare name when run as scripts, so a copy uses its own."""
