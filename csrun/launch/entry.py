@@ -20,6 +20,8 @@ def main(wrapper: str) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        gc.freeze()  # spares the collection at exit
 
 
 def _prefer_installed_modules() -> None:

@@ -27,7 +27,7 @@ class Mount:
 def parse_mounts(value: str | list[str] | None, source: str, base: Path) -> list[Mount]:
     """Read `path` and `path:ro` entries. Relative ones start at `base`."""
     if isinstance(value, str):
-        is_one_name = os.path.lexists(_split_mode(value, base)[0])
+        is_one_name = "," in value and os.path.lexists(_split_mode(value, base)[0])
         value = [value] if is_one_name else [entry.strip() for entry in value.split(",")]
     return [_parse_mount(entry, source, base) for entry in value or () if entry]
 
@@ -59,7 +59,7 @@ def is_inside(path: Path, mounts: Iterable[Mount]) -> bool:
 
 def _split_mode(entry: str, base: Path) -> tuple[Path, bool]:
     mode = entry[-3:].lower()
-    name = entry[:-3] if mode in (":ro", ":rw") else entry
+    name = entry[:-3] if mode in (":ro", ":rw") and len(entry) > 3 else entry
     return base / os.path.expanduser(name), mode == ":ro"  # noqa: PTH111 (an unknown ~user stays as typed)
 
 

@@ -12,7 +12,6 @@ from typing import Any
 from csrun.errors import UserError
 from csrun.launch.site_values import one_of, paths, positive, size, text, variables
 from csrun.user_input.spelling import did_you_mean
-from csrun.user_input.yaml_file import read_yaml
 
 SITE_FILE_VARIABLE = "CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS"
 SYSTEM_SITE_FILE = Path("/etc/csrun/admin-defaults.yaml")
@@ -100,6 +99,8 @@ def load_site_file(flag: str | None) -> SiteFile:
     path, named_by = _find(flag)
     if path is None:
         return SiteFile(Site())
+    from csrun.user_input.yaml_file import read_yaml  # a tenth of a launch's time
+
     given: set[str] = set()
     try:
         site = _build(Site, read_yaml(path), "", given)

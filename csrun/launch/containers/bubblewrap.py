@@ -19,7 +19,7 @@ _SYSTEM_PATHS = (
     "/etc/resolv.conf",  # often a link into /run
     *("/var/lib/sss/mc", "/var/lib/sss/pipes", "/var/run/nscd"),  # users that are not in /etc/passwd
 )
-_SPARE_HOME = Path("/tmp/home")
+_SPARE_HOME = Path("/run/home")
 _ISOLATION = ("--unshare-pid", "--unshare-ipc", "--die-with-parent")
 # Root keeps its rights over the files that it can see, and loses the right to remount them.
 _ROOT_RIGHTS = ("--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE", "--cap-add", "CAP_FOWNER")

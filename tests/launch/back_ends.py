@@ -1,0 +1,102 @@
+"""The back ends that the contract test runs on, and a way to launch on one."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class BackEnd:
+    name: str
+    site: dict
+    isolates: bool
+    probe: tuple = ()  # a command that succeeds where the back end works
+
+    def require(self):
+        if self.probe and not (shutil.which(self.probe[0]) and subprocess.run(self.probe).returncode == 0):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{self.name} cannot run on this machine")
+
+
+BUBBLEWRAP = BackEnd(
+    "bubblewrap",
+    {"container": {"runtime": "bubblewrap"}},
+    isolates=True,
+    probe=("bwrap", "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc", "true"),
+)
+BACK_ENDS = [BUBBLEWRAP, BackEnd("host", {"container": {"runtime": "host"}}, isolates=False)]
+
+
+class Launcher:
+    """Runs the real wrappers in a working directory of their own, from a nearly empty environment."""
+
+    def __init__(self, back_end, folder):
+        back_end.require()
+        self.back_end = back_end
+        self.site_file = folder / "site.yaml"
+        self.cwd = folder / "work"
+        self.home = folder / "home"
+        self.cwd.mkdir()
+        self.home.mkdir()
+        self.environment = {"PATH": os.environ["PATH"], "HOME": str(self.home), "LANG": "C.UTF-8"}
+        self.configure()
+
+    def configure(self, **settings):
+        site = dict(self.back_end.site)
+        for key, value in settings.items():
+            site[key] = site.get(key, {}) | value if isinstance(value, dict) else value
+        self.site_file.write_text(yaml.safe_dump(site))
+
+    def argv(self, *words, wrapper="csrun_cpu"):
+        return [sys.executable, ROOT / "bin" / wrapper, f"--admin-defaults={self.site_file}", *words]
+
+    def run(self, *words, wrapper="csrun_cpu", input="", **options):
+        argv = self.argv(*words, wrapper=wrapper)
+        return subprocess.run(
+            argv, cwd=self.cwd, env=self.environment, input=input, capture_output=True, text=True, **options
+        )
+
+    def output(self, *words, **options):
+        result = self.run(*words, **options)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    @contextlib.contextmanager
+    def started(self, *words):
+        """Yield the launcher, which leads a process group, once its command has printed a line."""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(
+            self.argv(*words), cwd=self.cwd, env=self.environment, process_group=0, **pipes
+        ) as job:
+            try:
+                assert job.stdout.readline()
+                yield job
+            finally:
+                job.kill()
+
+
+def descendants(job):
+    return psutil.Process(job.pid).children(recursive=True)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()

@@ -1,0 +1,67 @@
+import pytest
+
+from csrun.errors import UserError
+from csrun.user_input.yaml_file import MAX_BYTES, read_yaml
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "params.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_yaml(path)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_files_as_editors_save_them(read, encoding, newline):
+    assert read(f"a:{newline}  b: données{newline}".encode(encoding)) == {"a": {"b": "données"}}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("1e-3", 0.001), ("-2.5E3", -2500.0), ("'1e-3'", "1e-3"), ("1e", "1e"), ("2024-13-01", "2024-13-01")],
+)
+def test_scalars(read, text, value):
+    assert read(f"x: {text}") == {"x": value}
+
+
+@pytest.mark.parametrize("text", ["", "# nothing\n", "---\n"])
+def test_an_empty_file_sets_nothing(read, text):
+    assert read(text) == {}
+
+
+def test_a_merged_key_may_be_overridden(read):
+    assert read("a: &a {x: 1, y: 2}\nb: {<<: *a, y: 3}")["b"] == {"x": 1, "y": 3}
+
+
+def doubling(template):
+    return "k0: &k0 {x: 1}\n" + "".join(f"k{n + 1}: &k{n + 1} {template.format(n)}\n" for n in range(40))
+
+
+FAULTS = {
+    "line 4: the key 'b' is given twice, first on line 2": "a:\n  b: 1\n  c: 2\n  b: 3",
+    "line 2: .*spaces, not tabs": "a:\n\tb: 1",
+    "could not determine a constructor": "a: !!python/name:os.getcwd",
+    "line 1: 'x' is not a valid int": "a: !!int x",
+    "inside its own anchor": "a: &a [*a]",
+    "'key: value' lines": "a:1",
+    "UTF-8": "a: é".encode("latin-1"),
+    "larger than 1 MiB": b"#" * (MAX_BYTES + 1),
+    "deeper than the limit": "a: " + "[" * 100_000,
+    "limit of 200,000 values": doubling("[*k{0}, *k{0}]"),
+    "expands to more": doubling("{{<<: [*k{0}, *k{0}]}}"),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_faults_name_the_file_and_the_cause(read, message):
+    with pytest.raises(UserError, match=f"params.yaml.*{message}"):
+        read(FAULTS[message])
+
+
+def test_a_folder_is_not_a_file(tmp_path):
+    with pytest.raises(UserError, match="Is a directory"):
+        read_yaml(tmp_path)
