@@ -1,0 +1,134 @@
+"""What a compile leaves for people and their scripts: placement.json, its picture, and the report."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from csrun.plan.placement import PlacedRegion, Placement, memory_bytes
+from csrun.plan.plan import Plan, Region
+from csrun.results.placement_picture import draw_placement, span
+
+PLACEMENT_VERSION = 1
+
+
+def write_compile_files(
+    folder: Path, plan: Plan, placement: Placement, kernel_notes: Sequence[str] = ()
+) -> None:
+    files = {
+        "placement.json": _placement_json(plan, placement),
+        "placement.svg": draw_placement(plan, placement),
+        "compile_report.txt": _report(plan, placement, kernel_notes),
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+
+
+def layer_table(regions: Sequence[Region]) -> str:
+    """Each layer with its size and the kernels that it was matched to."""
+    rows = [[r.name, f"{r.parameters:,}", f"{r.flops:,.0f}", ", ".join(r.kernels)] for r in regions]
+    total = ["Total", f"{sum(r.parameters for r in regions):,}", f"{sum(r.flops for r in regions):,.0f}", ""]
+    return _table(["Layer", "Parameters", "FLOP/sample", "Kernels"], [*rows, total], "<>><")
+
+
+def _placement_json(plan: Plan, placement: Placement) -> str:
+    fabric = placement.fabric
+    content = {
+        "version": PLACEMENT_VERSION,
+        "fabric": {"name": fabric.name, "width": fabric.width, "height": fabric.height},
+        "simulated_wafer_samples_per_sec": placement.simulated_samples_per_sec,
+        "regions": [
+            {"name": r.name, "x": r.x, "y": r.y, "width": r.width, "height": r.height, "stage": stage}
+            for r, stage in zip(placement.regions, plan.stage_of_region, strict=True)
+        ],
+    }
+    return json.dumps(content, indent=2)
+
+
+def _report(plan: Plan, placement: Placement, kernel_notes: Sequence[str]) -> str:
+    sections = {
+        "This host (predicted; performance.json has the measured rate)": _host_section(plan),
+        f"Simulated {placement.fabric.name} (a model of the wafer; nothing here is measured)": _wafer_section(
+            plan, placement
+        ),
+        "Layers": layer_table(plan.regions),
+        "Kernel notes": "\n".join(kernel_notes),
+    }
+    title = f"Compile report: {plan.mode}, batch size {plan.batch_size}"
+    body = [f"{heading}\n{'-' * len(heading)}\n{text}" for heading, text in sections.items() if text]
+    return "\n\n".join([title, *body])
+
+
+def _host_section(plan: Plan) -> str:
+    if plan.num_micro_batches > 1:
+        batch = f"split into {plan.num_micro_batches} micro-batches"
+    else:
+        batch = "run whole, not split into micro-batches"
+    facts = {
+        "Predicted samples/s": _rate(plan.est_samples_per_sec),
+        "Stages": str(plan.num_stages),
+        "Generated code": "yes" if plan.generated_code else "no",
+        "Batch": batch,
+    }
+    if plan.split_obstacle:
+        facts["Why it is not split"] = plan.split_obstacle
+    names = [region.name for region in plan.regions]
+    rows = [
+        [
+            str(number),
+            str(stage.threads),
+            f"{stage.est_seconds * 1000:,.3f}",
+            str(stage.num_regions),
+            span(names, stage),
+        ]
+        for number, stage in enumerate(plan.stages)
+    ]
+    header = ["Stage", "Threads", "Predicted ms/batch", "Regions", "Layers"]
+    return f"{_facts(facts)}\n\n{_table(header, rows, '>>>><')}"
+
+
+def _wafer_section(plan: Plan, placement: Placement) -> str:
+    fabric, placed, rate = placement.fabric, placement.regions, placement.simulated_samples_per_sec
+
+    def utilisation(region: PlacedRegion) -> float:
+        return rate / region.compute_bound_rate
+
+    tiles = sum(region.tiles for region in placed)
+    facts = {
+        "Simulated samples/s": _rate(rate),
+        "Compute-bound samples/s": _rate(min(region.compute_bound_rate for region in placed)),
+        "Transmission-bound samples/s": _rate(min(region.transmission_bound_rate for region in placed)),
+        "Slowest region": placement.slowest.name,
+        "Active tiles": f"{tiles:,} of {fabric.tiles:,} ({fabric.width} x {fabric.height})",
+        "Utilisation": _percent(sum(utilisation(region) * region.tiles for region in placed) / tiles),
+        "Tile memory": f"{sum(map(memory_bytes, plan.regions)):,} of {fabric.memory_bytes:,} bytes",
+    }
+    rows = [
+        [
+            region.name,
+            *map(_rate, (region.rate, region.compute_bound_rate, region.transmission_bound_rate)),
+            f"{region.tiles:,}",
+            _percent(utilisation(region)),
+        ]
+        for region in placed
+    ]
+    header = ["Region", "Simulated samples/s", "Compute-bound", "Transmission-bound", "Tiles", "Utilisation"]
+    return f"{_facts(facts)}\n\n{_table(header, rows, '<>>>>>')}"
+
+
+def _rate(samples_per_sec: float) -> str:
+    return f"{samples_per_sec:,.0f}" if samples_per_sec >= 100 else f"{samples_per_sec:.3g}"
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "<0.1%"
+
+
+def _facts(facts: dict[str, str]) -> str:
+    width = max(map(len, facts)) + 1
+    return "\n".join(f"{name + ':':<{width}} {value}" for name, value in facts.items())
+
+
+def _table(header: list[str], rows: list[list[str]], alignments: str) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    formats = [f"{alignment}{width}" for alignment, width in zip(alignments, widths, strict=True)]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in [header, *rows])

@@ -1,0 +1,170 @@
+"""placement.svg: the regions on the simulated fabric, coloured by the stage that runs them on this host."""
+
+import re
+from collections.abc import Iterator, Sequence
+from html import escape
+from itertools import pairwise
+
+from csrun.plan.placement import PlacedRegion, Placement
+from csrun.plan.plan import Plan, Stage
+
+# One unit of the picture is one tile.
+_MARGIN, _HEADER, _LEGEND_WIDTH = 32, 112, 290
+_INK, _FAINT_INK = "#1c2433", "#5b6678"
+_COLOURS = ("#8ec3f0", "#ffc27d", "#93d9b0", "#f4a3b4", "#c2b0f0", "#f0e08a", "#86d6dc", "#d9b89c")
+_LETTER_WIDTH, _LINE_HEIGHT = 0.61, 1.15  # of a monospaced font, in ems
+_FONT_SIZES = (20, 17, 15, 13, 11, 10, 9, 8, 7)
+_MAX_LEGEND_STAGES = 8
+
+
+def draw_placement(plan: Plan, placement: Placement) -> str:
+    fabric, regions = placement.fabric, placement.regions
+    width, height = fabric.width + _LEGEND_WIDTH + 3 * _MARGIN, fabric.height + _HEADER + _MARGIN
+    names = _without_common_prefix([region.name for region in regions])
+    sizes = [size for size in _FONT_SIZES if size <= max(11, 100 / len(regions) ** 0.5)]
+    subtitle = (
+        f"{fabric.width} \N{MULTIPLICATION SIGN} {fabric.height} tiles · {_count(len(regions), 'region')} · "
+        f"{_count(sum(region.parameters for region in plan.regions), 'parameter')} · {plan.mode}"
+    )
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" font-family="Helvetica, Arial, sans-serif" fill="{_INK}">',
+        '<pattern id="grid" width="10" height="10" patternUnits="userSpaceOnUse">'
+        '<path d="M0 0.5H10M0.5 0V10" stroke="white" stroke-opacity="0.22"/></pattern>',
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+        _text(_MARGIN, 50, 26, f"Placement on a simulated {fabric.name}", 'font-weight="bold"'),
+        _text(_MARGIN, 78, 15, subtitle, f'fill="{_FAINT_INK}"'),
+        f'<g transform="translate({_MARGIN} {_HEADER})" font-family="DejaVu Sans Mono, Menlo, monospace" '
+        'text-anchor="middle">',
+        *map(_box, regions, plan.stage_of_region),
+        f'<rect width="{fabric.width}" height="{fabric.height}" fill="url(#grid)" stroke="{_INK}" '
+        'stroke-width="2" pointer-events="none"/>',
+        *(_label(region, name, sizes) for region, name in zip(regions, names, strict=True)),
+        *_flow(regions),
+        f'</g><g transform="translate({fabric.width + 2 * _MARGIN} {_HEADER})">',
+        *_legend(plan, placement, names),
+        "</g></svg>",
+    ]
+    return "\n".join(filter(None, parts))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span(names: Sequence[str], stage: Stage) -> str:
+    first, last = names[stage.first_region], names[stage.first_region + stage.num_regions - 1]
+    return first if stage.num_regions == 1 else f"{first} to {last}"
+
+
+def _without_common_prefix(names: list[str]) -> list[str]:
+    """Drop what every name starts with, such as "model.", but leave more than a layer's number."""
+    paths = [name.split(".") for name in names]
+    while all(len(path) > 1 and path[0] == paths[0][0] and not path[1].isdigit() for path in paths):
+        paths = [path[1:] for path in paths]
+    return [".".join(path) for path in paths]
+
+
+def _box(region: PlacedRegion, stage: int) -> str:
+    tip = f"{region.name}: stage {stage}, {_count(region.tiles, 'tile')}, {region.rate:,.0f} simulated samples/s"
+    return (
+        f'<rect x="{region.x}" y="{region.y}" width="{region.width}" height="{region.height}" '
+        f'fill="{_COLOURS[stage % len(_COLOURS)]}" stroke="white" '
+        f'stroke-width="{min(2.5, region.tiles**0.5 / 25):.2f}"><title>{_escaped(tip)}</title></rect>'
+    )
+
+
+def _label(region: PlacedRegion, name: str, sizes: list[int]) -> str:
+    """As much of the name's end as fits, as large as fits, and turned only in a tall box."""
+    words = re.findall(r"[^.]*\.|[^.]+", name)
+    choices = [(0, region.width, region.height)]
+    if region.height > 1.5 * region.width:
+        choices.append((-90, region.height, region.width))
+    for start in range(len(words)):
+        shown = words if start == 0 else ["…" + words[start], *words[start + 1 :]]
+        for size in sizes:
+            for angle, along, across in choices:
+                letters = int((along - 2 * size) / (size * _LETTER_WIDTH))  # the rest is for the arrows
+                lines = _wrap(shown, letters)
+                if max(map(len, lines)) <= letters and (len(lines) * _LINE_HEIGHT + 1) * size <= across:
+                    top = size * (0.35 - (len(lines) - 1) * _LINE_HEIGHT / 2)
+                    texts = [
+                        _text(0, top + n * size * _LINE_HEIGHT, size, line) for n, line in enumerate(lines)
+                    ]
+                    x, y = region.x + region.width / 2, region.y + region.height / 2
+                    return f'<g transform="translate({x} {y}) rotate({angle})">{"".join(texts)}</g>'
+    return ""
+
+
+def _wrap(words: list[str], letters: int) -> list[str]:
+    lines = [words[0]]
+    for word in words[1:]:
+        if len(lines[-1] + word) <= letters:
+            lines[-1] += word
+        else:
+            lines.append(word)
+    return lines
+
+
+def _flow(regions: Sequence[PlacedRegion]) -> Iterator[str]:
+    """An arrow where the samples enter, and one on each edge that they cross."""
+    entry = min(regions[0].width / 2, 60)
+    yield _arrow(entry, -8, 90, 6)
+    yield _text(entry + 12, -7, 12, "samples", 'text-anchor="start"')
+    for source, target in pairwise(regions):
+        size = min(7, source.tiles**0.5 / 10 + 1, target.tiles**0.5 / 10 + 1)
+        if source.y == target.y:
+            angle = 0 if target.x > source.x else 180
+            yield _arrow(max(source.x, target.x), source.y + source.height / 2, angle, size)
+        else:
+            left, right = max(source.x, target.x), min(source.x + source.width, target.x + target.width)
+            yield _arrow((left + right) / 2, target.y, 90, size)
+
+
+def _legend(plan: Plan, placement: Placement, names: list[str]) -> Iterator[str]:
+    faint = f'fill="{_FAINT_INK}"'
+    yield _text(0, 14, 16, f"{_count(plan.num_stages, 'stage')} on this host", 'font-weight="bold"')
+    y = 32
+    for number, stage in enumerate(plan.stages[:_MAX_LEGEND_STAGES]):
+        yield f'<rect y="{y}" width="30" height="30" rx="4" fill="{_COLOURS[number % len(_COLOURS)]}"/>'
+        yield _text(42, y + 12, 14, f"Stage {number} · {_count(stage.num_regions, 'region')}")
+        limit = 34 if stage.num_regions == 1 else 16
+        yield _text(42, y + 28, 12, span([_ending(name, limit) for name in names], stage), faint)
+        y += 42
+    if plan.num_stages > _MAX_LEGEND_STAGES:
+        yield _text(
+            0, y + 10, 13, f"and {plan.num_stages - _MAX_LEGEND_STAGES:,} more; colours repeat", faint
+        )
+        y += 26
+    yield _arrow(15, y + 18, 0, 7)
+    yield _text(42, y + 23, 14, "Flow of samples")
+    slowest = placement.slowest
+    bound = "compute" if slowest.rate == slowest.compute_bound_rate else "transmission"
+    yield _text(0, y + 78, 16, "Simulated wafer rate", 'font-weight="bold"')
+    yield _text(0, y + 108, 22, f"{slowest.rate:,.0f} samples/s")
+    notes = [
+        f"Bound by {bound} in",
+        _ending(names[placement.regions.index(slowest)], 34),
+        "",
+        "A region's area follows its work.",
+        "The wafer is a model: no figure",
+        "in this picture is measured.",
+    ]
+    yield from (_text(0, y + 132 + 18 * n, 13, note, faint) for n, note in enumerate(notes) if note)
+
+
+def _ending(name: str, letters: int) -> str:
+    return name if len(name) <= letters else "…" + name[1 - letters :]
+
+
+def _arrow(x: float, y: float, angle: int, size: float) -> str:
+    return f'<path d="M-.7 -1L.9 0L-.7 1Z" transform="translate({x} {y}) rotate({angle}) scale({size:.1f})"/>'
+
+
+def _text(x: float, y: float, size: int, text: str, attributes: str = "") -> str:
+    return f'<text x="{x:g}" y="{y:g}" font-size="{size}" {attributes}>{_escaped(text)}</text>'
+
+
+def _escaped(text: str) -> str:
+    """XML has no way to write most control characters."""
+    return escape("".join(letter if letter.isprintable() else "?" for letter in text))
