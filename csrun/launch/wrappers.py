@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 from csrun.errors import UserError
 from csrun.launch import dry_run
@@ -59,12 +60,12 @@ def launch(wrapper: str, words: Sequence[str]) -> int:
     return scheduler.run(job, request)
 
 
-def _allocation_flags(flags: Namespace) -> dict[str, int]:
+def _allocation_flags(flags: Namespace) -> dict[str, Any]:
     given = {field.name: getattr(flags, field.name, None) for field in fields(Allocation)}
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _allocate(site: Site, overrides: dict[str, int]) -> Allocation:
+def _allocate(site: Site, overrides: dict[str, Any]) -> Allocation:
     defaults = {key: getattr(site.scheduler, key) for key in ("nodes", "tasks_per_node", "cpus_per_task")}
     allocation = Allocation(**defaults | overrides)
     if allocation.single_task_nodes >= allocation.nodes:

@@ -48,8 +48,8 @@ class Bubblewrap:
         if not can_size_shm and (failure := _failure_of(*program)):
             raise BubblewrapUnavailable(f"bubblewrap cannot run here ({failure})")
 
-        paths = [path for path in (*_SYSTEM_PATHS, *python.paths) if os.access(path, os.F_OK)]
-        system = combine([], sorted((Mount.of(Path(path), True, "system") for path in paths), key=_by_path))
+        paths = [path for path in (*map(Path, _SYSTEM_PATHS), *python.paths) if os.access(path, os.F_OK)]
+        system = combine([], [Mount.of(path, True, "system") for path in sorted(paths, key=Path.resolve)])
         home = os.environ.get("HOME", "")
         has_home = home.startswith("/") and os.access(home, os.X_OK) and os.path.realpath(home) != "/"
         return cls(
@@ -91,10 +91,6 @@ class Bubblewrap:
         options = [word for path in sorted(steps) for word in (*steps[path], str(path))]
         # Results written to a folder that is not mounted must fail now, not vanish when the job ends.
         return options if Path("/") in steps else [*options, "--remount-ro", "/"]
-
-
-def _by_path(mount: Mount) -> Path:
-    return mount.path
 
 
 def _failure_of(*program: str) -> str:
