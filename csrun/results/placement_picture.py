@@ -66,7 +66,7 @@ def _without_common_prefix(names: list[str]) -> list[str]:
 
 
 def _box(region: PlacedRegion, stage: int) -> str:
-    tip = f"{region.name}: stage {stage}, {_count(region.tiles, 'tile')}, {region.rate:,.0f} simulated samples/s"
+    tip = f"{region.name}: stage {stage}, {region.tiles:,} tiles, {region.rate:,.0f} simulated samples/s"
     return (
         f'<rect x="{region.x}" y="{region.y}" width="{region.width}" height="{region.height}" '
         f'fill="{_COLOURS[stage % len(_COLOURS)]}" stroke="white" '

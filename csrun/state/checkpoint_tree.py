@@ -9,7 +9,7 @@ MAX_DEPTH = 100
 
 Node = dict[str, Any]
 _LEAF: Node = {"type": None, "context": None, "children_spec": []}
-_CONTAINERS: dict[str, type] = {
+_CONTAINERS: dict[str, Callable[[Any], Any]] = {
     "collections.OrderedDict": OrderedDict,
     "builtins.dict": dict,
     "builtins.list": list,
@@ -61,7 +61,7 @@ def unflatten(spec: list[Any], read_leaf: Callable[[str], Any]) -> Any:
                 f"'{'.'.join(path)}' is a {node['type']}; only dicts, lists and tuples can be read."
             )
         children = node["children_spec"]
-        if not issubclass(container, dict):
+        if container in (list, tuple):
             return container(visit(child, (*path, str(index))) for index, child in enumerate(children))
         pairs = zip(json.loads(node["context"]), children, strict=True)
         return container((key, visit(child, (*path, str(key)))) for key, child in pairs)
