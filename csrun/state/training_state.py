@@ -126,7 +126,7 @@ class SavedState:
         """Take the running state only: rates and other settings always come from the params."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         groups = self._entry("optimizer", "param_groups", list, [])
-        saved_ids = [number for group in groups for number in group["params"]]
+        saved_ids = [number for group in groups for number in group.get("params", [])]
         owners = weights
         if len(groups) == 1:  # as a plain script makes it
             owners = [w for w in model.parameters() if w.requires_grad or len(saved_ids) > len(weights)]

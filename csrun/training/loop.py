@@ -112,6 +112,10 @@ class TrainingLoop:
                 evaluate()
         except Terminated:
             self._terminated = True
+        except Exception:
+            if self._run.checkpoint_steps != 0:
+                self._save()  # a fault in evaluation should not cost the training before it
+            raise
 
     def _stop(self) -> None:
         self._terminated = True

@@ -1,0 +1,16 @@
+from csrun.results.model_dir import ModelDir
+
+
+def test_checkpoints_sort_by_step_then_time_and_other_files_are_passed_over(tmp_path):
+    names = ["9", "10", "10_20240101_090000", "10_20240102_080000", "100"]
+    for name in [*names, "best", "10_to_hf"]:
+        (tmp_path / f"checkpoint_{name}.mdl").touch()
+    assert ModelDir(tmp_path).checkpoints() == [tmp_path / f"checkpoint_{name}.mdl" for name in names]
+
+
+def test_a_new_name_is_free_and_sorts_last(tmp_path):
+    model_dir, made = ModelDir(tmp_path), []
+    for _ in range(4):
+        made.append(model_dir.new_checkpoint(5))
+        made[-1].touch(exist_ok=False)
+    assert model_dir.checkpoints() == made

@@ -1,0 +1,73 @@
+import pytest
+import torch
+from torch import nn
+
+from csrun.errors import UserError
+from csrun.state.optimizers import OptimizerConfig, build_optimizer, parameter_groups
+from csrun.user_input.validation import validate
+
+
+def config(kind, **settings):
+    return validate(OptimizerConfig, {"optimizer_type": kind, "learning_rate": 0.1, **settings}, "params")
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new"),
+    [
+        ("sgd", {"use_nesterov": True, "momentum": 0.5}, {"nesterov": True, "momentum": 0.5}),
+        ("AdamW", {"beta2": 0.9, "weight_decay_rate": 0.1}, {"betas": (0.9, 0.9), "weight_decay": 0.1}),
+        ("Adam", {"epsilon": "1e-3"}, {"eps": 1e-3}),
+        ("Rprop", {"eta1": 0.4, "step_size_max": 9}, {"etas": (0.4, 1.2), "step_sizes": (1e-6, 9)}),
+    ],
+)
+def test_the_keys_of_every_release_reach_torch(kind, old, new):
+    for settings in (old, new):
+        group = build_optimizer(config(kind, **settings), nn.Linear(2, 2)).param_groups[0]
+        assert {key: group[key] for key in new} == new
+
+
+def test_biases_and_norms_do_not_decay_and_tied_or_frozen_weights_are_not_repeated():
+    class HomeMadeRMSNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.ones(2))
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), HomeMadeRMSNorm(), nn.Linear(2, 2))
+    model[3].weight = model[0].weight
+    model[3].bias.requires_grad = False
+    names = {weight: name for name, weight in model.named_parameters()}
+    groups = [[names[weight] for weight in group] for group in parameter_groups(model)]
+    assert groups == [["0.weight"], ["0.bias", "1.weight", "1.bias", "2.gain"]]
+
+
+def test_adafactor_survives_a_gradient_of_zero():
+    model = nn.Embedding(4, 2)
+    optimizer = build_optimizer(config("AdaFactor"), model)
+    model(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    assert model.weight.isfinite().all()
+
+
+def test_another_optimizers_key_is_listed_as_idle():
+    assert config("AdamW", momentum=0.9, correct_bias=True, beta1=0.8).idle_keys() == ["momentum"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("Adm", {}, "Did you mean Adam"),
+        ("Lamb", {}, "no such optimizer"),
+        ("AdamW", {"correct_bias": False}, "correct_bias: false is not implemented"),
+        ("Adafactor", {"relative_step": True}, "not implemented"),
+        ("Adam", {"adjust_learning_rate": {"decoder_kernel": 0.5}}, "not implemented"),
+        ("Adam", {"betas": [0.9, 0.9], "beta1": 0.8}, "same setting"),
+        ("Adam", {"betas": [0.9, 1.5]}, r"betas\[1\] is 1.5"),
+        ("Adam", {"eps": [1, 2]}, "one number"),
+        ("Adam", {"wieght_decay": 1}, "Did you mean weight_decay"),
+        ("SGD", {"nesterov": True}, "needs a momentum"),
+        ("SGD", {"max_gradient_norm": 1, "max_gradient_value": 1}, "exclude each other"),
+    ],
+)
+def test_a_bad_optimizer_is_explained(kind, settings, message):
+    with pytest.raises(UserError, match=message):
+        config(kind, **settings)
