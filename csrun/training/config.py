@@ -44,6 +44,12 @@ _IDLE_KEYS = """
     save_checkpoint_steps save_summary_steps service_dir show_debug_metrics sync_batchnorm tf_summary
     transfer_processes use_appliance_data use_cs_grad_accum ws_summary wsc_log_level
 """
+# The same in a model's sections. Only its config class can accept them; without one they are the user's own.
+_IDLE_MODEL_KEYS = """
+    allow_multireplica attention_kernel boundary_casting enable_vts fp16_type precision_opt_level tf_summary
+    use_bfloat16 use_multiple_workers use_worker_cache
+"""
+_MODELS_SECTIONS = ("train_input", "eval_input", "model")
 
 
 def is_idle(key: object) -> bool:
@@ -57,7 +63,7 @@ class RunConfig(Section):
     model_dir: Annotated[Path, _PATH] = Path("model_dir")
     summary_dir: Annotated[Path, _PATH] | None = None
     logging: Annotated[LogLevel, _UPPER] = "INFO"
-    seed: int | None = Field(None, ge=0, lt=2**63)
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
 
     max_steps: PositiveInt | None = None
     num_steps: PositiveInt | None = None
@@ -183,25 +189,26 @@ def check_params(
     """`config_class` types the model's sections; `own_keys` are what the user's flags add to runconfig."""
     if not isinstance(params, Mapping):
         raise UserError(f"The params should be a dict of sections, not {type(params).__name__}.")
-    params = dict(params)
+    params = {
+        name: {} if name in _MODELS_SECTIONS and body is None else body for name, body in params.items()
+    }
     run = params.get("runconfig") or {}
-    source = "The params"
-    if isinstance(run, Mapping):
-        source = str(run.get("params") or source)
-        foreign = {"params", *own_keys} - RunConfig.model_fields.keys()
-        params["runconfig"] = {key: value for key, value in run.items() if key not in foreign}
-    config = validate(Config, params, source)
-
-    params["runconfig"] = {**run, **config.runconfig.model_dump(mode="json")}
-    for section in ("train_input", "eval_input", "model"):
-        if section in params and params[section] is None:
-            params[section] = {}
-    if config_class:
-        typed = {name: params[name] for name in config_class.model_fields if name in params}
-        dumped = validate(config_class, typed, source).model_dump(mode="json")
-        params |= {name: section for name, section in dumped.items() if section is not None}
-
+    if not isinstance(run, Mapping):
+        raise UserError(f"runconfig is {run!r}, but it should be a group of 'key: value' lines.")
+    source = str(run.get("params") or "The params")
     idle = [f"runconfig.{key}" for key, value in run.items() if is_idle(key) and value is not None]
+
+    if config_class:
+        names = [name for name in _MODELS_SECTIONS if name in config_class.model_fields]
+        given = {name: params[name] for name in names if name in params}
+        typed = validate(config_class, given, source).model_dump(mode="json")
+        params |= {name: section for name, section in typed.items() if section is not None}
+        idle += [f"{name}.{key}" for name in given for key in _IDLE_MODEL_KEYS.split() if key in given[name]]
+
+    foreign = {"params", *own_keys} - RunConfig.model_fields.keys()
+    ours = {key: value for key, value in run.items() if key not in foreign}
+    config = validate(Config, {**params, "runconfig": ours}, source)
+    params["runconfig"] = {**run, **config.runconfig.model_dump(mode="json")}
     if config.optimizer:
         idle += [f"optimizer.{key}" for key in config.optimizer.idle_keys()]
     return CheckedParams(config, params, idle)

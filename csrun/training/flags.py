@@ -86,8 +86,8 @@ _FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
         ),
         ("-c --compile_dir", _FOLDER, "where compiled programs are kept; by default model_dir"),
         ("--num_workers_per_csx", _whole_number(0), "the number of input workers"),
-        ("--execution_strategy", {"type": _one_of(get_args(Strategy)), "metavar": "NAME"}, "pipeline"),
-        ("--num_csx", _COUNT, "1"),
+        ("--execution_strategy", {"type": _one_of(get_args(Strategy)), "metavar": "NAME"}, "only pipeline"),
+        ("--num_csx", _COUNT, "the number of systems; only 1"),
     ],
 }
 

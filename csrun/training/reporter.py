@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from csrun.results.events import EventFile
 from csrun.results.model_dir import ModelDir
@@ -89,7 +90,7 @@ class Reporter:
 
     def metric_values(self) -> dict[str, float]:
         """Log each metric that the model called, and return those that are single numbers."""
-        values = {}
+        values: dict[str, Any] = {}
         for metric in self.metrics:
             if metric.num_updates:
                 value = metric.compute()

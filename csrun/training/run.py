@@ -123,9 +123,7 @@ class Session:
         loader = self._build_loader("train")
         update = build_update_rule(self._optimizer, state.optimizer, state.schedule_lead)
         limits = find_limits(self._run, loader, update.batches_per_step, state.step, state.position)
-        evaluation = (
-            partial(self._evaluate, state, self._build_loader("eval")) if self._run.evaluates else None
-        )
+        evaluation = partial(self._evaluate, state, self._eval_batches()) if self._run.evaluates else None
         workload = Workload(
             state.model,
             BatchSource(loader, state.seed, repeat=True, batches_per_epoch=limits.batches_per_epoch),
@@ -141,24 +139,26 @@ class Session:
             loop.run(evaluation, save_first=self._run.save_initial_checkpoint and not is_saved)
 
     def _evaluate_each(self, state: TrainingState, further_checkpoints: list[Path]) -> None:
-        loader = self._build_loader("eval")
+        batches = self._eval_batches()
         self._copy_params()
-        self._evaluate(state, loader)
+        self._evaluate(state, batches)
         for path in further_checkpoints:
             if path.exists():  # a run that is still training may have pruned it
                 checkpoints.restore(checkpoints.read_checkpoint(path), state, self._run)
-                self._evaluate(state, loader)
+                self._evaluate(state, batches)
 
-    def _evaluate(self, state: TrainingState, loader: Iterable[Any]) -> None:
-        length = length_of(loader)
-        if length is None and not self._run.eval_steps:
+    def _eval_batches(self) -> BatchSource:
+        loader = self._build_loader("eval")
+        if length_of(loader) is None and not self._run.eval_steps:
             log.warning("The evaluation loader has no length. If its data has no end, set eval_steps.")
-        batches = BatchSource(loader, state.seed, repeat=False)
+        return BatchSource(loader, self._seed, repeat=False)
+
+    def _evaluate(self, state: TrainingState, batches: BatchSource) -> None:
         workload = Workload(
             state.model, batches, state.seed, autocast=self._target.autocast, max_batches=self._run.eval_steps
         )
         with closing(self._target.executor(workload)) as executor:
-            evaluate(executor, state.step, length, self._reporter)
+            evaluate(executor, state.step, length_of(batches.loader), self._reporter)
 
     def _check_parity(self, state: TrainingState, steps: int) -> None:
         from csrun.training.parity import check_parity

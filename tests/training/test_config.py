@@ -18,11 +18,15 @@ def test_a_config_class_checks_its_sections_and_fills_them_in():
         classes: int
         dropout: float
         depth: int = 2
+        enable_vts: bool = False
 
     class Typed(Section):
         model: Sizes
 
     assert check_params(make_params("out"), Typed).params["model"]["depth"] == 2
+    assert check_params(make_params("out", model={"enable_vts": True}), Typed).idle_keys == [
+        "model.enable_vts"
+    ]
     with pytest.raises(UserError, match=r"model\.dept is not a known key\. Did you mean depth\?"):
         check_params(make_params("out", model={"dept": 3}), Typed)
 
