@@ -1,6 +1,11 @@
 """What the compiler decided: a model's regions and their grouping into stages."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from pydantic import TypeAdapter
+
+VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -44,3 +49,15 @@ class Plan:
     @property
     def stage_of_region(self) -> list[int]:
         return [index for index, stage in enumerate(self.stages) for _ in range(stage.num_regions)]
+
+    def to_record(self) -> dict[str, Any]:
+        """The content of plan.json."""
+        return {
+            "version": VERSION,
+            "num_stages": self.num_stages,
+            **TypeAdapter(Plan).dump_python(self, mode="json"),
+        }
+
+    @staticmethod
+    def from_record(record: Any) -> "Plan":
+        return TypeAdapter(Plan).validate_python(record)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,24 @@ class HostCall:
     function: Callable[..., object]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+class HostCalls:
+    """Noted calls, to be made again with other tensors."""
+
+    def __init__(self, calls: list[HostCall]) -> None:
+        self._functions = [call.function for call in calls]
+        leaves, self._spec = tree_flatten([(call.args, call.kwargs) for call in calls])
+        self._leaves = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+
+    def make(self, tensors: list[torch.Tensor]) -> None:
+        if self._functions:
+            remaining = iter(tensors)
+            leaves = [next(remaining) if leaf is torch.Tensor else leaf for leaf in self._leaves]
+            for function, (args, kwargs) in zip(
+                self._functions, tree_unflatten(leaves, self._spec), strict=True
+            ):
+                function(*args, **kwargs)
 
 
 _listener: ContextVar[Callable[[HostCall], None] | None] = ContextVar("listener", default=None)

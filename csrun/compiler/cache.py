@@ -1,0 +1,107 @@
+"""The folders in a compile_dir. Each appears whole or not at all, and is checked before it is trusted."""
+
+import hashlib
+import json
+import logging
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import csrun
+from csrun.errors import UserError
+
+log = logging.getLogger(__name__)
+
+INPUTS_FILE = "inputs.json"
+_CHECKSUMS_FILE = "checksums.json"
+_FOR_READERS = (".svg", ".txt", ".log")  # people may edit or delete these
+
+
+def digest(*texts: str | bytes) -> int:
+    """63 bits, so that it fits a stream's header."""
+    hasher = hashlib.blake2b(digest_size=8)
+    for text in texts:
+        hasher.update(text.encode() if isinstance(text, str) else text)
+    return int.from_bytes(hasher.digest()) >> 1
+
+
+@cache
+def compiler_version() -> str:
+    """Follows the source too, so that a checkout never runs programs that its former self wrote."""
+    root = Path(csrun.__file__).parent
+    patterns = ("compiler/**/*.py", "compiler/**/*.hpp", "plan/*.py")
+    files = sorted(path for pattern in patterns for path in root.glob(pattern))
+    return f"{csrun.__version__}+{digest(*(path.read_bytes() for path in files)):x}"
+
+
+def cache_folder(compile_dir: Path, inputs: Mapping[str, str]) -> Path:
+    return compile_dir / f"cs_{digest(json.dumps(inputs, sort_keys=True))}"
+
+
+def is_intact(folder: Path) -> bool:
+    if not folder.exists():
+        return False
+    with suppress(OSError, ValueError):
+        if json.loads((folder / _CHECKSUMS_FILE).read_bytes()) == _checksums(folder):
+            return True
+    log.warning("%s is damaged, so it is compiled again.", folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    return False
+
+
+@contextmanager
+def building(folder: Path) -> Iterator[Path]:
+    """Yield a folder that becomes `folder` once it is complete, unless another job got there first."""
+    draft = folder.with_name(f".building-{secrets.token_hex(8)}")
+    try:
+        with writing_to(folder.parent):
+            draft.mkdir(parents=True)
+            yield draft
+            (draft / _CHECKSUMS_FILE).write_text(json.dumps(_checksums(draft), indent=1))
+            try:
+                draft.rename(folder)
+            except OSError:
+                if not is_intact(folder):
+                    raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the compile's files in {folder}: {error.strerror or error}. "
+            "Give --compile_dir a folder that you may write to and that has room."
+        ) from None
+
+
+def explain_miss(compile_dir: Path, inputs: Mapping[str, str]) -> str:
+    """How the inputs differ from those of the nearest earlier compile."""
+    candidates = []
+    for path in compile_dir.glob(f"cs_*/{INPUTS_FILE}"):
+        with suppress(OSError, ValueError, TypeError):
+            earlier = dict(json.loads(path.read_bytes()))
+            changed = [name for name in inputs if earlier.get(name) != inputs[name]]
+            if changed and "mode" not in changed:
+                candidates.append((len(changed), -path.stat().st_mtime, path.parent.name, changed, earlier))
+    if not candidates:
+        return f"there is no earlier {inputs['mode']} compile in {compile_dir}"
+    *_, name, changed, earlier = min(candidates)
+    if "graph" in changed and {"batch", "precision"} & set(changed):
+        changed.remove("graph")
+    changes = (
+        "the model's graph" if key == "graph" else f"{key} ({earlier.get(key)} -> {inputs[key]})"
+        for key in changed
+    )
+    return f"changed since {name}: {', '.join(changes)}"
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    files = (path for path in folder.iterdir() if path.is_file() and path.suffix not in _FOR_READERS)
+    return {path.name: digest(path.read_bytes()) for path in files if path.name != _CHECKSUMS_FILE}

@@ -1,0 +1,223 @@
+"""One model's way through the compiler: trace, match kernels | place, cut stages, build."""
+
+import json
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from csrun.compiler import cache
+from csrun.compiler.costs import Costs
+from csrun.compiler.listing import listing
+from csrun.compiler.native.library import find_compiler
+from csrun.compiler.planner import Planner, fewest_parts
+from csrun.compiler.programs import build_programs
+from csrun.compiler.regions import assign_regions, describe_regions
+from csrun.compiler.request import Request
+from csrun.compiler.splitting.split import CannotSplit, split_batch, whole_batch
+from csrun.compiler.support import storage
+from csrun.compiler.tracing.trace import Trace, trace
+from csrun.errors import UserError
+from csrun.plan import host
+from csrun.plan.placement import place
+from csrun.plan.plan import Plan, Region, Stage
+from csrun.plan.wiring import Wiring, program_folder
+from csrun.results.compile_files import write_compile_files
+from csrun.state.batch_layout import Layout, count_samples, describe
+from csrun.state.host_calls import HostCalls
+
+log = logging.getLogger(__name__)
+
+LOG_FILE = "xla_service.log"
+PLAN_FILE = "plan.json"
+
+
+class Compilation:
+    """Constructing it validates the model; `build` does the rest."""
+
+    def __init__(self, model: nn.Module, layout: Layout, request: Request) -> None:
+        self._model, self._layout, self._request = model, layout, request
+        self._settings = settings = request.settings
+        self._notes: list[str] = []
+        self._costs = Costs(generates_code=settings.codegen and find_compiler() is not None)
+        self._cores = settings.target_cores or host.usable_cores()
+        with self._logging_failure():
+            self._trace, self.regions = self._analyse(layout)
+        self.key = _fingerprint(self._trace)
+        self.host_calls: dict[int, HostCalls] = {self.key: self._trace.host_calls}  # by programs' key
+        self._inputs = {
+            "mode": request.mode,
+            "graph": str(self.key),
+            "batch": describe(layout),
+            "precision": str(request.autocast or torch.float32),
+            "optimizer": type(request.optimizer).__name__ if request.optimizer else "none",
+            "num_stages": str(settings.num_stages),
+            "micro_batch_size": str(settings.micro_batch_size),
+            "generated code": str(self._costs.generates_code),
+            "fabric": settings.fabric,
+            "instruction set": host.instruction_set(),
+            "torch": torch.__version__,
+        }
+        # A checkpoint's plan outlives an upgrade, and a move to another number of cores.
+        self._plan_scope = str(cache.digest(json.dumps(self._inputs)))
+        self._inputs |= {"cores": str(self._cores), "csrun": cache.compiler_version()}
+        self.folder = cache.cache_folder(settings.compile_dir, self._inputs)
+
+    def write_log(self) -> Path:
+        """For a compile that stops after matching kernels."""
+        return self._write_log(self._settings.compile_dir / "cs_validated")
+
+    def build(self) -> None:
+        resumed = self._resumed_plan()
+        if resumed and cache.is_intact(self.folder) and self._cached_plan() != resumed:
+            self._inputs["resumed plan"] = str(cache.digest(repr(resumed)))
+            self.folder = cache.cache_folder(self._settings.compile_dir, self._inputs)
+        with self._logging_failure():
+            if cache.is_intact(self.folder):
+                log.info("Reusing the cached compile in %s", self.folder)
+            else:
+                reason = cache.explain_miss(self._settings.compile_dir, self._inputs)
+                log.info("Compiling for %s; %s.", self._request.mode, reason)
+                with cache.building(self.folder) as draft:
+                    self._build_all(draft, resumed)
+            self.plan = self._cached_plan()
+            if not cache.is_intact(programs := program_folder(self.folder, self.key)):
+                self._build_programs(programs, self._trace, self.plan)
+        self._announce()
+
+    @property
+    def plan_record(self) -> dict[str, Any]:
+        return {"scope": self._plan_scope, "plan": json.dumps(self.plan.to_record())}
+
+    @property
+    def simulated_samples_per_sec(self) -> float:
+        return place(self.regions, self._settings.fabric).simulated_samples_per_sec
+
+    def specialise(self, layout: Layout) -> int:
+        """Build programs for another shape of batch, on the same stages, and return their key."""
+        if layout == self._layout:
+            return self.key
+        try:
+            with self._logging_failure():
+                traced, regions = self._analyse(layout)
+                self.host_calls[key := _fingerprint(traced)] = traced.host_calls
+                if not cache.is_intact(folder := program_folder(self.folder, key)):
+                    log.info("Compiling for another shape of batch: %s", describe(layout))
+                    owners = Wiring.read(program_folder(self.folder, self.key)).owners
+                    trained = {name: owners.get(name, 0) for name in traced.graph.parameters}
+                    plan = _adapt(self.plan, regions, count_samples(layout))
+                    self._build_programs(folder, traced, plan, trained if self._request.training else {})
+        except UserError as error:
+            raise UserError(f"A batch is {describe(layout)}, not {describe(self._layout)}. {error}") from None
+        return key
+
+    def _analyse(self, layout: Layout) -> tuple[Trace, tuple[Region, ...]]:
+        request = self._request
+        self._note(f"tracing {type(self._model).__name__} for {request.mode} on {describe(layout)}")
+        traced = trace(self._model, layout, training=request.training, autocast=request.autocast)
+        names = assign_regions(traced.graph)
+        regions = describe_regions(
+            traced.graph, names, count_samples(layout), request.optimizer_state_copies()
+        )
+        self._note(f"matched {len(traced.graph.ops)} ops to kernels, in {len(regions)} regions")
+        return traced, regions
+
+    def _build_all(self, folder: Path, resumed: Plan | None) -> None:
+        placement = place(self.regions, self._settings.fabric)
+        self._note(f"placed the regions on a {placement.fabric.name} fabric")
+        planner = Planner(
+            self._trace.graph, self.regions, count_samples(self._layout), self._costs, self._cores
+        )
+        plan = resumed or planner.choose(self._settings)
+        self._note(f"planned {plan.num_stages} stage(s) and {plan.num_micro_batches} micro-batch(es)")
+        kernel_notes = self._build_programs(program_folder(folder, self.key), self._trace, plan)
+        self._note("built the stage programs")
+        (folder / PLAN_FILE).write_text(json.dumps(plan.to_record(), indent=1))
+        (folder / cache.INPUTS_FILE).write_text(json.dumps(self._inputs, indent=1))
+        write_compile_files(folder, plan, placement, kernel_notes)
+        self._write_log(folder)
+
+    def _build_programs(
+        self, folder: Path, traced: Trace, plan: Plan, owners: dict[str, int] | None = None
+    ) -> list[str]:
+        try:
+            graph = split_batch(traced.graph, plan.batch_size, plan.num_micro_batches)
+        except CannotSplit:  # only another shape of batch can fail where the plan's did not
+            graph, plan = whole_batch(traced.graph), replace(plan, num_micro_batches=1)
+        with cache.building(folder) as draft:
+            return build_programs(draft, graph, traced.constants, plan, self._costs, owners)
+
+    def _cached_plan(self) -> Plan:
+        return Plan.from_record(json.loads((self.folder / PLAN_FILE).read_bytes()))
+
+    def _resumed_plan(self) -> Plan | None:
+        record = self._settings.resumed_plan or {}
+        with suppress(KeyError, TypeError, ValueError):  # a plan that cannot be read is made afresh
+            plan = Plan.from_record(json.loads(record["plan"]))
+            if record["scope"] == self._plan_scope and len(plan.stage_of_region) == len(self.regions):
+                return plan
+        return None
+
+    def _announce(self) -> None:
+        plan, settings = self.plan, self._settings
+        size, wanted = plan.batch_size // plan.num_micro_batches, settings.micro_batch_size
+        log.info(
+            f"{len(plan.regions)} region(s) on {plan.num_stages} stage(s); a batch of {plan.batch_size} runs "
+            + (f"as {plan.num_micro_batches} micro-batches." if plan.num_micro_batches > 1 else "whole.")
+        )
+        if plan.split_obstacle and wanted != "auto":
+            log.warning(f"micro_batch_size {wanted} would change the result: {plan.split_obstacle}.")
+        elif plan.split_obstacle:
+            log.info(f"The batch cannot be split exactly: {plan.split_obstacle}.")
+        elif isinstance(wanted, int) and size < min(wanted, plan.batch_size):
+            log.info(f"micro_batch_size {wanted} does not divide the batch, so {size} is used.")
+        if isinstance(settings.num_stages, int) and settings.num_stages > plan.num_stages:
+            log.info(f"num_stages is {settings.num_stages}, but a stage needs at least one region.")
+        if settings.codegen and not plan.generated_code:
+            log.info("No C++ compiler was found, so the stages run without generated code, more slowly.")
+
+    def _note(self, text: str) -> None:
+        self._notes.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")
+
+    def _write_log(self, folder: Path, with_graph: bool = True) -> Path:
+        graph = ["", listing(self._trace.graph)] if with_graph else []
+        with cache.writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / LOG_FILE).write_text("\n".join([*self._notes, *graph, ""]), encoding="utf-8")
+        return folder / LOG_FILE
+
+    @contextmanager
+    def _logging_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self._note(f"failed: {error}")
+            try:
+                path = self._write_log(self._settings.compile_dir / "cs_failed", with_graph=False)
+            except UserError:
+                raise error from None
+            raise UserError(f"{error}\nThe compile's log is {path}") from None
+
+
+def _fingerprint(traced: Trace) -> int:
+    contents = (storage(tensor).view(torch.uint8).numpy().tobytes() for tensor in traced.constants.values())
+    return cache.digest(listing(traced.graph), *contents)
+
+
+def _adapt(plan: Plan, regions: tuple[Region, ...], batch_size: int) -> Plan:
+    """The same cuts, and micro-batches that are no larger."""
+    firsts = [min(stage.first_region, len(regions)) for stage in plan.stages]
+    ends = [*firsts[1:], len(regions)]
+    stages = tuple(
+        Stage(first, end - first, stage.threads, stage.est_seconds)
+        for stage, first, end in zip(plan.stages, firsts, ends, strict=True)
+    )
+    size = plan.batch_size // plan.num_micro_batches
+    parts = fewest_parts(batch_size, size) if plan.num_micro_batches > 1 and batch_size else 1
+    return replace(plan, regions=regions, stages=stages, batch_size=batch_size, num_micro_batches=parts)

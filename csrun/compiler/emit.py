@@ -1,0 +1,225 @@
+"""Writes a stage's program: plain Python, one line for each op or generated kernel.
+
+`load` returns a function that does a batch's setup. That returns `micro_batch`, a generator that pauses
+between its forward and backward pass, and `finish`. The engine does all waiting; a program only computes.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from csrun.compiler import support
+from csrun.compiler.graph import Buffer, Op, Phase, Source, SourceKind, Symbolic, View
+from csrun.compiler.native.library import Library, Segment
+from csrun.compiler.partition import StagePart
+
+_FRAME = '''\
+"""Stage {stage}, written by the csrun compiler."""
+
+import math
+
+import torch
+from torch import empty_strided
+
+from csrun.compiler.support import *
+
+aten = torch.ops.aten
+
+
+def load(state, constants, library):
+{load}
+
+    def set_up(seed, received_setup, sent_setup, send):
+{setup}
+
+        def micro_batch(j, received_forward, sent_forward, received_backward, sent_backward):
+{forward}
+            yield
+{backward}
+            yield
+
+        def finish(received_finish, sent_finish):
+{finish}
+
+        return micro_batch, finish
+
+    return set_up
+'''
+_SCOPE = {Phase.SETUP: "batch", Phase.FORWARD: "micro", Phase.BACKWARD: "micro", Phase.FINISH: "finish"}
+
+
+class _Statement(NamedTuple):
+    phase: Phase
+    lines: list[str]
+    reads: list[Buffer]
+    defines: list[Buffer]
+
+
+def emit_stage(
+    stage: int,
+    part: StagePart,
+    sources: dict[Buffer, Source],
+    library: Library,
+    runs_native: Callable[[Op], bool],
+) -> str:
+    return _Emitter(part, library, runs_native).program(stage, sources)
+
+
+class _Emitter:
+    def __init__(self, part: StagePart, library: Library, runs_native: Callable[[Op], bool]) -> None:
+        self.part, self.library, self.runs_native = part, library, runs_native
+        self.names: dict[Buffer, str] = {}
+        self.bindings: dict[str, None] = {}
+        self.totals = [op.result for ops in part.ops.values() for op in ops if op.target in support.GATHERERS]
+
+    def program(self, stage: int, sources: dict[Buffer, Source]) -> str:
+        statements = list(self._statements())
+        last_use = {b: index for index, s in enumerate(statements) for b in (*s.defines, *s.reads)}
+        scope = {buffer: _SCOPE[s.phase] for s in statements for buffer in s.defines}
+        # With one micro-batch, the finish reads its tensors directly.
+        outliving = [
+            b for b in scope if scope[b] == "micro" and statements[last_use[b]].phase is Phase.FINISH
+        ]
+        bodies: dict[Phase, list[str]] = {phase: [] for phase in Phase}
+        if outliving:
+            bodies[Phase.SETUP].append(f"{self._list(outliving, ' = ')} = None")
+            bodies[Phase.FORWARD].append(f"nonlocal {self._list(outliving)}")
+        for index, (phase, lines, reads, defines) in enumerate(statements):
+            bodies[phase] += lines
+            dead = [
+                b
+                for b in dict.fromkeys(defines + reads)
+                if last_use[b] == index and scope.get(b) == _SCOPE[phase]
+            ]
+            if dead and index < len(statements) - 1:
+                bodies[phase].append(f"del {self._list(dead)}")
+        load = list(self.bindings)
+        for buffer, source in sources.items():
+            if buffer in last_use and source.kind is not SourceKind.BATCH:
+                table = "constants" if source.kind is SourceKind.CONSTANT else "state"
+                load.append(f"{self._name(buffer)} = storage({table}[{source.key!r}])")
+        blocks = {
+            phase.name.lower(): _indent(bodies[phase], 2 if phase is Phase.SETUP else 3) for phase in Phase
+        }
+        return _FRAME.format(stage=stage, load=_indent(load, 1), **blocks)
+
+    def _statements(self) -> Iterator[_Statement]:
+        part = self.part
+        readers: dict[Buffer, list[Op | None]] = {}
+        for op in (op for ops in part.ops.values() for op in ops):
+            for buffer in op.inputs:
+                readers.setdefault(buffer, []).append(op)
+        for buffer in [*part.results, *(buffer for sent in part.sent.values() for buffer in sent)]:
+            readers.setdefault(buffer, []).append(None)
+        yield _Statement(Phase.SETUP, list(map(self._allocate, self.totals)), [], self.totals)
+        for phase in Phase:
+            name = phase.name.lower()
+            if received := part.received[phase]:
+                yield _Statement(phase, [f"[{self._list(received)}] = received_{name}"], [], received)
+            if phase is Phase.SETUP:  # at once, so that the next stage can set up meanwhile
+                yield from self._sends(phase)
+                yield _Statement(phase, ["send()"], [], [])
+            for step in self.library.group(part.ops[phase], self.runs_native, readers):
+                yield self._segment(phase, step) if isinstance(step, Segment) else self._op(phase, step)
+            if phase is not Phase.SETUP:
+                yield from self._sends(phase)
+        yield self._results()
+
+    def _sends(self, phase: Phase) -> Iterator[_Statement]:
+        for index, buffer in enumerate(self.part.sent[phase]):
+            yield _Statement(
+                phase, [f"sent_{phase.name.lower()}[{index}].copy_({self._name(buffer)})"], [buffer], []
+            )
+
+    def _results(self) -> _Statement:
+        part = self.part
+        outputs = ", ".join(f"{self._value(view)}.clone()" for view in part.outputs.values())
+        gradients = ", ".join(f"{name!r}: {self._value(view)}" for name, view in part.gradients.items())
+        lines = [f"outputs = [{outputs}]"]
+        if part.writes:
+            # All are read before any is written: one's new contents may be another's old.
+            new = [View(buffer, state.shape, state.strides) for state, buffer in part.writes.items()]
+            lines.append(f"contents = [{', '.join(f'{self._value(view)}.clone()' for view in new)}]")
+            lines += [
+                f"{self._name(state)}.copy_(contents[{index}])" for index, state in enumerate(part.writes)
+            ]
+        lines.append(f"return outputs, {{{gradients}}}")
+        return _Statement(Phase.FINISH, lines, [*part.results, *part.writes], [])
+
+    def _segment(self, phase: Phase, segment: Segment) -> _Statement:
+        self.bindings[f"{segment.name} = bind(library, {segment.name!r}, {len(segment.pointers)})"] = None
+        made = [buffer for buffer in segment.outputs if buffer not in self.totals]
+        pointers = "".join(f", {self._name(buffer)}.data_ptr()" for buffer in segment.pointers)
+        call = (
+            f"check({segment.name}({'j' if _SCOPE[phase] == 'micro' else 0}{pointers}))  # {segment.place!r}"
+        )
+        return _Statement(phase, [*map(self._allocate, made), call], segment.pointers, made)
+
+    def _op(self, phase: Phase, op: Op) -> _Statement:
+        args = {name: self._value(value) for name, value in op.args.items()}
+        if op.target in support.GATHERERS:
+            call = f"{op.name}({self._name(op.result)}, j, {', '.join(args.values())})"
+            return _Statement(phase, [call], [*op.inputs, op.result], [])
+        lines = []
+        if op.draw is not None:
+            lines.append(f"reseed(seed, {op.draw}, {'j' if _SCOPE[phase] == 'micro' else 0})")
+        names = [self._name(result) if result else "_" for result in op.results]
+        returned = names[: len(names) - len(op.written)]
+        for name, copy in zip(op.written, names[len(returned) :], strict=True):
+            lines.append(f"{copy} = {args[name]}.clone()")
+            args[name] = copy
+        call = f"{self._call(op, args)}  # {op.origin.place!r}"
+        if len(returned) == 1 and not _returns_list(op):
+            lines.append(f"{returned[0]} = {call}")
+        else:
+            lines.append(f"[{', '.join(returned)}] = {call}" if returned else call)
+        for index, axis, scalar in op.measures:
+            lines.append(f"{self._name(scalar)} = torch.tensor({names[index]}.shape[{axis}])")
+        for result in (result for result in op.results if result and result.shape):
+            name = self._name(result)
+            lines.append(
+                f"{name} = conform({name}, {self._value(result.shape)}, {self._value(result.strides)})"
+            )
+        return _Statement(phase, lines, op.inputs, op.outputs)
+
+    def _call(self, op: Op, args: dict[str, str]) -> str:
+        if not hasattr(op.target, "_schema"):
+            return f"{op.name}({', '.join(args.values())})"
+        keywords = {argument.name for argument in op.target._schema.arguments if argument.kwarg_only}
+        listed = ", ".join(f"{name}={text}" if name in keywords else text for name, text in args.items())
+        return f"{'' if op.target.namespace == 'aten' else 'torch.ops.'}{op.target}({listed})"
+
+    def _value(self, value: Any) -> str:
+        if isinstance(value, View):
+            name = self._name(value.buffer)
+            if value == value.buffer.whole:
+                return name
+            offset = self._value(value.offset) + (f" + j * {value.step}" if value.step else "")
+            return f"view({name}, {self._value(value.shape)}, {self._value(value.strides)}, {offset})"
+        if isinstance(value, Symbolic):
+            return f"({value.template.format(*(f'{self._name(scalar)}.item()' for scalar in value.scalars))})"
+        if isinstance(value, list | tuple):
+            return f"({', '.join(map(self._value, value))}{',' * (len(value) == 1)})"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"float('{value}')"
+        return "'cpu'" if isinstance(value, torch.device) else repr(value)
+
+    def _allocate(self, buffer: Buffer) -> str:
+        return f"{self._name(buffer)} = empty_strided({buffer.shape}, {buffer.strides}, dtype={buffer.dtype})"
+
+    def _name(self, buffer: Buffer) -> str:
+        return self.names.setdefault(buffer, f"t{len(self.names)}")
+
+    def _list(self, buffers: list[Buffer], separator: str = ", ") -> str:
+        return separator.join(map(self._name, buffers))
+
+
+def _returns_list(op: Op) -> bool:
+    schema = getattr(op.target, "_schema", None)
+    return bool(schema) and isinstance(schema.returns[0].type, torch.ListType)
+
+
+def _indent(lines: list[str], depth: int) -> str:
+    return "\n".join("    " * depth + line for line in lines)

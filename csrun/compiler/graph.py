@@ -1,0 +1,244 @@
+"""The compiler's picture of one batch's work: ops that read views of buffers and fill new buffers.
+
+Nothing is written twice, and a reshape, slice or transpose is no op, only another view.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum, IntEnum
+from functools import cached_property
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """A number that depends on tensors' values: a Python expression with `{i}` for each of `scalars`."""
+
+    template: str
+    scalars: tuple["Buffer", ...]
+
+
+Dim = Any  # an int, or Symbolic where `is_static` is false
+
+
+@dataclass(eq=False, frozen=True)
+class Buffer:
+    """Memory without gaps. The shape and strides are those of the tensor that filled it."""
+
+    shape: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+    dtype: torch.dtype
+
+    @cached_property
+    def whole(self) -> "View":
+        return View(self, self.shape, self.strides)
+
+    @property
+    def size(self) -> int:
+        return self.whole.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @classmethod
+    def contiguous(cls, shape: Iterable[int], dtype: torch.dtype) -> "Buffer":
+        shape = tuple(shape)
+        return cls(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    shape: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+    offset: Dim = 0
+    step: int = 0  # added to the offset for each micro-batch
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def is_static(self) -> bool:
+        numbers = (*self.shape, *self.strides, self.offset, *self.buffer.shape)
+        return not any(isinstance(number, Symbolic) for number in numbers)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, with 1 for a dimension that is not known yet."""
+        return math.prod(dim for dim in self.shape if isinstance(dim, int))
+
+    @property
+    def covers_buffer(self) -> bool:
+        """Whether it shows every element of its buffer exactly once."""
+        if not self.is_static or self.size != self.buffer.size:
+            return self == self.buffer.whole
+        span = 1
+        for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
+            if length > 1 and stride != span:
+                return False
+            span *= length
+        return True
+
+    def has_strides(self, strides: Iterable[Dim]) -> bool:
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, strides, strict=True))
+
+
+class Phase(IntEnum):
+    SETUP = 0  # once a batch, by every stage that needs the result
+    FORWARD = 1  # for each micro-batch
+    BACKWARD = 2
+    FINISH = 3  # once a batch, on what the micro-batches added up
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the model an op comes from. A backward op has the origin of its forward op."""
+
+    layer: str
+    call: int  # tells apart the calls of layers
+    place: str  # file and line
+
+
+@dataclass(eq=False)
+class Op:
+    target: Any  # a torch operator, or a function of `support`
+    args: dict[str, Any]  # by the operator's names, with views in place of tensors
+    results: tuple[Buffer | None, ...]
+    origin: Origin
+    phase: Phase = Phase.FORWARD
+    forward: "Op | None" = None  # for a backward op, the op that it differentiates
+    region: int = 0
+    draw: int | None = None  # tells apart the ops that draw random numbers
+    written: tuple[str, ...] = ()  # arguments that it changes; it gets copies, which are its last results
+    measures: tuple[tuple[int, int, Buffer], ...] = ()  # result, axis, and the scalar that takes its length
+
+    @cached_property
+    def name(self) -> str:
+        schema = getattr(self.target, "_schema", None)
+        return schema.name.removeprefix("aten::") if schema else self.target.__name__
+
+    @cached_property
+    def operands(self) -> list[View]:
+        return [leaf for leaf in _leaves(list(self.args.values())) if isinstance(leaf, View)]
+
+    @cached_property
+    def outputs(self) -> list[Buffer]:
+        return [*(result for result in self.results if result), *(scalar for *_, scalar in self.measures)]
+
+    @cached_property
+    def inputs(self) -> list[Buffer]:
+        sized = [(result.shape, result.strides) for result in self.results if result]
+        needed = buffers_of([*self.args.values(), sized])
+        return [buffer for buffer in needed if buffer not in self.outputs]
+
+    @property
+    def result(self) -> Buffer:
+        return self.outputs[0]
+
+    @property
+    def is_static(self) -> bool:
+        values = _leaves([*self.args.values(), *(buffer.whole for buffer in self.outputs)])
+        return all(v.is_static if isinstance(v, View) else not isinstance(v, Symbolic) for v in values)
+
+    def with_operands(self, change: Callable[[View], View], **fields: Any) -> "Op":
+        """A copy whose operands have gone through `change`, in the order of `operands`."""
+
+        def visit(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [visit(item) for item in value]
+            return change(value) if isinstance(value, View) else value
+
+        return replace(self, args={name: visit(value) for name, value in self.args.items()}, **fields)
+
+
+class SourceKind(Enum):
+    BATCH = "batch"
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    CONSTANT = "constant"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A buffer that no op fills. Its key is a name in the model, or an index among its kind."""
+
+    kind: SourceKind
+    key: str | int
+
+
+@dataclass
+class Graph:
+    ops: list[Op]
+    sources: dict[Buffer, Source]
+    outputs: list[View]  # the loss, then the tensors of host calls
+    parameters: dict[str, View] = field(default_factory=dict)
+    gradients: dict[str, View] = field(default_factory=dict)
+    writes: dict[Buffer, Buffer] = field(default_factory=dict)  # the model's state, and its new contents
+
+    def pruned(self) -> "Graph":
+        wanted = buffers_of([self.outputs, list(self.gradients.values())])
+        return replace(self, ops=ops_behind([*wanted, *self.writes.values()], self.ops))
+
+    def downstream_of(self, buffers: Iterable[Buffer]) -> set[Buffer]:
+        reached = set(buffers)
+        for op in self.ops:
+            if not reached.isdisjoint(op.inputs):
+                reached.update(op.outputs)
+        return reached
+
+    def sources_of(self, *kinds: SourceKind) -> list[Buffer]:
+        return [buffer for buffer, source in self.sources.items() if source.kind in kinds]
+
+    def from_data(self) -> set[Buffer]:
+        """The buffers that differ from batch to batch even with the weights fixed."""
+        noise = [buffer for op in self.ops if op.draw is not None for buffer in op.outputs]
+        return self.downstream_of([*self.sources_of(SourceKind.BATCH), *noise])
+
+    def from_weights(self) -> set[Buffer]:
+        return self.downstream_of(self.sources_of(SourceKind.PARAMETER))
+
+
+def overwrite_args(base: View, value: View, part: View) -> dict[str, Any]:
+    """The arguments of `support.overwrite` that put `value` at `part` of a buffer filled from `base`."""
+    place = {"shape": part.shape, "strides": part.strides, "offset": part.offset}
+    return {"base": base, "value": value, "layout": part.buffer.strides, **place}
+
+
+def ops_behind(buffers: Iterable[Buffer], ops: list[Op]) -> list[Op]:
+    """Those of `ops` that it takes to fill the buffers, in their order."""
+    needed, kept = set(buffers), []
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            kept.append(op)
+    return kept[::-1]
+
+
+def buffers_of(value: Any) -> list[Buffer]:
+    """The buffers that nested views and symbolic numbers depend on, each once."""
+    found: list[Buffer] = []
+    for leaf in _leaves(value):
+        if isinstance(leaf, Symbolic):
+            found += leaf.scalars
+        elif isinstance(leaf, View):
+            found.append(leaf.buffer)
+            if not leaf.is_static:
+                found += buffers_of([leaf.shape, leaf.strides, leaf.offset])
+    return list(dict.fromkeys(found))
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value

@@ -1,0 +1,1 @@
+"""Generated C++ for runs of ops, specialised to their shapes."""

@@ -1,0 +1,77 @@
+// Scratch memory, and elementary functions written so that loops over them vectorise.
+// Only C headers are included: a whole library then builds in a second or two.
+#pragma once
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+template <typename T>
+struct Scratch {
+  T* data;
+  explicit Scratch(long size) : data((T*)aligned_alloc(64, (size * sizeof(T) + 63) / 64 * 64)) {
+    if (!data) abort();
+  }
+  ~Scratch() { free(data); }
+  void release() { free(data), data = nullptr; }
+  operator T*() const { return data; }
+};
+
+INLINE constexpr long smaller(long a, long b) { return a < b ? a : b; }
+
+INLINE float power_of_two(int32_t n) {
+  const int32_t bits = (n + 127) << 23;
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+// e^x = 2^n e^r with |r| <= ln(2)/2, where seven terms of the series reach float32's precision.
+INLINE float exponential(float x) {
+  x = x < -104.f ? -104.f : x;
+  x = x > 89.f ? 89.f : x;
+  const float n = (x * 1.44269504f + 12582912.f) - 12582912.f;  // rounds to a whole number
+  const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
+  float sum = 1.f / 720 + r * (1.f / 5040);
+  sum = 1.f / 24 + r * (1.f / 120 + r * sum);
+  sum = 1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * sum)));
+  const int32_t half = int32_t(n) >> 1;  // two factors reach both infinity and zero
+  return sum * power_of_two(half) * power_of_two(int32_t(n) - half);
+}
+
+INLINE float sigmoid(float x) { return 1.f / (1.f + exponential(-x)); }
+
+INLINE float silu_slope(float x) {
+  const float s = sigmoid(x);
+  return s * (1.f + x * (1.f - s));
+}
+
+INLINE float hyperbolic_tangent(float x) {
+  const float q = x * x;
+  const float near_zero = x + x * q * (-1.f / 3 + q * (2.f / 15 + q * (-17.f / 315 + q * (62.f / 2835))));
+  const float elsewhere = 1.f - 2.f / (exponential(2.f * x) + 1.f);
+  return q < 0.0625f ? near_zero : elsewhere;
+}
+
+// The normal distribution's CDF, given bell = e^(-x^2/2). Abramowitz and Stegun 7.1.26, good to 1e-7.
+INLINE float normal_cdf(float x, float bell) {
+  const float t = 1.f / (1.f + 0.231641888f * __builtin_fabsf(x));
+  const float series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+  const float tail = 0.5f * t * series * bell;
+  return x < 0.f ? tail : 1.f - tail;
+}
+
+INLINE float gelu(float x) { return x * normal_cdf(x, exponential(-0.5f * x * x)); }
+
+INLINE float gelu_slope(float x) {
+  const float bell = exponential(-0.5f * x * x);
+  return normal_cdf(x, bell) + 0.398942280f * x * bell;
+}
+
+INLINE float gelu_tanh(float x) { return x * sigmoid(1.595769122f * x * (1.f + 0.044715f * x * x)); }
+
+INLINE float gelu_tanh_slope(float x) {
+  const float s = sigmoid(1.595769122f * x * (1.f + 0.044715f * x * x));
+  return s + x * s * (1.f - s) * 1.595769122f * (1.f + 0.134145f * x * x);
+}

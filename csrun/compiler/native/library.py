@@ -1,0 +1,110 @@
+"""Joins runs of ops into C++ functions, and builds those of all stages into one shared library."""
+
+import itertools
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from csrun.compiler import support
+from csrun.compiler.graph import Buffer, Op, View
+from csrun.compiler.native.calls import CALLS
+from csrun.compiler.native.pointwise import C_TYPES, fused_runs, is_pointwise, pointwise_loop
+from csrun.errors import UserError
+from csrun.plan.wiring import LIBRARY_FILE
+
+HEADERS = Path(__file__).parent
+FLAGS = ("-std=c++17", "-O2", "-march=native", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math")
+MAX_OPS_PER_SEGMENT = 128  # ctypes passes 1,024 arguments at most
+
+Readers = dict[Buffer, list[Op | None]]  # None stands for a message or a result
+
+
+class Segment(NamedTuple):
+    name: str
+    pointers: list[Buffer]
+    outputs: list[Buffer]  # those that are read afterwards, which the caller allocates
+    place: str  # of the op that can fail, if there is one
+
+
+def find_compiler() -> str | None:
+    return next(filter(None, map(shutil.which, (os.environ.get("CXX", "g++"), "c++", "clang++"))), None)
+
+
+def has_native_kernel(op: Op) -> bool:
+    buffers = [*op.inputs, *op.outputs]
+    if not op.is_static or op.draw is not None or any(b.dtype not in C_TYPES or not b.size for b in buffers):
+        return False
+    if any(view.size == 0 for view in op.operands):
+        return False
+    return is_pointwise(op) or (op.name in CALLS and CALLS[op.name](op, lambda _: "") is not None)
+
+
+class Library:
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}  # by the function's text, so that equal layers are built once
+
+    def group(
+        self, ops: list[Op], runs_native: Callable[[Op], bool], readers: Readers
+    ) -> Iterator[Op | Segment]:
+        for native, members in itertools.groupby(ops, runs_native):
+            run = list(members)
+            if native:
+                for start in range(0, len(run), MAX_OPS_PER_SEGMENT):
+                    yield self._segment(run[start : start + MAX_OPS_PER_SEGMENT], readers)
+            else:
+                yield from run
+
+    def _segment(self, ops: list[Op], readers: Readers) -> Segment:
+        def read_outside(buffer: Buffer, group: list[Op]) -> bool:
+            return any(reader not in group for reader in readers.get(buffer, []))
+
+        made = [buffer for op in ops for buffer in op.outputs]
+        totals = [op.result for op in ops if op.target in support.GATHERERS]
+        outputs = [buffer for buffer in made if buffer in totals or read_outside(buffer, ops)]
+        pointers = list(dict.fromkeys([*(b for op in ops for b in op.inputs if b not in made), *outputs]))
+        names = {buffer: f"p{index}" for index, buffer in enumerate(pointers)}
+
+        def address(view: View) -> str:
+            shift = (f" + {view.offset}" if view.offset else "") + (
+                f" + j * {view.step}" if view.step else ""
+            )
+            return names[view.buffer] + shift
+
+        runs = fused_runs(ops)
+        last_run = {buffer: index for index, run in enumerate(runs) for op in run for buffer in op.inputs}
+        lines, scratch = [], []
+        for index, run in enumerate(runs):
+            fused = is_pointwise(run[0])
+            stored = [
+                b for op in run for b in op.outputs if not fused or b in outputs or read_outside(b, run)
+            ]
+            for buffer in (buffer for buffer in stored if buffer not in names):
+                names[buffer] = f"s{len(names)}"
+                scratch.append(buffer)
+                kind, name = C_TYPES[buffer.dtype], names[buffer]
+                lines.append(f"Scratch<{kind}> {name}_memory({buffer.size}); {kind}* {name} = {name}_memory;")
+            lines.append(
+                pointwise_loop(run, stored, address) if fused else str(CALLS[run[0].name](run[0], address))
+            )
+            lines += [f"{names[b]}_memory.release();" for b in scratch if last_run.get(b, index) <= index]
+            scratch = [buffer for buffer in scratch if last_run.get(buffer, index) > index]
+        parameters = "".join(f", {C_TYPES[b.dtype]}* __restrict {names[b]}" for b in pointers)
+        text = "\n  ".join([f"(long j{parameters}) {{", *"\n".join(lines).splitlines(), "return 0;"]) + "\n}"
+        place = next((op for op in ops if op.name.startswith("nll_loss")), ops[0]).origin.place
+        return Segment(self._names.setdefault(text, f"kernel_{len(self._names)}"), pointers, outputs, place)
+
+    def build(self, folder: Path, compiler: str, *, with_update: bool) -> None:
+        headers = ["matmul.hpp", "rows.hpp"] + ["update.hpp"] * with_update
+        functions = [f'\nextern "C" int {name}{text}' for text, name in self._names.items()]
+        source = folder / "kernels.cpp"
+        source.write_text("\n".join([*(f'#include "{header}"' for header in headers), *functions, ""]))
+        command = [compiler, *FLAGS, "-shared", "-fPIC", f"-I{HEADERS}", source, "-o", folder / LIBRARY_FILE]
+        built = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if built.returncode:
+            raise UserError(
+                f"{compiler} could not build the generated kernels:\n{built.stderr[:2000].rstrip()}\n"
+                "Name another compiler in CXX, or set runconfig.codegen to false to run without them."
+            )

@@ -1,0 +1,123 @@
+// C = A B for a shape and strides that are known when compiling.
+//
+// A tile of C stays in registers while a panel of B, packed to lie in the L1 cache, meets rows of A from L2.
+#pragma once
+#include "basics.hpp"
+
+#if defined(__AVX512F__)
+constexpr long LANES = 16, TILE_VECTORS = 4, DEPTH = 128;
+#elif defined(__AVX__)
+constexpr long LANES = 8, TILE_VECTORS = 2, DEPTH = 256;
+#elif defined(__aarch64__)
+constexpr long LANES = 4, TILE_VECTORS = 4, DEPTH = 256;
+#else
+constexpr long LANES = 4, TILE_VECTORS = 2, DEPTH = 256;
+#endif
+constexpr long TILE_ROWS = 6, TILE_COLUMNS = LANES * TILE_VECTORS;
+constexpr long BLOCK_ROWS = 16 * TILE_ROWS, BLOCK_COLUMNS = 1024;
+
+typedef float Vector __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+#define UNROLLED _Pragma("GCC unroll 16")
+
+// `start`, if given, holds what the tile begins from: a bias (stride 0) or C itself.
+template <long ROWS, long COLUMNS, long A_ROW, long A_INNER>
+__attribute__((noinline)) static void tile(long depth, const float* a, const float* panel, const float* start,
+                                           long start_stride, float* c, long c_stride) {
+  constexpr long FULL = COLUMNS / LANES, REST = COLUMNS % LANES, VECTORS = FULL + (REST > 0);
+  Vector sums[ROWS][VECTORS] = {};
+  _Pragma("GCC unroll 4") for (long k = 0; k < depth; ++k, a += A_INNER, panel += TILE_COLUMNS) {
+    UNROLLED for (long r = 0; r < ROWS; ++r) {
+      UNROLLED for (long v = 0; v < VECTORS; ++v) sums[r][v] += a[r * A_ROW] * ((const Vector*)panel)[v];
+    }
+  }
+  UNROLLED for (long r = 0; r < ROWS; ++r) {
+    float* row = c + r * c_stride;
+    const float* from = start + r * start_stride;
+    UNROLLED for (long v = 0; v < FULL; ++v) {
+      ((Vector*)row)[v] = start ? sums[r][v] + ((const Vector*)from)[v] : sums[r][v];
+    }
+    if constexpr (REST > 0) {
+      const Vector last = sums[r][FULL];
+      UNROLLED for (long n = 0; n < REST; ++n) {
+        row[FULL * LANES + n] = start ? last[n] + from[FULL * LANES + n] : last[n];
+      }
+    }
+  }
+}
+
+INLINE void transpose_quad(const float* from, long from_stride, float* to, long to_stride) {
+  const Quad a = *(const Quad*)from, b = *(const Quad*)(from + from_stride);
+  const Quad c = *(const Quad*)(from + 2 * from_stride), d = *(const Quad*)(from + 3 * from_stride);
+  const Quad ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
+  const Quad cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
+  *(Quad*)to = Quad{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
+  *(Quad*)(to + to_stride) = Quad{ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
+  *(Quad*)(to + 2 * to_stride) = Quad{ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
+  *(Quad*)(to + 3 * to_stride) = Quad{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+}
+
+// Copies `depth` x USED values into a panel whose rows are WIDTH long.
+template <long USED, long WIDTH, long INNER, long ACROSS>
+static void pack(long depth, const float* from, float* panel) {
+  if constexpr (USED < WIDTH) memset(panel, 0, depth * WIDTH * 4);
+  if constexpr (ACROSS == 1) {
+    for (long k = 0; k < depth; ++k) memcpy(panel + k * WIDTH, from + k * INNER, USED * 4);
+  } else {
+    constexpr long QUADS = INNER == 1 ? USED / 4 * 4 : 0;
+    const long quad_depth = depth / 4 * 4;
+    for (long n = 0; n < QUADS; n += 4)
+      for (long k = 0; k < quad_depth; k += 4) transpose_quad(from + n * ACROSS + k, ACROSS, panel + k * WIDTH + n, WIDTH);
+    for (long n = 0; n < USED; ++n)
+      for (long k = n < QUADS ? quad_depth : 0; k < depth; ++k) panel[k * WIDTH + n] = from[k * INNER + n * ACROSS];
+  }
+}
+
+// Calls `body(start, length)` for each piece of `begin..end`, with the length as a constant.
+template <long VALUE>
+struct Constant {
+  static constexpr long value = VALUE;
+};
+template <long TOTAL, long PIECE, typename Body>
+INLINE void in_pieces(long begin, long end, Body body) {
+  long at = begin;
+  if constexpr (TOTAL >= PIECE)
+    for (; at + PIECE <= end; at += PIECE) body(at, Constant<PIECE>());
+  if constexpr (TOTAL % PIECE > 0)
+    if (at < end) body(at, Constant<TOTAL % PIECE>());
+}
+
+template <long M, long N, long K, long A_ROW, long A_INNER, long B_INNER, long B_COLUMN, long C_ROW = N>
+__attribute__((noinline)) static void matmul(const float* a, const float* b, const float* bias, bool adds, float* c) {
+  constexpr long SLICES = (K + DEPTH - 1) / DEPTH, SLICE = (K + SLICES - 1) / SLICES;
+  constexpr bool PACKS_A = A_INNER > 64 && N > 4 * TILE_COLUMNS;  // far-apart columns evict one another
+  Scratch<float> panels(SLICE * (smaller(N, BLOCK_COLUMNS) + TILE_COLUMNS) + PACKS_A * SLICE * BLOCK_ROWS);
+  float* const strips = panels + SLICE * (smaller(N, BLOCK_COLUMNS) + TILE_COLUMNS);
+  for (long n0 = 0; n0 < N; n0 += BLOCK_COLUMNS) {
+    const long n1 = smaller(N, n0 + BLOCK_COLUMNS);
+    for (long k0 = 0; k0 < K; k0 += SLICE) {
+      const long depth = smaller(SLICE, K - k0);
+      const bool continues = adds || k0 > 0;
+      for (long m0 = 0; m0 < M; m0 += BLOCK_ROWS) {
+        const long m1 = smaller(M, m0 + BLOCK_ROWS);
+        if constexpr (PACKS_A)
+          in_pieces<M, TILE_ROWS>(m0, m1, [&](long m, auto rows) {
+            pack<rows.value, TILE_ROWS, A_INNER, A_ROW>(depth, a + m * A_ROW + k0 * A_INNER, strips + (m - m0) * depth);
+          });
+        in_pieces<N, TILE_COLUMNS>(n0, n1, [&](long n, auto columns) {
+          constexpr long COLUMNS = columns.value;
+          float* const panel = panels + (n - n0) * depth;
+          if (m0 == 0) pack<COLUMNS, TILE_COLUMNS, B_INNER, B_COLUMN>(depth, b + k0 * B_INNER + n * B_COLUMN, panel);
+          in_pieces<M, TILE_ROWS>(m0, m1, [&](long m, auto rows) {
+            float* const corner = c + m * C_ROW + n;
+            const float* const start = continues ? corner : bias ? bias + n : nullptr;
+            const float* const left = PACKS_A ? strips + (m - m0) * depth : a + m * A_ROW + k0 * A_INNER;
+            tile<rows.value, COLUMNS, PACKS_A ? 1 : A_ROW, PACKS_A ? TILE_ROWS : A_INNER>(
+                depth, left, panel, start, continues ? C_ROW : 0, corner, C_ROW);
+          });
+        });
+      }
+    }
+  }
+}

@@ -1,0 +1,44 @@
+"""What a compile is asked for, besides the model and its batch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+
+@dataclass(frozen=True)
+class PipelineSettings:
+    compile_dir: Path
+    num_stages: int | Literal["auto", "per_layer"] = "auto"
+    micro_batch_size: int | Literal["auto"] = "auto"
+    codegen: bool = True
+    fabric: str = "CS-2"
+    target_cores: int | None = None  # None means those of this process
+    input_workers: int | None = None  # None leaves it to the loader
+    resumed_plan: dict[str, Any] | None = None  # the `plan_record` in the checkpoint that is resumed
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: PipelineSettings
+    optimizer: torch.optim.Optimizer | None  # None compiles for evaluation
+    autocast: torch.dtype | None = None
+
+    @property
+    def training(self) -> bool:
+        return self.optimizer is not None
+
+    @property
+    def mode(self) -> str:
+        return "train" if self.training else "eval"
+
+    def optimizer_state_copies(self) -> int:
+        """How many tensors of a weight's size the optimizer keeps, found by stepping a small one."""
+        if self.optimizer is None:
+            return 0
+        weight = torch.ones(2, 2, requires_grad=True)
+        weight.grad = torch.ones(2, 2)
+        probe = type(self.optimizer)([{**self.optimizer.defaults, "params": [weight]}])  # type: ignore[call-arg]
+        probe.step()
+        return sum(getattr(value, "shape", None) == weight.shape for value in probe.state[weight].values())

@@ -1,0 +1,223 @@
+"""Sorts a batch's ops into phases, so that micro-batches give exactly the whole batch's result.
+
+- What needs only the data or only the weights, such as a mask or a loss's denominator, is computed whole,
+  in the setup. Any op may do that.
+- An op on rows runs for each micro-batch, if its rule says that it keeps them apart or only sums them.
+- What needs a finished sum, or rows that it would mix, waits for the finish: the loss's value, a metric,
+  the sum of a tied weight's gradients.
+
+The backward pass is in the graph, so no property of the loss is assumed. If the rows' gradients need
+something from the finish, as they do when the loss is not linear in its sums, the batch cannot be split.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from csrun.compiler import support
+from csrun.compiler.graph import Buffer, Graph, Op, Phase, SourceKind, View, buffers_of, overwrite_args
+from csrun.compiler.splitting.geometry import Cut, by_part, divided, find_cut, part_of_buffer, part_of_view
+from csrun.compiler.splitting.rules import SUM, Option, options
+
+
+class CannotSplit(Exception):
+    """Its text says which line of the model is in the way."""
+
+
+def whole_batch(graph: Graph) -> Graph:
+    flowing = graph.from_data() & graph.from_weights()
+    ops = [op if op.result in flowing else replace(op, phase=Phase.SETUP) for op in graph.ops]
+    return replace(graph, ops=ops)
+
+
+def split_batch(graph: Graph, batch_size: int, parts: int) -> Graph:
+    return whole_batch(graph) if parts == 1 else _Splitter(graph, batch_size, parts).run()
+
+
+class _Division(NamedTuple):
+    """How one op runs on a micro-batch."""
+
+    operands: list[Cut | None]
+    results: list[Cut | None]  # None for a sum
+    args: dict[str, Any]  # those that change
+
+
+class _Rows(NamedTuple):
+    part: Buffer
+    maker: Op
+
+
+class _Splitter:
+    def __init__(self, graph: Graph, batch_size: int, parts: int) -> None:
+        self.graph, self.batch_size, self.parts = graph, batch_size, parts
+        self.ops: list[Op] = []
+        self.from_data = graph.from_data()
+        self.flowing = self.from_data & graph.from_weights()
+        self.chunks: dict[Buffer, int] = {}  # of rows; for a setup buffer, where its rows seem to be
+        self.rows: dict[Buffer, _Rows] = {}
+        self.late: dict[Buffer, str | None] = {}  # known only in the finish; why, unless it is a plain sum
+        self.forward_sums: set[Buffer] = set()
+        self.collected: set[Buffer] = set()
+
+    def run(self) -> Graph:
+        graph = self.graph
+        for buffer in graph.sources_of(SourceKind.BATCH):
+            self._guess_rows(buffer)
+        for op in graph.ops:
+            self._place(op)
+        self._collect([*buffers_of([graph.outputs, list(graph.gradients.values())]), *graph.writes.values()])
+        no_sum = "the loss is not a sum over the batch's first axis"
+        if obstacle := self.late.get(graph.outputs[0].buffer, no_sum):
+            raise CannotSplit(obstacle)
+        return replace(graph, ops=self.ops).pruned()
+
+    def _place(self, op: Op) -> None:
+        has_rows = any(buffer in self.chunks for buffer in op.inputs)
+        if late := [buffer for buffer in op.inputs if buffer in self.late]:
+            obstacle = next(filter(None, (self.late[buffer] for buffer in late)), None)
+            if op.phase is Phase.BACKWARD:
+                if not obstacle and not self.forward_sums.isdisjoint(late):
+                    obstacle = f"{_named(op)} is not linear in a sum over the batch"
+                if has_rows:
+                    raise CannotSplit(obstacle or f"{_named(op)} needs a sum over the whole batch")
+            elif has_rows:
+                obstacle = obstacle or f"{_named(op)} combines rows with a sum over the whole batch"
+            self._finish(op, obstacle)
+        elif op.result not in self.flowing or not has_rows:
+            self._set_up(op)
+        elif division := self._divide(op):
+            self._run_on_rows(op, division)
+        else:
+            self._finish(op, f"{_named(op)} is not known to keep the batch's rows apart")
+
+    def _set_up(self, op: Op) -> None:
+        self.ops.append(replace(op, phase=Phase.SETUP))
+        division = self._divide(op)
+        for index, result in enumerate(op.results):
+            if result and division and (cut := division.results[index]):
+                self.chunks[result] = cut.run * result.strides[cut.axis]
+            elif result and not division and result in self.from_data:
+                self._guess_rows(result)
+
+    def _guess_rows(self, buffer: Buffer) -> None:
+        """A wrong guess can only prevent the split: a setup buffer is whole, and any slice of it is right."""
+        if buffer.whole.is_static and self.batch_size in buffer.shape:
+            stride = buffer.strides[buffer.shape.index(self.batch_size)]
+            self.chunks[buffer] = stride * self.batch_size // self.parts
+
+    def _finish(self, op: Op, obstacle: str | None) -> None:
+        self._collect(op.inputs)
+        self.ops.append(replace(op, phase=Phase.FINISH))
+        self._mark_late(op, op.outputs, obstacle)
+
+    def _mark_late(self, op: Op, buffers: list[Buffer], obstacle: str | None) -> None:
+        self.late |= dict.fromkeys(buffers, obstacle)
+        if op.phase is Phase.FORWARD:
+            self.forward_sums.update(buffers)
+
+    def _collect(self, buffers: list[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer in self.rows and buffer not in self.collected:
+                self.collected.add(buffer)
+                part, maker = self.rows[buffer]
+                self._follow(maker, support.collect, buffer, part=part.whole, chunk=self.chunks[buffer])
+
+    def _follow(self, op: Op, target: Any, result: Buffer, phase: Phase | None = None, **args: Any) -> None:
+        self.ops.append(
+            Op(target, args, (result,), op.origin, op.phase if phase is None else phase, region=op.region)
+        )
+
+    def _divide(self, op: Op) -> _Division | None:
+        cuts = [
+            find_cut(view, self.chunks[view.buffer], self.parts) if view.buffer in self.chunks else None
+            for view in op.operands
+        ]
+        bound = [index for index, view in enumerate(op.operands) if view.buffer in self.rows]
+        for leader in bound[:1] or range(len(cuts)):
+            if cut := cuts[leader]:
+                if op.target is support.overwrite:
+                    candidates = [self._divide_overwrite(op, leader, cut)]
+                else:
+                    fitting = [option for option in options(op) if option.operands[leader] == cut.axis]
+                    candidates = [self._apply(op, option, cut, op.operands[leader]) for option in fitting]
+                for division in filter(None, candidates):
+                    if all(cuts[index] and cuts[index] == division.operands[index] for index in bound):
+                        return division
+        return None
+
+    def _apply(self, op: Op, option: Option, cut: Cut, leader: View) -> _Division | None:
+        operands = [None if axis is None else Cut(axis, cut.run) for axis in option.operands]
+        results = [None if axis == SUM else Cut(axis, cut.run) for axis in option.results]
+        length = leader.shape[cut.axis]
+        for tensor, own in zip([*op.operands, *op.results], operands + results, strict=True):
+            if tensor and own and (0 in tensor.shape or tensor.shape[own.axis : own.axis + 1] != (length,)):
+                return None
+        args: dict[str, Any] = {}
+        if name := option.size_argument:
+            size = op.args[name]
+            args[name] = (
+                size // self.parts if isinstance(size, int) else divided(size, option.results[0], self.parts)
+            )
+        return _Division(operands, results, args)
+
+    def _divide_overwrite(self, op: Op, leader: int, cut: Cut) -> _Division | None:
+        target = View(op.result, *(op.args[name] for name in ("shape", "strides", "offset")))
+        if not target.is_static:
+            return None
+        chunk = cut.run * (op.result.whole, target)[leader].strides[cut.axis]
+        base_cut, value_cut = (find_cut(view, chunk, self.parts) for view in (op.result.whole, target))
+        if not base_cut or not value_cut:
+            return None
+        part = part_of_view(target, value_cut, self.parts, part_of_buffer(op.result, base_cut, self.parts))
+        place = {k: v for k, v in overwrite_args(part, part, part).items() if not isinstance(v, View)}
+        return _Division([base_cut, value_cut], [base_cut], place)
+
+    def _run_on_rows(self, op: Op, division: _Division) -> None:
+        cuts = iter(division.operands)
+        results = tuple(
+            result and (part_of_buffer(result, cut, self.parts) if cut else replace(result))
+            for result, cut in zip(op.results, division.results, strict=True)
+        )
+        on_rows = op.with_operands(lambda view: self._operand(op, view, next(cuts)), results=results)
+        on_rows.args |= division.args
+        self.ops.append(on_rows)
+        for whole, part, cut in zip(op.results, results, division.results, strict=True):
+            if whole and part and cut:
+                self.rows[whole] = _Rows(part, op)
+                self.chunks[whole] = cut.run * whole.strides[cut.axis]
+            elif whole and part:
+                self._add_up(on_rows, part, whole)
+                self._mark_late(op, [whole], None)
+
+    def _add_up(self, op: Op, part: Buffer, whole: Buffer) -> None:
+        if whole.dtype in (torch.bfloat16, torch.float16):  # as one kernel would, round only at the end
+            total = replace(whole, dtype=torch.float32)
+            self._follow(op, support.accumulate, total, part=part.whole)
+            rounding = {"self": total.whole, "dtype": whole.dtype}
+            self.ops.append(Op(torch.ops.aten._to_copy.default, rounding, (whole,), op.origin, Phase.FINISH))
+        elif op.name == "mm":
+            self._follow(op, support.accumulate_product, whole, left=op.operands[0], right=op.operands[1])
+        else:
+            self._follow(op, support.accumulate, whole, part=part.whole)
+
+    def _operand(self, op: Op, view: View, cut: Cut | None) -> View:
+        if cut is None:
+            return view
+        if view.buffer in self.rows:
+            return part_of_view(view, cut, self.parts, self.rows[view.buffer].part)
+        shape = divided(view.shape, cut.axis, self.parts)
+        if shape[cut.axis] == cut.run or view.strides[cut.axis] == 0:
+            return replace(view, shape=shape, step=cut.run * view.strides[cut.axis])
+        # Its rows are interleaved, so the setup sorts them by micro-batch.
+        spread = by_part(view, cut, self.parts)
+        ordered = Buffer.contiguous(spread.shape, view.dtype)
+        self.ops.append(
+            Op(torch.ops.aten.clone.default, {"self": spread}, (ordered,), op.origin, Phase.SETUP)
+        )
+        return View(ordered, shape, Buffer.contiguous(shape, view.dtype).strides, step=ordered.strides[0])
+
+
+def _named(op: Op) -> str:
+    cause = op.forward or op
+    return f"`{cause.name}` in {cause.origin.layer} at {cause.origin.place}"

@@ -1,0 +1,1 @@
+"""Runs a model once, forward and backward, on tensors without values, and keeps the graph."""

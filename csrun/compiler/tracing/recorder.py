@@ -1,0 +1,264 @@
+"""Turns the calls that reach torch's dispatcher into ops.
+
+It sits below autograd, so the backward pass that it sees is the model's own, with custom functions,
+hooks, `no_grad` and checkpointing. It follows storages, not tensors, so views and in-place changes need
+no rules of their own.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._sympy.printers import PythonPrinter
+
+from csrun.compiler import support
+from csrun.compiler.graph import Buffer, Op, Origin, Source, SourceKind, Symbolic, View, overwrite_args
+from csrun.compiler.tracing.rewrites import REWRITES
+from csrun.errors import UserError
+
+aten = torch.ops.aten
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def storage_key(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, locate: Callable[[], Origin], announce: Callable[[Op], None]) -> None:
+        super().__init__()
+        self.ops: list[Op] = []
+        self.sources: dict[Buffer, Source] = {}
+        self.constants: dict[Buffer, Tensor] = {}
+        self.current: Any = None  # the operator under way, for error messages
+        self._locate, self._announce = locate, announce
+        self._fakes = FakeTensorMode(shape_env=ShapeEnv())
+        self._twins: dict[int, Tensor] = {}  # a flat fake for each storage from outside
+        self._contents: dict[int, Buffer] = {}  # what each fake storage holds now
+        self._scalars: dict[Any, Buffer] = {}
+        self._reinterpreted: set[int] = set()
+        self._rewriting: set[Any] = set()
+        self._alive: list[Tensor] = []  # a freed storage's key could come back
+
+    def new_source(self, buffer: Buffer, source: Source) -> Tensor:
+        self.sources[buffer] = source
+        with self._fakes:
+            fake = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype)
+        self._hold(fake, buffer)
+        return fake
+
+    def adopt(self, tensor: Tensor, source: Source) -> None:
+        """Make the storage of a tensor from outside a source, unless it is one already."""
+        if storage_key(tensor) not in self._twins:
+            buffer = Buffer.contiguous([tensor.untyped_storage().nbytes() // tensor.itemsize], tensor.dtype)
+            self._twins[storage_key(tensor)] = self.new_source(buffer, source)
+            self._alive.append(tensor)
+            if source.kind is SourceKind.CONSTANT:
+                self.constants[buffer] = tensor
+
+    def view(self, tensor: Tensor) -> View:
+        fake = self._fake(tensor)
+        geometry = (tuple(fake.shape), fake.stride(), fake.storage_offset())
+        shape, strides, offset = tree_map_only(SYMBOLIC, self._number, geometry)
+        return View(self._contents[storage_key(fake)], shape, strides, offset)
+
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        """`target.copy_(value)`: from here on the target's storage holds a new buffer."""
+        target, value = self._fake(target), self._fake(value)
+        if storage_key(target) in self._reinterpreted:
+            raise UserError(
+                "It changes in place a tensor that is also viewed as another type. Clone it first."
+            )
+        with self._fakes:
+            new = self.view(value.expand(target.shape))
+        old = self.view(target)
+        if not old.covers_buffer:
+            result = Buffer(old.buffer.shape, old.buffer.strides, old.dtype)
+            self._add(support.overwrite, overwrite_args(old.buffer.whole, new, old), (result,))
+        elif new.dtype == old.dtype and new.covers_buffer and new.has_strides(old.strides):
+            result = new.buffer
+        else:
+            result = Buffer(old.shape, old.strides, old.dtype)
+            self._add(aten._to_copy.default, {"self": new, "dtype": old.dtype}, (result,))
+        self._hold(target, result)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default:
+            return torch.device("cpu")
+        if func in REWRITES and func not in self._rewriting:
+            self._rewriting.add(func)
+            with self:
+                result = REWRITES[func](*args, **kwargs)
+            self._rewriting.remove(func)
+            if result is not NotImplemented:
+                return result
+        self.current = func
+        if func is aten.lift_fresh.default:
+            result = self._literal(args[0])
+        elif func is aten.copy_.default:
+            self.assign(*args[:2])
+            result = args[0]
+        elif functional := _functional_form(func):
+            self.assign(args[0], self._record(functional, args, kwargs))
+            result = args[0]
+        else:
+            result = self._record(func, args, kwargs)
+        self.current = None
+        return result
+
+    def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs))
+        named = _by_name(func, args, kwargs)
+        operands = {name: tree_map(self._operand, value) for name, value in named.items()}
+        with self._fakes:
+            result = func(*args, **kwargs)
+        if isinstance(result, SYMBOLIC) and func is aten._local_scalar_dense.default:
+            self._bind_item(result, operands["self"])
+        if torch.Tag.inplace_view in func.tags and storage_key(args[0]) in self._contents:
+            return result
+        written = _written_arguments(func, named)
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if not written and all(self._is_view(tensor) for tensor in tensors):
+            return result
+        if func.is_view:
+            self._reinterpreted.add(storage_key(args[0]))
+        if written and any(returned.alias_info for returned in func._schema.returns):
+            returned = []  # they are the written arguments
+        else:
+            result = tree_map_only(Tensor, self._own_storage, result)
+            returned = tree_leaves(result)
+        with self._fakes:
+            copies = [torch.empty_like(named[name]) for name in written]
+        measures: list[tuple[int, int, Buffer]] = []
+        results = tuple(self._fill(index, fake, measures) for index, fake in enumerate(returned + copies))
+        op = self._add(func, operands, results)
+        op.written, op.measures, op.draw = written, tuple(measures), _draw(func, named)
+        for name, copy in zip(written, copies, strict=True):
+            self.assign(named[name], copy)
+        if func.is_view:
+            self._reinterpreted.add(storage_key(result))
+        return result
+
+    def _add(self, target: Any, args: dict[str, Any], results: tuple[Buffer | None, ...]) -> Op:
+        self.ops.append(op := Op(target, args, results, self._locate()))
+        self._announce(op)
+        return op
+
+    def _hold(self, fake: Tensor, buffer: Buffer) -> None:
+        self._contents[storage_key(fake)] = buffer
+        self._alive.append(fake)
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes:
+            return tensor
+        if tensor.layout is not torch.strided:
+            raise UserError("It uses a sparse tensor, and only dense ones are compiled. Call `.to_dense()`.")
+        self.adopt(tensor, Source(SourceKind.CONSTANT, len(self.constants)))
+        with self._fakes:
+            twin = self._twins[storage_key(tensor)].view(tensor.dtype)
+            return twin.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        """What `torch.tensor(...)` gives. Fake tensors keep a small one's value, so `.item()` works."""
+        with self._fakes:
+            fake = aten.lift_fresh.default(tensor)
+        self._hold(fake, self.view(tensor).buffer)
+        return fake
+
+    def _is_view(self, fake: Tensor) -> bool:
+        buffer = self._contents.get(storage_key(fake))
+        return buffer is not None and buffer.dtype == fake.dtype
+
+    def _own_storage(self, fake: Tensor) -> Tensor:
+        if fake.layout is not torch.strided:
+            raise UserError("It makes a sparse tensor, and only dense ones are compiled. Use a dense one.")
+        if storage_key(fake) not in self._contents and (
+            any(isinstance(length, torch.SymInt) for length in fake.shape)
+            or fake.untyped_storage().nbytes() == fake.numel() * fake.itemsize
+        ):
+            return fake
+        with self._fakes:
+            return torch.empty_like(fake)
+
+    def _fill(self, index: int, fake: Any, measures: list[tuple[int, int, Buffer]]) -> Buffer | None:
+        if not isinstance(fake, Tensor):
+            return None
+        for axis, length in enumerate(fake.shape):
+            symbol = length.node.expr if isinstance(length, torch.SymInt) else None
+            if symbol is not None and symbol.is_Symbol and symbol not in self._scalars:
+                self._scalars[symbol] = Buffer((), (), torch.int64)
+                measures.append((index, axis, self._scalars[symbol]))
+        shape, strides = tree_map_only(SYMBOLIC, self._number, (tuple(fake.shape), fake.stride()))
+        self._hold(fake, buffer := Buffer(shape, strides, fake.dtype))
+        return buffer
+
+    def _bind_item(self, number: Any, tensor: View) -> None:
+        for symbol in number.node.expr.free_symbols - self._scalars.keys():
+            self._scalars[symbol] = Buffer((), (), tensor.dtype)
+            self._add(
+                aten.clone.default,
+                {"self": View(tensor.buffer, (), (), tensor.offset)},
+                (self._scalars[symbol],),
+            )
+
+    def _operand(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.view(value)
+        return self._number(value) if isinstance(value, SYMBOLIC) else value
+
+    def _number(self, number: Any) -> Any:
+        expression = number.node.expr
+        symbols = sorted(expression.free_symbols, key=str)
+        if not symbols:
+            return number.node.pytype(expression)
+        slots = {s: type(s)(f"{{{index}}}", **s.assumptions0) for index, s in enumerate(symbols)}
+        template = PythonPrinter().doprint(expression.xreplace(slots))
+        return Symbolic(template, tuple(self._scalars[symbol] for symbol in symbols))
+
+
+def _by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        argument.name: args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
+        for index, argument in enumerate(func._schema.arguments)
+    }
+
+
+def _written_arguments(func: Any, named: dict[str, Any]) -> tuple[str, ...]:
+    names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    if func is aten.native_batch_norm.default and named["training"]:
+        names = ["running_mean", "running_var"]  # its schema keeps quiet about them
+    if any(isinstance(named[name], list | tuple) for name in names):
+        raise UserError("It changes a list of tensors in place. Loop over them instead.")
+    return tuple(name for name in names if named[name] is not None)
+
+
+@cache
+def _functional_form(func: Any) -> Any:
+    """The operator that returns what the in-place `func` writes, if there is one."""
+    name = func._schema.name
+    if not (name.startswith("aten::") and name.endswith("_")) or torch.Tag.inplace_view in func.tags:
+        return None
+    stem = name.removeprefix("aten::").removesuffix("_")
+    wanted = [(argument.name, argument.type) for argument in func._schema.arguments]
+    for packet in filter(None, (getattr(aten, stem + end, None) for end in ("", "_functional"))):
+        for candidate in (getattr(packet, overload) for overload in packet.overloads()):
+            schema = candidate._schema
+            if not schema.is_mutable and [(a.name, a.type) for a in schema.arguments] == wanted:
+                return candidate
+    return None
+
+
+def _draw(func: Any, named: dict[str, Any]) -> int | None:
+    if torch.Tag.nondeterministic_seeded not in func.tags or named.get("dropout_p") == 0:
+        return None
+    if named.get("generator") is not None:
+        raise UserError("It draws from its own torch.Generator. Use torch's default one, or a buffer.")
+    # Taken from the real generator, so that a checkpointed block, which rewinds it, repeats its masks.
+    return int(torch.randint(2**62, ()))

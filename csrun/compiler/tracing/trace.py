@@ -1,0 +1,257 @@
+"""A model and a batch's layout in, the graph of its loss and gradients out."""
+
+import itertools
+import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from csrun.compiler.graph import Buffer, Graph, Phase, Source, SourceKind, buffers_of
+from csrun.compiler.listing import listing
+from csrun.compiler.tracing.origins import Origins, place_of
+from csrun.compiler.tracing.recorder import SYMBOLIC, Recorder, storage_key
+from csrun.compiler.tracing.side_effects import Snapshot
+from csrun.errors import UserError
+from csrun.state.batch_layout import Layout, TensorSpec, put_together
+from csrun.state.host_calls import HostCall, HostCalls, divert_host_calls
+from csrun.state.model_state import named_state
+
+log = logging.getLogger(__name__)
+TRACE_SEED = 0x5EED_C5
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: Graph
+    constants: dict[int, Tensor]
+    host_calls: HostCalls  # take the graph's outputs after the loss
+
+
+def trace(model: nn.Module, layout: Layout, *, training: bool, autocast: torch.dtype | None) -> Trace:
+    """Leaves the model and the random generators as they were."""
+    before = Snapshot(model)
+    try:
+        model.train(training)
+        run = _Run(model, layout, training, autocast)
+        if run.carried or run.drifting:
+            _check_next_batch(run, _Run(model, layout, training, autocast))
+        return run.trace
+    finally:
+        before.restore()
+
+
+def _check_next_batch(first: "_Run", second: "_Run") -> None:
+    """A program does the same for every batch, so the model must too."""
+    for tensor in second.trace.constants.values():
+        if name := first.carried.get(storage_key(tensor)):
+            raise _carried_state(name)
+    if second.drifting:
+        what = ", ".join(second.drifting)
+        if listing(first.trace.graph) != listing(second.trace.graph):
+            raise UserError(
+                f"The model's work changes from batch to batch with {what}, and a compiled model's Python "
+                "runs only once. Keep counters in buffers, and draw random numbers with torch."
+            )
+        log.warning(f"The model uses {what} in forward, whose Python runs only once in a compiled model.")
+
+
+def _carried_state(name: str) -> UserError:
+    return UserError(
+        f"The model carries the tensor `{name}` from one batch to the next, where neither the compiler nor "
+        "a checkpoint can follow it. Make it a buffer of a fixed shape with `register_buffer`."
+    )
+
+
+class _Run:
+    """One pass of the model under the recorder."""
+
+    def __init__(
+        self, model: nn.Module, layout: Layout, training: bool, autocast: torch.dtype | None
+    ) -> None:
+        self.carried: dict[int, str] = {}  # storages that the pass left in attributes, with their names
+        self.drifting: list[str] = []  # Python values that the pass moved on
+        self._model, self._origins = model, Origins(model)
+        self._recorder = recorder = Recorder(self._origins.locate, self._origins.note)
+        self._calls: list[HostCall] = []
+        self._state = named_state(model)
+        for name, tensor in self._state.items():
+            kind = SourceKind.PARAMETER if isinstance(tensor, nn.Parameter) else SourceKind.BUFFER
+            recorder.adopt(tensor, Source(kind, name))
+        initial = {name: recorder.view(tensor) for name, tensor in self._state.items()}
+        index = itertools.count()
+
+        def make_tensor(spec: TensorSpec) -> Tensor:
+            return recorder.new_source(Buffer.contiguous(*spec), Source(SourceKind.BATCH, next(index)))
+
+        before = Snapshot(model)
+        with self._naming_faults(), torch.set_grad_enabled(training), _as_compiled():
+            loss, gradients = self._run_model(put_together(layout, make_tensor), training, autocast)
+        self._follow_rebound_buffers(before)
+        leaves = tree_leaves([(call.args, call.kwargs) for call in self._calls])
+        final = {initial[name].buffer: recorder.view(tensor).buffer for name, tensor in self._state.items()}
+        graph = Graph(
+            recorder.ops,
+            recorder.sources,
+            outputs=[recorder.view(tensor) for tensor in (loss, *leaves) if isinstance(tensor, Tensor)],
+            parameters={name: initial[name] for name, _ in model.named_parameters()},
+            gradients={name: recorder.view(gradient) for name, gradient in gradients.items()},
+            writes={old: new for old, new in final.items() if new is not old},
+        ).pruned()
+        read = {buffer for op in graph.ops for buffer in op.inputs} | set(buffers_of(graph.outputs))
+        constants = {buffer: tensor for buffer, tensor in recorder.constants.items() if buffer in read}
+        self._note_side_effects(before, graph, constants)
+
+        numbered = {int(graph.sources[buffer].key): tensor for buffer, tensor in constants.items()}
+        self.trace = Trace(graph, numbered, HostCalls(self._calls))
+
+    def _run_model(self, batch: Any, training: bool, autocast: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        with self._recorder, _Spellings(), self._origins.following_layers(), divert_host_calls(self._defer):
+            with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                loss = self._model(batch)
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                got = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+                raise UserError(f"It must return the loss as a tensor of one number, but gave {got}.")
+            loss = loss.reshape(())
+            if not training:
+                return loss, {}
+            if not loss.requires_grad:
+                raise UserError("The loss depends on no trainable parameter, so there is nothing to train.")
+            trained = {name: tensor for name, tensor in self._state.items() if tensor.requires_grad}
+            self._origins.phase = Phase.BACKWARD
+            return loss, _backward(loss, trained)
+
+    def _defer(self, call: HostCall) -> None:
+        def freeze(value: Any) -> Tensor:
+            return value.clone() if isinstance(value, Tensor) else torch.full((), value)
+
+        args, kwargs = tree_map_only((Tensor, *SYMBOLIC), freeze, (call.args, call.kwargs))
+        self._calls.append(HostCall(call.function, args, kwargs))
+
+    def _follow_rebound_buffers(self, before: Snapshot) -> None:
+        """`self.mean = new` is to a buffer what `self.mean.copy_(new)` is."""
+        rebound = [change for change in before.changes() if self._state.get(change.name, ...) is change.old]
+        with self._recorder, torch.no_grad():
+            values = [change.new.clone() for change in rebound]  # two buffers may have swapped
+        for (name, old, _), new in zip(rebound, values, strict=True):
+            if (old.shape, old.dtype) != (new.shape, new.dtype):
+                raise UserError(
+                    f"The model's forward changes the shape or type of `{name}`. Keep both fixed."
+                )
+            self._recorder.assign(old, new)
+            path, _, attribute = name.rpartition(".")
+            setattr(self._model.get_submodule(path), attribute, old)
+
+    def _note_side_effects(self, before: Snapshot, graph: Graph, constants: dict[Buffer, Tensor]) -> None:
+        read = {storage_key(tensor) for tensor in constants.values()}
+        varying = graph.from_data() | graph.from_weights() | graph.downstream_of(graph.writes)
+        live = {buffer for op in graph.ops for buffer in op.outputs}
+        for name, old, new in before.changes():
+            if isinstance(old, Tensor) and storage_key(old) in read:
+                raise _carried_state(name)
+            if type(new) in (int, float, bool):
+                self.drifting.append(f"`{name}`")
+            for tensor in (leaf for leaf in tree_leaves(new) if isinstance(leaf, fake_tensor.FakeTensor)):
+                buffer = self._recorder.view(tensor).buffer
+                if buffer in varying or buffer not in live:  # anything else is a mere cache
+                    self.carried[storage_key(tensor)] = name
+        for buffer, tensor in constants.items():
+            if (changed := self._recorder.view(tensor).buffer) is not buffer:
+                place = next(op.origin.place for op in self._recorder.ops if changed in op.outputs)
+                raise _carried_state(f"changed at {place}")
+        if before.drew_python_random_numbers():
+            self.drifting.append("random numbers from Python or NumPy")
+
+    @contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            place = place_of(reversed(list(traceback.walk_tb(error.__traceback__))))
+            op = f" in the op {self._recorder.current}" if self._recorder.current else ""
+            raise UserError(f"Cannot compile the model{op} at {place}. {_explain(error)}") from error
+
+
+def _backward(loss: Tensor, trained: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Take each gradient on its way to `.grad`; `autograd.grad` would refuse reentrant checkpointing."""
+    found: dict[str, Tensor] = {}
+    nodes = {name: torch.autograd.graph.get_gradient_edge(tensor).node for name, tensor in trained.items()}
+    with ExitStack() as stack:
+        for name, node in nodes.items():
+            if trained[name]._post_accumulate_grad_hooks:
+                raise UserError(f"`{name}` has a post-accumulate hook. Use `register_hook` instead.")
+
+            def take(arrived: tuple[Tensor, ...], name: str = name) -> tuple[None]:
+                if arrived[0] is not None:
+                    found[name] = found[name] + arrived[0] if name in found else arrived[0]
+                return (None,)
+
+            stack.enter_context(node.register_prehook(take))
+        loss.backward(torch.ones((), dtype=loss.dtype))
+    return {name: found[name] for name in trained if name in found}
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, GuardOnDataDependentSymNode | fake_tensor.DataDependentOutputException):
+        return (
+            "Python reads a tensor's value there, as an `if` on a tensor does, and the values are not known "
+            "when compiling. Choose between results with torch.where or torch.cond."
+        )
+    if isinstance(error, fake_tensor.UnsupportedOperatorException | fake_tensor.DynamicOutputShapeException):
+        return "No kernel matches it, because its result's shape is unknown. See torch.library.register_fake."
+    return "It raised:\n" + "".join(traceback.format_exception(error)).rstrip()
+
+
+@contextmanager
+def _as_compiled() -> Iterator[None]:
+    """The settings under which libraries take the paths that they take for torch.export."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        patch.object(torch.compiler, "_is_compiling_flag", True),
+        patch.object(torch.compiler, "_is_exporting_flag", True),
+        patch.object(torch, "cond", _both_branches),
+        patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True),  # it logs what it raises
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),  # opens up LSTMs
+    ):
+        torch.default_generator.manual_seed(TRACE_SEED)
+        yield
+        if torch.initial_seed() != TRACE_SEED:
+            raise UserError("It seeds torch's generator. Draw fixed random numbers once, into a buffer.")
+
+
+def _both_branches(choice: Any, if_true: Any, if_false: Any, operands: Any = ()) -> Any:
+    if not isinstance(choice, Tensor):
+        return (if_true if choice else if_false)(*operands)
+    choice = choice.reshape(()).bool()
+
+    def run(branch: Any, taken: Tensor) -> Any:
+        # Keeps a NaN in the branch not taken out of the operands' gradients.
+        return branch(*tree_map_only(Tensor, lambda x: torch.where(taken, x, x.detach()), operands))
+
+    results, spec = tree_flatten(run(if_true, choice))
+    others = tree_leaves(run(if_false, ~choice))
+    return tree_unflatten([torch.where(choice, *pair) for pair in zip(results, others, strict=True)], spec)
+
+
+class _Spellings(TorchFunctionMode):
+    """Replaces what the dispatcher would not show. Its presence also turns off nn's inference fast paths."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            args[0].data.copy_(args[1].detach())
+            return None
+        if func is nn.functional.embedding:
+            kwargs["sparse"] = False
+        return func(*args, **kwargs)

@@ -1,0 +1,28 @@
+"""Builds a model whose weights take no memory, for when only their shapes matter."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+
+def build_without_weights(build_model: Callable[[], nn.Module]) -> nn.Module:
+    # A constructor that computes with its weights' values fails here, and is then run as it is.
+    with suppress(Exception):
+        with register_module_parameter_registration_hook(_on_meta_device):
+            model = build_model()
+        blanks: dict[nn.Parameter, nn.Parameter] = {}
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                # Memory that nothing writes to is never given pages.
+                blank = nn.Parameter(torch.empty_like(weight, device="cpu"), weight.requires_grad)
+                setattr(module, name, blanks.setdefault(weight, blank))
+        if not any(buffer.is_meta for buffer in model.buffers()):
+            return model
+    return build_model()
+
+
+def _on_meta_device(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+    return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)

@@ -1,0 +1,70 @@
+"""Input workers: each loads its share of the batches into a stream to the first stage."""
+
+import itertools
+from contextlib import closing
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from csrun.engine.processes import Failure, Supervisor
+from csrun.engine.stream import END, Header, Stream
+from csrun.errors import UserError
+from csrun.plan.wiring import Message
+from csrun.state.batch_layout import Layout, take_apart
+from csrun.state.batches import BatchSource, Position
+
+
+class NewLayout(NamedTuple):
+    """Asks the chief for programs. The answer is their key and the batch's message, or a Failure."""
+
+    layout: Layout
+
+
+class BadBatch(NamedTuple):
+    """Matters only if the stages get that far, so that they first finish the batches before it."""
+
+    text: str
+
+
+def first_layout(source: BatchSource) -> Layout:
+    """Read in a process of its own, which leaves the loader's state and open files as they were."""
+
+    def peek(chief: Connection) -> None:
+        _, batch = next(source.read(Position()))
+        chief.send(NewLayout(take_apart(batch)[0]))
+
+    with closing(Supervisor()) as supervisor:
+        supervisor.start("input worker 0", peek)
+        _, message = next(supervisor.listen())
+    return message.layout
+
+
+def feed(
+    source: BatchSource,
+    start: Position,
+    limit: int | None,
+    share: int,
+    shares: int,
+    stream: Stream,
+    chief: Connection,
+) -> None:
+    known: dict[Layout, tuple[int, Message]] = {}
+    count = None if limit is None else len(range(share, limit, shares))
+    try:
+        for position, batch in itertools.islice(source.read(start, share, shares), count):
+            layout, tensors = take_apart(batch)
+            if (programs := known.get(layout)) is None:
+                chief.send(NewLayout(layout))
+                if isinstance(programs := chief.recv(), Failure):
+                    raise UserError(programs.text)
+                known[layout] = programs
+            key, message = programs
+            stream.claim()
+            for place, tensor in zip(stream.tensors(key, [message])[0], tensors, strict=True):
+                place.copy_(tensor.detach() if tensor.requires_grad else tensor)
+            stream.header = Header(key, position.epoch, position.batch)
+            stream.send()
+    except Exception as error:
+        chief.send(BadBatch(Failure.of(f"input worker {share}", error).text))
+    stream.claim()
+    stream.header = Header(END)
+    stream.send()

@@ -1,0 +1,141 @@
+"""The supervisor: it forks every worker, hears from them, notices a death and ends them all."""
+
+import ctypes
+import gc
+import multiprocessing
+import os
+import resource
+import selectors
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from csrun.errors import UserError
+
+_libc = ctypes.CDLL(None)
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_OMP_PAUSE_HARD = 2
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_POLL_SECONDS = 1.0
+
+
+class Failure(NamedTuple):
+    text: str
+
+    @classmethod
+    def of(cls, name: str, error: BaseException) -> "Failure":
+        if isinstance(error, UserError):
+            return cls(str(error))
+        return cls(f"{name.capitalize()} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+@dataclass(eq=False)
+class Worker:
+    name: str
+    process: BaseProcess
+    connection: Connection
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # its death is reported when the supervisor next listens
+            self.connection.send(message)
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self._workers: list[Worker] = []
+        self._selector = selectors.PollSelector()
+        # A stage for each layer of a deep model takes more descriptors than the usual soft limit.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def start(self, name: str, work: Callable[[Connection], None], threads: int = 1) -> Worker:
+        context = multiprocessing.get_context("fork")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_live, args=(name, work, theirs, threads, os.getpid()), name=name)
+        # A forked child would wait for ever on the OpenMP threads that it did not inherit.
+        _libc.omp_pause_resource_all(_OMP_PAUSE_HARD)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            process.start()
+            self._workers.append(worker := Worker(name, process, ours))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        theirs.close()
+        self._selector.register(ours, selectors.EVENT_READ, worker)
+        return worker
+
+    def listen(self) -> Iterator[tuple[Worker, Any]]:
+        """Wait for messages. A worker's failure or death is raised."""
+        while not (ready := self._selector.select(_POLL_SECONDS)):
+            # A dead worker's own children may hold its connection open.
+            if dead := next((worker for worker in self._workers if not worker.process.is_alive()), None):
+                raise _death_of(dead)
+        for key, _ in ready:
+            try:
+                message = key.data.connection.recv()
+            except (EOFError, OSError):
+                raise _death_of(key.data) from None
+            if isinstance(message, Failure):
+                raise UserError(message.text)
+            yield key.data, message
+
+    def close(self) -> None:
+        """Workers keep nothing that is not in shared memory, so none needs time to stop."""
+        for worker in self._workers:
+            if worker.process.is_alive():
+                for descendant in _descendants(worker):
+                    with suppress(psutil.Error):
+                        descendant.kill()
+                worker.process.kill()
+        for worker in self._workers:
+            worker.process.join()
+            worker.process.close()
+            worker.connection.close()
+        self._workers.clear()
+
+
+def _descendants(worker: Worker) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return psutil.Process(worker.process.pid).children(recursive=True)
+    return []
+
+
+def _death_of(worker: Worker) -> UserError:
+    worker.process.join(_POLL_SECONDS)
+    code = worker.process.exitcode or 0
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
+    hint = " If nobody killed it, the job ran out of memory." if code == -signal.SIGKILL else ""
+    return UserError(f"{worker.name.capitalize()} (process {worker.process.pid}) {how}.{hint}")
+
+
+def _live(
+    name: str, work: Callable[[Connection], None], chief: Connection, threads: int, parent: int
+) -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        return
+    _libc.prctl(_PR_SET_NAME, name.encode())
+    # The chief decides how the job ends, whichever of its processes is signalled.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(parent, signal.SIGTERM))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    # Every step frees and allocates the same tensors, so freed memory is kept rather than faulted in again.
+    _libc.mallopt(_M_MMAP_MAX, 0)
+    _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    gc.freeze()  # a collection would copy every page that holds one of the parent's objects
+    torch.set_num_threads(threads)
+    try:
+        work(chief)
+    except Exception as error:
+        chief.send(Failure.of(name, error))
+    while True:  # only a death that nobody asked for closes the connection
+        signal.pause()

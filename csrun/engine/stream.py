@@ -1,0 +1,93 @@
+"""A bounded ring of shared-memory slots from one process to another.
+
+A slot holds all of one batch's messages, so the reader uses them where they lie until the batch ends.
+"""
+
+import mmap
+import os
+import struct
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from csrun.engine.memory import SharedMemory
+from csrun.plan.wiring import Message
+
+
+class Header(NamedTuple):
+    key: int  # of the programs that take this batch, or END
+    epoch: int = 0  # the position after this batch
+    batch: int = 0
+
+
+END = -1
+_HEADER = struct.Struct("3q")
+
+
+class _Semaphore:
+    """For one taker, who collects all that has been given with a single system call."""
+
+    def __init__(self, count: int) -> None:
+        self._descriptor = os.eventfd(count)
+        self._collected = 0
+        self.waited = 0.0
+
+    def give(self) -> None:
+        os.eventfd_write(self._descriptor, 1)
+
+    def take(self) -> None:
+        if not self._collected:
+            start = time.perf_counter()
+            self._collected = os.eventfd_read(self._descriptor)
+            self.waited += time.perf_counter() - start
+        self._collected -= 1
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class Stream:
+    """The writer calls `claim`, then `send` for each message; the reader `open`, `receive` and `release`."""
+
+    def __init__(self, depth: int) -> None:
+        self._memories = [SharedMemory() for _ in range(depth)]
+        self._headers = mmap.mmap(-1, depth * _HEADER.size)
+        self._free, self._sent = _Semaphore(depth), _Semaphore(0)
+        self._slot = -1
+        self._mapped: dict[tuple[int, int], list[list[Tensor]]] = {}
+        self.send, self.receive, self.release = self._sent.give, self._sent.take, self._free.give
+
+    def claim(self) -> None:
+        self._free.take()
+        self.open()
+
+    def open(self) -> None:
+        self._slot = (self._slot + 1) % len(self._memories)
+
+    @property
+    def header(self) -> Header:
+        return Header(*_HEADER.unpack_from(self._headers, self._slot * _HEADER.size))
+
+    @header.setter
+    def header(self, header: Header) -> None:
+        _HEADER.pack_into(self._headers, self._slot * _HEADER.size, *header)
+
+    def tensors(self, key: int, messages: Sequence[Message]) -> list[list[Tensor]]:
+        """The current slot as these messages. `key` names the layout, which is mapped once."""
+        if (key, self._slot) not in self._mapped:
+            flat = iter(
+                self._memories[self._slot].tensors([slot for message in messages for slot in message])
+            )
+            self._mapped[key, self._slot] = [[next(flat) for _ in message] for message in messages]
+        return self._mapped[key, self._slot]
+
+    @property
+    def waited(self) -> float:
+        """Seconds that this process has spent blocked on the stream."""
+        return self._free.waited + self._sent.waited
+
+    def close(self) -> None:
+        for part in (*self._memories, self._headers, self._free, self._sent):
+            part.close()

@@ -1,0 +1,127 @@
+"""The pipeline executor, where the compiler's programs meet the engine."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from csrun.compiler.compilation import Compilation
+from csrun.compiler.request import PipelineSettings, Request
+from csrun.compiler.weightless import build_without_weights
+from csrun.engine.inputs import first_layout
+from csrun.engine.pipeline import Feed, Pipeline, Programs, share_state
+from csrun.errors import UserError
+from csrun.results.compile_files import layer_table
+from csrun.state.batch_layout import Layout, describe, take_apart
+from csrun.training.executor import Measurements, StepResult, Workload
+
+__all__ = ["PipelineExecutor", "PipelineSettings", "compile_only"]
+
+log = logging.getLogger(__name__)
+
+MANY_LAYOUTS, MAX_LAYOUTS = 8, 512
+
+
+class PipelineExecutor:
+    def __init__(self, workload: Workload, settings: PipelineSettings) -> None:
+        self._update = update = workload.update
+        optimizer = update.optimizer if update else None
+        source = workload.batches
+        share_state(workload.model, optimizer)
+        layout = first_layout(source)
+        start = time.perf_counter()
+        self._compiled = compiled = Compilation(
+            workload.model, layout, Request(settings, optimizer, workload.autocast)
+        )
+        compiled.build()
+        self.plan_record = compiled.plan_record
+        self._keys: dict[Layout, int] = {}
+        self._compile_time = time.perf_counter() - start
+        self._stalled_time = 0.0
+        self._running = False
+
+        workers = (settings.input_workers or source.requested_workers or 1) if source.is_indexed else 1
+        programs = Programs(compiled.folder, compiled.plan, compiled.key, self._specialise)
+        feed = Feed(source, workload.start, workload.max_batches, workers)
+        self._pipeline = Pipeline(programs, workload.model, update, workload.seed, feed)
+        self._programming_time = time.perf_counter() - start - self._compile_time
+
+    def run(self, steps: range) -> Iterator[StepResult]:
+        self._running = True
+        per_step = self._update.batches_per_step if self._update else 1
+        loss, samples = 0.0, 0
+        for count, batch in enumerate(self._pipeline.run(steps), start=1):
+            self._compiled.host_calls[batch.key].make(batch.outputs)
+            loss, samples = loss + batch.loss, samples + batch.samples
+            if count % per_step == 0:
+                yield StepResult(loss / per_step, samples, batch.position, *(batch.norms or ()))
+                loss, samples = 0.0, 0
+
+    def stop_early(self) -> None:
+        self._pipeline.stop_early()
+
+    def measurements(self) -> Measurements:
+        plan, stages = self._compiled.plan, self._pipeline.latest
+        # Compiling runs beside the stages, and holds them up only for as long as they wait for input.
+        waited = stages[0].waiting_for_input
+        stalled = min(self._stalled_time, waited)
+        return Measurements(
+            compile_time=self._compile_time,
+            programming_time=self._programming_time,
+            stalled_time=stalled,
+            input_wait_time=waited - stalled,
+            est_samples_per_sec=plan.est_samples_per_sec,
+            details={
+                "simulated_wafer_samples_per_sec": self._compiled.simulated_samples_per_sec,
+                "num_stages": plan.num_stages,
+                "num_micro_batches": plan.num_micro_batches,
+                "stages": [
+                    {"busy_time": stage.busy, "waiting_time": max(stage.waiting - stalled, 0.0)}
+                    for _, stage in sorted(stages.items())
+                ],
+            },
+        )
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+    def _specialise(self, layout: Layout) -> int:
+        if layout not in self._keys:
+            if len(self._keys) in (MANY_LAYOUTS, MAX_LAYOUTS):
+                text = (
+                    f"The data has over {len(self._keys)} shapes of batch, such as {describe(layout)} and "
+                    f"{describe(next(iter(self._keys)))}, and each is compiled. Pad batches to a few lengths."
+                )
+                if len(self._keys) == MAX_LAYOUTS:
+                    raise UserError(text)
+                log.warning(text)
+            start = time.perf_counter()
+            self._keys[layout] = self._compiled.specialise(layout)
+            spent = time.perf_counter() - start
+            self._compile_time += spent
+            self._stalled_time += spent * self._running
+        return self._keys[layout]
+
+
+def compile_only(
+    build_model: Callable[[], nn.Module],
+    example_batch: Callable[[], Any],
+    settings: PipelineSettings,
+    *,
+    training: bool,
+    autocast: torch.dtype | None,
+    optimizer: Callable[[nn.Module], torch.optim.Optimizer] | None,
+    validate_only: bool,
+) -> None:
+    model = build_without_weights(build_model)
+    request = Request(settings, optimizer(model) if optimizer and training else None, autocast)
+    compiled = Compilation(model, take_apart(example_batch())[0], request)
+    if validate_only:
+        print(layer_table(compiled.regions), flush=True)
+        log.info(f"Validation passed: every op has a kernel. The log is {compiled.write_log()}")
+    else:
+        compiled.build()
+        log.info(f"Compile completed successfully! The report is {compiled.folder / 'compile_report.txt'}")
