@@ -37,7 +37,7 @@ class PipelineExecutor:
             workload.model, layout, Request(settings, optimizer, workload.autocast)
         )
         compiled.build()
-        self.plan_record = compiled.plan_record
+        self.plan, self.plan_record = compiled.plan, compiled.plan_record
         self._keys: dict[Layout, int] = {}
         self._compile_time = time.perf_counter() - start
         self._stalled_time = 0.0
@@ -64,7 +64,7 @@ class PipelineExecutor:
         self._pipeline.stop_early()
 
     def measurements(self) -> Measurements:
-        plan, stages = self._compiled.plan, self._pipeline.latest
+        plan, stages = self.plan, self._pipeline.latest
         # Compiling runs beside the stages, and holds them up only for as long as they wait for input.
         waited = stages[0].waiting_for_input
         stalled = min(self._stalled_time, waited)
