@@ -15,6 +15,7 @@ import torch
 import yaml
 
 from csrun.errors import UserError
+from csrun.launch.job_context import mount_hint
 from csrun.results.model_dir import ModelDir, replace_text
 from csrun.state.batches import BatchSource, Position
 from csrun.state.metrics import collect_metrics
@@ -23,7 +24,7 @@ from csrun.state.run_context import running
 from csrun.state.summaries import summaries_to
 from csrun.state.training_state import TrainingState
 from csrun.training import checkpoints
-from csrun.training.config import VERSION, CheckedParams, check_params
+from csrun.training.config import VERSION, CheckedParams, RunConfig, check_params
 from csrun.training.console import logging_to_file, logging_to_stdout, show_summary
 from csrun.training.devices import Target
 from csrun.training.executor import Workload
@@ -48,6 +49,7 @@ class UserCode:
 def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[str] = ()) -> None:
     checked = check_params(params, getattr(code.model_fn, "config_class", None), own_keys)
     run = checked.config.runconfig
+    _refuse_unmounted_outputs(run)
     target = Target.choose(checked)
     only_compiles = run.validate_only or run.compile_only
     sources = [] if only_compiles else checkpoints.find_checkpoints(run)
@@ -69,6 +71,16 @@ def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[s
             session.compile()
         else:
             session.execute(sources)
+
+
+def _refuse_unmounted_outputs(run: RunConfig) -> None:
+    """A container's own /tmp and home can be written, but they end with the job."""
+    for key in ("model_dir", "compile_dir", "summary_dir"):
+        if (folder := getattr(run, key)) and (hint := mount_hint(folder)):
+            raise UserError(
+                f"{key} is {folder}, where the results would be lost when the job ends.{hint} "
+                "The folder must exist before the job starts."
+            )
 
 
 class Session:
