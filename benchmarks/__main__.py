@@ -53,9 +53,7 @@ def main() -> None:
             data_dir = workload.provide_data(data)
             results = compete(name, data_dir, options, scratch / name)
             source = "generated files" if data_dir == data else data_dir
-            print(
-                f"\n{name}: medians of {options.rounds} round(s) of {options.seconds:g} s; csrun reads {source}\n"
-            )
+            print(f"\n{name}: {options.rounds} round(s) of {options.seconds:g} s; csrun reads {source}\n")
             print(report(results, peak / workload.flops_per_sample), flush=True)
 
 
