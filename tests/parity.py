@@ -42,7 +42,9 @@ def assert_close(actual, expected, what, floor=1e-6):
     assert error <= 1e-4 * expected.double().norm() + floor, f"{what} is off by {error}"
 
 
-def assert_parity(model, batches, folder, *, steps=3, make_optimizer=sgd, rule=None, reference=None, **settings):
+def assert_parity(
+    model, batches, folder, *, steps=3, make_optimizer=sgd, rule=None, reference=None, **settings
+):
     """Return the plan. Every loss, gradient, weight and buffer must agree."""
     reference = (reference or copy.deepcopy(model)).train()
     initial = copy.deepcopy(model.state_dict())
@@ -53,7 +55,9 @@ def assert_parity(model, batches, folder, *, steps=3, make_optimizer=sgd, rule=N
             (result,) = pipeline.run(range(step, step + 1))
             taken = [batches[(step * per_step + index) % len(batches)] for index in range(per_step)]
             loss = plain_step(reference, theirs, taken, **(rule or {}))
-            assert abs(result.loss - loss) <= 1e-5 * max(1, abs(loss)), f"step {step}: {result.loss} != {loss}"
+            assert abs(result.loss - loss) <= 1e-5 * max(1, abs(loss)), (
+                f"step {step}: {result.loss} != {loss}"
+            )
             for (name, weight), twin in zip(model.named_parameters(), reference.parameters(), strict=True):
                 assert ours.state[weight].keys() == theirs.state[twin].keys(), f"the state of {name} differs"
                 for key, expected in theirs.state[twin].items():

@@ -120,7 +120,7 @@ class Compilation:
     def _analyse(self, layout: Layout) -> tuple[Trace, tuple[Region, ...]]:
         request = self._request
         self._note(f"tracing {type(self._model).__name__} for {request.mode} on {describe(layout)}")
-        traced = trace(self._model, layout, training=request.training, autocast=request.autocast)
+        traced = trace(self._model, layout, request)
         names = assign_regions(traced.graph)
         regions = describe_regions(
             traced.graph, names, count_samples(layout), request.optimizer_state_copies()

@@ -17,6 +17,7 @@ class PipelineSettings:
     target_cores: int | None = None  # None means those of this process
     input_workers: int | None = None  # None leaves it to the loader
     resumed_plan: dict[str, Any] | None = None  # the `plan_record` in the checkpoint that is resumed
+    fixed_noise: bool = False  # for comparing with plain PyTorch under `FixedNoise`
 
 
 @dataclass(frozen=True)

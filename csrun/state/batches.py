@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import random
+import signal
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ class BatchSource:
         self.seed = seed
         self.repeat = repeat
         self.batches_per_epoch = batches_per_epoch
+        generators = [getattr(part, "generator", None) for part in self._parts()]
+        self._generators = {g: g.get_state() for g in generators if isinstance(g, torch.Generator)}
 
     @property
     def is_indexed(self) -> bool:
@@ -69,6 +72,8 @@ class BatchSource:
             yield Position(position.epoch, position.batch + 1), load(item)
 
     def _items(self, start: Position) -> Iterator[tuple[Position, Any]]:
+        for generator, initial in self._generators.items():
+            generator.set_state(initial)
         # An order that carries state from one epoch to the next is rebuilt by replaying the earlier ones.
         first = start.epoch if self._order_follows_from_epoch() else 0
         for epoch in itertools.count(first) if self.repeat else [0]:
@@ -91,24 +96,28 @@ class BatchSource:
         seed_generators(self.seed, epoch)
         loader: Any = self.loader
         if not self.is_indexed:
-            return _in_seeded_blocks(iter(loader), 1, self.seed, epoch)
+            return _in_seeded_blocks(_start_shielded(loader), 1, self.seed, epoch)
         # A DataLoader makes this draw first; making it too keeps the order that its own generator gives.
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
         return _in_seeded_blocks(iter(loader._index_sampler), 64, self.seed, epoch)
 
     def _parts(self) -> list[Any]:
-        names = ("dataset", "sampler", "batch_sampler")
-        return [self.loader, *(getattr(self.loader, name, None) for name in names)]
+        parts = [
+            self.loader,
+            *(getattr(self.loader, name, None) for name in ("dataset", "sampler", "batch_sampler")),
+        ]
+        return [*parts, getattr(parts[-1], "sampler", None)]
 
     def _order_follows_from_epoch(self) -> bool:
+        if self._generators:
+            return False
         if any(hasattr(part, "set_epoch") for part in self._parts()):
-            return getattr(self.loader, "generator", None) is None
+            return True
         loader: Any = self.loader
         return (
             self.is_indexed
             and loader.batch_size is not None
             and type(loader.sampler) in (SequentialSampler, RandomSampler)
-            and getattr(loader.sampler, "generator", None) is None
         )
 
     def _indexed_loader(self, share: int, shares: int) -> Any:
@@ -123,6 +132,17 @@ class BatchSource:
             worker._worker_info = outer
         batched = loader.batch_sampler is not None
         return fetch._MapDatasetFetcher(loader.dataset, batched, loader.collate_fn, loader.drop_last).fetch
+
+
+def _start_shielded(loader: Iterable[Any]) -> Iterator[Any]:
+    """A SIGTERM to the whole job must leave the loader's own workers time to finish the step."""
+    if not getattr(loader, "num_workers", 0):
+        return iter(loader)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # they inherit it
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _in_seeded_blocks(items: Iterator[Any], size: int, *seed: int) -> Iterator[Any]:

@@ -78,7 +78,7 @@ class Recorder(TorchDispatchMode):
         with self._fakes:
             new = self.view(value.expand(target.shape))
         old = self.view(target)
-        if not old.covers_buffer:
+        if old.buffer.size and not old.covers_buffer:  # an empty one was resized for `out=`
             result = Buffer(old.buffer.shape, old.buffer.strides, old.dtype)
             self._add(support.overwrite, overwrite_args(old.buffer.whole, new, old), (result,))
         elif new.dtype == old.dtype and new.covers_buffer and new.has_strides(old.strides):

@@ -4,7 +4,7 @@ import itertools
 import logging
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -18,11 +18,13 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from csrun.compiler.graph import Buffer, Graph, Phase, Source, SourceKind, buffers_of
 from csrun.compiler.listing import listing
+from csrun.compiler.request import Request
 from csrun.compiler.tracing.origins import Origins, place_of
 from csrun.compiler.tracing.recorder import SYMBOLIC, Recorder, storage_key
 from csrun.compiler.tracing.side_effects import Snapshot
 from csrun.errors import UserError
 from csrun.state.batch_layout import Layout, TensorSpec, put_together
+from csrun.state.fixed_noise import FixedNoise
 from csrun.state.host_calls import HostCall, HostCalls, divert_host_calls
 from csrun.state.model_state import named_state
 
@@ -37,14 +39,14 @@ class Trace:
     host_calls: HostCalls  # take the graph's outputs after the loss
 
 
-def trace(model: nn.Module, layout: Layout, *, training: bool, autocast: torch.dtype | None) -> Trace:
+def trace(model: nn.Module, layout: Layout, request: Request) -> Trace:
     """Leaves the model and the random generators as they were."""
     before = Snapshot(model)
     try:
-        model.train(training)
-        run = _Run(model, layout, training, autocast)
+        model.train(request.training)
+        run = _Run(model, layout, request)
         if run.carried or run.drifting:
-            _check_next_batch(run, _Run(model, layout, training, autocast))
+            _check_next_batch(run, _Run(model, layout, request))
         return run.trace
     finally:
         before.restore()
@@ -75,9 +77,7 @@ def _carried_state(name: str) -> UserError:
 class _Run:
     """One pass of the model under the recorder."""
 
-    def __init__(
-        self, model: nn.Module, layout: Layout, training: bool, autocast: torch.dtype | None
-    ) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, request: Request) -> None:
         self.carried: dict[int, str] = {}  # storages that the pass left in attributes, with their names
         self.drifting: list[str] = []  # Python values that the pass moved on
         self._model, self._origins = model, Origins(model)
@@ -94,8 +94,8 @@ class _Run:
             return recorder.new_source(Buffer.contiguous(*spec), Source(SourceKind.BATCH, next(index)))
 
         before = Snapshot(model)
-        with self._naming_faults(), torch.set_grad_enabled(training), _as_compiled():
-            loss, gradients = self._run_model(put_together(layout, make_tensor), training, autocast)
+        with self._naming_faults(), torch.set_grad_enabled(request.training), _as_compiled():
+            loss, gradients = self._run_model(put_together(layout, make_tensor), request)
         self._follow_rebound_buffers(before)
         leaves = tree_leaves([(call.args, call.kwargs) for call in self._calls])
         final = {initial[name].buffer: recorder.view(tensor).buffer for name, tensor in self._state.items()}
@@ -114,15 +114,21 @@ class _Run:
         numbered = {int(graph.sources[buffer].key): tensor for buffer, tensor in constants.items()}
         self.trace = Trace(graph, numbered, HostCalls(self._calls))
 
-    def _run_model(self, batch: Any, training: bool, autocast: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        with self._recorder, _Spellings(), self._origins.following_layers(), divert_host_calls(self._defer):
-            with torch.autocast("cpu", autocast, enabled=autocast is not None):
+    def _run_model(self, batch: Any, request: Request) -> tuple[Tensor, dict[str, Tensor]]:
+        with (
+            self._recorder,
+            FixedNoise() if request.settings.fixed_noise else nullcontext(),
+            _Spellings(),
+            self._origins.following_layers(),
+            divert_host_calls(self._defer),
+        ):
+            with torch.autocast("cpu", request.autocast, enabled=request.autocast is not None):
                 loss = self._model(batch)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 got = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
                 raise UserError(f"It must return the loss as a tensor of one number, but gave {got}.")
             loss = loss.reshape(())
-            if not training:
+            if not request.training:
                 return loss, {}
             if not loss.requires_grad:
                 raise UserError("The loss depends on no trainable parameter, so there is nothing to train.")
