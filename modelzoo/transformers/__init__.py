@@ -1,0 +1,1 @@
+"""Transformer models and the preparation of their data."""

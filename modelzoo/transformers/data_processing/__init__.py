@@ -1,0 +1,1 @@
+"""Writing and reading data sets in the GPT HDF5 layout."""

@@ -1,0 +1,221 @@
+"""The examples in folders of HDF5 files, as one map-style dataset that checks what it reads."""
+
+import os
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import hdf5plugin  # noqa: F401 (lets h5py read LZ4 and Zstandard)
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from csrun.errors import UserError
+from csrun.launch.job_context import mount_hint
+from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, DataParams, read_folder
+
+MAX_OPEN_FILES = 32
+CHUNK_CACHE_BYTES = 1 << 20
+INDEX_CACHE_BYTES = 1 << 16
+_REMEDY = "Copy it or make it again."
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    path: Path
+    rows: dict[str, list[str]]
+    size: int
+    length: int
+    is_stream: bool
+
+
+class HDF5Dataset(Dataset[dict[str, Tensor]]):
+    """`stream_length` cuts 1-D token streams into examples. `vocab_size` and `positions` are the model's."""
+
+    def __init__(
+        self, stream_length: int | None = None, vocab_size: int | None = None, positions: int | None = None
+    ) -> None:
+        self._stream_length, self._positions = stream_length, positions
+        self._vocab_size = vocab_size or 2**31
+        self._shards: list[Shard] = []
+        self._starts = [0]
+        self._open_files = _OpenFiles()
+
+    def add(self, folders: Sequence[Path]) -> range:
+        """Append the folders' examples, and return their indices."""
+        first = len(self)
+        for folder in folders:
+            paths, params = read_folder(folder)
+            for path in paths:
+                self._shards.append(shard := self._inspect(path, params))
+                self._starts.append(len(self) + shard.size)
+                self._check_length(shard)
+        return range(first, len(self))
+
+    @property
+    def sequence_length(self) -> int:
+        return self._shards[0].length
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        return {name: rows[0] for name, rows in self.__getitems__([range(len(self))[index]]).items()}
+
+    def __getitems__(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        batch = np.empty((len(FEATURES), len(indices), self.sequence_length), np.int32)
+        for place in np.argsort(indices):  # in the order of the files, so that each is opened once
+            number = bisect_right(self._starts, indices[place]) - 1
+            batch[:, place] = self._read(self._shards[number], indices[place] - self._starts[number])
+        return {name: torch.tensor(rows) for name, rows in zip(FEATURES, batch, strict=True)}
+
+    def _read(self, shard: Shard, index: int) -> list[np.ndarray]:
+        with _reading(shard.path):
+            tables = self._open_files.tables(shard)
+            if shard.is_stream:
+                tokens = tables[0][index * shard.length : (index + 1) * shard.length + 1]
+                ids, mask, labels = tokens[:-1], np.ones(shard.length, np.int32), tokens[1:]
+            else:
+                rows: dict[str, np.ndarray] = {}
+                for table, names in zip(tables, shard.rows.values(), strict=True):
+                    rows.update(zip(names, table[index], strict=True))
+                ids, mask, labels = (rows[name] for name in FEATURES)
+        for token in (min(ids.min(), labels.min()), max(ids.max(), labels.max())):
+            self._check_token(int(token), f"Example {index} of {shard.path}")
+        if mask.min() < 0 or mask.max() > 1:
+            raise UserError(
+                f"Example {index} of {shard.path} has an attention_mask that is not all 0 or 1. "
+                f"The rows should be {', '.join(FEATURES)}, or be named by data_params.json."
+            )
+        return [ids, mask, labels]
+
+    def _inspect(self, path: Path, params: DataParams) -> Shard:
+        rows = params.rows()
+        with _reading(path), _open(path) as file:
+            shapes = [_table(file, name, path).shape for name in rows]
+            declared = np.ravel(file.attrs.get("n_examples", [])).tolist()
+        if is_stream := len(shapes) == 1 and len(shapes[0]) == 1:
+            size, length = self._cut_stream(path, shapes[0][0])
+        else:
+            size, length = _measure(path, shapes, rows)
+            if params.files:
+                declared.append(params.files[path.name].n_examples)
+                self._check_token(params.files[path.name].max_token_id, str(path))
+            if wrong := [count for count in declared if count != size]:
+                raise UserError(f"{path} should hold {wrong[0]} examples, but it has {size}. {_REMEDY}")
+        return Shard(path, rows, size, length, is_stream)
+
+    def _cut_stream(self, path: Path, tokens: int) -> tuple[int, int]:
+        if not (length := self._stream_length):
+            raise UserError(
+                f"{path} is one stream of tokens. Set max_sequence_length to cut it into examples."
+            )
+        if tokens <= length:
+            raise UserError(
+                f"{path} holds {tokens} tokens, but an example takes {length + 1}. "
+                "Remove the file, or lower max_sequence_length."
+            )
+        return (tokens - 1) // length, length
+
+    def _check_length(self, shard: Shard) -> None:
+        if self._positions and shard.length > self._positions:
+            raise UserError(
+                f"{shard.path} has sequences of {shard.length} tokens, but model.max_position_embeddings is "
+                f"{self._positions}. Raise it, or make the data with a lower --max_sequence_length."
+            )
+        if shard.length != self.sequence_length:
+            raise UserError(
+                f"{shard.path} has sequences of {shard.length} tokens, but {self._shards[0].path} has "
+                f"{self.sequence_length}. Make all the data with one --max_sequence_length."
+            )
+
+    def _check_token(self, token: int, where: str) -> None:
+        if token < 0:
+            raise UserError(
+                f"{where} has the token id {token}. Ids count from 0; to leave a position out of the loss, "
+                "set its attention_mask to 0."
+            )
+        if token >= self._vocab_size:
+            raise UserError(
+                f"{where} has the token id {token}, but model.vocab_size is {self._vocab_size}. "
+                "Set it to the size of the tokenizer that made the data."
+            )
+
+
+class _OpenFiles:
+    """The most recently read files. A handle is of no use to another process, which opens its own."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+        self._tables: OrderedDict[Path, list[h5py.Dataset]] = OrderedDict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def tables(self, shard: Shard) -> list[h5py.Dataset]:
+        if self._owner != os.getpid():
+            self._owner = os.getpid()
+            self._tables.clear()
+        if shard.path not in self._tables:
+            if len(self._tables) >= MAX_OPEN_FILES:
+                self._tables.popitem(last=False)[1][0].file.close()
+            file = _open(shard.path)
+            self._tables[shard.path] = [_table(file, name, shard.path) for name in shard.rows]
+        self._tables.move_to_end(shard.path)
+        return self._tables[shard.path]
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise UserError(f"Cannot read {path}: {os.strerror(error.errno or 0)}.{mount_hint(path)}") from None
+    except (OSError, LookupError, RuntimeError, TypeError, ValueError) as error:  # h5py raises them all
+        raise UserError(f"{path} is truncated, damaged or not HDF5 ({error}). {_REMEDY}") from None
+
+
+def _open(path: Path) -> h5py.File:
+    if not path.stat().st_size:
+        raise UserError(f"{path} is empty. {_REMEDY}")
+    file = h5py.File(path, "r", locking=False, rdcc_nbytes=CHUNK_CACHE_BYTES)
+    # Left alone, HDF5 keeps hundreds of megabytes of each large file's chunk index.
+    cache = file.id.get_mdc_config()
+    cache.set_initial_size = True
+    cache.initial_size = cache.min_size = cache.max_size = INDEX_CACHE_BYTES
+    file.id.set_mdc_config(cache)
+    return file
+
+
+def _table(file: h5py.File, name: str, path: Path) -> h5py.Dataset:
+    link = file.get(name, getlink=True)
+    table = file[name] if isinstance(link, h5py.HardLink) else None
+    if link is not None and (
+        table is None or getattr(table, "external", None) or getattr(table, "is_virtual", False)
+    ):
+        raise UserError(
+            f"{path} keeps '{name}' behind a link or in another file. Store it in the file itself."
+        )
+    if not isinstance(table, h5py.Dataset) or table.shape is None:
+        raise UserError(f"{path} has no dataset named '{name}', so it is not in the GPT HDF5 layout.")
+    if table.dtype.kind not in "iu":
+        raise UserError(f"{path} holds values of type {table.dtype}, but token ids should be integers.")
+    return table
+
+
+def _measure(path: Path, shapes: list[tuple[int, ...]], rows: dict[str, list[str]]) -> tuple[int, int]:
+    for shape, (name, features) in zip(shapes, rows.items(), strict=True):
+        if len(shape) != 3 or shape != (shapes[0][0], len(features), shapes[0][-1]):
+            raise UserError(
+                f"'{name}' in {path} has the shape {list(shape)}, but it should be "
+                f"[examples, {len(features)}, sequence length], with the rows {', '.join(features)}."
+            )
+        if 0 in shape:
+            raise UserError(f"{path} is empty: '{name}' has the shape {list(shape)}. Remove the file.")
+    return shapes[0][0], shapes[0][2]
