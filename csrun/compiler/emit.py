@@ -218,7 +218,7 @@ class _Emitter:
 
 def _returns_list(op: Op) -> bool:
     schema = getattr(op.target, "_schema", None)
-    return bool(schema) and isinstance(schema.returns[0].type, torch.ListType)
+    return schema is not None and isinstance(schema.returns[0].type, torch.ListType)
 
 
 def _indent(lines: list[str], depth: int) -> str:

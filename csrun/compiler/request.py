@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import torch
 
+from csrun.state.update import sample_state
+
 
 @dataclass(frozen=True)
 class PipelineSettings:
@@ -35,11 +37,6 @@ class Request:
         return "train" if self.training else "eval"
 
     def optimizer_state_copies(self) -> int:
-        """How many tensors of a weight's size the optimizer keeps, found by stepping a small one."""
-        if self.optimizer is None:
-            return 0
-        weight = torch.ones(2, 2, requires_grad=True)
-        weight.grad = torch.ones(2, 2)
-        probe = type(self.optimizer)([{**self.optimizer.defaults, "params": [weight]}])  # type: ignore[call-arg]
-        probe.step()
-        return sum(getattr(value, "shape", None) == weight.shape for value in probe.state[weight].values())
+        """How many tensors of a matrix's size the optimizer keeps."""
+        kept = sample_state(self.optimizer, rank=2).values() if self.optimizer else ()
+        return sum(getattr(value, "shape", None) == (2, 2) for value in kept)

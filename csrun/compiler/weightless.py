@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 def build_without_weights(build_model: Callable[[], nn.Module]) -> nn.Module:
     # A constructor that computes with its weights' values fails here, and is then run as it is.
     with suppress(Exception):
-        with register_module_parameter_registration_hook(_on_meta_device):
+        with register_module_parameter_registration_hook(_on_meta_device):  # type: ignore[arg-type]
             model = build_model()
         blanks: dict[nn.Parameter, nn.Parameter] = {}
         for module in model.modules():

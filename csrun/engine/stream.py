@@ -89,5 +89,7 @@ class Stream:
         return self._free.waited + self._sent.waited
 
     def close(self) -> None:
-        for part in (*self._memories, self._headers, self._free, self._sent):
-            part.close()
+        for memory in self._memories:
+            memory.close()
+        self._free.close()
+        self._sent.close()

@@ -11,6 +11,7 @@ import torch
 
 from csrun.errors import UserError
 from csrun.state.batches import Position
+from csrun.state.update import sample_state
 
 VERSION = 1  # of the `csrun` and `dataloader` entries; the others have the Model Zoo's layout
 
@@ -137,7 +138,7 @@ class SavedState:
             id(owner): saved_state.get(number) for owner, number in zip(owners, saved_ids, strict=True)
         }
         names = {id(weight): name for name, weight in model.named_parameters()}
-        keys_by_rank = {rank: _state_keys(optimizer, rank) for rank in {w.dim() for w in weights}}
+        keys_by_rank = {rank: list(sample_state(optimizer, rank)) for rank in {w.dim() for w in weights}}
 
         state = {}
         for index, weight in enumerate(weights):
@@ -183,15 +184,6 @@ def _renamed(saved: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any
         {f"model.{name}": value for name, value in present.items()},
     ]
     return max(candidates, key=lambda candidate: sum(name in wanted for name in candidate))
-
-
-def _state_keys(optimizer: torch.optim.Optimizer, rank: int) -> list[str]:
-    """What the optimizer keeps for a weight of this rank, found by stepping a copy on a single number."""
-    weight = torch.ones([1] * rank, requires_grad=True)
-    weight.grad = torch.ones_like(weight)
-    probe = type(optimizer)([{**optimizer.defaults, "params": [weight]}])  # type: ignore[call-arg]
-    probe.step()
-    return list(probe.state[weight])
 
 
 def _shape(value: Any) -> list[int] | None:

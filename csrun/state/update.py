@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,3 +20,12 @@ class UpdateRule:
         rate = self.learning_rate(updates_made)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
+
+
+def sample_state(optimizer: torch.optim.Optimizer, rank: int) -> dict[str, Any]:
+    """What the optimizer keeps for a weight, found by stepping a copy on one whose axes have length 2."""
+    weight = torch.ones([2] * rank, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    probe = type(optimizer)([{**optimizer.defaults, "params": [weight]}])  # type: ignore[call-arg]
+    probe.step()
+    return probe.state[weight]

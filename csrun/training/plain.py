@@ -2,13 +2,14 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map
 
 from csrun.errors import UserError
+from csrun.state.batch_layout import count_samples, take_apart
 from csrun.state.batches import derive_seed, seed_generators
 from csrun.state.update import UpdateRule
 from csrun.training.executor import Measurements, StepResult, Workload
@@ -55,7 +56,7 @@ class PlainExecutor:
                 raise UserError("The loss that the model returns depends on no trainable weight.")
             (loss / update.batches_per_step).backward()
             losses.append(loss.item())
-            samples += count_samples(batch)
+            samples += _count_samples(batch)
         if not losses:
             return None
 
@@ -74,7 +75,7 @@ class PlainExecutor:
     @torch.no_grad()
     def _evaluate(self, step: int) -> StepResult | None:
         for batch in self._take(1):
-            return StepResult(self._forward(batch, step, 0).item(), count_samples(batch), self._position)
+            return StepResult(self._forward(batch, step, 0).item(), _count_samples(batch), self._position)
         return None
 
     def _take(self, count: int) -> Iterator[Any]:
@@ -102,12 +103,8 @@ class PlainExecutor:
         return loss
 
 
-def count_samples(batch: Any) -> int:
-    """The length of the batch's first tensor."""
-    if isinstance(batch, torch.Tensor):
-        return len(batch) if batch.dim() else 0
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return next(filter(None, map(count_samples, parts)), 0)
+def _count_samples(batch: Any) -> int:
+    return count_samples(take_apart(batch)[0])
 
 
 @torch.no_grad()

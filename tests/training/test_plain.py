@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from csrun.errors import UserError
+from csrun.state.batch_layout import count_samples, take_apart
 from csrun.state.batches import BatchSource
 from csrun.state.update import UpdateRule
 from csrun.training.executor import Workload
-from csrun.training.plain import PlainExecutor, count_samples
+from csrun.training.plain import PlainExecutor
 from tests.training import toy
 
 
@@ -81,5 +82,8 @@ def test_a_loss_that_cannot_be_trained_on_is_explained(spoil, message):
         train(model, 1)
 
 
-def test_samples_are_counted_from_the_first_tensor_with_rows():
-    assert count_samples({"scale": torch.tensor(1.0), "ids": ["a"], "x": (torch.zeros(5, 2),)}) == 5
+def test_samples_are_counted_from_the_tensors_with_rows():
+    assert (
+        count_samples(take_apart({"scale": torch.tensor(1.0), "ids": ["a"], "x": (torch.zeros(5, 2),)})[0])
+        == 5
+    )

@@ -101,8 +101,10 @@ class Library:
         functions = [f'\nextern "C" int {name}{text}' for text, name in self._names.items()]
         source = folder / "kernels.cpp"
         source.write_text("\n".join([*(f'#include "{header}"' for header in headers), *functions, ""]))
-        command = [compiler, *FLAGS, "-shared", "-fPIC", f"-I{HEADERS}", source, "-o", folder / LIBRARY_FILE]
-        built = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        command = [compiler, *FLAGS, "-shared", "-fPIC", f"-I{HEADERS}", "-o", LIBRARY_FILE, source.name]
+        built = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
+        )
         if built.returncode:
             raise UserError(
                 f"{compiler} could not build the generated kernels:\n{built.stderr[:2000].rstrip()}\n"

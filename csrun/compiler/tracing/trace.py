@@ -170,8 +170,8 @@ class _Run:
                 buffer = self._recorder.view(tensor).buffer
                 if buffer in varying or buffer not in live:  # anything else is a mere cache
                     self.carried[storage_key(tensor)] = name
-        for buffer, tensor in constants.items():
-            if (changed := self._recorder.view(tensor).buffer) is not buffer:
+        for buffer, constant in constants.items():
+            if (changed := self._recorder.view(constant).buffer) is not buffer:
                 place = next(op.origin.place for op in self._recorder.ops if changed in op.outputs)
                 raise _carried_state(f"changed at {place}")
         if before.drew_python_random_numbers():
