@@ -1,0 +1,168 @@
+"""Text and JSON Lines files as a stream of short pieces of documents."""
+
+import gzip
+import io
+import json
+import logging
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from csrun.errors import UserError
+from csrun.launch.job_context import mount_hint
+from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
+
+log = logging.getLogger(__name__)
+
+PIECE_LENGTH = 1 << 16
+MAX_JSON_LINE = 1 << 26
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TEXT_SUFFIXES = (".txt", ".md", ".rst")
+
+_UNDECODED = re.compile("[\0\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Tokenizers start a new token at the space before a word, so a cut there changes nothing.
+_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
+
+Piece = str | None  # None ends a document
+
+
+def find_files(inputs: Sequence[Path]) -> list[Path]:
+    files = []
+    for path in inputs:
+        if path.is_dir():
+            files += _files_in(path)
+        elif path.is_file():
+            files.append(path)
+        else:
+            raise UserError(f"There is no file or folder {path}.{mount_hint(path)}")
+    return files
+
+
+def _files_in(folder: Path) -> list[Path]:
+    suffixes = TEXT_SUFFIXES + JSON_SUFFIXES
+    visible = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not (path.is_dir() or path.name == PARAMS_FILE or path.suffix == ".h5")
+    ]
+    if not (files := [path for path in visible if _suffix(path) in suffixes]):
+        raise UserError(f"{folder} has no {', '.join(suffixes)} files. Name other files one by one.")
+    if others := [path for path in visible if _suffix(path) not in suffixes]:
+        log.warning("Left out %d file(s) of other kinds, such as %s.", len(others), others[0])
+    return files
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@dataclass(frozen=True)
+class DocumentReader:
+    """A text file is one document, and a JSON Lines file has one a line."""
+
+    format: str | None = None
+    jsonl_key: str = "text"
+    encoding: str = "utf-8"
+    keep_empty_lines: bool = False
+
+    def pieces(self, path: Path, on_read: Callable[[int], None]) -> Iterator[Piece]:
+        """`on_read` is told now and then how many more of the file's bytes have been read."""
+        if self.format == "jsonl" or (not self.format and _suffix(path) in JSON_SUFFIXES):
+            lines = self._lines(path, MAX_JSON_LINE, on_read)
+            documents: Iterable[Iterable[str]] = (
+                [self._text_of(line, f"{path}, line {number}")] for number, line in lines if line.strip()
+            )
+        else:
+            documents = [self._plain_text(self._lines(path, PIECE_LENGTH, on_read))]
+        count = 0
+        for document in documents:
+            before = count
+            for piece in _in_pieces(document):
+                count += 1
+                yield piece
+            if count > before:
+                yield None
+        if not count:
+            log.warning("%s holds no text.", path)
+
+    def _lines(self, path: Path, limit: int, on_read: Callable[[int], None]) -> Iterator[tuple[int, str]]:
+        """Numbered lines. One longer than `limit` comes in several parts."""
+        number, reported, unreported = 1, 0, 0
+        try:
+            with path.open("rb") as raw:
+                unzipped = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
+                with io.TextIOWrapper(unzipped, self.encoding, "surrogateescape") as text:
+                    while line := text.readline(limit):
+                        if _UNDECODED.search(line):
+                            raise UnicodeError
+                        yield number, line.removeprefix("\ufeff")
+                        number += line[-1] == "\n"
+                        if (unreported := unreported + len(line)) >= PIECE_LENGTH:
+                            on_read(raw.tell() - reported)
+                            reported, unreported = raw.tell(), 0
+                    on_read(raw.tell() - reported)
+        except UnicodeError:
+            raise UserError(
+                f"{path}, line {number} is not {self.encoding} text. Name the file's encoding with "
+                "--encoding, such as cp1252 or utf-16. Of compressed files, only *.gz are read."
+            ) from None
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise UserError(f"{path} is truncated, damaged or not gzip ({error}). Copy it again.") from None
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.{mount_hint(path)}") from None
+
+    def _plain_text(self, lines: Iterable[tuple[int, str]]) -> Iterator[str]:
+        inside_line = False
+        for _, part in lines:
+            if part and (inside_line or self.keep_empty_lines or part.strip() or len(part) == PIECE_LENGTH):
+                inside_line = part[-1] != "\n"
+                yield part
+        if inside_line:
+            yield "\n"
+
+    def _text_of(self, line: str, where: str) -> str:
+        if len(line) >= MAX_JSON_LINE - 1:
+            raise UserError(f"{where} is past the limit of {MAX_JSON_LINE:,} characters. Split the document.")
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = (
+                f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+            )
+            raise UserError(
+                f"{where} is not valid JSON ({cause}). Each line should be one whole object; "
+                "for plain text add --format text."
+            ) from None
+        if not isinstance(record, dict):
+            raise UserError(f'{where} should be an object such as {{"{self.jsonl_key}": "..."}}.')
+        if self.jsonl_key not in record:
+            raise UserError(
+                f"{where} has no key {self.jsonl_key!r}. Choose one of {list(record)[:20]} with --jsonl_key."
+            )
+        if not isinstance(text := record[self.jsonl_key], str):
+            raise UserError(f"{where}: {self.jsonl_key!r} is {json.dumps(text):.40}, but it should be text.")
+        if half := _SURROGATE.search(text):
+            raise UserError(f"{where} has half of a character, {half[0]!a}. Repair or remove it.")
+        return text
+
+
+def _in_pieces(parts: Iterable[str]) -> Iterator[str]:
+    """The same text, cut between words into pieces of at most PIECE_LENGTH."""
+    held: list[str] = []
+    length = 0
+    for part in parts:
+        held.append(part)
+        if (length := length + len(part)) > PIECE_LENGTH:
+            text, start = "".join(held), 0
+            while len(text) - start > PIECE_LENGTH:
+                cuts = (cut.match(text, start, start + PIECE_LENGTH) for cut in _CUTS)
+                end = next((cut.end() for cut in cuts if cut), start + PIECE_LENGTH)
+                yield text[start:end]
+                start = end
+            held, length = [text[start:]], len(text) - start
+    if length:
+        yield "".join(held)

@@ -1,0 +1,69 @@
+"""Pieces of text -> token ids -> blocks of examples."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from csrun.errors import UserError
+from modelzoo.transformers.data_processing.documents import Piece
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    encode: Callable[[str], Sequence[int] | np.ndarray]
+    vocab_size: int
+    eos_id: int
+
+    def __call__(self, pieces: Sequence[Piece]) -> np.ndarray:
+        ids = [[self.eos_id] if piece is None else self.encode(piece) for piece in pieces]
+        return np.concatenate([np.asarray(part, np.int32) for part in ids])
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    if name.lower() == "bytes":
+        return Tokenizer(lambda text: np.frombuffer(text.encode(), np.uint8), vocab_size=257, eos_id=256)
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise UserError(
+            f"--tokenizer {name} needs transformers. Install csrun's hf extra, or use --tokenizer bytes."
+        ) from None
+    try:
+        loaded = AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+    except Exception as error:  # the hub client and each tokenizer's library raise their own kinds
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot load the tokenizer {name}: {cause}\nGive a name on the Hugging Face hub, a folder "
+            "written by save_pretrained, or bytes."
+        ) from None
+    if len(loaded) <= len(loaded.all_special_ids):
+        raise UserError(f"The tokenizer {name} has no vocabulary. Its folder should hold tokenizer.json.")
+    eos_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
+    if eos_id is None:
+        raise UserError(f"The tokenizer {name} has no token to end a document. Set its eos_token.")
+    return Tokenizer(
+        lambda text: loaded.encode(text, add_special_tokens=False, verbose=False),
+        vocab_size=max(loaded.get_vocab().values()) + 1,
+        eos_id=eos_id,
+    )
+
+
+def pack(runs: Iterable[np.ndarray], length: int, pad_id: int) -> Iterator[np.ndarray]:
+    """Cut the joined tokens into examples, so that every token but the first is a label exactly once."""
+    tokens = np.empty(0, np.int32)
+    for run in runs:
+        tokens = np.concatenate([tokens, run])
+        if len(tokens) > length:
+            end = (len(tokens) - 1) // length * length
+            yield _examples(tokens[: end + 1], end, length)
+            tokens = tokens[end:]
+    if len(tokens) > 1:
+        padded = np.pad(tokens, (0, length + 1 - len(tokens)), constant_values=pad_id)
+        yield _examples(padded, len(tokens) - 1, length)
+
+
+def _examples(tokens: np.ndarray, counted: int, length: int) -> np.ndarray:
+    mask = np.arange(len(tokens) - 1) < counted
+    return np.stack([row.reshape(-1, length) for row in (tokens[:-1], mask, tokens[1:])], axis=1)
