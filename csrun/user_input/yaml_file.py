@@ -12,6 +12,10 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 200_000  # counted with every alias written out
 
+# Text pasted from a web page brings these where YAML wants a plain space: at a word's ends, or after : or -.
+_ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u3000]"
+_MISPLACED_SPACE = re.compile(rf"(?:^-?|:){_ODD_SPACE}|{_ODD_SPACE}(?:$|#)")
+
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Return the mapping in the file, which is empty for an empty file."""
@@ -58,6 +62,13 @@ class _Loader(yaml.SafeLoader):
         super().__init__(stream)
         self._depth = 0
         self._extents: dict[yaml.Node, tuple[int, int]] = {}  # values and levels in each finished node
+
+    def scan_plain(self) -> Any:
+        token = super().scan_plain()
+        if _MISPLACED_SPACE.search(token.value):
+            problem = f"{token.value[:40]!r} has a no-break or other special space. Type a plain one"
+            raise _fault(problem, token.start_mark)
+        return token
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()

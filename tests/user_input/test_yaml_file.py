@@ -65,3 +65,13 @@ def test_faults_name_the_file_and_the_cause(read, message):
 def test_a_folder_is_not_a_file(tmp_path):
     with pytest.raises(UserError, match="Is a directory"):
         read_yaml(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "line", ["b:\xa0\n  c: 1", "b:\xa01", "\xa0\xa0b: 1", "b: ./data\xa0", "b: x\xa0# why"]
+)
+def test_a_no_break_space_is_named_where_a_plain_one_is_meant(tmp_path, line):
+    path = tmp_path / "pasted.yaml"
+    path.write_text(f"a: my\xa0folder  # fine\xa0here\n{line}\n", encoding="utf-8")
+    with pytest.raises(UserError, match=r"line 2: .* no-break"):
+        read_yaml(path)
