@@ -10,15 +10,16 @@ The backward pass is in the graph, so no property of the loss is assumed. If the
 something from the finish, as they do when the loss is not linear in its sums, the batch cannot be split.
 """
 
+import itertools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Graph, Op, Phase, SourceKind, View, buffers_of, overwrite_args
+from csrun.compiler.graph import Buffer, Graph, Op, Phase, SourceKind, View, buffers_of
+from csrun.compiler.splitting.division import Division, divisions, is_range
 from csrun.compiler.splitting.geometry import Cut, by_part, divided, find_cut, part_of_buffer, part_of_view
-from csrun.compiler.splitting.rules import SUM, Option, options
 
 
 class CannotSplit(Exception):
@@ -35,14 +36,6 @@ def split_batch(graph: Graph, batch_size: int, parts: int) -> Graph:
     return whole_batch(graph) if parts == 1 else _Splitter(graph, batch_size, parts).run()
 
 
-class _Division(NamedTuple):
-    """How one op runs on a micro-batch."""
-
-    operands: list[Cut | None]
-    results: list[Cut | None]  # None for a sum
-    args: dict[str, Any]  # those that change
-
-
 class _Rows(NamedTuple):
     part: Buffer
     maker: Op
@@ -54,6 +47,7 @@ class _Splitter:
         self.ops: list[Op] = []
         self.from_data = graph.from_data()
         self.flowing = self.from_data & graph.from_weights()
+        self.ranges = {op.result for op in graph.ops if is_range(op)}
         self.chunks: dict[Buffer, int] = {}  # of rows; for a setup buffer, where its rows seem to be
         self.rows: dict[Buffer, _Rows] = {}
         self.late: dict[Buffer, str | None] = {}  # known only in the finish; why, unless it is a plain sum
@@ -89,7 +83,7 @@ class _Splitter:
         elif division := self._divide(op):
             self._run_on_rows(op, division)
         else:
-            self._finish(op, f"{_named(op)} is not known to keep the batch's rows apart")
+            self._finish(op, f"{_named(op, op.name)} is not known to keep the batch's rows apart")
 
     def _set_up(self, op: Op) -> None:
         self.ops.append(replace(op, phase=Phase.SETUP))
@@ -128,7 +122,7 @@ class _Splitter:
             Op(target, args, (result,), op.origin, op.phase if phase is None else phase, region=op.region)
         )
 
-    def _divide(self, op: Op) -> _Division | None:
+    def _divide(self, op: Op) -> Division | None:
         cuts = [
             find_cut(view, self.chunks[view.buffer], self.parts) if view.buffer in self.chunks else None
             for view in op.operands
@@ -136,50 +130,18 @@ class _Splitter:
         bound = [index for index, view in enumerate(op.operands) if view.buffer in self.rows]
         for leader in bound[:1] or range(len(cuts)):
             if cut := cuts[leader]:
-                if op.target is support.overwrite:
-                    candidates = [self._divide_overwrite(op, leader, cut)]
-                else:
-                    fitting = [option for option in options(op) if option.operands[leader] == cut.axis]
-                    candidates = [self._apply(op, option, cut, op.operands[leader]) for option in fitting]
-                for division in filter(None, candidates):
+                for division in divisions(op, leader, cut, self.parts, self.ranges):
                     if all(cuts[index] and cuts[index] == division.operands[index] for index in bound):
                         return division
         return None
 
-    def _apply(self, op: Op, option: Option, cut: Cut, leader: View) -> _Division | None:
-        operands = [None if axis is None else Cut(axis, cut.run) for axis in option.operands]
-        results = [None if axis == SUM else Cut(axis, cut.run) for axis in option.results]
-        length = leader.shape[cut.axis]
-        for tensor, own in zip([*op.operands, *op.results], operands + results, strict=True):
-            if tensor and own and (0 in tensor.shape or tensor.shape[own.axis : own.axis + 1] != (length,)):
-                return None
-        args: dict[str, Any] = {}
-        if name := option.size_argument:
-            size = op.args[name]
-            args[name] = (
-                size // self.parts if isinstance(size, int) else divided(size, option.results[0], self.parts)
-            )
-        return _Division(operands, results, args)
-
-    def _divide_overwrite(self, op: Op, leader: int, cut: Cut) -> _Division | None:
-        target = View(op.result, *(op.args[name] for name in ("shape", "strides", "offset")))
-        if not target.is_static:
-            return None
-        chunk = cut.run * (op.result.whole, target)[leader].strides[cut.axis]
-        base_cut, value_cut = (find_cut(view, chunk, self.parts) for view in (op.result.whole, target))
-        if not base_cut or not value_cut:
-            return None
-        part = part_of_view(target, value_cut, self.parts, part_of_buffer(op.result, base_cut, self.parts))
-        place = {k: v for k, v in overwrite_args(part, part, part).items() if not isinstance(v, View)}
-        return _Division([base_cut, value_cut], [base_cut], place)
-
-    def _run_on_rows(self, op: Op, division: _Division) -> None:
-        cuts = iter(division.operands)
+    def _run_on_rows(self, op: Op, division: Division) -> None:
+        positions = itertools.count()
         results = tuple(
             result and (part_of_buffer(result, cut, self.parts) if cut else replace(result))
             for result, cut in zip(op.results, division.results, strict=True)
         )
-        on_rows = op.with_operands(lambda view: self._operand(op, view, next(cuts)), results=results)
+        on_rows = op.with_operands(lambda _: self._operand(op, division, next(positions)), results=results)
         on_rows.args |= division.args
         self.ops.append(on_rows)
         for whole, part, cut in zip(op.results, results, division.results, strict=True):
@@ -201,12 +163,15 @@ class _Splitter:
         else:
             self._follow(op, support.accumulate, whole, part=part.whole)
 
-    def _operand(self, op: Op, view: View, cut: Cut | None) -> View:
+    def _operand(self, op: Op, division: Division, position: int) -> View:
+        view, cut = op.operands[position], division.operands[position]
         if cut is None:
             return view
         if view.buffer in self.rows:
             return part_of_view(view, cut, self.parts, self.rows[view.buffer].part)
         shape = divided(view.shape, cut.axis, self.parts)
+        if position == division.row_numbers:
+            return replace(view, shape=shape)
         if shape[cut.axis] == cut.run or view.strides[cut.axis] == 0:
             return replace(view, shape=shape, step=cut.run * view.strides[cut.axis])
         # Its rows are interleaved, so the setup sorts them by micro-batch.
@@ -218,6 +183,6 @@ class _Splitter:
         return View(ordered, shape, Buffer.contiguous(shape, view.dtype).strides, step=ordered.strides[0])
 
 
-def _named(op: Op) -> str:
+def _named(op: Op, name: str | None = None) -> str:
     cause = op.forward or op
-    return f"`{cause.name}` in {cause.origin.layer} at {cause.origin.place}"
+    return f"`{name or cause.name}` in {cause.origin.layer} at {cause.origin.place}"

@@ -99,6 +99,9 @@ class Recorder(TorchDispatchMode):
             self._rewriting.remove(func)
             if result is not NotImplemented:
                 return result
+        if self._rewriting and func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            with self:  # autograd, which would take it apart, does not see a rewrite's calls
+                return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         self.current = func
         if func is aten.lift_fresh.default:
             result = self._literal(args[0])
@@ -106,7 +109,7 @@ class Recorder(TorchDispatchMode):
             self.assign(*args[:2])
             result = args[0]
         elif functional := _functional_form(func):
-            self.assign(args[0], self._record(functional, args, kwargs))
+            self.assign(args[0], self._record(functional, (), _by_name(func, args, kwargs)))
             result = args[0]
         else:
             result = self._record(func, args, kwargs)

@@ -1,5 +1,7 @@
 """Ops that the recorder spells with plainer ones, so that the rest of the compiler has fewer to know."""
 
+import functools
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 aten = torch.ops.aten
 NONE, MEAN, SUM = range(3)  # a loss's `reduction`
@@ -73,11 +77,50 @@ def _zeros_like(x: Tensor, **options: Any) -> Tensor:
 
 
 @_rewrites(aten.mean.default, aten.mean.dim)
-def _mean(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+def _mean(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Any:
     axes = dim if dim and x.dim() else list(range(x.dim()))
     dtype = dtype or x.dtype
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return NotImplemented  # so that it fails as in torch
     total = x.sum(axes, keepdim, dtype=torch.promote_types(dtype, torch.float32))
     return (total / math.prod(x.shape[axis] for axis in axes)).to(dtype)
+
+
+@_rewrites(aten.cat.default)
+def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
+    """torch lets an empty vector, such as a fresh key-value cache, stand among tensors of any shape."""
+    kept = [tensor for tensor in tensors if tensor.dim() != 1 or not guard_or_false(tensor.size(0) == 0)]
+    if len(kept) in (0, len(tensors)):
+        return NotImplemented
+    return aten.cat.default(kept, dim).to(functools.reduce(torch.promote_types, (t.dtype for t in tensors)))
+
+
+@_rewrites(aten.lift_fresh.default)
+def _literal(values: Tensor) -> Any:
+    """Shows that the first index of `scores[range(rows), target]` is each row's own number."""
+    with _disable_current_modes():
+        counts = (
+            values.dtype == torch.int64 and values.numel() > 1 and values.equal(torch.arange(len(values)))
+        )
+    return torch.arange(len(values)) if counts else NotImplemented
+
+
+@_rewrites(aten.cat.default)
+def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
+    """An empty vector may stand among tensors of any shape, as when a cache starts out."""
+    kept = [x for x in tensors if x.dim() != 1 or not isinstance(x.shape[0], int) or x.shape[0]]
+    if len(kept) in (0, len(tensors)):
+        return NotImplemented
+    return torch.cat(kept, dim).to(functools.reduce(torch.promote_types, (x.dtype for x in tensors)))
+
+
+@_rewrites(aten.native_batch_norm_backward.default)
+def _batch_norm_backward(*args: Any) -> Any:
+    """Outside training it is handed the batch's statistics, but reads only the running ones."""
+    *tensors, _mean, _inverse_deviation, training, eps, wanted = args
+    if training:
+        return NotImplemented
+    return aten.native_batch_norm_backward(*tensors, None, None, training, eps, wanted)
 
 
 @_rewrites(aten.stack.default)
@@ -104,7 +147,7 @@ def _nll_loss(scores: Tensor, target: Tensor, weight: Tensor | None, reduction: 
     if reduction == NONE or scores.dim() == 1:
         return NotImplemented
     total = aten.nll_loss_forward(scores, target, weight, NONE, ignored)[0].sum()
-    counted = target != ignored
+    counted = target.long() != ignored
     shares = counted if weight is None else weight[torch.where(counted, target, 0).long()] * counted
     denominator = shares.sum(dtype=scores.dtype)
     return total / denominator if reduction == MEAN else total, denominator

@@ -227,6 +227,7 @@ def _as_compiled() -> Iterator[None]:
         patch.object(torch.compiler, "_is_compiling_flag", True),
         patch.object(torch.compiler, "_is_exporting_flag", True),
         patch.object(torch, "cond", _both_branches),
+        patch.object(torch.distributions.Distribution, "_validate_args", False),  # it branches on values
         patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True),  # it logs what it raises
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),  # opens up LSTMs
     ):
