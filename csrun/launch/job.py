@@ -1,11 +1,18 @@
 """A job as plain data, and the request that a container and a scheduler make of it."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from csrun.launch.job_context import JobContext
 from csrun.launch.mounts import Mount
+
+TIMED_OUT = 124  # the exit status at the time limit, as from timeout(1)
+
+
+def new_job_id() -> str:
+    return f"wsjob-{os.urandom(11).hex()}"
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Allocation:
 
 @dataclass(frozen=True)
 class Job:
+    id: str  # "wsjob-" and 22 lower-case letters and digits
     command: tuple[str, ...]
     working_dir: Path
     mounts: tuple[Mount, ...]  # parents first
@@ -33,7 +41,13 @@ class Job:
     allocation: Allocation
     shm_bytes: int
     network: bool
-    time_limit_sec: int | None
+    time_limit_sec: int | None  # counted from the start of the command, not of the wait
+    grace_sec: int  # from SIGTERM to SIGKILL, after a cancel, a SIGTERM or the time limit
+    labels: Mapping[str, str]
+
+    @property
+    def needs_system(self) -> bool:
+        return self.context.device == "CSX"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from csrun.errors import UserError
-from csrun.launch.job import Allocation, Job
+from csrun.launch.job import Allocation, Job, new_job_id
 from csrun.launch.job_context import JobContext
 from csrun.launch.mounts import Mount, combine, parse_mounts
 from csrun.launch.site_file import SiteFile
@@ -43,6 +43,7 @@ def build_job(
         environment["PYTHONPATH"] = _search_path(libraries, environment.get("PYTHONPATH"))
     context = JobContext(device, site.systems.fabric, target_cores, allocation.tasks_per_node)
     return Job(
+        id=new_job_id(),
         command=tuple(command),
         working_dir=here.path,
         mounts=combine(requested, [here, *libraries]),
@@ -52,6 +53,8 @@ def build_job(
         shm_bytes=site.container.shm_size,
         network=site.container.network,
         time_limit_sec=site.job_time_sec,
+        grace_sec=site.grace_sec,
+        labels={},
     )
 
 

@@ -5,7 +5,7 @@
 import os
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,9 @@ def _key(check: Callable[[Any], Any], default: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class ContainerSettings:
-    runtime: str = _key(one_of("auto", "bubblewrap", "host", "docker", "apptainer"), "auto")
+    runtime: str = _key(
+        one_of("auto", "bubblewrap", "host", "docker", "podman", "apptainer", "singularity"), "auto"
+    )
     image: str | None = _key(text)
     shm_size: int = _key(size, 2 << 30)
     network: bool = _key(one_of(True, False), True)
@@ -62,6 +64,7 @@ class Site:
     mount_dirs: str | list[str] | None = _key(paths)
     python_paths: str | list[str] | None = _key(paths)
     job_time_sec: int | None = _key(positive)
+    grace_sec: int = _key(positive, 30)  # from SIGTERM to SIGKILL
     state_dir: str | None = _key(text)
     mgmt_address: str | None = _key(text)
     credentials_path: str | None = _key(text)
@@ -78,20 +81,10 @@ class SiteFile:
     named_by: str = "default"
     given: frozenset[str] = frozenset()  # the dotted keys that the file sets
 
-
-# Key -> what it asks for, and the values that ask for nothing. To ignore a limit or a queue would mislead.
-_UNSUPPORTED: dict[str, tuple[str, tuple[str | None, ...]]] = {
-    "container.runtime": ("container images", ("auto", "bubblewrap", "host")),
-    "container.image": ("container images", (None,)),
-    "scheduler.kind": ("cluster schedulers", ("local",)),
-    **{
-        f"scheduler.{key}": ("cluster schedulers", (None,))
-        for key in ("gres", "gres_node", "partition", "account", "namespace")
-    },
-    "state_dir": ("job records", (None,)),
-    "systems.count": ("queues", (None,)),
-    **{f"limits.{key.name}": ("limits", (None,)) for key in fields(Limits)},
-}
+    @property
+    def folder(self) -> Path:
+        """Where the file's relative paths start."""
+        return self.path.parent if self.path else Path.cwd()
 
 
 def load_site_file(flag: str | None) -> SiteFile:
@@ -104,10 +97,9 @@ def load_site_file(flag: str | None) -> SiteFile:
     given: set[str] = set()
     try:
         site = _build(Site, read_yaml(path), "", given)
-        _refuse_unsupported(site)
     except ValueError as fault:
         raise UserError(f"{path}: {fault}") from None
-    return SiteFile(site, path, named_by, frozenset(given))
+    return SiteFile(_anchored(site, path.parent), path, named_by, frozenset(given))
 
 
 def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
@@ -160,19 +152,27 @@ def _build(cls: Any, data: Any, prefix: str, given: set[str]) -> Any:
     return cls(**values)
 
 
+def _anchored(site: Site, folder: Path) -> Site:
+    """Make the single paths absolute. An image's name is a path only if it looks like one or exists."""
+
+    def anchor(name: str | None) -> str | None:
+        return name and str(folder / os.path.expanduser(name))  # noqa: PTH111
+
+    image = site.container.image
+    if image and "://" not in image:
+        looks_like_a_path = image.startswith((".", "~")) or image.lower().endswith(".sif")
+        image = anchor(image) if looks_like_a_path or os.access(folder / image, os.F_OK) else image
+    return replace(
+        site,
+        state_dir=anchor(site.state_dir),
+        credentials_path=anchor(site.credentials_path),
+        container=replace(site.container, image=image),
+    )
+
+
 def _nearest_key(name: str, siblings: list[str]) -> str:
     for dotted in flatten(Site()):
         section, _, key = dotted.rpartition(".")
         if name in (key, dotted):
             return f" Put {key} " + (f"under {section}, indented." if section else "at the top level.")
     return did_you_mean(name, siblings) or f" The keys here are: {', '.join(siblings)}."
-
-
-def _refuse_unsupported(site: Site) -> None:
-    values = flatten(site)
-    for key, (feature, supported) in _UNSUPPORTED.items():
-        if values[key] not in supported:
-            remedy = f"Use {' or '.join(map(str, supported))}" if supported[0] else "Remove the key"
-            raise ValueError(
-                f"{key} is {values[key]!r}, but this version of csrun has no {feature}. {remedy}."
-            )

@@ -9,11 +9,10 @@ from typing import Any
 
 from csrun.errors import UserError
 from csrun.launch import dry_run
-from csrun.launch.containers.choice import choose_container
 from csrun.launch.job import Allocation
 from csrun.launch.job_builder import build_job, working_directory
-from csrun.launch.schedulers.interface import Scheduler
-from csrun.launch.schedulers.local import LocalScheduler
+from csrun.launch.record import Record
+from csrun.launch.schedulers.choice import choose_scheduler, container_for
 from csrun.launch.site_file import Site, load_site_file
 from csrun.launch.wrapper_flags import flag_parser
 
@@ -31,7 +30,7 @@ def launch(wrapper: str, words: Sequence[str]) -> int:
     overrides = _allocation_flags(flags)
     allocation = _allocate(site, overrides)
 
-    scheduler: Scheduler = LocalScheduler()
+    scheduler = choose_scheduler(site)
     job = build_job(
         command,
         working_dir,
@@ -41,11 +40,12 @@ def launch(wrapper: str, words: Sequence[str]) -> int:
         allocation=allocation,
         target_cores=scheduler.cores_for(allocation),
     )
-    container = choose_container(site.container)
+    container = container_for(site)
     request = scheduler.request(job, container)
 
     notices = container.notices(job) + scheduler.notices(job)
-    if unused := [key for key in ("mgmt_address", "credentials_path") if getattr(site, key)]:
+    unused = [key for key in ("mgmt_address", "credentials_path") if getattr(site, key)]
+    if unused and scheduler.name != "kubernetes":
         notices.append(f"The {scheduler.name} scheduler has no use for {' and '.join(unused)}.")
     if flags.logging:
         notices.append(
@@ -57,7 +57,7 @@ def launch(wrapper: str, words: Sequence[str]) -> int:
         settings = dry_run.settings(site_file, overrides, container.name)
         sys.stdout.buffer.write(dry_run.describe(settings, job, request))
         return 0
-    return scheduler.run(job, request)
+    return scheduler.run(job, request, Record(job.id, scheduler.name))
 
 
 def _allocation_flags(flags: Namespace) -> dict[str, Any]:

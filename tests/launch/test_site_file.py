@@ -60,13 +60,6 @@ def test_values_as_people_type_them(load):
         ("mount_dirs:\n- /a: ro", "mount_dirs .* a list of paths"),
         ("scheduler: {nodes: true}", "nodes is True, but it should be a whole number"),
         ("version: 2", "version is 2, but it should be 1"),
-        ("container: {runtime: docker}", "no container images. Use auto or bubblewrap or host"),
-        ("container: {image: a.sif}", "no container images"),
-        ("scheduler: {kind: slurm}", "no cluster schedulers"),
-        ("scheduler: {partition: big}", "no cluster schedulers"),
-        ("systems: {count: 2}", "no queues"),
-        ("state_dir: /var/lib/csrun", "no job records"),
-        ("limits: {allowed_mounts: []}", "no limits"),
     ],
 )
 def test_faults(load, text, message):

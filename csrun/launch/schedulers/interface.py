@@ -1,13 +1,38 @@
-"""What the launchers need of a scheduler."""
+"""What the launchers and csctl need of a scheduler. Each is made from the Site, without asking a daemon."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from csrun.launch.containers.interface import Container
 from csrun.launch.job import Allocation, Job, Request
+from csrun.launch.record import Record
+
+
+@dataclass(frozen=True)
+class Status:
+    """What a scheduler knows of a job. It is queued until `started`, and running until `ended`."""
+
+    started: float | None = None  # seconds since the epoch
+    ended: float | None = None
+    exit_code: int | None = None  # as the launcher would return it
+    reason: str = ""  # why it waits, or why it ended without an exit code
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    state: str  # "up", or the scheduler's word for what is wrong
+    cpus: int
+    systems: int | None = None  # None where they are not counted
+    systems_in_use: int | None = None
 
 
 class Scheduler(Protocol):
-    """Only `run` has effects, so a dry run shows exactly what a real one does."""
+    """Building a request has no effects, so a dry run shows exactly what a real one does.
+
+    A scheduler that cannot be reached raises UserError, saying how to mend that.
+    """
 
     @property
     def name(self) -> str: ...
@@ -20,5 +45,22 @@ class Scheduler(Protocol):
 
     def request(self, job: Job, container: Container) -> Request: ...
 
-    def run(self, job: Job, request: Request) -> int:
-        """Run the job to its end, passing on input, output and signals, and return its exit status."""
+    def run(self, job: Job, request: Request, record: Record) -> int:
+        """Run the job to its end, passing on input, output and signals, and return its exit status.
+
+        The caller logs the output and records the end. A scheduler records only `started` and `handle`.
+        """
+
+    def detach(self, job: Job, request: Request, record: Record) -> None:
+        """Hand the job over, so that it runs and meets its time limit with no launcher."""
+
+    def statuses(self, records: Sequence[Record]) -> dict[str, Status]:
+        """Return, by id, what is known of these jobs, leaving out any that the scheduler does not know."""
+
+    def cancel(self, record: Record) -> None:
+        """Drop a queued job, or give a running one SIGTERM and, after its grace period, SIGKILL."""
+
+    def logs(self, record: Record, follow: bool) -> Iterator[bytes] | None:
+        """Return the job's output, or None if it is all in the record's log file."""
+
+    def nodes(self) -> list[Node]: ...

@@ -52,7 +52,7 @@ class LocalScheduler:
     def request(self, job: Job, container: Container) -> Request:
         return container.request(job, ["-I", "-S", job_init.__file__, *job.command])
 
-    def run(self, job: Job, request: Request) -> int:
+    def run(self, job: Job, request: Request, record: object) -> int:
         lifeline, far_end = socket.socketpair()
         with _signals_held(), _terminal_returned(), job_init.no_process_left(), lifeline:
             with far_end:
