@@ -22,7 +22,7 @@ def divisions(op: Op, leader: int, cut: Cut, parts: int, ranges: Container[Buffe
         yield from _divide_overwrite(op, leader, cut, parts)
     length = op.operands[leader].shape[cut.axis]
     for option in options(op):
-        if option.operands[leader] == cut.axis and _fits(op, option, length, ranges):
+        if option.operands[leader] == cut.axis and _fits(op, option, length, cut.run * parts, ranges):
             yield Division(
                 [None if axis is None else Cut(axis, cut.run) for axis in option.operands],
                 [None if axis == SUM else Cut(axis, cut.run) for axis in option.results],
@@ -35,12 +35,15 @@ def is_range(op: Op) -> bool:
     return op.name == "arange" and op.args.get("start", 0) == 0 and op.args.get("step", 1) == 1
 
 
-def _fits(op: Op, option: Option, length: int, ranges: Container[Buffer]) -> bool:
+def _fits(op: Op, option: Option, length: int, period: int, ranges: Container[Buffer]) -> bool:
     """Axes that line up can still differ in length, as when `gather` takes only the first rows."""
     for tensor, axis in zip([*op.operands, *op.results], option.operands + option.results, strict=True):
-        if tensor and axis is not None and axis != SUM:
-            if 0 in tensor.shape or tensor.shape[axis : axis + 1] != (length,):
-                return False
+        if tensor is None or axis is None or axis == SUM:
+            continue
+        if 0 in tensor.shape or axis >= len(tensor.shape) or tensor.shape[axis] % period:
+            return False
+        if tensor.shape[axis] != length and not option.lengths_may_differ:
+            return False
     if option.row_numbers is None:
         return True
     view = op.operands[option.row_numbers]

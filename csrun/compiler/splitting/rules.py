@@ -17,6 +17,7 @@ class Option(NamedTuple):
     results: list[int]
     size_argument: str | None = None  # holds the first result's shape, or the length of its axis
     row_numbers: int | None = None  # an operand that must count 0, 1, 2... along its axis, as must its parts
+    lengths_may_differ: bool = False
 
 
 Rule = Callable[[Op], Iterable[Option]]
@@ -80,11 +81,18 @@ def _pointwise(op: Op) -> Iterator[Option]:
 
 
 @_rule("""
-    _log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data cat cummax cummin
+    _log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data cummax cummin
     cumprod cumsum gather glu glu_backward logcumsumexp scatter scatter_add scatter_reduce sort topk
 """)
 def _along_dim(op: Op) -> Iterator[Option]:
     return _except(op, _axes(op.args["dim"], len(op.result.shape)))
+
+
+@_rule("cat")
+def _concatenation(op: Op) -> Iterator[Option]:
+    """Even along the rows, as when two views of each sample go through one network."""
+    for axis in range(len(op.result.shape)):
+        yield Option([axis] * len(op.operands), [axis], lengths_may_differ=True)
 
 
 @_rule("flip roll")

@@ -19,7 +19,7 @@ import torch
 from csrun.compiler import support
 from csrun.compiler.graph import Buffer, Graph, Op, Phase, SourceKind, View, buffers_of
 from csrun.compiler.splitting.division import Division, divisions, is_range
-from csrun.compiler.splitting.geometry import Cut, by_part, divided, find_cut, part_of_buffer, part_of_view
+from csrun.compiler.splitting.geometry import by_part, divided, find_cut, part_of_buffer, part_of_view
 
 
 class CannotSplit(Exception):

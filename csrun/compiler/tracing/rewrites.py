@@ -1,7 +1,6 @@
 """Ops that the recorder spells with plainer ones, so that the rest of the compiler has fewer to know."""
 
 import functools
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 NONE, MEAN, SUM = range(3)  # a loss's `reduction`
@@ -86,15 +85,6 @@ def _mean(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, dtype:
     return (total / math.prod(x.shape[axis] for axis in axes)).to(dtype)
 
 
-@_rewrites(aten.cat.default)
-def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
-    """torch lets an empty vector, such as a fresh key-value cache, stand among tensors of any shape."""
-    kept = [tensor for tensor in tensors if tensor.dim() != 1 or not guard_or_false(tensor.size(0) == 0)]
-    if len(kept) in (0, len(tensors)):
-        return NotImplemented
-    return aten.cat.default(kept, dim).to(functools.reduce(torch.promote_types, (t.dtype for t in tensors)))
-
-
 @_rewrites(aten.lift_fresh.default)
 def _literal(values: Tensor) -> Any:
     """Shows that the first index of `scores[range(rows), target]` is each row's own number."""
@@ -108,7 +98,7 @@ def _literal(values: Tensor) -> Any:
 @_rewrites(aten.cat.default)
 def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
     """An empty vector may stand among tensors of any shape, as when a cache starts out."""
-    kept = [x for x in tensors if x.dim() != 1 or not isinstance(x.shape[0], int) or x.shape[0]]
+    kept = [x for x in tensors if x.dim() != 1 or not guard_or_false(x.size(0) == 0)]
     if len(kept) in (0, len(tensors)):
         return NotImplemented
     return torch.cat(kept, dim).to(functools.reduce(torch.promote_types, (x.dtype for x in tensors)))
@@ -126,6 +116,17 @@ def _batch_norm_backward(*args: Any) -> Any:
 @_rewrites(aten.stack.default)
 def _stack(tensors: list[Tensor], dim: int = 0) -> Tensor:
     return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+@_rewrites(aten.slice_backward.default)
+def _slice_backward(grad: Tensor, sizes: list[int], dim: int, start: int, end: int, step: int) -> Any:
+    """A concatenation can be divided along its own axis, as `both[:rows]` and `both[rows:]` need."""
+    if dim != 0 or step != 1 or not all(isinstance(n, int) for n in (*sizes, start, end)):
+        return NotImplemented
+    before = range(sizes[0])[start:end].start
+    after = sizes[0] - before - len(grad)
+    zeros = [[grad.new_zeros(()).expand(n, *sizes[1:])] if n else [] for n in (before, after)]
+    return torch.cat([*zeros[0], grad, *zeros[1]]).contiguous()
 
 
 @_rewrites(aten.select_backward.default)

@@ -142,6 +142,11 @@ def marking_last(self, h, batch):
     return h
 
 
+def two_views(self, h, batch):
+    both = self.first(torch.cat([h, h.cos()]))
+    return both[:N] * both[N:] + both.chunk(2)[0]
+
+
 def dense_experts(self, h, batch):
     shares, chosen = h.softmax(-1).topk(2)
     gates = torch.zeros_like(h).scatter(-1, chosen, shares)
@@ -201,6 +206,7 @@ COMMON = {
         lambda self, h, batch: h[:, 0] * self.first.weight.index_select(0, batch["y"])
     ),
     "empty cache": lambda: around(lambda self, h, batch: torch.cat([torch.tensor([]), h], -2)),
+    "two views": lambda: around(two_views),
     "diagonal": lambda: around(lambda self, h, batch: h.diagonal(dim1=1, dim2=2)),
     "rotary halves": lambda: around(rotary_halves),
     "rotary complex": lambda: around(rotary_complex),
