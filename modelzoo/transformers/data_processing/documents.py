@@ -97,18 +97,18 @@ class DocumentReader:
                 unzipped = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
                 with io.TextIOWrapper(unzipped, self.encoding, "surrogateescape") as text:
                     while line := text.readline(limit):
-                        if _UNDECODED.search(line):
-                            raise UnicodeError
+                        if bad := _UNDECODED.search(line):
+                            raise UnicodeError(f"it has the byte {ord(bad[0]) % 256:#04x}")
                         yield number, line.removeprefix("\ufeff")
                         number += line[-1] == "\n"
                         if (unreported := unreported + len(line)) >= PIECE_LENGTH:
                             on_read(raw.tell() - reported)
                             reported, unreported = raw.tell(), 0
                     on_read(raw.tell() - reported)
-        except UnicodeError:
+        except UnicodeError as error:
             raise UserError(
-                f"{path}, line {number} is not {self.encoding} text. Name the file's encoding with "
-                "--encoding, such as cp1252 or utf-16. Of compressed files, only *.gz are read."
+                f"{path}, line {number} is not {self.encoding} text: {error}. Repair it, or name its "
+                "encoding with --encoding, such as cp1252 or utf-16. Compressed files should be *.gz."
             ) from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise UserError(f"{path} is truncated, damaged or not gzip ({error}). Copy it again.") from None
