@@ -214,9 +214,9 @@ def _index_put(op: Op) -> Iterator[Option]:
         for axis in range(table.rank):
             yield Option([axis, axis - first if 0 <= axis - first < indices[0].rank else None, None], [axis])
     for read in _index(op):
-        if (axis := read.operands[0]) is not None:
+        if (own := read.operands[0]) is not None:
             operands = [*read.operands, _broadcast(values, read.results[0], rank)]
-            yield Option(operands, [axis], row_numbers=read.row_numbers)
+            yield Option(operands, [own], row_numbers=read.row_numbers)
 
 
 @_rule("native_layer_norm")
