@@ -18,7 +18,7 @@ def settings(site_file: SiteFile, overrides: Mapping[str, int], runtime: str) ->
             rows[key] = (_text(value), str(site_file.path) if key in site_file.given else "default")
     for name, value in overrides.items():
         flag = "--total-nodes" if name == "nodes" else f"--{name.replace('_', '-')}"
-        rows[f"scheduler.{name}"] = (_text(value), flag)
+        rows[name if name == "job_time_sec" else f"scheduler.{name}"] = (_text(value), flag)
     if site_file.site.container.runtime == "auto":
         rows["container.runtime"] = (f"auto: {runtime}", rows["container.runtime"][1])
     return [(key, value, source) for key, (value, source) in rows.items()]
@@ -38,7 +38,8 @@ def describe(rows: list[Row], job: Job, request: Request) -> bytes:
         "env -i",
         *(shlex.quote(f"{name}={value}") for name, value in sorted(request.environment.items())),
     ]
-    wrapping = request.argv[: len(request.argv) - len(job.command)]
+    ends_with_command = request.argv[-len(job.command) :] == job.command
+    wrapping = request.argv[: -len(job.command)] if ends_with_command else request.argv
     for index, word in enumerate(wrapping):
         if index == 0 or word.startswith("--"):
             lines.append(shlex.quote(word))

@@ -1,4 +1,4 @@
-"""Where csrun_cpu and csrun_wse start, before any library is imported."""
+"""Where csrun_cpu, csrun_wse and csctl start, before any library is imported."""
 
 import gc
 import os
@@ -8,15 +8,19 @@ import sys
 from csrun.errors import UserError
 
 
-def main(wrapper: str) -> int:
+def main(program: str) -> int:
     gc.disable()  # a launcher only imports and then waits, and collecting slows the imports
     try:
         _prefer_installed_modules()
+        if program == "csctl":
+            from csrun.launch.csctl.commands import csctl
+
+            return csctl(sys.argv[1:])
         from csrun.launch.wrappers import launch
 
-        return launch(wrapper, sys.argv[1:])
+        return launch(program, sys.argv[1:])
     except UserError as error:
-        print(f"{wrapper}: {error}", file=sys.stderr)
+        print(f"{program}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,6 +1,7 @@
 """A job as plain data, and the request that a container and a scheduler make of it."""
 
 import os
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,16 @@ from csrun.launch.job_context import JobContext
 from csrun.launch.mounts import Mount
 
 TIMED_OUT = 124  # the exit status at the time limit, as from timeout(1)
+INTERRUPTED = -signal.SIGINT  # the command died of Ctrl-C, and so must its launcher
+
+
+def status_after(number: int) -> int:
+    """The status of a job that this signal ended."""
+    return INTERRUPTED if number == signal.SIGINT else 128 + number
+
+
+def exit_code_of(status: int) -> int:
+    return 128 - status if status < 0 else status
 
 
 def new_job_id() -> str:
@@ -44,6 +55,7 @@ class Job:
     time_limit_sec: int | None  # counted from the start of the command, not of the wait
     grace_sec: int  # from SIGTERM to SIGKILL, after a cancel, a SIGTERM or the time limit
     labels: Mapping[str, str]
+    detached: bool = False
 
     @property
     def needs_system(self) -> bool:

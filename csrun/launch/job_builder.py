@@ -1,14 +1,16 @@
-"""Turn the site file, the flags and the caller's situation into a Job."""
+"""Turn the site file, the user's order and the caller's situation into a Job."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.launch.job import Allocation, Job, new_job_id
 from csrun.launch.job_context import JobContext
+from csrun.launch.labels import parse_labels
 from csrun.launch.mounts import Mount, combine, parse_mounts
-from csrun.launch.site_file import SiteFile
+from csrun.launch.site_file import Site, SiteFile
 
 # Who the user is and how to show them text. Nothing else in their environment reaches a job.
 _KEPT_VARIABLES = {
@@ -17,44 +19,65 @@ _KEPT_VARIABLES = {
 }
 
 
-def build_job(
-    command: Sequence[str],
-    here: Mount,
-    *,
-    device: str,
-    site_file: SiteFile,
-    mount_flags: Sequence[str],
-    allocation: Allocation,
-    target_cores: int | None,
-) -> Job:
+@dataclass(frozen=True)
+class Order:
+    """What the user asks for, through a wrapper's flags or those of `run.py CSX`."""
+
+    command: tuple[str, ...]
+    device: str
+    here: Mount
+    mounts: tuple[Mount, ...] = ()
+    implied_mounts: tuple[Mount, ...] = ()  # like `here`, they change nothing that another mount says
+    python_paths: tuple[Mount, ...] = ()
+    allocation: Mapping[str, int] = field(default_factory=dict)  # by the names of Allocation's fields
+    environment: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    time_limit_sec: int | None = None
+    detach: bool = False
+
+
+def allocate(site: Site, overrides: Mapping[str, int]) -> Allocation:
+    defaults = {key: getattr(site.scheduler, key) for key in ("nodes", "tasks_per_node", "cpus_per_task")}
+    allocation = Allocation(**{**defaults, **overrides})
+    if allocation.single_task_nodes >= allocation.nodes:
+        raise UserError(
+            f"--single-task-nodes is {allocation.single_task_nodes}, but it must be less than "
+            f"--total-nodes, which is {allocation.nodes}."
+        )
+    return allocation
+
+
+def build_job(order: Order, site_file: SiteFile, allocation: Allocation, target_cores: int | None) -> Job:
     site = site_file.site
-    site_folder = site_file.path.parent if site_file.path else here.path
-    requested = parse_mounts(site.mount_dirs, f"{site_file.path}: mount_dirs", site_folder)
-    for flag in mount_flags:
-        requested += parse_mounts(flag, "--mount-dirs", here.path)
-    python_paths = parse_mounts(site.python_paths, f"{site_file.path}: python_paths", site_folder)
-    libraries = [Mount(mount.path, True, mount.source, mount.links) for mount in python_paths]
+    requested = parse_mounts(site.mount_dirs, f"{site_file.path}: mount_dirs", site_file.folder)
+    python_paths = parse_mounts(site.python_paths, f"{site_file.path}: python_paths", site_file.folder)
+    libraries = [
+        Mount(each.path, True, each.source, each.links) for each in (*order.python_paths, *python_paths)
+    ]
 
     environment = {
         name: value for name, value in os.environ.items() if name in _KEPT_VARIABLES or name.startswith("LC_")
     }
-    environment |= site.container.env or {}
+    if order.detach or site.scheduler.kind != "local":
+        environment["PYTHONUNBUFFERED"] = "1"  # someone may be following the output through a pipe
+    environment |= {**(site.container.env or {}), **order.environment}
     if libraries:
         environment["PYTHONPATH"] = _search_path(libraries, environment.get("PYTHONPATH"))
-    context = JobContext(device, site.systems.fabric, target_cores, allocation.tasks_per_node)
+    context = JobContext(order.device, site.systems.fabric, target_cores, allocation.tasks_per_node)
     return Job(
         id=new_job_id(),
-        command=tuple(command),
-        working_dir=here.path,
-        mounts=combine(requested, [here, *libraries]),
+        command=order.command,
+        working_dir=order.here.path,
+        mounts=combine([*requested, *order.mounts], [order.here, *order.implied_mounts, *libraries]),
         environment=environment | context.to_environment(),
         context=context,
         allocation=allocation,
         shm_bytes=site.container.shm_size,
         network=site.container.network,
-        time_limit_sec=site.job_time_sec,
+        time_limit_sec=order.time_limit_sec or site.job_time_sec or site.limits.max_job_time_sec,
         grace_sec=site.grace_sec,
-        labels={},
+        labels={**parse_labels(site.job_labels or (), f"{site_file.path}: job_labels"), **order.labels},
+        detached=order.detach,
     )
 
 

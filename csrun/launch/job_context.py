@@ -10,6 +10,7 @@ from typing import Self
 from csrun.errors import UserError
 
 VISIBLE_PATHS_VARIABLE = "CSRUN_VISIBLE_PATHS"  # a JSON list, set only where other paths are hidden
+SUBMITTED_VARIABLE = "CSRUN_SUBMITTED"  # set in a job that `run.py CSX` started
 
 
 @dataclass(frozen=True)

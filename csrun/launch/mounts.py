@@ -27,7 +27,7 @@ class Mount:
 def parse_mounts(value: str | list[str] | None, source: str, base: Path) -> list[Mount]:
     """Read `path` and `path:ro` entries. Relative ones start at `base`."""
     if isinstance(value, str):
-        is_one_name = "," in value and os.path.lexists(_split_mode(value, base)[0])
+        is_one_name = "," in value and os.path.lexists(split_mode(value, base)[0])
         value = [value] if is_one_name else [entry.strip() for entry in value.split(",")]
     return [_parse_mount(entry, source, base) for entry in value or () if entry]
 
@@ -57,14 +57,14 @@ def is_inside(path: Path, mounts: Iterable[Mount]) -> bool:
     return any(path.is_relative_to(mount.path) for mount in mounts)
 
 
-def _split_mode(entry: str, base: Path) -> tuple[Path, bool]:
+def split_mode(entry: str, base: Path) -> tuple[Path, bool]:
     mode = entry[-3:].lower()
     name = entry[:-3] if mode in (":ro", ":rw") and len(entry) > 3 else entry
     return base / os.path.expanduser(name), mode == ":ro"  # noqa: PTH111 (an unknown ~user stays as typed)
 
 
 def _parse_mount(entry: str, source: str, base: Path) -> Mount:
-    path, read_only = _split_mode(entry, base)
+    path, read_only = split_mode(entry, base)
     try:
         path.stat()
     except FileNotFoundError:

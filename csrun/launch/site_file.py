@@ -4,17 +4,24 @@
 
 import os
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from csrun.errors import UserError
-from csrun.launch.site_values import one_of, paths, positive, size, text, variables
+from csrun.launch.site_values import labels, one_of, paths, positive, size, text, variables
 from csrun.user_input.spelling import did_you_mean
 
 SITE_FILE_VARIABLE = "CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS"
 SYSTEM_SITE_FILE = Path("/etc/csrun/admin-defaults.yaml")
+
+# The original's cluster-defaults file holds flags of run.py. These have an effect, and these have none.
+_RUN_KEYS = ("compile_dir", "execution_strategy", "logging", "num_csx", "num_workers_per_csx")
+_IDLE_KEYS = (
+    *("cs_ip", "debug_args", "debug_args_path", "disable_version_check", "ini", "job_priority"),
+    *("num_act_servers", "num_wgt_servers", "transfer_processes", "wsc_log_level"),
+)
 
 
 def _key(check: Callable[[Any], Any], default: Any = None) -> Any:
@@ -65,9 +72,11 @@ class Site:
     python_paths: str | list[str] | None = _key(paths)
     job_time_sec: int | None = _key(positive)
     grace_sec: int = _key(positive, 30)  # from SIGTERM to SIGKILL
+    job_labels: list[str] | None = _key(labels)
     state_dir: str | None = _key(text)
     mgmt_address: str | None = _key(text)
     credentials_path: str | None = _key(text)
+    mgmt_namespace: str | None = _key(text)  # the original's name for scheduler.namespace
     container: ContainerSettings = ContainerSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
     systems: SystemSettings = SystemSettings()
@@ -80,6 +89,7 @@ class SiteFile:
     path: Path | None = None
     named_by: str = "default"
     given: frozenset[str] = frozenset()  # the dotted keys that the file sets
+    run_defaults: Mapping[str, str] = field(default_factory=dict)  # for `run.py CSX`, by flag name
 
     @property
     def folder(self) -> Path:
@@ -96,10 +106,13 @@ def load_site_file(flag: str | None) -> SiteFile:
 
     given: set[str] = set()
     try:
-        site = _build(Site, read_yaml(path), "", given)
+        data = read_yaml(path)
+        run_defaults = {key: _checked(text, data[key], key) for key in _RUN_KEYS if data.get(key)}
+        ours = {key: value for key, value in data.items() if key not in (*_RUN_KEYS, *_IDLE_KEYS)}
+        site = _build(Site, ours, "", given)
     except ValueError as fault:
         raise UserError(f"{path}: {fault}") from None
-    return SiteFile(_anchored(site, path.parent), path, named_by, frozenset(given))
+    return SiteFile(_anchored(site, path.parent), path, named_by, frozenset(given), run_defaults)
 
 
 def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
@@ -144,16 +157,20 @@ def _build(cls: Any, data: Any, prefix: str, given: set[str]) -> Any:
         if is_dataclass(known[name].default):
             values[name] = _build(known[name].type, value, f"{dotted}.", given)
             continue
-        try:
-            values[name] = known[name].metadata["check"](value)
-        except ValueError as rule:
-            raise ValueError(f"{dotted} is {reprlib.repr(value)}, but it should be {rule}.") from None
+        values[name] = _checked(known[name].metadata["check"], value, dotted)
         given.add(dotted)
     return cls(**values)
 
 
+def _checked(check: Callable[[Any], Any], value: Any, key: str) -> Any:
+    try:
+        return check(value)
+    except ValueError as rule:
+        raise ValueError(f"{key} is {reprlib.repr(value)}, but it should be {rule}.") from None
+
+
 def _anchored(site: Site, folder: Path) -> Site:
-    """Make the single paths absolute. An image's name is a path only if it looks like one or exists."""
+    """Make the single paths absolute. An image's name is a path only if it looks like one or holds a system."""
 
     def anchor(name: str | None) -> str | None:
         return name and str(folder / os.path.expanduser(name))  # noqa: PTH111
@@ -161,12 +178,13 @@ def _anchored(site: Site, folder: Path) -> Site:
     image = site.container.image
     if image and "://" not in image:
         looks_like_a_path = image.startswith((".", "~")) or image.lower().endswith(".sif")
-        image = anchor(image) if looks_like_a_path or os.access(folder / image, os.F_OK) else image
+        image = anchor(image) if looks_like_a_path or os.access(folder / image / "usr", os.F_OK) else image
     return replace(
         site,
         state_dir=anchor(site.state_dir),
         credentials_path=anchor(site.credentials_path),
         container=replace(site.container, image=image),
+        scheduler=replace(site.scheduler, namespace=site.scheduler.namespace or site.mgmt_namespace),
     )
 
 

@@ -41,6 +41,15 @@ def paths(value: Any) -> str | list[str]:
         raise ValueError('a list of paths, such as [/data, "/software:ro"]') from None
 
 
+def labels(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [f"{key}={content}" for key, content in value.items()]
+    try:
+        return [text(entry) for entry in (value if isinstance(value, list) else [value])]
+    except ValueError:
+        raise ValueError("a list of labels, such as [team=vision]") from None
+
+
 def size(value: Any) -> int:
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])i?)?b?", str(value).lower())
     count = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0

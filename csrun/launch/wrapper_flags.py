@@ -40,6 +40,11 @@ def flag_parser(wrapper: str) -> FlagParser:
         help="folders to mount besides the site's and the working directory; :ro makes one read-only",
     )
     parser.add_argument(
+        "--job-labels", metavar="K=V,K=V", action="append", default=[], help="labels for csctl to find it by"
+    )
+    parser.add_argument("--job-time-sec", metavar="N", type=_positive, help="stop the job after N seconds")
+    parser.add_argument("--detach", action="store_true", help="print the job's id and return at once")
+    parser.add_argument(
         "--dry-run",
         action="store_true",
         help="show the request and where each setting came from; run nothing",
@@ -47,8 +52,8 @@ def flag_parser(wrapper: str) -> FlagParser:
     if wrapper == "csrun_cpu":
         for flag, text in (
             ("--logging", "say where the job runs (default: False)"),
-            ("--alloc-node", "take a whole node from the scheduler; no effect locally"),
-            ("--exclude-gres", "keep off the node that owns the system; no effect locally"),
+            ("--alloc-node", "True (default): take a node from the scheduler; False: run here"),
+            ("--exclude-gres", "under Slurm, keep off the node that owns the system (default: False)"),
         ):
             parser.add_argument(flag, type=_truth, metavar="True|False", help=text)
         return parser

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -52,6 +53,7 @@ def _path(text: str) -> str:
 
 _COUNT = _whole_number(1)
 _SWITCH = {"action": "store_true"}
+_LIST = {"nargs": "+", "action": "extend"}
 _FILE = {"type": _path, "metavar": "FILE"}
 _FOLDER = {"type": _path, "metavar": "DIR"}
 
@@ -89,16 +91,28 @@ _FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
         ("--execution_strategy", {"type": _one_of(get_args(Strategy)), "metavar": "NAME"}, "only pipeline"),
         ("--num_csx", _COUNT, "the number of systems; only 1"),
     ],
+    "the job that `run.py CSX` submits": [
+        ("--mount_dirs", _LIST | {"metavar": "DIR"}, "more folders to mount; DIR:ro is read-only"),
+        ("--python_paths", _LIST | {"metavar": "DIR"}, "folders for the job's PYTHONPATH"),
+        ("--job_labels", _LIST | {"metavar": "K=V"}, "labels for csctl to find it by"),
+        ("--job_time_sec", _COUNT, "stop the job after this many seconds"),
+        ("--detach", _SWITCH, "print the job's id and return at once"),
+        ("--mgmt_address", {"metavar": "HOST:PORT"}, "the Kubernetes API server"),
+        ("--credentials_path", _FILE, "its CA certificate"),
+        ("--mgmt_namespace", {"metavar": "NAME"}, "the Kubernetes namespace"),
+    ],
 }
 
 # Accepted so that existing commands run, left out of --help, and listed in the log as having no effect.
 _IDLE_FLAGS: list[tuple[str, dict[str, Any]]] = [
     ("appliance disable_version_check multireplica", _SWITCH),
-    ("debug_args ini job_labels mount_dirs python_paths wsc_log_level", {"nargs": "+"}),
-    ("credentials_path cs_ip debug_args_path dist_addr dist_backend fabric_config_file init_method", {}),
-    ("job_priority job_time_sec mgmt_address mgmt_namespace", {}),
-    ("num_act_servers num_wgt_servers transfer_processes", {}),
+    ("debug_args ini wsc_log_level", {"nargs": "+"}),
+    ("cs_ip debug_args_path dist_addr dist_backend fabric_config_file init_method", {}),
+    ("job_priority num_act_servers num_wgt_servers transfer_processes", {}),
 ]
+
+# These flags add to the lists in the params file.
+_PATH_LISTS = ("mount_dirs", "python_paths")
 
 # A flag of one of these groups also overrides the others in the params file.
 _RIVALS = [{"num_steps", "num_epochs"}, {"validate_only", "compile_only", "check_parity"}]
@@ -124,17 +138,34 @@ def read_params(
 
     # Parsed again on top of the file's values, so that these win over the defaults of the user's own flags.
     overridden = {key for rivals in _RIVALS if rivals & flags.keys() for key in rivals}
+    overridden |= flags.keys() & {*_PATH_LISTS, "job_labels"}
     merged = argparse.Namespace()
     run = vars(merged)
     run.update({key: value for key, value in from_file.items() if key not in overridden})
     parser.parse_args(argv, merged)
 
+    for key in _PATH_LISTS:
+        if key in flags and (more := from_file.get(key)):
+            run[key] += more if isinstance(more, list) else [more]
     run.pop("config", None)
+    run.pop("detach", None)  # it must not reach the copy of the params
     run.update(_device_keys(run.pop("device_words", []), run.pop("cpu", False)), params=str(path))
     for key, default in (("mode", "train"), ("model_dir", "./model_dir")):
         if run.get(key) is None:
             run[key] = default
     return {**params, "runconfig": run}
+
+
+def typed_flags(extra_parsers: ExtraParsers | None) -> dict[str, Any]:
+    """The flags that this process was started with; none if it is not a run.py, or has changed sys.argv."""
+    words = sys.argv[1:]
+    if not words or sys.orig_argv[-len(words) :] != words:
+        return {}
+    try:
+        flags = vars(_build_parser(extra_parsers).parse_args(words))
+        return flags | _device_keys(flags["device_words"], flags.get("cpu", False))
+    except UserError:
+        return {}
 
 
 def own_keys(extra_parsers: ExtraParsers | None) -> set[str]:
@@ -152,7 +183,7 @@ def _build_parser(extra_parsers: ExtraParsers | None) -> FlagParser:
     parser = FlagParser(
         usage="%(prog)s [CPU | GPU | CSX [pipeline]] [flags]",
         description="Train or evaluate this model. A flag overrides the runconfig key of the same name.",
-        epilog="The Model Zoo's flags for Cerebras hardware and clusters are accepted and have no effect.",
+        epilog="The Model Zoo's flags for Cerebras hardware are accepted and have no effect.",
         parents=_as_list(extra_parsers),
         conflict_handler="resolve",  # each of the user's parsers may bring its own --help
     )

@@ -32,6 +32,7 @@ from csrun.training.exits import on_sigterm, terminate
 from csrun.training.limits import find_limits, length_of
 from csrun.training.loop import TrainingLoop, evaluate
 from csrun.training.reporter import Reporter
+from csrun.training.submit import still_idle
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +63,8 @@ def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[s
         reporter = Reporter(run, target.device, stack.enter_context(collect_metrics()))
         stack.enter_context(summaries_to(reporter.summaries.__setitem__))
 
-        if checked.idle_keys:
-            log.info("These settings have no effect here: %s.", ", ".join(checked.idle_keys))
+        if idle_keys := still_idle(checked.idle_keys):
+            log.info("These settings have no effect here: %s.", ", ".join(idle_keys))
         if checked.config.model.mixed_precision and not target.has_bfloat16:
             log.info("mixed_precision is set, but this processor has no bfloat16, so float32 is used.")
         session = Session(checked, code, target, reporter)

@@ -19,7 +19,7 @@ def choose_scheduler(site: Site, kind: str | None = None) -> Scheduler:
         return SlurmScheduler(site)
     from csrun.launch.schedulers.local import LocalScheduler
 
-    return LocalScheduler()
+    return LocalScheduler(site)
 
 
 def container_for(site: Site) -> Container:

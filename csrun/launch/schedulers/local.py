@@ -1,34 +1,30 @@
-"""Run a job at once on this machine.
-
-    launcher -> container -> job_init.py -> command
-
-All four share the launcher's process group and terminal, so Ctrl-C, Ctrl-Z and pipes work as they do for
-the bare command. A socket, the lifeline, takes the launcher's signals to job_init.py, and ends the job by
-closing, however the launcher dies.
-"""
+"""Run a job on this machine: at once, or when one of the site's counted systems is free."""
 
 import contextlib
 import os
 import signal
-import socket
-import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from csrun.errors import UserError
-from csrun.launch import job_init
+from csrun.launch import locks
 from csrun.launch.containers.interface import Container
-from csrun.launch.job import Allocation, Job, Request
+from csrun.launch.job import Allocation, Job, Request, exit_code_of, status_after
+from csrun.launch.record import Record
+from csrun.launch.schedulers.interface import Node, Status
+from csrun.launch.schedulers.local_queue import Ticket, held_tickets
+from csrun.launch.site_file import Site
+from csrun.launch.state_dir import find_state_dir
+from csrun.launch.supervisor import ends_the_wait, next_signal, signals_held, supervise, supervised_request
 
-GRACE_SEC = 30  # from SIGTERM to SIGKILL at the time limit
-TIMED_OUT = 124  # as from timeout(1)
-
-_AWAITED = {*job_init.FORWARDED, signal.SIGCHLD, signal.SIGALRM}
+_POLL_SEC = 0.1
 
 
 @dataclass(frozen=True)
 class LocalScheduler:
+    site: Site
     cores: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
     name = "local"
 
@@ -36,7 +32,7 @@ class LocalScheduler:
         return allocation.cores_per_node and min(allocation.cores_per_node, self.cores)
 
     def notices(self, job: Job) -> list[str]:
-        if job.context.device != "CSX":
+        if not job.needs_system:
             return []
         notices = []
         if job.allocation.nodes > 1:
@@ -50,81 +46,86 @@ class LocalScheduler:
         return notices
 
     def request(self, job: Job, container: Container) -> Request:
-        return container.request(job, ["-I", "-S", job_init.__file__, *job.command])
+        return supervised_request(job, container)
 
-    def run(self, job: Job, request: Request, record: object) -> int:
-        lifeline, far_end = socket.socketpair()
-        with _signals_held(), _terminal_returned(), job_init.no_process_left(), lifeline:
-            with far_end:
-                process = _start(request, far_end)
-            signal.alarm(job.time_limit_sec or 0)
-            timed_out = _relay_signals(process, lifeline, job)
-            signal.alarm(0)
-            interrupted = _last_word(lifeline) == bytes([signal.SIGINT])
-        if timed_out:
-            return TIMED_OUT
-        if interrupted:  # a shell leaves its loop or script only if the command itself dies of Ctrl-C
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGINT)
-        return job_init.shell_status(process.returncode)
+    def run(self, job: Job, request: Request, record: Record) -> int:
+        with signals_held():
+            return self._run(job, request, record, self._join_queue(job))
+
+    def detach(self, job: Job, request: Request, record: Record) -> None:
+        """Go on in a child, which inherits the launcher's locks and so its place in the queue."""
+        ticket = self._join_queue(job)
+        sys.stdout.flush()
+        with signals_held():
+            if pid := os.fork():
+                record.update(pid=pid)
+                return
+            try:
+                _leave_the_caller(record)
+                self._run(job, request, record, ticket)
+            except Exception as error:
+                print(error, file=sys.stderr)
+                record.finish(None, "It could not be started; see its log")
+            finally:
+                os._exit(0)
+
+    def statuses(self, records: Sequence[Record]) -> dict[str, Status]:
+        return {
+            record.id: Status(record.started, reason="" if record.started else "Waiting for a system")
+            for record in records
+            if record.launcher_lives()
+        }
+
+    def cancel(self, record: Record) -> None:
+        if record.signal_launcher(signal.SIGTERM):
+            with contextlib.suppress(OSError):
+                os.killpg(os.getpgid(record.pid), signal.SIGCONT)  # after Ctrl-Z
+        elif record.launcher_lives():
+            raise UserError(f"{record.id} runs on {record.host}, out of reach from here. Cancel it there.")
+
+    def logs(self, record: Record, follow: bool) -> None:
+        return None
+
+    def nodes(self) -> list[Node]:
+        count, in_use, state_dir = self.site.systems.count, 0, find_state_dir(self.site)
+        with contextlib.suppress(OSError), locks.exclusively(state_dir):
+            in_use = len(held_tickets(state_dir))
+        return [Node(os.uname().nodename, "up", self.cores, count, count and min(in_use, count))]
+
+    def _join_queue(self, job: Job) -> Ticket | None:
+        queues = job.needs_system and self.site.systems.count
+        return Ticket(find_state_dir(self.site), job.id) if queues else None
+
+    def _run(self, job: Job, request: Request, record: Record, ticket: Ticket | None) -> int:
+        if ticket and (number := self._wait(job, ticket)):
+            status = status_after(number)
+        else:
+            record.update(started=time.time())
+            status = supervise(request, job.time_limit_sec, job.grace_sec)
+        record.finish(exit_code_of(status))  # first, so that csctl never shows more jobs than systems
+        if ticket:
+            ticket.give_up()
+        return status
+
+    def _wait(self, job: Job, ticket: Ticket) -> int | None:
+        """Return the signal that cut the wait short, if one did."""
+        count = self.site.systems.count or 1
+        if (ahead := ticket.jobs_ahead()) >= count:
+            print(f"{job.id} is number {ahead - count + 1} in the queue for a system.", file=sys.stderr)
+        while ticket.jobs_ahead() >= count:
+            if ends_the_wait(number := next_signal(_POLL_SEC)):
+                return number
+        return None
 
 
-def _start(request: Request, lifeline: socket.socket) -> subprocess.Popen[bytes]:
-    lifeline.set_inheritable(True)
-    environment = {**request.environment, job_init.LIFELINE_VARIABLE: str(lifeline.fileno())}
-    try:
-        return subprocess.Popen(request.argv, env=environment, close_fds=False)  # for the shell's <(...)
-    except OSError as error:
-        raise UserError(f"Cannot start {request.argv[0]}: {error.strerror}.") from None
-
-
-def _relay_signals(process: subprocess.Popen[bytes], lifeline: socket.socket, job: Job) -> bool:
-    """Wait for the job to end, and return whether it met its time limit."""
-    timed_out = False
-    while process.poll() is None:
-        number = signal.sigwait(_AWAITED)
-        with contextlib.suppress(OSError):  # the job may have just ended
-            if number == signal.SIGALRM and job.time_limit_sec:
-                lifeline.send(bytes([signal.SIGKILL if timed_out else signal.SIGTERM]))
-                signal.alarm(GRACE_SEC)
-                if not timed_out:
-                    timed_out = True
-                    print(
-                        f"Stopping the job: it has used its job_time_sec of {job.time_limit_sec}.",
-                        file=sys.stderr,
-                    )
-            elif number in job_init.FORWARDED:
-                lifeline.send(bytes([number]))
-    return timed_out
-
-
-def _last_word(lifeline: socket.socket) -> bytes:
-    try:
-        return lifeline.recv(1, socket.MSG_DONTWAIT)
-    except OSError:
-        return b""
-
-
-@contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
-    """Block signals here and, by inheritance, in the container's own processes, which they would kill."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, no exit status is kept
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-    try:
-        yield
-    finally:
-        while signal.sigtimedwait(_AWAITED, 0):  # too late for the job, whose status stands
-            pass
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextlib.contextmanager
-def _terminal_returned() -> Iterator[None]:
-    """Take the terminal back from a shell in the job, which cannot name our process group to return it."""
-    yield
-    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:  # noqa: PTH123
-        try:
-            os.killpg(os.tcgetpgrp(terminal.fileno()), 0)
-        except ProcessLookupError:
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTOU})
-            os.tcsetpgrp(terminal.fileno(), os.getpgrp())
+def _leave_the_caller(record: Record) -> None:
+    """Keep nothing of the caller's open, or `id=$(csrun_wse --detach ...)` would wait for the job."""
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    log = os.open(record.path("output.log"), os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+        with contextlib.suppress(OSError):
+            if descriptor > 2 and os.get_inheritable(descriptor):  # ours are not inheritable
+                os.close(descriptor)

@@ -9,6 +9,7 @@ from csrun.state.run_context import half_dtype_instance
 from csrun.training.exits import reported_exits
 from csrun.training.flags import ExtraParsers, own_keys
 from csrun.training.run import DataFn, ModelFn, UserCode, run_params
+from csrun.training.submit import submit_if_asked
 from modelzoo.common.run_utils.cli_pytorch import get_params_from_args
 
 __all__ = ["half_dtype_instance", "main", "run"]
@@ -43,4 +44,5 @@ def main(
 ) -> None:
     """Do what `params` asks. `script` is accepted for the Model Zoo's sake and is not needed."""
     with reported_exits():
+        submit_if_asked(params, getattr(model_fn, "config_class", None), extra_args_parser_fn)
         run_params(params, UserCode(model_fn, train_data_fn, eval_data_fn), own_keys(extra_args_parser_fn))

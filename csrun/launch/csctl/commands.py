@@ -1,0 +1,181 @@
+"""What each csctl command does. None of them knows which scheduler a job has."""
+
+import contextlib
+import os
+import sys
+import time
+import zipfile
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from csrun.errors import UserError
+from csrun.launch import locks
+from csrun.launch.csctl import views
+from csrun.launch.csctl.check import check_site
+from csrun.launch.csctl.flags import parse
+from csrun.launch.labels import parse_labels
+from csrun.launch.phases import JobState, observe
+from csrun.launch.record import Record
+from csrun.launch.schedulers.choice import choose_scheduler
+from csrun.launch.site_file import load_site_file
+from csrun.launch.state_dir import find_record, find_state_dir, read_records
+
+_POLL_SEC = 0.2
+_CLUSTER_POLL_SEC = 2  # a cluster's controller serves everyone
+_CLEANUP_SEC = 15  # what a scheduler may take to end a job, beyond its grace period
+
+
+def csctl(words: Sequence[str]) -> int:
+    flags = parse(words)
+    if flags.action == "check":
+        return check_site(flags.admin_defaults)
+    try:
+        getattr(Csctl(flags), flags.action)()
+        sys.stdout.flush()
+    except BrokenPipeError:  # csctl logs ID | head
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    return 0
+
+
+class Csctl:
+    def __init__(self, flags: Namespace) -> None:
+        self._flags = flags
+        self._site = load_site_file(flags.admin_defaults).site
+        self._state_dir = find_state_dir(self._site)
+        self._warned: set[str] = set()
+
+    def get_jobs(self) -> None:
+        flags = self._flags
+        if flags.id:
+            state = self._observe(find_record(self._state_dir, flags.id))
+            print(views.as_text(views.job_details(state), flags.output))
+            return
+        wanted = parse_labels(flags.selector, "-l").items()
+        records = [
+            record
+            for record in read_records(self._state_dir, self._warn, ended_too=flags.all)
+            if wanted <= record.labels.items() and not (flags.my_jobs and record.uid != os.getuid())
+        ]
+        states = [
+            state for state in observe(records, self._site, self._warn) if flags.all or not state.is_over
+        ]
+        if flags.output == "table":
+            print(views.jobs_table(states))
+        else:
+            print(views.as_text({"jobs": [views.job_data(state) for state in states]}, flags.output))
+
+    def get_cluster(self) -> None:
+        nodes = choose_scheduler(self._site).nodes()
+        if self._flags.output == "table":
+            print(views.nodes_table(nodes))
+        else:
+            data = {"scheduler": self._site.scheduler.kind, "nodes": [vars(node) for node in nodes]}
+            print(views.as_text(data, self._flags.output))
+
+    def cancel(self) -> None:
+        records = [find_record(self._state_dir, name) for name in self._flags.ids]
+        for record in [record for record in records if self._ask_to_stop(record)]:
+            deadline = time.monotonic() + record.grace_sec + _CLEANUP_SEC
+            while not self._observe(record).is_over:
+                if time.monotonic() > deadline:
+                    raise UserError(f"{record.id} was told to stop, and has not yet. See `csctl get jobs`.")
+                time.sleep(_POLL_SEC if record.scheduler == "local" else 1)
+            print(f"{record.id} is cancelled.")
+
+    def label(self) -> None:
+        record = find_record(self._state_dir, self._flags.id)
+        removed = [word[:-1] for word in self._flags.labels if word.endswith("-") and "=" not in word]
+        added = parse_labels([word for word in self._flags.labels if word[:-1] not in removed], "label")
+        with _editing(record) as stored:
+            kept = {key: value for key, value in stored.get("labels", {}).items() if key not in removed}
+            stored["labels"] = kept | added
+        print(f"{record.id} is labelled.")
+
+    def logs(self) -> None:
+        for chunk in self._output(find_record(self._state_dir, self._flags.id), self._flags.follow):
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.buffer.flush()
+
+    def log_export(self) -> None:
+        record = find_record(self._state_dir, self._flags.id)
+        path = Path(self._flags.path, f"{record.id}.zip").absolute()
+        draft = path.with_suffix(f".{os.getpid()}.tmp")
+        try:
+            with (
+                os.fdopen(locks.create(draft, 0o600), "wb") as file,
+                zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
+            ):
+                archive.writestr("job.json", views.as_text(views.job_details(self._observe(record)), "json"))
+                with archive.open("output.log", "w", force_zip64=True) as log:
+                    log.writelines(self._output(record, follow=False))
+            draft.replace(path)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {path}: {error.strerror}. Name another folder with --path."
+            ) from None
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+        print(path)
+
+    def _ask_to_stop(self, record: Record) -> bool:
+        if (state := self._observe(record)).is_over:
+            print(f"{record.id} has already ended: {state.phase}.")
+            return False
+        with _editing(record) as stored:  # first, so that no one sees the job end for no reason
+            stored["cancelled"] = True
+        try:
+            choose_scheduler(self._site, record.scheduler).cancel(state.record)
+        except UserError:
+            record.update(cancelled=False)
+            raise
+        if state.phase == "RUNNING":
+            print(f"{record.id} has {record.grace_sec} seconds to save and stop.", flush=True)
+        return True
+
+    def _output(self, record: Record, follow: bool) -> Iterator[bytes]:
+        with _permitted(record):
+            log = record.path("output.log").open("rb")
+        with log:
+            if (chunks := choose_scheduler(self._site, record.scheduler).logs(record, follow)) is not None:
+                yield from chunks
+                return
+            is_over, asked_at = not follow, 0.0
+            while True:
+                if not is_over and (
+                    record.scheduler == "local" or time.time() > asked_at + _CLUSTER_POLL_SEC
+                ):
+                    state, asked_at = self._observe(record), time.time()
+                    is_over = state.is_over
+                yield from iter(lambda: log.read(1 << 16), b"")
+                if is_over:
+                    return
+                time.sleep(_POLL_SEC)
+
+    def _observe(self, record: Record) -> JobState:
+        return observe([record], self._site, self._warn)[0]
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            print(f"csctl: {message}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _editing(record: Record) -> Iterator[dict[str, Any]]:
+    with _permitted(record), record.editing() as stored:
+        yield stored
+
+
+@contextlib.contextmanager
+def _permitted(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, PermissionError) and record.uid != os.getuid():
+            raise UserError(
+                f"{record.id} belongs to {views.user_name(record.uid)}. Ask them, or root."
+            ) from None
+        raise UserError(f"Cannot use the record in {record.folder}: {error.strerror}.") from None

@@ -1,0 +1,91 @@
+"""Jobs and nodes as data for programs, and as tables for people."""
+
+import json
+import pwd
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from csrun.launch.phases import JobState
+from csrun.launch.schedulers.interface import Node
+
+VERSION = 1
+
+
+def job_data(state: JobState) -> dict[str, Any]:
+    record, status = state.record, state.status
+    until = status.ended or (time.time() if state.phase == "RUNNING" else None)
+    return {
+        "name": record.id,
+        "phase": state.phase,
+        "reason": status.reason,
+        "exit_code": status.exit_code,
+        "user": user_name(record.uid),
+        "labels": record.labels,
+        "systems": record.systems,
+        "scheduler": record.scheduler,
+        "host": record.host,
+        "submitted": _timestamp(record.submitted),
+        "started": _timestamp(status.started),
+        "ended": _timestamp(status.ended),
+        "duration_sec": round(max(until - status.started, 0), 3) if status.started and until else None,
+    }
+
+
+def job_details(state: JobState) -> dict[str, Any]:
+    """With the command and its folders, for a caller who may read them."""
+    try:
+        private = json.loads(state.record.path("private.json").read_bytes())
+    except (OSError, ValueError):
+        private = {}
+    return {**job_data(state), **private}
+
+
+def jobs_table(states: Sequence[JobState]) -> str:
+    rows = [("NAME", "AGE", "DURATION", "PHASE", "SYSTEMS", "USER", "LABELS")]
+    for state in states:
+        job = job_data(state)
+        labels = ",".join(f"{key}={value}" for key, value in sorted(job["labels"].items()))
+        times = _span(time.time() - state.record.submitted), _span(job["duration_sec"])
+        rows.append((job["name"], *times, job["phase"], str(job["systems"]), job["user"], labels))
+    return _table(rows)
+
+
+def nodes_table(nodes: Sequence[Node]) -> str:
+    rows = [["-" if value is None else str(value) for value in vars(node).values()] for node in nodes]
+    return _table([("NODE", "STATE", "CPUS", "SYSTEMS", "IN USE"), *rows])
+
+
+def as_text(data: dict[str, Any], form: str) -> str:
+    if form == "json":
+        return json.dumps({"version": VERSION, **data}, indent=2)
+    import yaml
+
+    return yaml.safe_dump({"version": VERSION, **data}, sort_keys=False, allow_unicode=True).rstrip()
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _timestamp(seconds: float | None) -> str | None:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds") if seconds else None
+
+
+def _span(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    minutes, rest = divmod(int(max(seconds, 0)), 60)
+    hours, days = minutes // 60, minutes // 1440
+    if days:
+        return f"{days}d{hours % 24}h"
+    return f"{hours}h{minutes % 60}m" if hours else f"{minutes}m{rest}s" if minutes else f"{rest}s"

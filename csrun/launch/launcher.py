@@ -1,0 +1,103 @@
+"""The way of every job: order + site file -> Job -> checks -> record -> scheduler -> container."""
+
+import contextlib
+import signal
+import sys
+from dataclasses import dataclass, replace
+from typing import Self
+
+from csrun.errors import UserError
+from csrun.launch import locks
+from csrun.launch.containers.interface import Container
+from csrun.launch.job import INTERRUPTED, Job, Request, exit_code_of
+from csrun.launch.job_builder import Order, allocate, build_job
+from csrun.launch.limits import check_job_count, check_limits
+from csrun.launch.output import is_session, logged_to
+from csrun.launch.record import Record
+from csrun.launch.schedulers.choice import choose_scheduler, container_for
+from csrun.launch.schedulers.interface import Scheduler
+from csrun.launch.site_file import SiteFile
+from csrun.launch.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir
+
+
+@dataclass(frozen=True)
+class Launch:
+    site_file: SiteFile
+    job: Job
+    scheduler: Scheduler
+    container: Container
+    request: Request
+    notices: list[str]
+
+    @classmethod
+    def prepare(cls, order: Order, site_file: SiteFile) -> Self:
+        """Check everything that can be checked, and change nothing."""
+        site = site_file.site
+        allocation = allocate(site, order.allocation)
+        scheduler = choose_scheduler(site)
+        job = build_job(order, site_file, allocation, scheduler.cores_for(allocation))
+        check_limits(job, site_file)
+        if not allocation.alloc_node:  # only now, so that it still compiles for the cluster's cores
+            site = replace(site, scheduler=replace(site.scheduler, kind="local"))
+            scheduler = choose_scheduler(site)
+        container = container_for(site)
+        request = scheduler.request(job, container)
+
+        notices = container.notices(job) + scheduler.notices(job)
+        unused = [key for key in ("mgmt_address", "credentials_path") if getattr(site, key)]
+        if unused and site_file.site.scheduler.kind != "kubernetes":
+            notices.append(f"The {scheduler.name} scheduler has no use for {' and '.join(unused)}.")
+        return cls(site_file, job, scheduler, container, request, notices)
+
+    def start(self) -> int:
+        """Return the job's exit status, or print its id and return 0 if it is detached."""
+        record = self._record()
+        try:
+            if self.job.detached:
+                self.scheduler.detach(self.job, self.request, record)
+                print(self.job.id)
+                return 0
+            status = self._run(record)
+        except UserError:
+            record.finish(None, "It could not be started")  # the message may quote what others must not see
+            raise
+        if record.ended is None:
+            record.finish(exit_code_of(status))
+        if status == INTERRUPTED:  # a shell leaves its loop or script only if the command dies of Ctrl-C
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+        return exit_code_of(status)
+
+    def _run(self, record: Record) -> int:
+        with contextlib.ExitStack() as stack:
+            if not is_session(self.job.command):
+                with contextlib.suppress(OSError):  # there is no record, or a stream is closed
+                    stack.enter_context(logged_to(record.path("output.log")))
+            return self.scheduler.run(self.job, self.request, record)
+
+    def _record(self) -> Record:
+        site, job = self.site_file.site, self.job
+        record = Record.of(job, self.scheduler.name)
+        try:
+            state_dir = make_state_dir(site)
+            with contextlib.ExitStack() as stack:
+                if site.limits.max_jobs_per_user:
+                    stack.enter_context(locks.exclusively(state_dir))
+                    check_job_count(self.site_file, state_dir)
+                record.publish(state_dir / job.id, job)
+        except OSError as error:
+            fault = f"Cannot write job records in {find_state_dir(site)} ({error.strerror})"
+            remedy = f"Mend that, or name another folder with state_dir or {STATE_DIR_VARIABLE}."
+            if need := self._need_for_a_record():
+                raise UserError(f"{fault}, and {need} needs them. {remedy}") from None
+            print(f"{fault}, so csctl will not show this job. {remedy}", file=sys.stderr)
+        return record
+
+    def _need_for_a_record(self) -> str | None:
+        site = self.site_file.site
+        needs = {
+            "--detach": self.job.detached,
+            "systems.count": site.systems.count and self.job.needs_system and self.scheduler.name == "local",
+            "limits.max_jobs_per_user": site.limits.max_jobs_per_user,
+        }
+        return next((name for name, applies in needs.items() if applies), None)

@@ -1,0 +1,77 @@
+"""A job's phase, from facts that outlive any process: its recorded end, a held lock, the scheduler's state."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from csrun.errors import UserError
+from csrun.launch.job import TIMED_OUT
+from csrun.launch.record import Record
+from csrun.launch.schedulers.choice import choose_scheduler
+from csrun.launch.schedulers.interface import Status
+from csrun.launch.site_file import Site
+
+_STOPPED_BY = {130: "Stopped by SIGINT", 143: "Stopped by SIGTERM"}
+
+
+@dataclass(frozen=True)
+class JobState:
+    record: Record
+    phase: str  # QUEUED, RUNNING, SUCCEEDED, FAILED, CANCELLED; UNKNOWN while the scheduler does not answer
+    status: Status
+
+    @property
+    def is_over(self) -> bool:
+        return self.phase in ("SUCCEEDED", "FAILED", "CANCELLED")
+
+
+def observe(records: Sequence[Record], site: Site, warn: Callable[[str], None]) -> list[JobState]:
+    # The order matters. A launcher found dead has already told the scheduler and the record all it will.
+    open_records = [record for record in records if record.ended is None]
+    watched = {record.id for record in open_records if record.launcher_lives()}
+    statuses: dict[str, Status] = {}
+    silent = set()
+    for kind in {record.scheduler for record in open_records}:
+        try:
+            its_own = [record for record in open_records if record.scheduler == kind]
+            statuses |= choose_scheduler(site, kind).statuses(its_own)
+        except UserError as error:
+            warn(str(error))
+            silent.add(kind)
+
+    states = []
+    for record in records:
+        if record.ended is None:
+            with contextlib.suppress(OSError, UserError):
+                record = Record.read(record.path("."))
+        if record.ended is None and record.scheduler in silent:
+            states.append(JobState(record, "UNKNOWN", Status(record.started)))
+        else:
+            states.append(_state_of(record, statuses.get(record.id), record.id in watched))
+    return states
+
+
+def _state_of(record: Record, status: Status | None, has_launcher: bool) -> JobState:
+    if record.ended is not None:
+        return _final(record, Status(record.started, record.ended, record.exit_code, record.reason))
+    if status is None and not has_launcher:
+        return _final(record, Status(record.started, reason="Its launcher or node died, and left no result"))
+    status = status or Status()
+    status = replace(status, started=record.started or status.started)
+    if status.ended is None or has_launcher:  # a launcher is about to record the end
+        return JobState(record, "RUNNING" if status.started else "QUEUED", replace(status, ended=None))
+    record.update(started=status.started)  # schedulers forget
+    record.finish(status.exit_code, status.reason, status.ended)
+    return _final(record, status)
+
+
+def _final(record: Record, status: Status) -> JobState:
+    if record.cancelled:
+        return JobState(record, "CANCELLED", replace(status, reason="Cancelled with csctl"))
+    if status.exit_code in _STOPPED_BY:
+        return JobState(
+            record, "CANCELLED", replace(status, reason=status.reason or _STOPPED_BY[status.exit_code])
+        )
+    if status.exit_code == TIMED_OUT:
+        status = replace(status, reason=status.reason or "It reached its time limit")
+    return JobState(record, "SUCCEEDED" if status.exit_code == 0 else "FAILED", status)

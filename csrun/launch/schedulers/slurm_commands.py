@@ -1,0 +1,109 @@
+"""Slurm's command lines and what they print, as pure functions."""
+
+import math
+import os
+import re
+
+from csrun.errors import UserError
+from csrun.launch.job import TIMED_OUT, Job
+from csrun.launch.schedulers.interface import Node, Status
+from csrun.launch.site_file import SchedulerSettings
+
+_STARTUP_SEC = 15  # Slurm's clock starts before ours
+_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
+_ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+}
+_WORKING = {"idle", "mixed", "allocated", "completing", "planned"}
+
+JOB_FIELDS = ("JobID", "State", "StartTime", "EndTime", "exit_code", "Name", "NodeList", "Reason")
+NODE_FIELDS = ("NodeList", "StateLong", "CPUs", "Gres", "GresUsed")
+
+
+def allocation_options(job: Job, settings: SchedulerSettings, common: list[str]) -> list[str]:
+    """The options of srun or sbatch for a new job. A lone ":" starts another part of a heterogeneous one."""
+    common = [f"--job-name={job.id}", *common]
+    common += [f"--{key}={value}" for key in ("partition", "account") if (value := getattr(settings, key))]
+    if job.time_limit_sec:
+        # We stop the job ourselves, because Slurm's KillWait may be shorter than the grace period.
+        common.append(f"--time={math.ceil((job.time_limit_sec + job.grace_sec + _STARTUP_SEC) / 60)}")
+    first, *others = _wse_parts(job, settings) if job.needs_system else [_cpu_part(job, settings)]
+    return [*common, *first, *(word for part in others for word in (":", *common, *part))]
+
+
+def step_options(job: Job, settings: SchedulerSettings, allocation_id: str) -> list[str]:
+    """The options of srun inside an allocation, which the caller may be running a step of already."""
+    options = [f"--jobid={allocation_id}", f"--job-name={job.id}", "--overlap", "--nodes=1", "--ntasks=1"]
+    return options + ([f"--gres={settings.gres}"] if job.needs_system and settings.gres else [])
+
+
+def _cpu_part(job: Job, settings: SchedulerSettings) -> list[str]:
+    options = ["--nodes=1", "--ntasks=1", "--exclusive"]
+    if job.allocation.exclude_gres and settings.gres_node:
+        options.append(f"--exclude={settings.gres_node}")
+    elif job.allocation.exclude_gres and settings.gres:
+        raise UserError("--exclude-gres needs scheduler.gres_node in the site file: the node to keep off.")
+    return options
+
+
+def _wse_parts(job: Job, settings: SchedulerSettings) -> list[list[str]]:
+    """The node with the system, the other full nodes, and the nodes with one task."""
+    shape = job.allocation
+    tasks = shape.tasks_per_node or 1
+    counts = [(1, tasks), (shape.nodes - 1 - shape.single_task_nodes, tasks), (shape.single_task_nodes, 1)]
+    parts = [
+        [
+            f"--nodes={nodes}",
+            f"--ntasks={nodes * tasks}",
+            f"--ntasks-per-node={tasks}",
+            f"--cpus-per-task={shape.cpus_per_task or 1}",
+            f"--distribution={'cyclic' if shape.cyclic else 'block'}",
+        ]
+        for nodes, tasks in counts
+        if nodes
+    ]
+    if settings.gres:
+        parts[0].append(f"--gres={settings.gres}")
+    elif settings.gres_node:
+        parts[0].append(f"--nodelist={settings.gres_node}")
+    return parts
+
+
+def format_option(fields: tuple[str, ...]) -> str:
+    return "--Format=" + ",".join(f"{name}:|" for name in fields)
+
+
+def rows_in(printed: str, fields: tuple[str, ...]) -> list[dict[str, str]]:
+    rows = (line.split("|")[:-1] for line in printed.splitlines())
+    return [dict(zip(fields, map(str.strip, row), strict=True)) for row in rows if len(row) == len(fields)]
+
+
+def status_of(row: dict[str, str]) -> Status:
+    state = row["State"]
+    if state in _WAITING:
+        return Status(reason=f"Waiting for Slurm: {row['Reason']}" if row["Reason"] != "None" else "")
+    started = float(row["StartTime"]) if row["StartTime"].isdecimal() and row["NodeList"] else None
+    if state not in _ENDED:
+        return Status(started)
+    wait_status = int(row["exit_code"]) if row["exit_code"].isdecimal() else 0
+    code = 128 + os.WTERMSIG(wait_status) if os.WTERMSIG(wait_status) else os.WEXITSTATUS(wait_status)
+    codes = {"COMPLETED": 0, "TIMEOUT": TIMED_OUT, "CANCELLED": 143}
+    reason = "" if state == "COMPLETED" else f"Slurm's job {row['JobID']} ended as {state}"
+    return Status(started, float(row["EndTime"]), codes.get(state, code or None), reason)
+
+
+def node_of(row: dict[str, str], gres: str | None) -> Node:
+    state = "up" if row["StateLong"].rstrip("+-") in _WORKING else row["StateLong"]
+    if not gres:
+        return Node(row["NodeList"], state, int(row["CPUs"]))
+    return Node(
+        row["NodeList"], state, int(row["CPUs"]), _count(gres, row["Gres"]), _count(gres, row["GresUsed"])
+    )
+
+
+def _count(gres: str, listed: str) -> int:
+    """How many of the resource `name[:type][:count]` a list such as "gpu:a100:2(S:0-1),cs:1" holds."""
+    wanted = re.sub(r":\d+$", "", gres.split(",")[0]).split(":")
+    entries = [entry.split(":") for entry in re.sub(r"\([^)]*\)", "", listed).split(",")]
+    return sum(int(e[-1]) if e[-1].isdecimal() else 1 for e in entries if e[: len(wanted)] == wanted)
