@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,14 +14,15 @@ import torch
 from torch import nn
 
 from csrun.compiler import cache
-from csrun.compiler.costs import Costs
 from csrun.compiler.listing import listing
 from csrun.compiler.native.library import find_compiler
-from csrun.compiler.planner import Planner, fewest_parts
+from csrun.compiler.passes.lowering import lower
+from csrun.compiler.planning.planner import Planner, fewest_parts
+from csrun.compiler.planning.timing import describe_timings
 from csrun.compiler.programs import build_programs
 from csrun.compiler.regions import assign_regions, describe_regions
 from csrun.compiler.request import Request
-from csrun.compiler.splitting.split import CannotSplit, split_batch, whole_batch
+from csrun.compiler.splitting.split import CannotSplit
 from csrun.compiler.support import storage
 from csrun.compiler.tracing.trace import Trace, trace
 from csrun.errors import UserError
@@ -36,6 +38,7 @@ log = logging.getLogger(__name__)
 
 LOG_FILE = "xla_service.log"
 PLAN_FILE = "plan.json"
+PROCESS_BYTES = 2**29  # what Python and torch take before any tensor
 
 
 class Compilation:
@@ -45,7 +48,7 @@ class Compilation:
         self._model, self._layout, self._request = model, layout, request
         self._settings = settings = request.settings
         self._notes: list[str] = []
-        self._costs = Costs(generates_code=settings.codegen and find_compiler() is not None)
+        self._generates_code = settings.codegen and find_compiler() is not None
         self._cores = settings.target_cores or host.usable_cores()
         with self._logging_failure():
             self._trace, self.regions = self._analyse(layout)
@@ -59,7 +62,7 @@ class Compilation:
             "optimizer": type(request.optimizer).__name__ if request.optimizer else "none",
             "num_stages": str(settings.num_stages),
             "micro_batch_size": str(settings.micro_batch_size),
-            "generated code": str(self._costs.generates_code),
+            "generated code": str(self._generates_code),
             "fabric": settings.fabric,
             "instruction set": host.instruction_set(),
             "torch": torch.__version__,
@@ -74,9 +77,17 @@ class Compilation:
         return self._write_log(self._settings.compile_dir / "cs_validated")
 
     def build(self) -> None:
-        resumed = self._resumed_plan()
-        if resumed and cache.is_intact(self.folder) and self._cached_plan() != resumed:
-            self._inputs["resumed plan"] = str(cache.digest(repr(resumed)))
+        resumed, memory = self._resumed_plan(), host.usable_memory() - PROCESS_BYTES
+        if resumed and resumed.est_bytes > memory:
+            log.warning("The checkpoint's plan needs more memory than this job has, so a new one is made.")
+            resumed = None
+        # The cache's usual place is for the first plan made. One that must differ from it goes beside it.
+        if cache.is_intact(self.folder):
+            cached = self._cached_plan()
+            if resumed and cached != resumed:
+                self._inputs["resumed plan"] = str(cache.digest(repr(resumed)))
+            elif cached.est_bytes > memory:
+                self._inputs["memory"] = str(memory)
             self.folder = cache.cache_folder(self._settings.compile_dir, self._inputs)
         with self._logging_failure():
             if cache.is_intact(self.folder):
@@ -85,7 +96,7 @@ class Compilation:
                 reason = cache.explain_miss(self._settings.compile_dir, self._inputs)
                 log.info("Compiling for %s; %s.", self._request.mode, reason)
                 with cache.building(self.folder) as draft:
-                    self._build_all(draft, resumed)
+                    self._build_all(draft, resumed, memory)
             self.plan = self._cached_plan()
             if not cache.is_intact(programs := program_folder(self.folder, self.key)):
                 self._build_programs(programs, self._trace, self.plan)
@@ -128,30 +139,30 @@ class Compilation:
         self._note(f"matched {len(traced.graph.ops)} ops to kernels, in {len(regions)} regions")
         return traced, regions
 
-    def _build_all(self, folder: Path, resumed: Plan | None) -> None:
+    def _build_all(self, folder: Path, resumed: Plan | None, memory: int) -> None:
         placement = place(self.regions, self._settings.fabric)
         self._note(f"placed the regions on a {placement.fabric.name} fabric")
-        planner = Planner(
-            self._trace.graph, self.regions, count_samples(self._layout), self._costs, self._cores
-        )
-        plan = resumed or planner.choose(self._settings)
+        graph, batch_size = self._trace.graph, count_samples(self._layout)
+        planner = Planner(graph, self.regions, batch_size, self._generates_code, self._cores, memory)
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+            plan = resumed or planner.choose(self._settings, Path(scratch))
         self._note(f"planned {plan.num_stages} stage(s) and {plan.num_micro_batches} micro-batch(es)")
-        kernel_notes = self._build_programs(program_folder(folder, self.key), self._trace, plan)
+        self._build_programs(program_folder(folder, self.key), self._trace, plan)
         self._note("built the stage programs")
         (folder / PLAN_FILE).write_text(json.dumps(plan.to_record(), indent=1))
         (folder / cache.INPUTS_FILE).write_text(json.dumps(self._inputs, indent=1))
-        write_compile_files(folder, plan, placement, kernel_notes)
+        write_compile_files(folder, plan, placement, describe_timings(plan.kernels, planner.timings))
         self._write_log(folder)
 
     def _build_programs(
         self, folder: Path, traced: Trace, plan: Plan, owners: dict[str, int] | None = None
-    ) -> list[str]:
+    ) -> None:
         try:
-            graph = split_batch(traced.graph, plan.batch_size, plan.num_micro_batches)
+            graph = lower(traced.graph, plan.batch_size, plan.num_micro_batches)
         except CannotSplit:  # only another shape of batch can fail where the plan's did not
-            graph, plan = whole_batch(traced.graph), replace(plan, num_micro_batches=1)
+            graph, plan = lower(traced.graph, plan.batch_size, 1), replace(plan, num_micro_batches=1)
         with cache.building(folder) as draft:
-            return build_programs(draft, graph, traced.constants, plan, self._costs, owners)
+            build_programs(draft, graph, traced.constants, plan, owners)
 
     def _cached_plan(self) -> Plan:
         return Plan.from_record(json.loads((self.folder / PLAN_FILE).read_bytes()))
@@ -179,6 +190,8 @@ class Compilation:
             log.info(f"micro_batch_size {wanted} does not divide the batch, so {size} is used.")
         if isinstance(settings.num_stages, int) and settings.num_stages > plan.num_stages:
             log.info(f"num_stages is {settings.num_stages}, but a stage needs at least one region.")
+        if plan.recomputes:
+            log.info("To fit in the job's memory, the backward pass computes activations again.")
         if settings.codegen and not plan.generated_code:
             log.info("No C++ compiler was found, so the stages run without generated code, more slowly.")
 

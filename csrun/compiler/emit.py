@@ -1,17 +1,18 @@
 """Writes a stage's program: plain Python, one line for each op or generated kernel.
 
 `load` returns a function that does a batch's setup. That returns `micro_batch`, a generator that pauses
-between its forward and backward pass, and `finish`. The engine does all waiting; a program only computes.
+after its forward pass, its backward pass and each delayed weight gradient, and `finish`. The engine does
+all waiting; a program only computes.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Op, Phase, Source, SourceKind, Symbolic, View
+from csrun.compiler.graph import Buffer, Kernel, Op, Phase, Source, SourceKind, Symbolic, View, find_readers
 from csrun.compiler.native.library import Library, Segment
 from csrun.compiler.partition import StagePart
 
@@ -39,6 +40,7 @@ def load(state, constants, library):
             yield
 {backward}
             yield
+{weights}
 
         def finish(received_finish, sent_finish):
 {finish}
@@ -47,7 +49,7 @@ def load(state, constants, library):
 
     return set_up
 '''
-_SCOPE = {Phase.SETUP: "batch", Phase.FORWARD: "micro", Phase.BACKWARD: "micro", Phase.FINISH: "finish"}
+_SCOPE = dict.fromkeys(Phase, "micro") | {Phase.SETUP: "batch", Phase.FINISH: "finish"}
 
 
 class _Statement(NamedTuple):
@@ -57,22 +59,16 @@ class _Statement(NamedTuple):
     defines: list[Buffer]
 
 
-def emit_stage(
-    stage: int,
-    part: StagePart,
-    sources: dict[Buffer, Source],
-    library: Library,
-    runs_native: Callable[[Op], bool],
-) -> str:
-    return _Emitter(part, library, runs_native).program(stage, sources)
+def emit_stage(stage: int, part: StagePart, sources: dict[Buffer, Source], library: Library) -> str:
+    return _Emitter(part, library).program(stage, sources)
 
 
 class _Emitter:
-    def __init__(self, part: StagePart, library: Library, runs_native: Callable[[Op], bool]) -> None:
-        self.part, self.library, self.runs_native = part, library, runs_native
+    def __init__(self, part: StagePart, library: Library) -> None:
+        self.part, self.library = part, library
         self.names: dict[Buffer, str] = {}
         self.bindings: dict[str, None] = {}
-        self.totals = [op.result for ops in part.ops.values() for op in ops if op.target in support.GATHERERS]
+        self.totals = list(dict.fromkeys(op.result for ops in part.ops.values() for op in ops if op.gathers))
 
     def program(self, stage: int, sources: dict[Buffer, Source]) -> str:
         statements = list(self._statements())
@@ -107,12 +103,8 @@ class _Emitter:
 
     def _statements(self) -> Iterator[_Statement]:
         part = self.part
-        readers: dict[Buffer, list[Op | None]] = {}
-        for op in (op for ops in part.ops.values() for op in ops):
-            for buffer in op.inputs:
-                readers.setdefault(buffer, []).append(op)
-        for buffer in [*part.results, *(buffer for sent in part.sent.values() for buffer in sent)]:
-            readers.setdefault(buffer, []).append(None)
+        sent = [buffer for message in part.sent.values() for buffer in message]
+        readers = find_readers((op for ops in part.ops.values() for op in ops), [*part.results, *sent])
         yield _Statement(Phase.SETUP, list(map(self._allocate, self.totals)), [], self.totals)
         for phase in Phase:
             name = phase.name.lower()
@@ -121,8 +113,12 @@ class _Emitter:
             if phase is Phase.SETUP:  # at once, so that the next stage can set up meanwhile
                 yield from self._sends(phase)
                 yield _Statement(phase, ["send()"], [], [])
-            for step in self.library.group(part.ops[phase], self.runs_native, readers):
-                yield self._segment(phase, step) if isinstance(step, Segment) else self._op(phase, step)
+            if phase is Phase.WEIGHTS:
+                for step in self.library.group(part.ops[phase], readers, longest=1):
+                    yield self._step(phase, step)
+                    yield _Statement(phase, ["yield"], [], [])
+            else:
+                yield from (self._step(phase, step) for step in self.library.group(part.ops[phase], readers))
             if phase is not Phase.SETUP:
                 yield from self._sends(phase)
         yield self._results()
@@ -148,6 +144,9 @@ class _Emitter:
         lines.append(f"return outputs, {{{gradients}}}")
         return _Statement(Phase.FINISH, lines, [*part.results, *part.writes], [])
 
+    def _step(self, phase: Phase, step: Op | Segment) -> _Statement:
+        return self._segment(phase, step) if isinstance(step, Segment) else self._op(phase, step)
+
     def _segment(self, phase: Phase, segment: Segment) -> _Statement:
         self.bindings[f"{segment.name} = bind(library, {segment.name!r}, {len(segment.pointers)})"] = None
         made = [buffer for buffer in segment.outputs if buffer not in self.totals]
@@ -159,8 +158,8 @@ class _Emitter:
 
     def _op(self, phase: Phase, op: Op) -> _Statement:
         args = {name: self._value(value) for name, value in op.args.items()}
-        if op.target in support.GATHERERS:
-            call = f"{op.name}({self._name(op.result)}, j, {', '.join(args.values())})"
+        if op.gathers:
+            call = f"{_function(op)}({self._name(op.result)}, j, {', '.join(args.values())})"
             return _Statement(phase, [call], [*op.inputs, op.result], [])
         lines = []
         if op.draw is not None:
@@ -185,8 +184,8 @@ class _Emitter:
         return _Statement(phase, lines, op.inputs, op.outputs)
 
     def _call(self, op: Op, args: dict[str, str]) -> str:
-        if not hasattr(op.target, "_schema"):
-            return f"{op.name}({', '.join(args.values())})"
+        if op.kernel is Kernel.ONEDNN or not hasattr(op.target, "_schema"):
+            return f"{_function(op)}({', '.join(args.values())})"
         keywords = {argument.name for argument in op.target._schema.arguments if argument.kwarg_only}
         listed = ", ".join(f"{name}={text}" if name in keywords else text for name, text in args.items())
         return f"{'' if op.target.namespace == 'aten' else 'torch.ops.'}{op.target}({listed})"
@@ -214,6 +213,10 @@ class _Emitter:
 
     def _list(self, buffers: list[Buffer], separator: str = ", ") -> str:
         return separator.join(map(self._name, buffers))
+
+
+def _function(op: Op) -> str:
+    return support.ONEDNN[op.name].__name__ if op.kernel is Kernel.ONEDNN else op.name
 
 
 def _returns_list(op: Op) -> bool:

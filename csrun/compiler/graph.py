@@ -6,7 +6,7 @@ Nothing is written twice, and a reshape, slice or transpose is no op, only anoth
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from enum import Enum, IntEnum
+from enum import Enum, IntEnum, StrEnum
 from functools import cached_property
 from typing import Any
 
@@ -96,7 +96,14 @@ class Phase(IntEnum):
     SETUP = 0  # once a batch, by every stage that needs the result
     FORWARD = 1  # for each micro-batch
     BACKWARD = 2
-    FINISH = 3  # once a batch, on what the micro-batches added up
+    WEIGHTS = 3  # the part of the backward pass that no other stage waits for
+    FINISH = 4  # once a batch, on what the micro-batches added up
+
+
+class Kernel(StrEnum):
+    TORCH = "torch"
+    ONEDNN = "oneDNN"
+    GENERATED = "generated"
 
 
 @dataclass(frozen=True)
@@ -117,6 +124,7 @@ class Op:
     phase: Phase = Phase.FORWARD
     forward: "Op | None" = None  # for a backward op, the op that it differentiates
     region: int = 0
+    kernel: Kernel = Kernel.TORCH
     draw: int | None = None  # tells apart the ops that draw random numbers
     written: tuple[str, ...] = ()  # arguments that it changes; it gets copies, which are its last results
     measures: tuple[tuple[int, int, Buffer], ...] = ()  # result, axis, and the scalar that takes its length
@@ -145,6 +153,11 @@ class Op:
         return self.outputs[0]
 
     @property
+    def gathers(self) -> bool:
+        """Whether its result outlives the micro-batch, each of which fills or adds its part."""
+        return self.name in ("accumulate", "accumulate_product", "collect")
+
+    @cached_property
     def is_static(self) -> bool:
         values = _leaves([*self.args.values(), *(buffer.whole for buffer in self.outputs)])
         return all(v.is_static if isinstance(v, View) else not isinstance(v, Symbolic) for v in values)
@@ -185,8 +198,16 @@ class Graph:
     writes: dict[Buffer, Buffer] = field(default_factory=dict)  # the model's state, and its new contents
 
     def pruned(self) -> "Graph":
-        wanted = buffers_of([self.outputs, list(self.gradients.values())])
-        return replace(self, ops=ops_behind([*wanted, *self.writes.values()], self.ops))
+        return replace(self, ops=ops_behind(self.results(), self.ops))
+
+    def results(self) -> list[Buffer]:
+        return [*buffers_of([self.outputs, list(self.gradients.values())]), *self.writes.values()]
+
+    def makers(self) -> dict[Buffer, Op]:
+        return {buffer: op for op in self.ops for buffer in op.outputs}
+
+    def readers(self) -> "Readers":
+        return find_readers(self.ops, self.results())
 
     def downstream_of(self, buffers: Iterable[Buffer]) -> set[Buffer]:
         reached = set(buffers)
@@ -205,6 +226,17 @@ class Graph:
 
     def from_weights(self) -> set[Buffer]:
         return self.downstream_of(self.sources_of(SourceKind.PARAMETER))
+
+
+Readers = dict[Buffer, list[Op | None]]  # None stands for a use that is no op, such as a result
+
+
+def find_readers(ops: Iterable[Op], used_elsewhere: Iterable[Buffer]) -> Readers:
+    readers: Readers = {buffer: [None] for buffer in used_elsewhere}
+    for op in ops:
+        for buffer in op.inputs:
+            readers.setdefault(buffer, []).append(op)
+    return readers
 
 
 def overwrite_args(base: View, value: View, part: View) -> dict[str, Any]:

@@ -13,10 +13,10 @@ _KERNELS = {
     "matmul": r"^(add|badd)?b?mm$|accumulate_product",
     "attention": r"attention",
     "convolution": r"^convolution",
-    "embedding": r"embedding",
+    "embedding": r"embedding|add_rows",
     "norm": r"_norm",
     "softmax": r"softmax",
-    "loss": r"_loss",
+    "loss": r"_loss|cross_entropy",
     "pooling": r"_pool|^upsample",
     "random": r"^(bernoulli|rand|normal|uniform|exponential|multinomial)|dropout",
     "activation": r"^(relu|gelu|silu|elu|mish|leaky_relu|tanh|sigmoid|softplus|hard|threshold|glu)",
@@ -57,10 +57,3 @@ def count_flops(op: Op) -> float:
         products = sum(op.args.get("output_mask", [True])[:2])
         return 2 * products * positions.size * math.prod(op.args["weight"].shape[1:])
     return max([tensor.size for tensor in op.outputs] + [1])
-
-
-def count_bytes(op: Op) -> int:
-    """Memory that the op reads and writes."""
-    read = sum(min(view.size, view.buffer.size) * view.dtype.itemsize for view in op.operands)
-    written = sum(buffer.nbytes for buffer in op.outputs)
-    return 2 * written if op.name == "embedding" else read + written

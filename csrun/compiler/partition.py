@@ -7,8 +7,6 @@ import torch
 from csrun.compiler.graph import Buffer, Graph, Op, Phase, SourceKind, View, buffers_of, ops_behind
 from csrun.errors import UserError
 
-DOWNSTREAM = (Phase.SETUP, Phase.FORWARD)  # their messages go to the next stage, the others' to the previous
-
 
 def _by_phase() -> dict:
     return {phase: [] for phase in Phase}
@@ -115,12 +113,13 @@ def _route(graph: Graph, parts: list[StagePart], homes: dict[Buffer, tuple[int, 
     batch = graph.sources_of(SourceKind.BATCH)
     parts[0].received[Phase.SETUP] = batch
     homes = homes | dict.fromkeys(batch, (0, Phase.SETUP))
-    for phase in (Phase.SETUP, Phase.FORWARD, Phase.BACKWARD, Phase.FINISH):
+    for phase in Phase:
         for stage, part in enumerate(parts):
             needs = [buffer for op in part.ops[phase] for buffer in op.inputs]
             for buffer in needs + (part.results if phase is Phase.FINISH else []):
                 home, made_in = homes.get(buffer, (stage, phase))
-                message, direction = (made_in, 1) if home < stage else (phase, -1)
+                upstream = Phase.BACKWARD if phase is Phase.WEIGHTS else phase
+                message, direction = (made_in, 1) if home < stage else (upstream, -1)
                 for sender in range(home, stage, direction):
                     receiver = parts[sender + direction]
                     if not any(buffer in received for received in receiver.received.values()):

@@ -1,17 +1,15 @@
 """Builds the stage programs for one shape of batch, and the wiring that connects them."""
 
-from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import torch
 
-from csrun.compiler.costs import Costs
 from csrun.compiler.emit import emit_stage
 from csrun.compiler.graph import Buffer, Graph, Phase
-from csrun.compiler.kernels import match_kernel
-from csrun.compiler.native.library import Library, find_compiler
+from csrun.compiler.native.library import Library
 from csrun.compiler.partition import StagePart, partition
+from csrun.compiler.passes.lowering import reorder
+from csrun.compiler.planning.units import assign_kernels, units_of
 from csrun.errors import UserError
 from csrun.plan.plan import Plan
 from csrun.plan.wiring import CONSTANTS_FILE, Boundary, Message, Slot, Wiring, program_file
@@ -22,20 +20,20 @@ def build_programs(
     graph: Graph,
     constants: dict[int, torch.Tensor],
     plan: Plan,
-    costs: Costs,
     owners: dict[str, int] | None = None,
-) -> list[str]:
-    """`graph` is already split into the plan's micro-batches. Return a line on each kind of kernel used."""
+) -> None:
+    """`graph` is already lowered to the plan's micro-batches."""
+    graph = reorder(
+        graph, plan.regions, [stage.first_region for stage in plan.stages], recomputes=plan.recomputes
+    )
+    assign_kernels(units_of(graph.ops, generates_code=plan.generated_code), plan.kernels)
     parts = partition(graph, plan.stage_of_region, plan.num_stages, owners)
     library = Library()
-    used: Counter[tuple[str, bool]] = Counter()
-    for index, (stage, part) in enumerate(zip(plan.stages, parts, strict=True)):
-        runs_native = partial(costs.runs_native, threads=stage.threads)
-        program = emit_stage(index, part, graph.sources, library, runs_native)
+    for index, part in enumerate(parts):
+        program = emit_stage(index, part, graph.sources, library)
         program_file(folder, index).write_text(program, encoding="utf-8")
-        used.update((match_kernel(op), runs_native(op)) for ops in part.ops.values() for op in ops)
     if plan.generated_code:
-        library.build(folder, str(find_compiler()), with_update=owners is None and bool(graph.gradients))
+        library.build(folder, with_update=owners is None and bool(graph.gradients))
     if constants:
         with (folder / CONSTANTS_FILE).open("wb") as file:
             torch.save({key: tensor.detach() for key, tensor in constants.items()}, file)
@@ -47,10 +45,6 @@ def build_programs(
         outputs=tuple(tuple(part.outputs) for part in parts),
         owners={name: index for index, part in enumerate(parts) for name in part.gradients},
     ).write(folder)
-    return [
-        f"{kernel}: {count} on {'generated code' if native else 'torch'}"
-        for (kernel, native), count in sorted(used.items())
-    ]
 
 
 def _boundary(part: StagePart, *, training: bool) -> Boundary:

@@ -54,8 +54,9 @@ def accumulate(total: Tensor, index: int, part: Tensor) -> None:
     (total.add_ if index else total.copy_)(part)
 
 
-def accumulate_product(total: Tensor, index: int, left: Tensor, right: Tensor) -> None:
-    total.addmm_(left, right, beta=1 if index else 0)
+def accumulate_product(total: Tensor, index: int, left: Tensor, right: Tensor, continues: bool) -> None:
+    """`continues` says that the micro-batch has added to the total already."""
+    total.addmm_(left, right, beta=1 if index or continues else 0)
 
 
 def collect(whole: Tensor, index: int, part: Tensor, chunk: int) -> None:
@@ -65,5 +66,39 @@ def collect(whole: Tensor, index: int, part: Tensor, chunk: int) -> None:
     view(whole, (runs, chunk), (whole.numel() // runs, 1), index * chunk).copy_(rows)
 
 
-# These fill their first argument a micro-batch at a time.
-GATHERERS = (accumulate, accumulate_product, collect)
+def add_all(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(tensors).sum(0)
+
+
+def add_rows(table: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    return table.index_add(0, indices.flatten(), rows.reshape(-1, table.shape[1]))
+
+
+def cross_entropy(logits: Tensor, target: Tensor, grad: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and the logits' gradient given `grad`, that of those losses."""
+    scores = logits.log_softmax(1)
+    losses = torch.nn.functional.nll_loss(scores, target, reduction="none", ignore_index=ignored)
+    weights = torch.where(target == ignored, 0, grad)[:, None]
+    classes = torch.where(target == ignored, 0, target).long()[:, None]
+    return losses, scores.exp_().mul_(weights).scatter_add_(1, classes, -weights)
+
+
+def onednn_addmm(self: Tensor | None, mat1: Tensor, mat2: Tensor, beta: int = 1, alpha: int = 1) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(mat1, mat2.t(), self, "none", [], "")
+
+
+def onednn_mm(self: Tensor, mat2: Tensor) -> Tensor:
+    return onednn_addmm(None, self, mat2)
+
+
+def onednn_accumulate_product(
+    total: Tensor, index: int, left: Tensor, right: Tensor, continues: bool
+) -> None:
+    accumulate(total, index or continues, onednn_mm(left, right))
+
+
+ONEDNN: dict[str, Callable[..., Tensor | None]] = {
+    "mm": onednn_mm,
+    "addmm": onednn_addmm,
+    "accumulate_product": onednn_accumulate_product,
+}

@@ -29,11 +29,11 @@ class FusedStep:
             self._kernel = None
         if self._kernel:
             self._function = getattr(library, self._kernel)
-            numbers = [ctypes.c_double] * (5 if self._kernel == "sgd" else 6)
+            numbers = [ctypes.c_double] * (6 if self._kernel == "sgd" else 7)
             self._function.argtypes = [ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p, *numbers]
         self._groups: dict[tuple[str, ...], list[_Group]] = {}
 
-    def step(self, gradients: dict[str, Tensor]) -> bool:
+    def step(self, gradients: dict[str, Tensor], scale: float) -> bool:
         """False leaves the step to torch, which is also how the state comes to be."""
         names = tuple(gradients)
         if names not in self._groups:
@@ -47,7 +47,7 @@ class FusedStep:
             else:
                 numbers = [*settings["betas"], settings["eps"], settings["decoupled_weight_decay"]]
             tables = table.buffer_info()[0], addresses.buffer_info()[0]
-            self._function(len(members), *tables, settings["lr"], settings["weight_decay"], *numbers)
+            self._function(len(members), *tables, scale, settings["lr"], settings["weight_decay"], *numbers)
         return True
 
     def forget_addresses(self) -> None:

@@ -10,8 +10,8 @@ _NUMBER = [(Slot((), (), "float64"),)]
 
 class Link:
     def __init__(self) -> None:
-        # With two slots, a stage can start on a batch while its neighbour ends the one before.
-        self.down, self.up = Stream(2), Stream(2)
+        # With two slots down, a stage can start on a batch while the next ends the one before.
+        self.down, self.up = Stream(2), Stream(1)
 
     def down_tensors(self, key: int, boundary: Boundary, micro_batches: int) -> list[list[Tensor]]:
         """Those of each micro-batch's forward message, then those of the setup's."""

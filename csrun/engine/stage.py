@@ -2,9 +2,11 @@
 
 import ctypes
 import itertools
+import resource
 import runpy
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -19,7 +21,7 @@ from csrun.engine.memory import SharedMemory
 from csrun.engine.stream import END, Header, Stream
 from csrun.engine.updater import StateRecord, Updater
 from csrun.errors import UserError
-from csrun.plan.schedule import Action, schedule
+from csrun.plan.schedule import Action, backlog, schedule
 from csrun.plan.wiring import CONSTANTS_FILE, LIBRARY_FILE, Wiring, program_file, program_folder
 from csrun.state.batches import derive_seed
 from csrun.state.update import UpdateRule
@@ -54,6 +56,7 @@ class Idle(NamedTuple):
     busy: float
     waiting: float
     waiting_for_input: float
+    peak_memory: int  # bytes resident, with the pages that it shares
 
 
 class _Program(NamedTuple):
@@ -70,6 +73,7 @@ class StageRunner:
         self.before = setup.links[index - 1] if index else None
         self.after = setup.links[index] if index < len(setup.links) else None
         self.sources = itertools.cycle([self.before.down] if self.before else setup.inputs)
+        self.backlog = backlog(index)
         self.programs: dict[int, _Program] = {}
         self.updater: Updater | None = None
         if setup.update:
@@ -146,14 +150,7 @@ class StageRunner:
         passes = [
             micro_batch(j, from_before[j], to_after[j], from_after[j], to_before[j]) for j in range(count)
         ]
-        for backward, j in actions:
-            incoming = (after and after.up) if backward else (before and before.down)
-            outgoing = (before and before.up) if backward else (after and after.down)
-            if incoming:
-                incoming.receive()
-            next(passes[j])
-            if outgoing:
-                outgoing.send()
+        self._take_passes(passes, actions)
         if after and far.finish is not None:
             after.up.receive()
         results = finish(from_after[-1], to_before[-1])
@@ -164,6 +161,32 @@ class StageRunner:
         if after:
             after.up.release()
         return results
+
+    def _take_passes(self, passes: list[Iterator[None]], actions: list[Action]) -> None:
+        """When weight gradients are taken depends on timing, but their order, and so their sum, does not."""
+        before, after = self.before, self.after
+        delayed: deque[Iterator[None]] = deque()
+
+        def take_a_weight_gradient() -> None:
+            if next(delayed[0], True):
+                delayed.popleft()
+
+        for backward, j in actions:
+            incoming = (after and after.up) if backward else (before and before.down)
+            outgoing = (before and before.up) if backward else (after and after.down)
+            while len(delayed) > self.backlog or (delayed and incoming and not incoming.has_message()):
+                take_a_weight_gradient()
+            if incoming:
+                incoming.receive()
+            next(passes[j])
+            if outgoing:
+                outgoing.send()
+            if backward:
+                delayed.append(passes[j])
+            elif not self.updater:
+                passes[j] = iter(())  # frees its tensors
+        while delayed:
+            take_a_weight_gradient()
 
     def _program(self, key: int) -> _Program:
         if key not in self.programs:
@@ -186,7 +209,9 @@ class StageRunner:
     def _idle(self, elapsed: float) -> Idle:
         for_input = sum(stream.waited for stream in self.setup.inputs)
         waiting = for_input + sum(link.down.waited + link.up.waited for link in self.setup.links)
-        return Idle(self.updater.share_state() if self.updater else {}, elapsed - waiting, waiting, for_input)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        state = self.updater.share_state() if self.updater else {}
+        return Idle(state, elapsed - waiting, waiting, for_input, peak)
 
 
 def run_stage(index: int, setup: StageSetup, optimizer_memory: SharedMemory, chief: Connection) -> None:

@@ -5,6 +5,7 @@ A slot holds all of one batch's messages, so the reader uses them where they lie
 
 import mmap
 import os
+import select
 import struct
 import time
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ class _Semaphore:
 
     def __init__(self, count: int) -> None:
         self._descriptor = os.eventfd(count)
+        self._poll = select.poll()
+        self._poll.register(self._descriptor, select.POLLIN)
         self._collected = 0
         self.waited = 0.0
 
@@ -43,6 +46,9 @@ class _Semaphore:
             self._collected = os.eventfd_read(self._descriptor)
             self.waited += time.perf_counter() - start
         self._collected -= 1
+
+    def is_available(self) -> bool:
+        return self._collected > 0 or bool(self._poll.poll(0))
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -58,6 +64,7 @@ class Stream:
         self._slot = -1
         self._mapped: dict[tuple[int, int], list[list[Tensor]]] = {}
         self.send, self.receive, self.release = self._sent.give, self._sent.take, self._free.give
+        self.has_message = self._sent.is_available
 
     def claim(self) -> None:
         self._free.take()

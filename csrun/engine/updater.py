@@ -61,17 +61,16 @@ class Updater:
         if rule.max_gradient_norm is not None:
             factor = rule.max_gradient_norm / (math.sqrt(self._sum_over_stages(squared)) + 1e-6)
             scale *= 1.0 if factor > 1 else factor
-        if scale != 1 and tensors:
-            torch._foreach_mul_(tensors, scale)
-        if rule.max_gradient_value is not None:
-            for gradient in tensors:
-                gradient.clamp_(-rule.max_gradient_value, rule.max_gradient_value)
         rule.set_rate(step)
         if gradients.keys() != self._owned.keys():
             self._owned |= {name: self._weights[name] for name in gradients}
-        if not self._fused.step(gradients):
+        if rule.max_gradient_value is not None:
+            for gradient in tensors:
+                gradient.mul_(scale).clamp_(-rule.max_gradient_value, rule.max_gradient_value)
+            scale = 1.0
+        if not self._fused.step(gradients, scale):
             for name, gradient in gradients.items():
-                self._weights[name].grad = gradient
+                self._weights[name].grad = gradient if scale == 1 else gradient.mul_(scale)
             rule.optimizer.step()
             rule.optimizer.zero_grad()
         return (squared, _sum_of_squares(self._owned.values())) if rule.reports_norms else None

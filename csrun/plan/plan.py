@@ -1,6 +1,6 @@
 """What the compiler decided: a model's regions and their grouping into stages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -29,6 +29,7 @@ class Stage:
     num_regions: int
     threads: int
     est_seconds: float  # predicted busy time for one batch on this host
+    est_bytes: int = 0  # predicted peak of its tensors
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,16 @@ class Plan:
     est_samples_per_sec: float
     generated_code: bool
     split_obstacle: str | None  # why the batch cannot be split exactly, with the model's file and line
+    recomputes: bool = False  # activations, in the backward pass
+    kernels: dict[str, str] = field(default_factory=dict)  # the winner for each op and shape that was timed
 
     @property
     def num_stages(self) -> int:
         return len(self.stages)
+
+    @property
+    def est_bytes(self) -> int:
+        return sum(stage.est_bytes for stage in self.stages)
 
     @property
     def stage_of_region(self) -> list[int]:

@@ -51,7 +51,7 @@ def _report(plan: Plan, placement: Placement, kernel_notes: Sequence[str]) -> st
             plan, placement
         ),
         "Layers": layer_table(plan.regions),
-        "Kernel notes": "\n".join(kernel_notes),
+        "Kernels (timed on this host when compiling)": "\n".join(kernel_notes),
     }
     title = f"Compile report: {plan.mode}, batch size {plan.batch_size}"
     body = [f"{heading}\n{'-' * len(heading)}\n{text}" for heading, text in sections.items() if text]

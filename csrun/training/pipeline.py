@@ -79,7 +79,11 @@ class PipelineExecutor:
                 "num_stages": plan.num_stages,
                 "num_micro_batches": plan.num_micro_batches,
                 "stages": [
-                    {"busy_time": stage.busy, "waiting_time": max(stage.waiting - stalled, 0.0)}
+                    {
+                        "busy_time": stage.busy,
+                        "waiting_time": max(stage.waiting - stalled, 0.0),
+                        "peak_memory": stage.peak_memory,
+                    }
                     for _, stage in sorted(stages.items())
                 ],
             },

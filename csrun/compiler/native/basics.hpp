@@ -19,6 +19,53 @@ struct Scratch {
 };
 
 INLINE constexpr long smaller(long a, long b) { return a < b ? a : b; }
+INLINE constexpr long pieces(long total, long piece) { return (total + piece - 1) / piece; }
+
+// torch has loaded an OpenMP runtime. Calling it directly shares torch's threads and needs no linking.
+extern "C" {
+void GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);
+int omp_get_max_threads(), omp_get_num_threads(), omp_get_thread_num(), omp_in_parallel();
+}
+
+constexpr long WORK_PER_THREAD = 100000;  // in simple operations on one value; less is not worth a wake-up
+
+INLINE long threads_for(long work) {
+  return work < 2 * WORK_PER_THREAD || omp_in_parallel() ? 1 : smaller(omp_get_max_threads(), work / WORK_PER_THREAD);
+}
+
+// Calls `body(begin, end)` on shares of 0..count. No result may depend on where a share ends.
+template <long WORK, typename Body>
+INLINE void parallel(long count, Body body) {
+  const long threads = smaller(threads_for(WORK), count);
+  if (threads <= 1) return body(0, count);
+  struct Shared {
+    Body& body;
+    long count;
+  } shared{body, count};
+  GOMP_parallel(
+      [](void* data) {
+        const Shared& shared = *(Shared*)data;
+        const long share = omp_get_thread_num(), shares = omp_get_num_threads();
+        shared.body(shared.count * share / shares, shared.count * (share + 1) / shares);
+      },
+      &shared, threads, 0);
+}
+
+// A bfloat16 is held as its bits, and computed with as a float.
+INLINE float widen(float value) { return value; }
+INLINE float widen(uint16_t half) {
+  const uint32_t bits = uint32_t(half) << 16;
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+INLINE uint16_t to_bfloat16(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, 4);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+INLINE void store(float* to, float value) { *to = value; }
+INLINE void store(uint16_t* to, float value) { *to = to_bfloat16(value); }
 
 INLINE float power_of_two(int32_t n) {
   const int32_t bits = (n + 127) << 23;

@@ -4,12 +4,12 @@ import itertools
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Op, View
+from csrun.compiler.graph import Buffer, Kernel, Op, Readers, View
+from csrun.compiler.kernels import count_flops
 from csrun.compiler.native.calls import CALLS
 from csrun.compiler.native.pointwise import C_TYPES, fused_runs, is_pointwise, pointwise_loop
 from csrun.errors import UserError
@@ -17,9 +17,8 @@ from csrun.plan.wiring import LIBRARY_FILE
 
 HEADERS = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O2", "-march=native", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math")
-MAX_OPS_PER_SEGMENT = 128  # ctypes passes 1,024 arguments at most
-
-Readers = dict[Buffer, list[Op | None]]  # None stands for a message or a result
+MAX_OPS_PER_SEGMENT = 64  # ctypes passes 1,024 arguments at most
+FLOPS_PER_SEGMENT = 2e7  # beside this much, the cost of a call from Python is nothing
 
 
 class Segment(NamedTuple):
@@ -37,7 +36,7 @@ def has_native_kernel(op: Op) -> bool:
     buffers = [*op.inputs, *op.outputs]
     if not op.is_static or op.draw is not None or any(b.dtype not in C_TYPES or not b.size for b in buffers):
         return False
-    if any(view.size == 0 for view in op.operands):
+    if any(view.size == 0 for view in op.operands) or op.written:
         return False
     return is_pointwise(op) or (op.name in CALLS and CALLS[op.name](op, lambda _: "") is not None)
 
@@ -47,23 +46,29 @@ class Library:
         self._names: dict[str, str] = {}  # by the function's text, so that equal layers are built once
 
     def group(
-        self, ops: list[Op], runs_native: Callable[[Op], bool], readers: Readers
+        self, ops: list[Op], readers: Readers, longest: int = MAX_OPS_PER_SEGMENT
     ) -> Iterator[Op | Segment]:
-        for native, members in itertools.groupby(ops, runs_native):
-            run = list(members)
-            if native:
-                for start in range(0, len(run), MAX_OPS_PER_SEGMENT):
-                    yield self._segment(run[start : start + MAX_OPS_PER_SEGMENT], readers)
-            else:
-                yield from run
+        for kernel, members in itertools.groupby(ops, lambda op: op.kernel):
+            if kernel is not Kernel.GENERATED:
+                yield from members
+                continue
+            # Each large region is a function, so that equal layers are built once however deep the model.
+            segment: list[Op] = []
+            for run in fused_runs(list(members)):
+                is_large = bool(segment) and sum(map(count_flops, segment)) > FLOPS_PER_SEGMENT
+                if len(segment) >= longest or (is_large and run[0].region != segment[-1].region):
+                    yield self.segment(segment, readers)
+                    segment = []
+                segment += run
+            yield self.segment(segment, readers)
 
-    def _segment(self, ops: list[Op], readers: Readers) -> Segment:
+    def segment(self, ops: list[Op], readers: Readers) -> Segment:
         def read_outside(buffer: Buffer, group: list[Op]) -> bool:
             return any(reader not in group for reader in readers.get(buffer, []))
 
         made = [buffer for op in ops for buffer in op.outputs]
-        totals = [op.result for op in ops if op.target in support.GATHERERS]
-        outputs = [buffer for buffer in made if buffer in totals or read_outside(buffer, ops)]
+        totals = [op.result for op in ops if op.gathers]
+        outputs = [buffer for buffer in dict.fromkeys(made) if buffer in totals or read_outside(buffer, ops)]
         pointers = list(dict.fromkeys([*(b for op in ops for b in op.inputs if b not in made), *outputs]))
         names = {buffer: f"p{index}" for index, buffer in enumerate(pointers)}
 
@@ -93,20 +98,20 @@ class Library:
             scratch = [buffer for buffer in scratch if last_run.get(buffer, index) > index]
         parameters = "".join(f", {C_TYPES[b.dtype]}* __restrict {names[b]}" for b in pointers)
         text = "\n  ".join([f"(long j{parameters}) {{", *"\n".join(lines).splitlines(), "return 0;"]) + "\n}"
-        place = next((op for op in ops if op.name.startswith("nll_loss")), ops[0]).origin.place
+        place = next((op for op in ops if op.name == "cross_entropy"), ops[0]).origin.place
         return Segment(self._names.setdefault(text, f"kernel_{len(self._names)}"), pointers, outputs, place)
 
-    def build(self, folder: Path, compiler: str, *, with_update: bool) -> None:
-        headers = ["matmul.hpp", "rows.hpp"] + ["update.hpp"] * with_update
+    def build(self, folder: Path, *, with_update: bool) -> Path:
+        headers = ["attention.hpp", "matmul.hpp", "rows.hpp"] + ["update.hpp"] * with_update
         functions = [f'\nextern "C" int {name}{text}' for text, name in self._names.items()]
         source = folder / "kernels.cpp"
         source.write_text("\n".join([*(f'#include "{header}"' for header in headers), *functions, ""]))
+        compiler = str(find_compiler())
         command = [compiler, *FLAGS, "-shared", "-fPIC", f"-I{HEADERS}", "-o", LIBRARY_FILE, source.name]
-        built = subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
-        )
+        built = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", check=False)
         if built.returncode:
             raise UserError(
                 f"{compiler} could not build the generated kernels:\n{built.stderr[:2000].rstrip()}\n"
                 "Name another compiler in CXX, or set runconfig.codegen to false to run without them."
             )
+        return folder.absolute() / LIBRARY_FILE

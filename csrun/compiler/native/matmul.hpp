@@ -27,6 +27,9 @@ __attribute__((noinline)) static void tile(long depth, const float* a, const flo
                                            long start_stride, float* c, long c_stride) {
   constexpr long FULL = COLUMNS / LANES, REST = COLUMNS % LANES, VECTORS = FULL + (REST > 0);
   Vector sums[ROWS][VECTORS] = {};
+  UNROLLED for (long r = 0; r < ROWS; ++r) {
+    UNROLLED for (long n = 0; n < COLUMNS + 15; n += 16) __builtin_prefetch(c + r * c_stride + smaller(n, COLUMNS - 1), 1);
+  }
   _Pragma("GCC unroll 4") for (long k = 0; k < depth; ++k, a += A_INNER, panel += TILE_COLUMNS) {
     UNROLLED for (long r = 0; r < ROWS; ++r) {
       UNROLLED for (long v = 0; v < VECTORS; ++v) sums[r][v] += a[r * A_ROW] * ((const Vector*)panel)[v];
@@ -60,7 +63,7 @@ INLINE void transpose_quad(const float* from, long from_stride, float* to, long 
 
 // Copies `depth` x USED values into a panel whose rows are WIDTH long.
 template <long USED, long WIDTH, long INNER, long ACROSS>
-static void pack(long depth, const float* from, float* panel) {
+INLINE void pack(long depth, const float* from, float* panel) {
   if constexpr (USED < WIDTH) memset(panel, 0, depth * WIDTH * 4);
   if constexpr (ACROSS == 1) {
     for (long k = 0; k < depth; ++k) memcpy(panel + k * WIDTH, from + k * INNER, USED * 4);
@@ -88,36 +91,78 @@ INLINE void in_pieces(long begin, long end, Body body) {
     if (at < end) body(at, Constant<TOTAL % PIECE>());
 }
 
-template <long M, long N, long K, long A_ROW, long A_INNER, long B_INNER, long B_COLUMN, long C_ROW = N>
-__attribute__((noinline)) static void matmul(const float* a, const float* b, const float* bias, bool adds, float* c) {
-  constexpr long SLICES = (K + DEPTH - 1) / DEPTH, SLICE = (K + SLICES - 1) / SLICES;
+// Packs columns n0..n1 of B, `depth` rows of them, panel after panel.
+template <long N, long INNER, long ACROSS>
+INLINE void pack_panels(long n0, long n1, long depth, const float* b, float* panels) {
+  // Rows that lie far apart are read a few at a time from end to end, as the prefetcher likes them.
+  const long rows = ACROSS == 1 && INNER > 256 ? 8 : depth;
+  for (long k = 0; k < depth; k += rows)
+    in_pieces<N, TILE_COLUMNS>(n0, n1, [&](long n, auto columns) {
+      pack<columns.value, TILE_COLUMNS, INNER, ACROSS>(smaller(rows, depth - k), b + k * INNER + n * ACROSS,
+                                                       panels + (n - n0) * depth + k * TILE_COLUMNS);
+    });
+}
+
+template <long M, long N, long K, long A_ROW, long A_INNER, long B_INNER, long B_COLUMN>
+__attribute__((noinline)) static void matmul_part(long m_begin, long m_end, long n_begin, long n_end, const float* a,
+                                                  const float* b, const float* bias, bool adds, float* c) {
+  constexpr long SLICE = pieces(K, pieces(K, DEPTH));
+  constexpr long PANELS = SLICE * pieces(smaller(N, BLOCK_COLUMNS), TILE_COLUMNS) * TILE_COLUMNS;
   constexpr bool PACKS_A = A_INNER > 64 && N > 4 * TILE_COLUMNS;  // far-apart columns evict one another
-  Scratch<float> panels(SLICE * (smaller(N, BLOCK_COLUMNS) + TILE_COLUMNS) + PACKS_A * SLICE * BLOCK_ROWS);
-  float* const strips = panels + SLICE * (smaller(N, BLOCK_COLUMNS) + TILE_COLUMNS);
-  for (long n0 = 0; n0 < N; n0 += BLOCK_COLUMNS) {
-    const long n1 = smaller(N, n0 + BLOCK_COLUMNS);
+  Scratch<float> panels(PANELS + PACKS_A * SLICE * BLOCK_ROWS);
+  float* const strips = panels + PANELS;
+  for (long n0 = n_begin; n0 < n_end; n0 += BLOCK_COLUMNS) {
+    const long n1 = smaller(n_end, n0 + BLOCK_COLUMNS);
     for (long k0 = 0; k0 < K; k0 += SLICE) {
       const long depth = smaller(SLICE, K - k0);
       const bool continues = adds || k0 > 0;
-      for (long m0 = 0; m0 < M; m0 += BLOCK_ROWS) {
-        const long m1 = smaller(M, m0 + BLOCK_ROWS);
+      pack_panels<N, B_INNER, B_COLUMN>(n0, n1, depth, b + k0 * B_INNER, panels);
+      for (long m0 = m_begin; m0 < m_end; m0 += BLOCK_ROWS) {
+        const long m1 = smaller(m_end, m0 + BLOCK_ROWS);
         if constexpr (PACKS_A)
-          in_pieces<M, TILE_ROWS>(m0, m1, [&](long m, auto rows) {
-            pack<rows.value, TILE_ROWS, A_INNER, A_ROW>(depth, a + m * A_ROW + k0 * A_INNER, strips + (m - m0) * depth);
-          });
+          for (long k = 0; k < depth; k += 8)
+            in_pieces<M, TILE_ROWS>(m0, m1, [&](long m, auto rows) {
+              pack<rows.value, TILE_ROWS, A_INNER, A_ROW>(smaller(8, depth - k), a + m * A_ROW + (k0 + k) * A_INNER,
+                                                          strips + (m - m0) * depth + k * TILE_ROWS);
+            });
         in_pieces<N, TILE_COLUMNS>(n0, n1, [&](long n, auto columns) {
           constexpr long COLUMNS = columns.value;
-          float* const panel = panels + (n - n0) * depth;
-          if (m0 == 0) pack<COLUMNS, TILE_COLUMNS, B_INNER, B_COLUMN>(depth, b + k0 * B_INNER + n * B_COLUMN, panel);
           in_pieces<M, TILE_ROWS>(m0, m1, [&](long m, auto rows) {
-            float* const corner = c + m * C_ROW + n;
+            float* const corner = c + m * N + n;
             const float* const start = continues ? corner : bias ? bias + n : nullptr;
             const float* const left = PACKS_A ? strips + (m - m0) * depth : a + m * A_ROW + k0 * A_INNER;
             tile<rows.value, COLUMNS, PACKS_A ? 1 : A_ROW, PACKS_A ? TILE_ROWS : A_INNER>(
-                depth, left, panel, start, continues ? C_ROW : 0, corner, C_ROW);
+                depth, left, panels + (n - n0) * depth, start, continues ? N : 0, corner, N);
           });
         });
       }
     }
   }
+}
+
+template <long M, long N, long K, long... STRIDES>
+static void matmul(const float* a, const float* b, const float* bias, bool adds, float* c) {
+  constexpr long WORK = M * N * K / 32;
+  // Threads take a grid of parts, as square as can be: each part reads its own rows of A and columns of B.
+  const long threads = threads_for(WORK);
+  long down = 1;
+  for (long parts = 2; parts <= threads; ++parts)
+    if (threads % parts == 0 && M / parts + N * parts / threads < M / down + N * down / threads) down = parts;
+  const long across = threads / down;
+  parallel<WORK>(threads, [=](long begin, long end) {
+    auto row = [=](long part) { return smaller(M, pieces(M, TILE_ROWS) * part / down * TILE_ROWS); };
+    auto column = [=](long part) { return smaller(N, pieces(N, TILE_COLUMNS) * part / across * TILE_COLUMNS); };
+    for (long part = begin; part < end; ++part) {
+      const long y = part / across, x = part % across;
+      matmul_part<M, N, K, STRIDES...>(row(y), row(y + 1), column(x), column(x + 1), a, b, bias, adds, c);
+    }
+  });
+}
+
+template <long COUNT, long A_NEXT, long B_NEXT, long M, long N, long K, long... STRIDES>
+static void batched_matmul(const float* a, const float* b, float* c) {
+  parallel<COUNT * M * N * K / 32>(COUNT, [=](long begin, long end) {
+    for (long i = begin; i < end; ++i)
+      matmul_part<M, N, K, STRIDES...>(0, M, 0, N, a + i * A_NEXT, b + i * B_NEXT, nullptr, false, c + i * M * N);
+  });
 }

@@ -9,7 +9,14 @@ import torch
 
 from csrun.compiler.graph import Buffer, Op, View
 
-C_TYPES = {torch.float32: "float", torch.int64: "int64_t", torch.int32: "int32_t", torch.bool: "uint8_t"}
+C_TYPES = {
+    torch.float32: "float",
+    torch.bfloat16: "uint16_t",
+    torch.int64: "int64_t",
+    torch.int32: "int32_t",
+    torch.bool: "uint8_t",
+}
+FLOATS = (torch.float32, torch.bfloat16)  # both are computed with as floats
 
 # Operands come converted to the result's type. A mode argument, where there is one, is part of the key.
 _ANY_TYPE = {
@@ -68,11 +75,13 @@ def _template(op: Op) -> str | None:
         return None
     if not op.result.dtype.is_floating_point and any(isinstance(v, float) for v in op.args.values()):
         return None  # a literal is a float32 here, which would round a large integer
+    if op.name in _COMPARISONS and any(view.dtype == torch.bfloat16 for view in op.operands):
+        return None  # torch rounds the other side first
     if op.name in _COMPARISONS:
         return f"{{self:raw}} {_COMPARISONS[op.name]} {{other:raw}}"
     modes = [op.args[name] for name in _MODES if op.args.get(name) is not None]
     key = " ".join([op.name, *(f"{mode:g}" if isinstance(mode, float) else str(mode) for mode in modes)])
-    return _ANY_TYPE.get(key) or (_FLOAT.get(key) if op.result.dtype == torch.float32 else None)
+    return _ANY_TYPE.get(key) or (_FLOAT.get(key) if op.result.dtype in FLOATS else None)
 
 
 def fused_runs(ops: list[Op]) -> list[list[Op]]:
@@ -85,6 +94,8 @@ def fused_runs(ops: list[Op]) -> list[list[Op]]:
             run
             and is_pointwise(run[0])
             and is_pointwise(op)
+            and (op.phase, op.region) == (run[0].phase, run[0].region)  # so cuts do not change rounding
+            and not run[-1].gathers
             and op.result.shape == run[0].result.shape
             and all(view == view.buffer.whole for view in op.operands if view.buffer in made)
         ):
@@ -105,18 +116,28 @@ def pointwise_loop(run: list[Op], stored: list[Buffer], address: Callable[[View]
         return f"({address(view)})[{' + '.join(terms) or 0}]"
 
     # Loading ahead of any choice between values lets the compiler vectorise the loop.
-    values = {view: f"x{index}" for index, view in enumerate(dict.fromkeys(loaded))}
-    body = [f"const auto {name} = {element(view)};" for view, name in values.items()]
-    values |= {buffer.whole: name for buffer, name in registers.items()}
+    names = {view: f"x{index}" for index, view in enumerate(dict.fromkeys(loaded))}
+    body = [f"const auto {name} = {element(view)};" for view, name in names.items()]
+    names |= {buffer.whole: name for buffer, name in registers.items()}
+    values = {
+        view: f"widen({name})" if view.dtype == torch.bfloat16 else name for view, name in names.items()
+    }
     for op in run:
-        total = {"total": element(op.result.whole)} if op.name == "accumulate" else {}
+        total = {"total": element(op.result.whole)} if op.gathers else {}
         expression = _Operands(op, values).vformat(str(_template(op)), (), op.args | total)
+        if op.result.dtype == torch.bfloat16:
+            expression = f"to_bfloat16({expression})"
         body.append(f"const {C_TYPES[op.result.dtype]} {registers[op.result]} = {expression};")
     body += [f"{element(buffer.whole)} = {registers[buffer]};" for buffer in stored]
-    heads = [f"for (long i{d} = 0; i{d} < {length}; ++i{d})" for d, (length, _) in enumerate(loops)]
-    if heads:
-        heads.insert(-1, "#pragma omp simd")
-    return "\n".join([*heads, "{", *(f"  {line}" for line in body), "}"])
+    if not loops:
+        return " ".join(["{", *body, "}"])
+    # A single loop is shared out in whole vectors, so that no element moves to a loop's scalar end.
+    outer, grain = loops[0][0], 64 if len(loops) == 1 else 1
+    heads = [f"for (long i0 = begin * {grain}; i0 < smaller({outer}, end * {grain}); ++i0)"]
+    heads += [f"for (long i{d} = 0; i{d} < {length}; ++i{d})" for d, (length, _) in enumerate(loops) if d]
+    heads.insert(-1, "#pragma omp simd")
+    start = f"parallel<{run[0].result.size * len(run)}>({-(-outer // grain)}, [=](long begin, long end) {{"
+    return "\n".join([start, *heads, "{", *(f"  {line}" for line in body), "}});"])
 
 
 def merged_axes(shape: tuple[int, ...], strides: list[tuple[int, ...]]) -> list[tuple[int, list[int]]]:
@@ -138,7 +159,7 @@ def _broadcast_strides(view: View, rank: int) -> tuple[int, ...]:
 
 class _Operands(Formatter):
     def __init__(self, op: Op, values: dict[View, str]) -> None:
-        self._type = "bool" if op.result.dtype == torch.bool else C_TYPES[op.result.dtype]
+        self._type = (C_TYPES | {torch.bool: "bool", torch.bfloat16: "float"})[op.result.dtype]
         self._values = values
 
     def format_field(self, value: Any, format_spec: str) -> str:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Graph, Op, Phase, SourceKind, View, buffers_of
+from csrun.compiler.graph import Buffer, Graph, Op, Phase, SourceKind, View
 from csrun.compiler.splitting.division import Division, divisions, is_range
 from csrun.compiler.splitting.geometry import by_part, divided, find_cut, part_of_buffer, part_of_view
 
@@ -60,7 +60,7 @@ class _Splitter:
             self._guess_rows(buffer)
         for op in graph.ops:
             self._place(op)
-        self._collect([*buffers_of([graph.outputs, list(graph.gradients.values())]), *graph.writes.values()])
+        self._collect(graph.results())
         no_sum = "the loss is not a sum over the batch's first axis"
         if obstacle := self.late.get(graph.outputs[0].buffer, no_sum):
             raise CannotSplit(obstacle)
@@ -159,7 +159,8 @@ class _Splitter:
             rounding = {"self": total.whole, "dtype": whole.dtype}
             self.ops.append(Op(torch.ops.aten._to_copy.default, rounding, (whole,), op.origin, Phase.FINISH))
         elif op.name == "mm":
-            self._follow(op, support.accumulate_product, whole, left=op.operands[0], right=op.operands[1])
+            left, right = op.operands
+            self._follow(op, support.accumulate_product, whole, left=left, right=right, continues=False)
         else:
             self._follow(op, support.accumulate, whole, part=part.whole)
 

@@ -44,9 +44,9 @@ def compare(folder, functions, inputs, micro_batch_size, **tolerances):
 @pytest.fixture
 def generated(monkeypatch):
     """The ops that were given to generated code."""
-    ops, segment = [], library.Library._segment
+    ops, segment = [], library.Library.segment
     monkeypatch.setattr(
-        library.Library, "_segment", lambda self, run, *rest: ops.extend(run) or segment(self, run, *rest)
+        library.Library, "segment", lambda self, run, *rest: ops.extend(run) or segment(self, run, *rest)
     )
     return ops
 

@@ -1,0 +1,25 @@
+"""The order of the passes, from the traced graph to the one that a plan's stages run."""
+
+import math
+from collections.abc import Sequence
+
+from csrun.compiler.graph import Graph
+from csrun.compiler.passes.fused_loss import fuse_cross_entropy
+from csrun.compiler.passes.reordering import delay_weight_gradients, recompute_activations
+from csrun.compiler.passes.sparing import add_embedding_rows, drop_plain_copies
+from csrun.compiler.splitting.split import split_batch
+from csrun.plan.cuts import balanced_cuts
+from csrun.plan.plan import Region
+
+
+def lower(graph: Graph, batch_size: int, parts: int) -> Graph:
+    """Raises CannotSplit."""
+    return add_embedding_rows(fuse_cross_entropy(drop_plain_copies(split_batch(graph, batch_size, parts))))
+
+
+def reorder(graph: Graph, regions: Sequence[Region], firsts: list[int], *, recomputes: bool) -> Graph:
+    """`firsts` holds each stage's first region."""
+    if recomputes:  # runs of about the square root of the regions keep the least
+        runs = balanced_cuts([r.activation_bytes for r in regions], math.isqrt(len(regions) - 1) + 1)
+        return recompute_activations(graph, sorted({*firsts, *runs}))
+    return delay_weight_gradients(graph) if len(firsts) > 1 else graph

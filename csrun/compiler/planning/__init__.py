@@ -1,0 +1,1 @@
+"""Times kernels on this host, and chooses the plan that is fastest and fits."""

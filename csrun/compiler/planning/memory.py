@@ -1,0 +1,54 @@
+"""How much memory a plan's stages need for their tensors."""
+
+import bisect
+from collections.abc import Sequence
+
+from csrun.compiler.graph import Buffer, Graph, Op, Phase
+from csrun.plan.plan import Region
+from csrun.plan.schedule import backlog, lead
+
+
+def stage_bytes(graph: Graph, regions: Sequence[Region], firsts: list[int], parts: int) -> list[int]:
+    totals = [0] * len(firsts)
+    passes: list[list[Op]] = [[] for _ in firsts]
+    for index, region in enumerate(regions):
+        totals[bisect.bisect(firsts, index) - 1] += region.state_bytes
+    gradients = {view.buffer for view in graph.gradients.values()}  # the regions have counted these
+    for op in sorted(graph.ops, key=lambda op: op.phase):
+        stage = bisect.bisect(firsts, op.region) - 1
+        if op.phase in (Phase.SETUP, Phase.FINISH) or op.gathers:
+            totals[stage] += sum(buffer.nbytes for buffer in op.outputs if buffer not in gradients)
+        if op.phase not in (Phase.SETUP, Phase.FINISH):
+            passes[stage].append(op)
+    makers = {
+        buffer: stage
+        for stage, ops in enumerate(passes)
+        for op in ops
+        if not op.gathers
+        for buffer in op.outputs
+    }
+    for stage, ops in enumerate(passes):
+        peak, held = _footprint(ops, gradients)
+        received = {buffer for op in ops for buffer in op.inputs if makers.get(buffer, stage) != stage}
+        totals[stage] += peak + 2 * parts * sum(buffer.nbytes for buffer in received)
+        totals[stage] += (min(lead(stage, len(firsts)), parts) - 1) * held.get(Phase.BACKWARD, 0)
+        totals[stage] += min(backlog(stage), parts - 1) * held.get(Phase.WEIGHTS, 0)
+    return totals
+
+
+def _footprint(ops: list[Op], ignored: set[Buffer]) -> tuple[int, dict[Phase, int]]:
+    """The most that one micro-batch holds, and what it holds when each phase begins."""
+    last_use = {buffer: op for op in ops for buffer in (*op.outputs, *op.inputs)}
+    live: set[Buffer] = set()
+    size = peak = 0
+    held: dict[Phase, int] = {}
+    for op in ops:
+        held.setdefault(op.phase, size)
+        made = set() if op.gathers else set(op.outputs) - ignored
+        live |= made
+        size += sum(buffer.nbytes for buffer in made)
+        peak = max(peak, size)
+        dead = {buffer for buffer in (*op.outputs, *op.inputs) if last_use[buffer] is op} & live
+        live -= dead
+        size -= sum(buffer.nbytes for buffer in dead)
+    return peak, held

@@ -1,0 +1,136 @@
+"""Times each kernel that could run a unit, on this host, with numbers made up for it."""
+
+import ctypes
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from csrun.compiler import support
+from csrun.compiler.graph import Buffer, Kernel, Op, View
+from csrun.compiler.native.library import Library, Segment
+from csrun.compiler.planning.units import Unit, shared_among
+from csrun.compiler.splitting.rules import RULES
+from csrun.plan import host
+
+# Timings are noisy, and a close call should not change the last bits of a run from one compile to the next.
+MARGIN, MARGIN_SECONDS = 0.1, 10e-6
+ROUNDS, ENOUGH_SECONDS = 7, 0.2
+_SAFE_WITH_ZERO_INDICES = {*RULES, "embedding_dense_backward", "add_rows", "collect", "cross_entropy"}
+
+
+class Timing(NamedTuple):
+    kernel: Kernel
+    seconds: dict[Kernel, float]  # of every candidate
+
+
+def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[str, int], Timing]:
+    """The timing for each signature and number of threads. What cannot be timed is left out."""
+    distinct = {(unit.signature, threads): unit for unit, threads in wanted if _can_be_timed(unit)}
+    library = Library()
+    segments = {
+        key: library.segment(list(unit.ops), {buffer: [None] for buffer in unit.ops[-1].outputs})
+        for key, unit in distinct.items()
+        if unit.is_generated
+    }
+    loaded = ctypes.CDLL(str(library.build(scratch, with_update=False))) if segments else None
+    timings = {}
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        for key, unit in distinct.items():
+            # The numbers may not suit an op, as they would not a matrix's inverse.
+            with suppress(RuntimeError, IndexError, ValueError):
+                timings[key] = _time(unit, key[1], segments.get(key), loaded)
+    return timings
+
+
+def describe_timings(winners: Mapping[str, str], timings: Mapping[str, Timing]) -> list[str]:
+    """A line for each op and shape, the longest first. A resumed plan has winners but no timings."""
+
+    def seconds(signature: str) -> dict[Kernel, float]:
+        return timings[signature].seconds if signature in timings else {}
+
+    lines = ["Winner   " + "".join(f"{kernel} us".rjust(14) for kernel in Kernel) + "  Op [shape/strides]"]
+    for signature in sorted(winners, key=lambda signature: -min(seconds(signature).values(), default=0)):
+        times = (f"{seconds(signature)[k] * 1e6:,.1f}" if k in seconds(signature) else "-" for k in Kernel)
+        lines.append(f"{winners[signature]:<9}{''.join(f'{text:>14}' for text in times)}  {signature}")
+    return lines if winners else []
+
+
+def _can_be_timed(unit: Unit) -> bool:
+    op = unit.ops[0]
+    is_ours = not hasattr(op.target, "_schema") or op.target.namespace == "aten"
+    is_safe = op.name in _SAFE_WITH_ZERO_INDICES or all(view.dtype.is_floating_point for view in op.operands)
+    return unit.is_generated or (op.is_static and is_ours and is_safe)
+
+
+def _time(unit: Unit, threads: int, segment: Segment | None, library: Any) -> Timing:
+    tensors = {buffer: _made_up(buffer) for op in unit.ops for buffer in (*op.inputs, *op.outputs)}
+    index = int(unit.ops[-1].gathers)  # a sum's later micro-batches are the usual ones
+    calls: dict[Kernel, Callable[[], object]] = {}
+    for kernel in unit.kernels:
+        if kernel is Kernel.GENERATED and segment:
+            function = support.bind(library, segment.name, len(segment.pointers))
+            calls[kernel] = partial(function, index, *(tensors[b].data_ptr() for b in segment.pointers))
+        else:
+            calls[kernel] = partial(_run, unit.ops, kernel, index, dict(tensors))
+    available = min(threads, host.usable_cores())
+    with _using_threads(available):
+        # One thread's own clock does not count the time that other programs take from it.
+        samples = _race(calls, time.thread_time if available == 1 else time.perf_counter)
+    seconds = {kernel: shared_among(min(times), threads // available) for kernel, times in samples.items()}
+    usual, fastest = unit.kernels[0], min(seconds, key=seconds.__getitem__)
+    wins = seconds[fastest] < seconds[usual] * (1 - MARGIN) - MARGIN_SECONDS
+    return Timing(fastest if wins else usual, seconds)
+
+
+def _race(calls: dict[Kernel, Callable[[], object]], clock: Callable[[], float]) -> dict[Kernel, list[float]]:
+    """They take turns, so that a busy moment hurts them alike. One that is far behind drops out."""
+    samples: dict[Kernel, list[float]] = {kernel: [] for kernel in calls}
+    for done in range(1, ROUNDS + 1):
+        for kernel, call in calls.items():
+            start = clock()
+            call()
+            samples[kernel].append(clock() - start)
+        best = min(map(min, samples.values()))
+        if best * done * done > ENOUGH_SECONDS:
+            break
+        if done > 1:
+            calls = {kernel: call for kernel, call in calls.items() if min(samples[kernel]) <= 1.5 * best}
+    return samples
+
+
+def _made_up(buffer: Buffer) -> Tensor:
+    flat = torch.zeros(buffer.size, dtype=buffer.dtype)
+    if buffer.dtype.is_floating_point:
+        flat.fill_(0.5)[::3] = 0.25
+    return flat.as_strided(buffer.shape, buffer.strides)
+
+
+def _run(ops: tuple[Op, ...], kernel: Kernel, index: int, tensors: dict[Buffer, Tensor]) -> None:
+    def value(argument: Any) -> Any:
+        if isinstance(argument, View):
+            return support.view(tensors[argument.buffer], argument.shape, argument.strides, argument.offset)
+        return list(map(value, argument)) if isinstance(argument, list) else argument
+
+    for op in ops:
+        args = {name: value(argument) for name, argument in op.args.items()}
+        target = support.ONEDNN[op.name] if kernel is Kernel.ONEDNN else op.target
+        if op.gathers:
+            target(tensors[op.result], index, **args)
+        elif (result := target(**args)) is not None and op is not ops[-1]:
+            tensors[op.result] = support.conform(result, op.result.shape, op.result.strides)
+
+
+@contextmanager
+def _using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
