@@ -7,8 +7,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import machine
+from benchmarks.chart import chart
 from benchmarks.contenders import CONTENDERS, Result, Trial
-from benchmarks.report import report
+from benchmarks.report import ratios_to_fastest_peer, report
 from benchmarks.workloads import WORKLOADS
 
 
@@ -19,6 +20,7 @@ def read_flags() -> argparse.Namespace:
         parser.add_argument(flag, nargs="+", choices=names, default=names, metavar="NAME", help=text)
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
     parser.add_argument("--seconds", type=float, default=6, help="timed training in a turn (default: 6)")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the results as an SVG")
     options = parser.parse_args()
     if options.rounds < 1 or not 0 < options.seconds < math.inf:
         parser.error("--rounds and --seconds must be above 0")
@@ -42,6 +44,7 @@ def compete(
 def main() -> None:
     options = read_flags()
     print(f"Machine: {machine.describe()}")
+    ratios = {}
     with tempfile.TemporaryDirectory(prefix="csrun-bench-") as temporary:
         scratch = Path(temporary)
         print(f"Launcher's overhead with bubblewrap: {machine.launcher_overhead(scratch)}")
@@ -55,6 +58,9 @@ def main() -> None:
             source = "generated files" if data_dir == data else data_dir
             print(f"\n{name}: {options.rounds} round(s) of {options.seconds:g} s; csrun reads {source}\n")
             print(report(results, peak / workload.flops_per_sample), flush=True)
+            ratios[name] = ratios_to_fastest_peer(results)
+    if options.chart and all(ratios.values()):
+        options.chart.write_text(chart(ratios))
 
 
 if __name__ == "__main__":

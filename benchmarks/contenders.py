@@ -1,6 +1,7 @@
 """The ways to train a workload. Each is measured in processes of its own."""
 
 import json
+import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -30,13 +31,14 @@ class Result:
 @dataclass(frozen=True)
 class Csrun:
     num_stages: int | str
+    codegen: bool = True
 
     def measure(self, trial: Trial, earlier: Result | None) -> Result:
         """A run is given in steps, so its length follows from the rate of an earlier one."""
         workload = WORKLOADS[trial.workload]
         earlier = earlier or self._train(trial, workload.trial_steps)
         return self._train(
-            trial, max(2, round(trial.seconds * earlier.samples_per_sec / workload.batch_size))
+            trial, max(4, round(trial.seconds * earlier.samples_per_sec / workload.batch_size))
         )
 
     def _train(self, trial: Trial, steps: int) -> Result:
@@ -45,7 +47,7 @@ class Csrun:
         run = {"max_steps": steps, "log_steps": 1000, "checkpoint_steps": 0, "seed": 1}
         params = workload.params | {
             "train_input": workload.params["train_input"] | data,
-            "runconfig": run | {"num_stages": self.num_stages},
+            "runconfig": run | {"num_stages": self.num_stages, "codegen": self.codegen},
         }
         (trial.folder / "params.yaml").write_text(yaml.safe_dump(params))
         (trial.folder / "site.yaml").write_text(yaml.safe_dump({"mount_dirs": [f"{trial.data_dir}:ro"]}))
@@ -53,7 +55,10 @@ class Csrun:
         command = [*launcher, "python-pt", str(workload.run_script), "--params=params.yaml"]
         peak_bytes = run_together([command], trial.folder).peak_bytes
         figures = json.loads((trial.folder / "model_dir/performance.json").read_text())
+        idle = statistics.mean(stage["waiting_time"] for stage in figures["stages"]) / figures["total_time"]
+        error = figures["est_samples_per_sec"] / figures["samples_per_sec"] - 1
         plan = f"{figures['num_stages']} stage(s), {figures['num_micro_batches']} micro-batch(es)"
+        plan += f", idle {idle:.0%}, predicted {error:+.0%}"
         return Result(figures["samples_per_sec"], peak_bytes, plan)
 
 
@@ -80,6 +85,8 @@ class Peer:
 CONTENDERS: dict[str, Csrun | Peer] = {
     "csrun-auto": Csrun("auto"),
     "csrun-2-stages": Csrun(2),
+    "csrun-1-stage": Csrun(1),  # the kernels without the pipeline
+    "csrun-no-codegen": Csrun(2, codegen=False),  # the pipeline without generated kernels
     "eager": Peer(),
     "eager-1-thread": Peer(cores=1),  # small models can lose more to threads than they gain
     "compiled": Peer(compiled=True),

@@ -60,8 +60,8 @@ def best_step_time(share: Share, model: PeerModel, seconds: float) -> float:
             optimizer.zero_grad()
         return (time.perf_counter() - start) / steps
 
-    step_time(3)  # compiles
-    window = torch.tensor(max(2, round(seconds / WINDOWS / step_time(5))))
+    step_time(1)  # compiles
+    window = torch.tensor(max(1, round(seconds / WINDOWS / min(step_time(1), step_time(1)))))
     if dist.is_initialized():
         dist.broadcast(window, src=0)  # every process must take the same number of steps
     return min(step_time(int(window)) for _ in range(WINDOWS))

@@ -9,7 +9,7 @@ HEADINGS = ("Contender", "Samples/s", "Spread", "To fastest peer", "Of peak", "M
 
 
 def report(results: Mapping[str, Sequence[Result]], peak_samples_per_sec: float) -> str:
-    rates = {name: median(result.samples_per_sec for result in rounds) for name, rounds in results.items()}
+    rates, ratios = _medians(results), ratios_to_fastest_peer(results)
     peers = {name: peer for name in results if isinstance(peer := CONTENDERS[name], Peer)}
     fastest = max(peers, key=rates.__getitem__, default=None)
     pipelining = max((name for name in peers if peers[name].pipelined), key=rates.__getitem__, default=None)
@@ -17,9 +17,9 @@ def report(results: Mapping[str, Sequence[Result]], peak_samples_per_sec: float)
     rows = [
         (
             name,
-            f"{rates[name]:,.1f}",
+            f"{rates[name]:,.{0 if rates[name] > 1000 else 2}f}",
             _spread([result.samples_per_sec for result in rounds]),
-            f"{rates[name] / rates[fastest]:.2f}x" if fastest else "-",
+            f"{ratios[name]:.2f}x" if ratios else "-",
             f"{rates[name] / peak_samples_per_sec:.1%}",
             f"{median(result.peak_bytes for result in rounds) / 1e6:,.0f}",
             rounds[-1].plan,
@@ -35,6 +35,16 @@ def report(results: Mapping[str, Sequence[Result]], peak_samples_per_sec: float)
         if peer and ours in rates
     ]
     return "\n".join([*_table(rows), "", *comparisons])
+
+
+def ratios_to_fastest_peer(results: Mapping[str, Sequence[Result]]) -> dict[str, float]:
+    rates = _medians(results)
+    fastest = max((rates[name] for name in rates if isinstance(CONTENDERS[name], Peer)), default=None)
+    return {name: rate / fastest for name, rate in rates.items()} if fastest else {}
+
+
+def _medians(results: Mapping[str, Sequence[Result]]) -> dict[str, float]:
+    return {name: median(result.samples_per_sec for result in rounds) for name, rounds in results.items()}
 
 
 def _spread(rates: list[float]) -> str:

@@ -71,6 +71,10 @@ def _host_section(plan: Plan) -> str:
     }
     if plan.split_obstacle:
         facts["Why it is not split"] = plan.split_obstacle
+    elif plan.num_micro_batches == 1:
+        facts["Why it is not split"] = "micro_batch_size asks for that, or it is fastest here"
+    facts["Activations"] = "computed again, to save memory" if plan.recomputes else "kept"
+    facts["Predicted tensor memory"] = f"{plan.est_bytes / 2**20:,.0f} MiB"
     names = [region.name for region in plan.regions]
     rows = [
         [

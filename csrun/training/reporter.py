@@ -15,6 +15,8 @@ from csrun.training.executor import Measurements
 
 log = logging.getLogger(__name__)
 
+NOTICEABLE_SECONDS = 1.0
+
 
 class Meter:
     """The steps, samples and time of one stream of training or evaluation."""
@@ -112,3 +114,10 @@ class Reporter:
         self.closing_rows[f"{meter.mode.title()} speed"] = (
             f"{performance.samples_per_sec:,.1f} samples/s, measured on {self.device}"
         )
+        if performance.suspected_input_bottleneck and performance.input_wait_time > NOTICEABLE_SECONDS:
+            share = min(performance.input_wait_time / performance.total_time, 1)
+            self.closing_rows[f"{meter.mode.title()} input"] = advice = (
+                f"{share:.0%} of the time went to waiting for batches. Raise the loader's num_workers if "
+                "there are cores to spare, fetch whole batches with __getitems__, or prepare the data ahead."
+            )
+            log.info(advice)

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -152,3 +153,17 @@ def test_the_example_in_the_docs_runs_as_written(tmp_path):
     assert "Parity holds" in outputs[0]
     assert float(re.findall(r"accuracy = ([\d.]+)", outputs[1])[-1]) > 0.9
     assert json.loads((tmp_path / "model_dir" / "train" / "performance.json").read_text())["num_stages"] == 2
+
+
+def test_a_slow_loader_is_named_as_the_bottleneck(tmp_path):
+    class Slow(list):
+        def __iter__(self):
+            return (time.sleep(0.3) or batch for batch in super().__iter__())
+
+    run_toy(tmp_path, UserCode(Deep, lambda params: Slow(train_data(params))), **CSX, num_stages=2)
+    figures = json.loads((tmp_path / "performance.json").read_text())
+    assert figures["suspected_input_bottleneck"]
+    assert [sorted(stage) for stage in figures["stages"]] == [
+        ["busy_time", "peak_memory", "waiting_time"]
+    ] * 2
+    assert "Raise the loader's num_workers" in (tmp_path / "train" / "run.log").read_text()

@@ -58,7 +58,8 @@ def _on_rows(function: str, op: Op, views: list[View | None], at: Address, *numb
     views = [*views, *(result and result.whole for result in op.results)]
     if not all(map(_rows, views)):
         return None
-    return f"{function}<{_numbers(*_rows(views[0]) or ())}>({', '.join([*numbers, *map(at, filter(None, views))])});"
+    arguments = ", ".join([*numbers, *map(at, filter(None, views))])
+    return f"{function}<{_numbers(*_rows(views[0]) or ())}>({arguments});"
 
 
 def _along_last_axis(function: str) -> Call:

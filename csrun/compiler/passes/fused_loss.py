@@ -1,4 +1,4 @@
-"""Takes a cross-entropy and its gradient in one pass, and a large vocabulary's logits a few rows at a time."""
+"""Takes a cross-entropy and its gradient in one pass, and large logits a chunk of rows at a time."""
 
 import math
 from dataclasses import replace
@@ -67,8 +67,7 @@ def _in_chunks(graph: Graph, loss: Op) -> Graph | None:
         count == 1
         or not head
         or head.name not in ("mm", "addmm")
-        or (head.operands[0].rank > 1
-        and head.name == "addmm")
+        or (head.operands[0].rank > 1 and head.name == "addmm")
     ):
         return None
     users = [op for op in readers[slopes] if op]

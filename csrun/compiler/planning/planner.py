@@ -102,8 +102,8 @@ class Planner:
                 return list(best.values())[:SHORTLIST]
         raise UserError(
             f"The pipeline needs at least {min(needs) / 2**30:.1f} GiB for its tensors, and the job has "
-            f"{max(self.memory, 0) / 2**30:.1f} GiB for them. Give it more memory, or use a smaller batch with "
-            "optimizer.grad_accum_steps. A model whose weights alone do not fit needs weight streaming."
+            f"{max(self.memory, 0) / 2**30:.1f} GiB for them. Give it more memory, or use a smaller batch "
+            "with optimizer.grad_accum_steps. A model whose weights alone do not fit needs weight streaming."
         )
 
     def _fits(self, plan: Plan) -> bool:

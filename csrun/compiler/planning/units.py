@@ -72,8 +72,9 @@ def shared_among(seconds: float, threads: int) -> float:
 
 def units_of(ops: Iterable[Op], *, generates_code: bool) -> list[Unit]:
     units = []
-    for is_generated, run in itertools.groupby(ops, lambda op: generates_code and has_native_kernel(op)):
-        groups = fused_runs(list(run)) if is_generated else ([op] for op in run)
+    for is_generated, members in itertools.groupby(ops, lambda op: generates_code and has_native_kernel(op)):
+        run = list(members)
+        groups = fused_runs(run) if is_generated else [[op] for op in run]
         units += [Unit(tuple(group), is_generated) for group in groups]
     return units
 

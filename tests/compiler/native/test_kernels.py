@@ -7,13 +7,15 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from csrun.compiler.graph import Kernel
 from csrun.compiler.native import calls, library, pointwise
+from csrun.compiler.planning import planner
 from csrun.state.host_calls import call_on_host
 from tests.models import Custom
 from tests.parity import sgd, start_pipeline
 
 
-def compare(folder, functions, inputs, micro_batch_size, **tolerances):
+def compare(folder, functions, inputs, micro_batch_size, threads=1, **tolerances):
     """Each function's result and its gradient, from one build of generated code and from torch."""
     seen = []
 
@@ -21,17 +23,24 @@ def compare(folder, functions, inputs, micro_batch_size, **tolerances):
         for name, function in functions.items():
             given = [x * m.one if x.is_floating_point() else x for x in batch[name]]
             result = function(*given)
-            call_on_host(lambda value, name=name: seen.append((name, value)), result)
+            call_on_host(lambda *pair: seen.append(pair), name, result)
             if result.requires_grad:
                 ramp = torch.linspace(-1, 2, result.numel()).view(result.shape)
-                for slope in torch.autograd.grad(result, given[:1], ramp):
-                    call_on_host(lambda value, name=name: seen.append((f"gradient of {name}", value)), slope)
+                wanted = [x for x in given if x.requires_grad]
+                slopes = torch.autograd.grad(result, wanted, ramp.to(result.dtype), materialize_grads=True)
+                for index, slope in enumerate(slopes):
+                    call_on_host(lambda *pair: seen.append(pair), f"gradient {index} of {name}", slope)
         return (m.one * batch["rows"]).sum()
 
     model, batch = Custom(loss, one=nn.Parameter(torch.ones(()))), {"rows": torch.ones(6), **inputs}
     model(batch)
     expected, seen[:] = dict(seen), []
-    settings = {"codegen": True, "target_cores": 1, "micro_batch_size": micro_batch_size}
+    settings = {
+        "codegen": True,
+        "target_cores": threads,
+        "num_stages": 1,
+        "micro_batch_size": micro_batch_size,
+    }
     with start_pipeline(model, [batch], folder, optimizer=sgd(model.parameters()), **settings) as pipeline:
         list(pipeline.run(range(1)))
     assert dict(seen).keys() == expected.keys()
@@ -43,12 +52,16 @@ def compare(folder, functions, inputs, micro_batch_size, **tolerances):
 
 @pytest.fixture
 def generated(monkeypatch):
-    """The ops that were given to generated code."""
-    ops, segment = [], library.Library.segment
-    monkeypatch.setattr(
-        library.Library, "segment", lambda self, run, *rest: ops.extend(run) or segment(self, run, *rest)
-    )
-    return ops
+    """The names of the ops that generated code ran. It gets all that it can run, whatever the timings."""
+    names, group = [], library.Library.group
+
+    def noting(self, ops, *rest, **options):
+        names.extend(op.name for op in ops if op.kernel is Kernel.GENERATED)
+        return group(self, ops, *rest, **options)
+
+    monkeypatch.setattr(library.Library, "group", noting)
+    monkeypatch.setattr(planner, "time_units", lambda *_: {})
+    return names
 
 
 ELEMENTWISE = {
@@ -82,22 +95,67 @@ def test_elementwise(tmp_path, generated):
     x = torch.cat([torch.linspace(-12, 12, 6 * 200).view(6, -1), special[:, None]], 1)
     compare(tmp_path, ELEMENTWISE, dict.fromkeys(ELEMENTWISE, (x,)), 6, rtol=2e-5, atol=2e-6)
     tables = {*pointwise._ANY_TYPE, *pointwise._FLOAT, *pointwise._COMPARISONS}
-    assert {key.split()[0] for key in tables} - {op.name for op in generated} <= {"accumulate"}
+    assert {key.split()[0] for key in tables} - set(generated) <= {"accumulate"}
 
 
-@pytest.mark.parametrize("micro_batch_size", [2, 6])
-def test_rows(tmp_path, generated, micro_batch_size):
+def test_elementwise_in_bfloat16(tmp_path, generated):
     functions = {
-        "softmax": lambda x, _: x.masked_fill(x < -20, -torch.inf).softmax(-1),
-        "loss": lambda x, target: F.cross_entropy(x, target, reduction="none"),
-        "sums": lambda x, _: x.view(6, 10, 70).sum(1).sum(-1, keepdim=True) + x[:, ::2].sum(1, keepdim=True),
-        "total": lambda x, _: x.sum(0) + x.t().sum(1) + x.sum(),
+        name: lambda x, name=name: ELEMENTWISE[name](x.bfloat16())
+        for name in ("gelu", "relu", "silu", "strides")
+    } | {"casts": lambda x: x.bfloat16().float() * x, "sum": lambda x: x.bfloat16().sum(0)}
+    x = torch.linspace(-4, 4, 6 * 200).view(6, -1)
+    compare(tmp_path, functions, dict.fromkeys(functions, (x,)), 6, rtol=0.02, atol=0.02)
+    assert {"gelu", "_to_copy", "sum"} <= set(generated)
+
+
+@pytest.mark.parametrize(("micro_batch_size", "threads", "length"), [(2, 1, 700), (6, 3, 70_000)])
+def test_rows(tmp_path, generated, micro_batch_size, threads, length):
+    functions = {
+        "softmax": lambda x: x.masked_fill(x < -20, -torch.inf).softmax(-1),
+        "safe softmax": lambda x: torch.ops.aten._safe_softmax(x.masked_fill(x[:, :1] < 0, -torch.inf), -1),
+        "log softmax": lambda x: x.log_softmax(-1) / length,
+        "sums": lambda x: x.view(6, -1, 70).sum(1).sum(-1, keepdim=True) + x[:, ::2].sum(1, keepdim=True),
+        "total": lambda x: (x.sum(0) + x.t().sum(1) + x.sum()) / length,
+        "batched": lambda x: x.view(6, -1, 70)[:, :90] @ x.view(6, -1, 70)[:, :50].transpose(1, 2) / 99,
+        "layer norm": lambda x, gain, bias: F.layer_norm(x.view(6, -1, 350) + 3, [350], gain, bias),
     }
     torch.manual_seed(0)
-    inputs = dict.fromkeys(functions, (torch.randn(6, 700) * 9, torch.tensor([0, 699, -100, 5, 5, 1])))
-    compare(tmp_path, functions, inputs, micro_batch_size, rtol=1e-4, atol=1e-4)
-    untested = calls.CALLS.keys() - {op.name for op in generated}
-    assert untested <= {"mm", "addmm", "accumulate_product", "collect"}
+    inputs = dict.fromkeys(functions, (torch.randn(6, length) * 9,))
+    inputs["layer norm"] += (torch.randn(350), torch.randn(350))
+    compare(tmp_path, functions, inputs, micro_batch_size, threads, rtol=2e-4, atol=5e-4 * threads)
+    elsewhere = {"mm", "addmm", "accumulate_product", "collect", "cross_entropy"}
+    assert {name for name in calls.CALLS if "attention" not in name} - set(generated) <= elsewhere
+
+
+@pytest.mark.parametrize(
+    ("dtype", "threads", "tolerance"), [(torch.float32, 3, 2e-5), (torch.bfloat16, 1, 0.1)]
+)
+def test_attention(tmp_path, generated, dtype, threads, tolerance):
+    def attend(causal, scale=None):
+        def function(*tensors):
+            query, key, value = (x.to(dtype).transpose(1, 2) for x in tensors[:3])
+            mask = tensors[3] if len(tensors) > 3 else None
+            return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
+
+        return function
+
+    torch.manual_seed(0)
+    functions, inputs = {}, {}
+    for queries, keys, size, causal in [
+        (130, 130, 64, True),
+        (7, 53, 20, True),
+        (53, 7, 5, True),
+        (50, 33, 80, False),
+        (1, 1, 8, False),
+    ]:
+        name = f"{queries} by {keys}"
+        functions[name] = attend(causal)
+        inputs[name] = tuple(torch.randn(2, length, 3, size) for length in (queries, keys, keys))
+    mask = torch.rand(2, 1, 50, 33) > 0.5
+    mask[0, 0, 3] = False  # a query that sees nothing
+    functions["masked"], inputs["masked"] = attend(False, 0.3), (*inputs["50 by 33"], mask)
+    compare(tmp_path, functions, inputs, 10**6, threads, rtol=tolerance, atol=tolerance)
+    assert sum("attention" in name for name in generated) == 2 * len(functions)
 
 
 def test_products(tmp_path, generated):
@@ -115,5 +173,5 @@ def test_products(tmp_path, generated):
         for form in list(forms)[: 2 if index < 4 else 3][index % 2 :]:
             functions[f"{form} {m, n, k}"] = forms[form]
             inputs[f"{form} {m, n, k}"] = (torch.randn(m, k), torch.randn(k, n), torch.randn(n))
-    compare(tmp_path, functions, inputs, 10**6, rtol=1e-4, atol=2e-4)
-    assert sum(op.name.endswith("mm") for op in generated) == 2 * len(functions)
+    compare(tmp_path, functions, inputs, 10**6, threads=4, rtol=1e-4, atol=4e-4)
+    assert sum(name.endswith("mm") for name in generated) == 3 * len(functions)

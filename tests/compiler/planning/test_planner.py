@@ -1,0 +1,63 @@
+import pytest
+import torch
+from torch import nn
+
+from csrun.compiler import compilation
+from csrun.compiler.graph import Kernel
+from csrun.compiler.planning import timing
+from csrun.errors import UserError
+from csrun.plan import host
+from tests.compiler.test_compilation import compile_model
+from tests.models import Custom, TiedLanguageModel, tokens
+from tests.parity import assert_parity
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("winner", list(Kernel))
+def test_whichever_kernel_is_fastest_is_used_named_and_right(tmp_path, monkeypatch, winner, size):
+    race = timing._race
+
+    def as_on_another_processor(calls, clock):
+        return {kernel: [1e-3 if kernel is winner else 2e-3] for kernel in race(calls, clock)}
+
+    monkeypatch.setattr(timing, "_race", as_on_another_processor)
+    batches = [tokens([16, 5]), tokens([3, 5], length=7)]
+    plan = assert_parity(
+        TiedLanguageModel(), batches, tmp_path, num_stages=2, micro_batch_size=size, codegen=True
+    )
+    products = {
+        name: kernel
+        for name, kernel in plan.kernels.items()
+        if name.startswith(("mm", "addmm", "accumulate_p"))
+    }
+    assert set(products.values()) == {winner}
+    report = next(tmp_path.glob("cs_*/compile_report.txt")).read_text().splitlines()
+    assert all(any(line.startswith(winner) and line.endswith(name) for line in report) for name in products)
+    for program in tmp_path.glob("cs_*/programs/*/stage_1.py"):  # the shape that was not timed follows suit
+        text = program.read_text()
+        assert ("onednn_mm(" in text, "aten.mm." in text) == (winner is Kernel.ONEDNN, winner is Kernel.TORCH)
+
+
+def deep(*between):
+    layers = nn.Sequential(*(layer for _ in range(36) for layer in (nn.Linear(16, 16), nn.GELU(), *between)))
+    return Custom(lambda m, batch: m.layers(batch[0]).square().mean(), layers=layers)
+
+
+def plan_within(folder, monkeypatch, model, memory):
+    monkeypatch.setattr(host, "usable_memory", lambda: compilation.PROCESS_BYTES + memory)
+    return compile_model(folder, model, [torch.zeros(1024, 16)], target_cores=1).plan
+
+
+def test_less_memory_first_splits_the_batch_further(tmp_path, monkeypatch):
+    roomy = plan_within(tmp_path, monkeypatch, deep(), 2**30)
+    tight = plan_within(tmp_path, monkeypatch, deep(), roomy.est_bytes // 2)
+    assert tight.num_micro_batches > roomy.num_micro_batches and not tight.recomputes
+    assert tight.est_bytes <= roomy.est_bytes // 2
+
+
+def test_a_batch_that_cannot_be_split_is_recomputed_and_then_refused(tmp_path, monkeypatch):
+    roomy = plan_within(tmp_path, monkeypatch, deep(nn.BatchNorm1d(16)), 2**30)
+    assert not roomy.recomputes
+    assert plan_within(tmp_path, monkeypatch, deep(nn.BatchNorm1d(16)), roomy.est_bytes // 2).recomputes
+    with pytest.raises(UserError, match=r"needs at least [\d.]+ GiB .* weight streaming"):
+        plan_within(tmp_path, monkeypatch, deep(nn.BatchNorm1d(16)), roomy.est_bytes // 50)
