@@ -1,5 +1,6 @@
 """One model's way through the compiler: trace, match kernels | place, cut stages, build."""
 
+import gc
 import json
 import logging
 import tempfile
@@ -208,7 +209,8 @@ class Compilation:
     @contextmanager
     def _logging_failure(self) -> Iterator[None]:
         try:
-            yield
+            with _collector_paused():
+                yield
         except UserError as error:
             self._note(f"failed: {error}")
             try:
@@ -216,6 +218,18 @@ class Compilation:
             except UserError:
                 raise error from None
             raise UserError(f"{error}\nThe compile's log is {path}") from None
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Graphs are many small objects that stay alive, and torch has many more for it to search each time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _fingerprint(traced: Trace) -> int:

@@ -4,7 +4,7 @@ Nothing is written twice, and a reshape, slice or transpose is no op, only anoth
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, StrEnum
 from functools import cached_property
@@ -69,9 +69,9 @@ class View:
     @cached_property
     def is_static(self) -> bool:
         numbers = (*self.shape, *self.strides, self.offset, *self.buffer.shape)
-        return not any(isinstance(number, Symbolic) for number in numbers)
+        return Symbolic not in map(type, numbers)
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The number of elements, with 1 for a dimension that is not known yet."""
         return math.prod(dim for dim in self.shape if isinstance(dim, int))
@@ -144,7 +144,7 @@ class Op:
 
     @cached_property
     def inputs(self) -> list[Buffer]:
-        sized = [(result.shape, result.strides) for result in self.results if result]
+        sized = [(b.shape, b.strides) for b in self.outputs if not b.whole.is_static]
         needed = buffers_of([*self.args.values(), sized])
         return [buffer for buffer in needed if buffer not in self.outputs]
 
@@ -160,7 +160,7 @@ class Op:
     @cached_property
     def is_static(self) -> bool:
         values = _leaves([*self.args.values(), *(buffer.whole for buffer in self.outputs)])
-        return all(v.is_static if isinstance(v, View) else not isinstance(v, Symbolic) for v in values)
+        return all(isinstance(value, View) and value.is_static for value in values)
 
     def with_operands(self, change: Callable[[View], View], **fields: Any) -> "Op":
         """A copy whose operands have gone through `change`, in the order of `operands`."""
@@ -258,19 +258,21 @@ def ops_behind(buffers: Iterable[Buffer], ops: list[Op]) -> list[Op]:
 def buffers_of(value: Any) -> list[Buffer]:
     """The buffers that nested views and symbolic numbers depend on, each once."""
     found: list[Buffer] = []
-    for leaf in _leaves(value):
+    for leaf in _leaves([value]):
         if isinstance(leaf, Symbolic):
             found += leaf.scalars
-        elif isinstance(leaf, View):
+        else:
             found.append(leaf.buffer)
             if not leaf.is_static:
                 found += buffers_of([leaf.shape, leaf.strides, leaf.offset])
     return list(dict.fromkeys(found))
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
+def _leaves(values: Iterable[Any]) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            found += _leaves(value)
+        elif isinstance(value, View | Symbolic):
+            found.append(value)
+    return found

@@ -90,7 +90,9 @@ class Pipeline:
                 programs.folder, programs.key, self._state, update, seed, streams, links, self._stopping
             )
             self._stages = [
-                supervisor.start(f"stage {index}", partial(run_stage, index, setup, memory), stage.threads)
+                supervisor.start(
+                    f"stage {index}", partial(run_stage, index, setup, memory), stage.threads, stage.est_bytes
+                )
                 for index, (stage, memory) in enumerate(zip(stages, self._memories, strict=True))
             ]
             while len(self.latest) < len(stages):

@@ -19,10 +19,10 @@ import psutil
 import torch
 
 from csrun.errors import UserError
+from csrun.state.heap import keeping_freed_memory
 
 _libc = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _OMP_PAUSE_HARD = 2
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _POLL_SECONDS = 1.0
@@ -57,10 +57,14 @@ class Supervisor:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    def start(self, name: str, work: Callable[[Connection], None], threads: int = 1) -> Worker:
+    def start(
+        self, name: str, work: Callable[[Connection], None], threads: int = 1, heap_bytes: int = 0
+    ) -> Worker:
         context = multiprocessing.get_context("fork")
         ours, theirs = context.Pipe()
-        process = context.Process(target=_live, args=(name, work, theirs, threads, os.getpid()), name=name)
+        process = context.Process(
+            target=_live, args=(name, work, theirs, threads, heap_bytes, os.getpid()), name=name
+        )
         # A forked child would wait for ever on the OpenMP threads that it did not inherit.
         _libc.omp_pause_resource_all(_OMP_PAUSE_HARD)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
@@ -118,7 +122,12 @@ def _death_of(worker: Worker) -> UserError:
 
 
 def _live(
-    name: str, work: Callable[[Connection], None], chief: Connection, threads: int, parent: int
+    name: str,
+    work: Callable[[Connection], None],
+    chief: Connection,
+    threads: int,
+    heap_bytes: int,
+    parent: int,
 ) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -128,13 +137,11 @@ def _live(
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os.kill(parent, signal.SIGTERM))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-    # Every step frees and allocates the same tensors, so freed memory is kept rather than faulted in again.
-    _libc.mallopt(_M_MMAP_MAX, 0)
-    _libc.mallopt(_M_TRIM_THRESHOLD, -1)
     gc.freeze()  # a collection would copy every page that holds one of the parent's objects
     torch.set_num_threads(threads)
     try:
-        work(chief)
+        with keeping_freed_memory(heap_bytes):
+            work(chief)
     except Exception as error:
         chief.send(Failure.of(name, error))
     while True:  # only a death that nobody asked for closes the connection

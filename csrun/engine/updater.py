@@ -38,6 +38,7 @@ class Updater:
         self._memory, self._used = memory, 0
         self._gradients: dict[str, Tensor] = {}
         self._owned: dict[str, Tensor] = {}
+        self._unreported: StateRecord = {}
         rule.optimizer.zero_grad()
 
     def take(self, gradients: dict[str, Tensor], step: int, within: int) -> tuple[float, float] | None:
@@ -62,8 +63,6 @@ class Updater:
             factor = rule.max_gradient_norm / (math.sqrt(self._sum_over_stages(squared)) + 1e-6)
             scale *= 1.0 if factor > 1 else factor
         rule.set_rate(step)
-        if gradients.keys() != self._owned.keys():
-            self._owned |= {name: self._weights[name] for name in gradients}
         if rule.max_gradient_value is not None:
             for gradient in tensors:
                 gradient.mul_(scale).clamp_(-rule.max_gradient_value, rule.max_gradient_value)
@@ -73,10 +72,18 @@ class Updater:
                 self._weights[name].grad = gradient if scale == 1 else gradient.mul_(scale)
             rule.optimizer.step()
             rule.optimizer.zero_grad()
+        if not gradients.keys() <= self._owned.keys():
+            self._owned |= {name: self._weights[name] for name in gradients}
+            self._move_state()  # now, so that the heap that it frees serves the next step
         return (squared, _sum_of_squares(self._owned.values())) if rule.reports_norms else None
 
     def share_state(self) -> StateRecord:
-        """Move the state that the optimizer has made to shared memory, where the chief can save it."""
+        """What the chief does not know yet of the optimizer's state, which it has to save."""
+        self._move_state()
+        record, self._unreported = self._unreported, {}
+        return record
+
+    def _move_state(self) -> None:
         record: StateRecord = {}
         states = {name: self._rule.optimizer.state.get(weight, {}) for name, weight in self._owned.items()}
         start = self._used
@@ -94,7 +101,7 @@ class Updater:
             states[name][key] = mark_shared(tensor.copy_(states[name][key]))
         if placed:
             self._fused.forget_addresses()
-        return record
+        self._unreported |= record
 
 
 def adopt_state(

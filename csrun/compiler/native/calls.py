@@ -55,7 +55,7 @@ def _rows(view: View | None, dtypes: tuple[torch.dtype, ...] = (torch.float32,))
 
 
 def _on_rows(function: str, op: Op, views: list[View | None], at: Address, *numbers: str) -> str | None:
-    views = [*views, *(result and result.whole for result in op.results)]
+    views = [*views, *(result.whole if result else None for result in op.results)]
     if not all(map(_rows, views)):
         return None
     arguments = ", ".join([*numbers, *map(at, filter(None, views))])

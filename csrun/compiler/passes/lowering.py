@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from csrun.compiler.graph import Graph
+from csrun.compiler.passes.chunked_logits import chunk_large_logits
 from csrun.compiler.passes.fused_loss import fuse_cross_entropy
 from csrun.compiler.passes.reordering import delay_weight_gradients, recompute_activations
 from csrun.compiler.passes.sparing import add_embedding_rows, drop_plain_copies
@@ -14,7 +15,10 @@ from csrun.plan.plan import Region
 
 def lower(graph: Graph, batch_size: int, parts: int) -> Graph:
     """Raises CannotSplit."""
-    return add_embedding_rows(fuse_cross_entropy(drop_plain_copies(split_batch(graph, batch_size, parts))))
+    graph = split_batch(graph, batch_size, parts)
+    for rewrite in (drop_plain_copies, fuse_cross_entropy, chunk_large_logits, add_embedding_rows):
+        graph = rewrite(graph)
+    return graph
 
 
 def reorder(graph: Graph, regions: Sequence[Region], firsts: list[int], *, recomputes: bool) -> Graph:

@@ -144,15 +144,13 @@ class Planner:
         seconds = batch_seconds(times, parts, training=training, joins=_shares_weights(graph, firsts))
         seconds = max(seconds, (sum(busy) + loading) / self.cores, loading)
         memory = stage_bytes(graph, self.regions, firsts, parts)
-        contested = (unit.signature for unit in units if len(unit.kernels) > 1)
+        contested = (unit.signature for unit in units if timings and len(unit.kernels) > 1)
         return Plan(
             mode="train" if training else "eval",
             batch_size=self.batch_size,
             num_micro_batches=parts,
             regions=self.regions,
-            stages=tuple(
-                Stage(a, b - a, threads, *cost) for (a, b), *cost in zip(spans, busy, memory, strict=True)
-            ),
+            stages=tuple(Stage(a, b - a, threads, busy[n], memory[n]) for n, (a, b) in enumerate(spans)),
             est_samples_per_sec=self.batch_size / seconds,
             generated_code=self.generates_code,
             split_obstacle=self._obstacle,

@@ -17,6 +17,7 @@ from csrun.compiler.native.library import Library, Segment
 from csrun.compiler.planning.units import Unit, shared_among
 from csrun.compiler.splitting.rules import RULES
 from csrun.plan import host
+from csrun.state.heap import keeping_freed_memory
 
 # Timings are noisy, and a close call should not change the last bits of a run from one compile to the next.
 MARGIN, MARGIN_SECONDS = 0.1, 10e-6
@@ -40,7 +41,7 @@ def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[
     }
     loaded = ctypes.CDLL(str(library.build(scratch, with_update=False))) if segments else None
     timings = {}
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), keeping_freed_memory():
         for key, unit in distinct.items():
             # The numbers may not suit an op, as they would not a matrix's inverse.
             with suppress(RuntimeError, IndexError, ValueError):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
 from csrun.compiler import support
@@ -63,10 +63,10 @@ class Recorder(TorchDispatchMode):
                 self.constants[buffer] = tensor
 
     def view(self, tensor: Tensor) -> View:
-        fake = self._fake(tensor)
-        geometry = (tuple(fake.shape), fake.stride(), fake.storage_offset())
-        shape, strides, offset = tree_map_only(SYMBOLIC, self._number, geometry)
-        return View(self._contents[storage_key(fake)], shape, strides, offset)
+        owner = tensor if self._is_ours(tensor) else self._twin(tensor)
+        geometry = (tensor.shape, tensor.stride(), [tensor.storage_offset()])
+        shape, strides, (offset,) = (tuple(self._operand(numbers)) for numbers in geometry)
+        return View(self._contents[storage_key(owner)], shape, strides, offset)
 
     def assign(self, target: Tensor, value: Tensor) -> None:
         """`target.copy_(value)`: from here on the target's storage holds a new buffer."""
@@ -119,7 +119,7 @@ class Recorder(TorchDispatchMode):
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs))
         named = _by_name(func, args, kwargs)
-        operands = {name: tree_map(self._operand, value) for name, value in named.items()}
+        operands = {name: self._operand(value) for name, value in named.items()}
         with self._fakes:
             result = func(*args, **kwargs)
         if isinstance(result, SYMBOLIC) and func is aten._local_scalar_dense.default:
@@ -158,14 +158,23 @@ class Recorder(TorchDispatchMode):
         self._contents[storage_key(fake)] = buffer
         self._alive.append(fake)
 
-    def _fake(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes:
-            return tensor
+    def _is_ours(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes
+
+    def _twin(self, tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided:
             raise UserError("It uses a sparse tensor, and only dense ones are compiled. Call `.to_dense()`.")
         self.adopt(tensor, Source(SourceKind.CONSTANT, len(self.constants)))
+        twin = self._twins[storage_key(tensor)]
+        if twin.dtype != tensor.dtype:
+            raise UserError("It reads one stored tensor as two types. Keep a copy of each type.")
+        return twin
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        if self._is_ours(tensor):
+            return tensor
+        twin = self._twin(tensor)
         with self._fakes:
-            twin = self._twins[storage_key(tensor)].view(tensor.dtype)
             return twin.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _literal(self, tensor: Tensor) -> Tensor:
@@ -198,7 +207,7 @@ class Recorder(TorchDispatchMode):
             if symbol is not None and symbol.is_Symbol and symbol not in self._scalars:
                 self._scalars[symbol] = Buffer((), (), torch.int64)
                 measures.append((index, axis, self._scalars[symbol]))
-        shape, strides = tree_map_only(SYMBOLIC, self._number, (tuple(fake.shape), fake.stride()))
+        shape, strides = (tuple(self._operand(numbers)) for numbers in (fake.shape, fake.stride()))
         self._hold(fake, buffer := Buffer(shape, strides, fake.dtype))
         return buffer
 
@@ -214,6 +223,8 @@ class Recorder(TorchDispatchMode):
     def _operand(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self.view(value)
+        if isinstance(value, list | tuple):
+            return list(map(self._operand, value))
         return self._number(value) if isinstance(value, SYMBOLIC) else value
 
     def _number(self, number: Any) -> Any:

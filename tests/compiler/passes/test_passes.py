@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from csrun.compiler.passes import fused_loss, reordering
+from csrun.compiler.passes import chunked_logits, reordering
 from csrun.compiler.planning.planner import Planner
 from tests.compiler import test_hugging_face as hugging_face
 from tests.models import TiedLanguageModel, classifier, rows, tokens, with_layers
@@ -20,7 +20,7 @@ def programs(folder):
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("bias", [False, True])
 def test_large_logits_are_taken_in_chunks(tmp_path, monkeypatch, bias, size, codegen):
-    monkeypatch.setattr(fused_loss, "MAX_LOGITS_BYTES", 600)
+    monkeypatch.setattr(chunked_logits, "MAX_LOGITS_BYTES", 600)
     model, batch = TiedLanguageModel(), tokens([16, 0, 3, 9])
     batch["labels"][0, :5] = -100
     model.head.bias = nn.Parameter(torch.randn(11)) if bias else None
@@ -46,7 +46,7 @@ def test_other_losses_are_left_alone(tmp_path, name):
 
 
 def test_logits_with_another_use_are_fused_but_kept_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(fused_loss, "MAX_LOGITS_BYTES", 16)
+    monkeypatch.setattr(chunked_logits, "MAX_LOGITS_BYTES", 16)
     model = with_layers(lambda m, b: F.cross_entropy(x := m.b(m.a(b[0])), b[1]) + x.square().mean())
     assert_parity(model, rows(), tmp_path, num_stages=2, micro_batch_size=4)
     assert programs(tmp_path).count("= cross_entropy(") == 1
