@@ -61,8 +61,7 @@ class Launch:
         except UserError:
             record.finish(None, "It could not be started")  # the message may quote what others must not see
             raise
-        if record.ended is None:
-            record.finish(exit_code_of(status))
+        record.finish(exit_code_of(status))
         if status == INTERRUPTED:  # a shell leaves its loop or script only if the command dies of Ctrl-C
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.raise_signal(signal.SIGINT)

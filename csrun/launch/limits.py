@@ -30,8 +30,8 @@ def check_job_count(site_file: SiteFile, state_dir: Path) -> None:
     count = sum(not state.is_over for state in observe(records, site_file.site, _ignore))
     if limit and count >= limit:
         raise UserError(
-            f"You have {count} queued or running, and limits.max_jobs_per_user in {site_file.path} is {limit}. "
-            "Wait for a job to end, or cancel one: `csctl get jobs --my-jobs` lists them."
+            f"You have {count} queued or running, and limits.max_jobs_per_user in {site_file.path} is "
+            f"{limit}. Wait for a job to end, or cancel one: `csctl get jobs --my-jobs` lists them."
         )
 
 

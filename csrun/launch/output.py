@@ -5,6 +5,7 @@ still draw their progress bars. Standard input and the controlling terminal are 
 """
 
 import contextlib
+import itertools
 import os
 import re
 import select
@@ -25,11 +26,10 @@ def is_session(command: Sequence[str]) -> bool:
     """Whether a person will work in this command, which then needs the terminal itself."""
     if not (os.isatty(0) and os.isatty(1)):
         return False
-    names = [word.rpartition("/")[2] for word in command if not word.startswith("-") and "=" not in word]
-    names = names[1:] if names[:1] == ["env"] else names
-    return bool(names) and (
-        names[0] in _FULL_SCREEN or (len(names) == 1 and bool(_PROMPTS.fullmatch(names[0])))
-    )
+    words = list(itertools.dropwhile(lambda word: word == "env" or "=" in word, command)) or [""]
+    name, arguments = words[0].rpartition("/")[2], words[1:]
+    has_no_script = "-i" in arguments or all(word.startswith("-") for word in arguments)
+    return name in _FULL_SCREEN or (bool(_PROMPTS.fullmatch(name)) and has_no_script)
 
 
 def in_background(work: Callable[[], None]) -> threading.Thread:

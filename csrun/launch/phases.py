@@ -1,6 +1,5 @@
-"""A job's phase, from facts that outlive any process: its recorded end, a held lock, the scheduler's state."""
+"""A job's phase, from facts that outlive SIGKILL: its recorded end, a held lock, the scheduler's state."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -42,8 +41,7 @@ def observe(records: Sequence[Record], site: Site, warn: Callable[[str], None]) 
     states = []
     for record in records:
         if record.ended is None:
-            with contextlib.suppress(OSError, UserError):
-                record = Record.read(record.path("."))
+            record = record.reread()
         if record.ended is None and record.scheduler in silent:
             states.append(JobState(record, "UNKNOWN", Status(record.started)))
         else:
@@ -67,7 +65,7 @@ def _state_of(record: Record, status: Status | None, has_launcher: bool) -> JobS
 
 def _final(record: Record, status: Status) -> JobState:
     if record.cancelled:
-        return JobState(record, "CANCELLED", replace(status, reason="Cancelled with csctl"))
+        return JobState(record, "CANCELLED", replace(status, reason="Cancelled on request"))
     if status.exit_code in _STOPPED_BY:
         return JobState(
             record, "CANCELLED", replace(status, reason=status.reason or _STOPPED_BY[status.exit_code])

@@ -74,6 +74,12 @@ class Record:
         stored = _load(folder)
         return cls(folder=folder, **{name: stored[name] for name in _STORED if name in stored})
 
+    def reread(self) -> Self:
+        try:
+            return self.read(self.path("."))
+        except (OSError, UserError):
+            return self
+
     def update(self, **changes: Any) -> None:
         """Never raises: a full disk must not end the job."""
         vars(self).update(changes)

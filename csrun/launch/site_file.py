@@ -170,7 +170,7 @@ def _checked(check: Callable[[Any], Any], value: Any, key: str) -> Any:
 
 
 def _anchored(site: Site, folder: Path) -> Site:
-    """Make the single paths absolute. An image's name is a path only if it looks like one or holds a system."""
+    """Make the single paths absolute. An image's name is a path if it looks like one or holds a system."""
 
     def anchor(name: str | None) -> str | None:
         return name and str(folder / os.path.expanduser(name))  # noqa: PTH111

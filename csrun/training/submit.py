@@ -101,12 +101,12 @@ def _launch_settings(checked: CheckedParams) -> dict[str, Any]:
 
 
 def _needed_paths(run: RunConfig, params_file: str | None) -> dict[str, dict[str, str]]:
-    script = Path(sys.argv[0])
+    script = None if sys.modules["__main__"].__spec__ else Path(sys.argv[0])  # -m finds its own way
     writes = {
         "model_dir": run.model_dir,
         "compile_dir": run.compile_dir,
         "summary_dir": run.summary_dir,
-        f"the folder of {script.name}": script.parent,
+        "the script's folder": script and script.resolve().parent,
     }
     reads = {"params": params_file, "checkpoint_path": run.checkpoint_path, "script": script}
     return {

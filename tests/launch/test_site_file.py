@@ -34,6 +34,19 @@ def test_the_example_states_the_defaults():
     assert flatten(example) == flatten(Site()) | {"container.env": {}}
 
 
+@pytest.mark.parametrize("example", sorted(ROOT.glob("admin/*.yaml")), ids=lambda path: path.name)
+def test_the_examples_load(example):
+    assert "scheduler.kind" in load_site_file(str(example)).given
+
+
+def test_the_originals_flat_file(tmp_path):
+    text = "mgmt_namespace: lab\ncredentials_path: ca.crt\njob_priority: p1\nnum_workers_per_csx: 2"
+    (tmp_path / "site.yaml").write_text(text)
+    loaded = load_site_file(str(tmp_path / "site.yaml"))
+    assert (loaded.site.scheduler.namespace, loaded.site.credentials_path) == ("lab", f"{tmp_path}/ca.crt")
+    assert loaded.run_defaults == {"num_workers_per_csx": "2"}
+
+
 def test_empty_values_ask_for_nothing(load):
     assert load("container:\nstate_dir:\nlimits: {allowed_mounts: null}") == Site()
 

@@ -174,7 +174,7 @@ def _permitted(record: Record) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if isinstance(error, PermissionError) and record.uid != os.getuid():
+        if isinstance(error, PermissionError) and record.uid != os.geteuid():
             raise UserError(
                 f"{record.id} belongs to {views.user_name(record.uid)}. Ask them, or root."
             ) from None

@@ -1,5 +1,6 @@
 """Run a job on this machine: at once, or when one of the site's counted systems is free."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -50,7 +51,9 @@ class LocalScheduler:
 
     def run(self, job: Job, request: Request, record: Record) -> int:
         with signals_held():
-            return self._run(job, request, record, self._join_queue(job))
+            if ticket := self._join_queue(job):
+                atexit.register(ticket.give_up)  # once the end is recorded: csctl never shows a job too many
+            return self._run(job, request, record, ticket)
 
     def detach(self, job: Job, request: Request, record: Record) -> None:
         """Go on in a child, which inherits the launcher's locks and so its place in the queue."""
@@ -62,11 +65,13 @@ class LocalScheduler:
                 return
             try:
                 _leave_the_caller(record)
-                self._run(job, request, record, ticket)
+                record.finish(exit_code_of(self._run(job, request, record, ticket)))
             except Exception as error:
                 print(error, file=sys.stderr)
                 record.finish(None, "It could not be started; see its log")
             finally:
+                if ticket:
+                    ticket.give_up()
                 os._exit(0)
 
     def statuses(self, records: Sequence[Record]) -> dict[str, Status]:
@@ -98,14 +103,9 @@ class LocalScheduler:
 
     def _run(self, job: Job, request: Request, record: Record, ticket: Ticket | None) -> int:
         if ticket and (number := self._wait(job, ticket)):
-            status = status_after(number)
-        else:
-            record.update(started=time.time())
-            status = supervise(request, job.time_limit_sec, job.grace_sec)
-        record.finish(exit_code_of(status))  # first, so that csctl never shows more jobs than systems
-        if ticket:
-            ticket.give_up()
-        return status
+            return status_after(number)
+        record.update(started=time.time())
+        return supervise(request, job.time_limit_sec, job.grace_sec)
 
     def _wait(self, job: Job, ticket: Ticket) -> int | None:
         """Return the signal that cut the wait short, if one did."""

@@ -1,7 +1,7 @@
 """First come, first served, with no daemon.
 
-A job holds a lock on its ticket from when it joins until it ends or dies. The tickets that it finds on joining
-are the jobs ahead of it, and it starts once fewer of those are held than there are systems.
+A job holds a lock on its ticket from when it joins until it ends or dies. The tickets that it finds on
+joining are the jobs ahead of it, and it starts once fewer of those are held than there are systems.
 """
 
 import contextlib
@@ -21,7 +21,8 @@ class Ticket:
             if not locks.hold(self._descriptor):
                 self.give_up()
                 raise UserError(
-                    f"systems.count needs file locks, and {state_dir} has none. Put state_dir on a local disk."
+                    f"systems.count needs file locks, and {state_dir} has none. "
+                    "Put state_dir on a local disk."
                 )
 
     def jobs_ahead(self) -> int:

@@ -1,4 +1,4 @@
-"""Run a job under Slurm: with srun when attached, with sbatch when detached. Slurm knows it by its id as name."""
+"""Run a job under Slurm, named by its id: with srun when attached, with sbatch when detached."""
 
 import contextlib
 import json
@@ -98,11 +98,14 @@ class SlurmScheduler:
             record.update(handle={"allocation": os.environ["SLURM_JOB_ID"]})
 
         def pass_on(number: int) -> bool:
+            has_started = record.reread().started is not None
+            if number == signal.SIGTERM and not has_started:
+                record.update(cancelled=True)  # a node that is just starting up cannot take a signal yet
             try:
                 return _signal(record, STOP if number == signal.SIGTERM else number)
             except UserError as error:
                 print(error, file=sys.stderr)
-                return False
+                return has_started  # better left running than killed unsaved
 
         def explain_wait() -> None:
             with contextlib.suppress(UserError):
@@ -119,6 +122,9 @@ class SlurmScheduler:
 
     def statuses(self, records: Sequence[Record]) -> dict[str, Status]:
         found = {row["Name"]: commands.status_of(row) for row in reversed(_jobs(records))}
+        for record in records:  # only its launcher can tell how an attached job ended
+            if not record.detached and found.get(record.id, Status()).ended:
+                del found[record.id]
         steps = _steps() if any("allocation" in record.handle for record in records) else {}
         return found | {r.id: Status(r.started or r.submitted) for r in records if r.id in steps}
 
@@ -156,8 +162,8 @@ class SlurmScheduler:
         cores, most = self.cores_for(job.allocation), max(node.cpus for node in nodes)
         if job.needs_system and cores > most:
             raise UserError(
-                f"--tasks-per-node times --cpus-per-task is {cores}, but Slurm's largest node has {most} CPUs. "
-                "Ask for fewer."
+                f"--tasks-per-node times --cpus-per-task is {cores}, "
+                f"but Slurm's largest node has {most} CPUs. Ask for fewer."
             )
 
     def _is_step(self, job: Job) -> bool:

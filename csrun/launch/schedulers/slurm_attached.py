@@ -1,7 +1,7 @@
 """Stand between the user and srun.
 
-srun kills a job outright on SIGTERM or SIGHUP, so it runs in a session of its own, where the terminal's signals
-cannot reach it, and the launcher passes signals on through Slurm.
+srun kills a job outright on SIGTERM or SIGHUP, so it runs in a session of its own, where the terminal's
+signals cannot reach it, and the launcher passes signals on through Slurm.
 """
 
 import contextlib
@@ -22,7 +22,10 @@ from csrun.launch.supervisor import ends_the_wait, next_signal, signals_held
 
 _PR_SET_PDEATHSIG = 1
 _PATIENCE_SEC = 5  # before saying why the job has not started
-_REPEATS_THE_EXIT_CODE = re.compile(rb"srun: error: \S+: task 0: Exited with exit code \d+\r?\n")
+_CHATTER = re.compile(
+    rb"srun: (error: \S+: task 0: Exited with exit code \d+"
+    rb"|cluster configuration lacks support for cpu binding)\r?\n"
+)
 
 
 def run_srun(request: Request, pass_on: Callable[[int], bool], explain_wait: Callable[[], None]) -> int:
@@ -38,6 +41,8 @@ def run_srun(request: Request, pass_on: Callable[[int], bool], explain_wait: Cal
         impatient_at: float | None = time.monotonic() + _PATIENCE_SEC
         while srun.poll() is None:
             number = next_signal(1)
+            if number == signal.SIGHUP and not ends_the_wait(number):  # nohup does not reach the node
+                continue
             if number in job_init.FORWARDED and not pass_on(number) and ends_the_wait(number):
                 dropped_by = number
                 srun.terminate()
@@ -76,7 +81,7 @@ def _copy_errors(pipe: IO[bytes] | None) -> None:
     assert pipe
     with pipe, contextlib.suppress(OSError):
         while data := pipe.read(1 << 16):
-            write_all(2, _REPEATS_THE_EXIT_CODE.sub(b"", data))
+            write_all(2, _CHATTER.sub(b"", data))
 
 
 def _copy_typing(pipe: IO[bytes] | None) -> None:

@@ -1,7 +1,7 @@
 """What Slurm starts on a node: the supervisor of the job's container.
 
-The work arrives as JSON in a variable. On srun's command line a lone ":" would split the job, and anyone could
-read the job's environment.
+The work arrives as JSON in a variable. On srun's command line a lone ":" would split the job, and anyone
+could read the job's environment.
 """
 
 import contextlib

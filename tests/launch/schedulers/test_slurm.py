@@ -1,0 +1,118 @@
+import json
+import signal
+import subprocess
+
+import pytest
+
+from tests.launch.back_ends import eventually
+from tests.launch.clusters.slurm import SCHEDULER
+from tests.launch.sites import WAIT_FOR, Site
+
+PRINT_ARGUMENTS = ("python", "-c", "import json, sys; print(json.dumps(sys.argv[1:]))")
+AWKWARD = [":", "a b", "", "'\"", "$(touch x)", "; true", "--nodes=9", "%j", "é\n", "\udcff"]
+
+
+@pytest.fixture
+def site(tmp_path, slurm):
+    yield Site(tmp_path, slurm.environment, scheduler=SCHEDULER)
+    slurm.clear()
+
+
+def test_arguments_stay_text(site):
+    assert json.loads(site.output("csrun_wse", *PRINT_ARGUMENTS, *AWKWARD)) == AWKWARD
+    assert json.loads(site.output("csctl", "logs", "-f", site.detach(*PRINT_ARGUMENTS, *AWKWARD))) == AWKWARD
+    assert list(site.cwd.iterdir()) == []
+
+
+def test_streams_and_exit_code(site):
+    result = site.run("csrun_wse", "--tasks-per-node=3", "sh", "-c", "cat; echo e >&2; exit 42", input="in")
+    assert (result.returncode, result.stdout, result.stderr) == (42, "in", "e\n")
+    assert site.run("csrun_cpu", "sh", "-c", "kill -KILL $$").returncode == 137
+
+
+def test_the_sites_settings_reach_slurm(site, slurm):
+    site.configure(job_time_sec=600, scheduler={"partition": "main", "account": "lab", "cpus_per_task": 2})
+    with site.running("csrun_wse", "--tasks-per-node=2", *WAIT_FOR, "never"):
+        assert slurm.ask("squeue", "-h", "--format=%P %a %l %C %N %b") == "main lab 11:00 4 n1 gres:cs:1"
+
+
+@pytest.mark.parametrize("detach", [[], ["--detach"]])
+def test_on_two_nodes_the_command_runs_once(site, slurm, detach):
+    shape = ["--total-nodes=2", "--tasks-per-node=3", "--single-task-nodes=1", "--cyclic", *detach]
+    command = ["sh", "-c", "echo ran >> runs; trap 'exit 7' TERM; echo ready; sleep 600 & wait"]
+    with site.start("csrun_wse", *shape, *command):
+        assert eventually((site.cwd / "runs").exists)
+        assert sorted(slurm.ask("squeue", "-h", "--format=%N:%C").split()) == ["n1:3", "n2:1"]
+        [job] = site.jobs()
+        assert site.prints(job["name"], "ready")
+        site.output("csctl", "cancel", "job", job["name"])
+    assert site.job(job["name"])["exit_code"] == 7
+    assert (site.cwd / "runs").read_text() == "ran\n"
+    assert eventually(lambda: not slurm.jobs())
+
+
+def test_where_csrun_cpu_runs(site, slurm):
+    with site.running("csrun_cpu", "--exclude-gres=True", *WAIT_FOR, "never"):
+        assert slurm.ask("squeue", "-h", "--format=%N %C") == "n2 4"
+    site.configure(scheduler={"tasks_per_node": 2, "cpus_per_task": 2})
+    for launcher in (["csrun_cpu"], ["csrun_cpu", "--alloc-node=False"], ["csrun_wse"]):
+        assert site.output(*launcher, "printenv", "CSRUN_TARGET_CORES") == "4\n"
+    assert [job["scheduler"] for job in site.jobs("-a")] == ["slurm", "slurm", "local", "slurm"]
+
+
+@pytest.mark.parametrize("allocator", ["salloc", "srun"])
+def test_inside_an_allocation_a_job_is_a_step(site, slurm, allocator):
+    argv = [allocator, "--job-name=outer", "--gres=cs:1", *site.argv("csrun_wse", *WAIT_FOR, "never")]
+    with subprocess.Popen(argv, cwd=site.cwd, env=site.environment, stdout=subprocess.PIPE) as outer:
+        assert outer.stdout.readline() == b"ready\n"
+        [job] = site.jobs()
+        assert (slurm.jobs(), job["phase"]) == (["outer"], "RUNNING")
+        assert job["name"] in slurm.ask("squeue", "--steps", "--format=%j").split()
+        site.output("csctl", "cancel", "job", job["name"])
+        assert outer.wait() == 143
+
+
+def test_stale_variables_give_a_fresh_job(site):
+    site.environment |= {
+        "SLURM_JOB_ID": "99999",
+        "SLURM_NTASKS": "64",
+        "SLURM_PROCID": "3",
+        "SLURM_NNODES": "8",
+    }
+    result = site.run("csrun_wse", "echo", "ran")
+    assert (result.returncode, result.stdout) == (0, "ran\n")
+    assert "99999" in result.stderr
+
+
+def test_ctrl_c_reaches_the_command(site):
+    with site.running("csrun_wse", "sh", "-c", "echo ready; exec sleep 600") as launcher:
+        launcher.send_signal(signal.SIGINT)
+        assert launcher.wait() == -signal.SIGINT
+
+
+def test_a_job_that_slurm_ends_shows_as_ended(site, slurm):
+    running, queued = site.detach(*WAIT_FOR, "never"), site.detach("true")
+    assert site.prints(running, "ready")
+    for name in (queued, running):
+        slurm.ask("scancel", f"--name={name}")
+    assert site.reaches("CANCELLED", "CANCELLED")
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "words"),
+    [
+        (["--total-nodes=3"], {}, "Slurm has 2"),
+        (["--cpus-per-task=5"], {}, "has 4 CPUs"),
+        ([], {"partition": "mian"}, "scheduler.partition mian"),
+    ],
+)
+def test_what_could_never_start_is_refused(site, flags, settings, words):
+    site.configure(scheduler=settings)
+    result = site.run("csrun_wse", *flags, "true")
+    assert result.returncode == 2
+    assert words in result.stderr.splitlines()[-1]
+
+
+def test_without_slurm(tmp_path):
+    site = Site(tmp_path, {"PATH": str(tmp_path)}, scheduler=SCHEDULER)
+    assert "not on PATH" in site.refusal("csrun_wse", "true")
