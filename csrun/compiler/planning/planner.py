@@ -83,7 +83,7 @@ class Planner:
     def _stage_counts(self, num_stages: int | str) -> Iterator[int]:
         most = len(self.regions)
         if num_stages == "auto":
-            yield from (count for count in range(1, min(most, self.cores) + 1) if self.cores % count == 0)
+            yield from sorted({min(most, self.cores // threads) for threads in range(1, self.cores + 1)})
         else:
             yield min(most, num_stages) if isinstance(num_stages, int) else most
 
