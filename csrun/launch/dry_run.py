@@ -1,5 +1,6 @@
 """What --dry-run prints: each setting with its source, then the request as a shell command."""
 
+import json
 import os
 import shlex
 from collections.abc import Mapping
@@ -33,6 +34,9 @@ def describe(rows: list[Row], job: Job, request: Request) -> bytes:
     ]
     name_width, value_width = (min(max(len(row[column]) for row in rows), 50) for column in (0, 1))
     table = [f"{name:{name_width}}  {value:{value_width}}  {source}" for name, value, source in rows]
+
+    if request.manifest:
+        return os.fsencode("\n".join([*table, "", "REQUEST", json.dumps(request.manifest, indent=2), ""]))
 
     lines = [
         "env -i",

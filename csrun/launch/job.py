@@ -5,6 +5,7 @@ import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from csrun.launch.job_context import JobContext
 from csrun.launch.mounts import Mount
@@ -68,3 +69,4 @@ class Request:
 
     argv: tuple[str, ...]
     environment: Mapping[str, str]
+    manifest: Mapping[str, Any] | None = None  # what is sent instead, where a cluster starts the program

@@ -1,7 +1,7 @@
 """The parent of a local job's command: it passes on signals and leaves no process behind.
 
 It runs as a script inside the container, before every command, so it imports little and nothing of csrun's.
-It starts with the FORWARDED signals blocked and keeps them so.
+It keeps the FORWARDED signals blocked.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(command: list[str]) -> int:
+    signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)  # not every runtime passes the launcher's mask on
     # With no launcher, as when the request of a dry run is pasted into a shell, an idle pipe stands in.
     lifeline = int(os.environ.pop(LIFELINE_VARIABLE, "") or os.pipe()[0])
     os.set_inheritable(lifeline, False)

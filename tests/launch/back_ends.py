@@ -6,12 +6,17 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
 import pytest
 import yaml
+
+from tests.launch.clusters.images import IMAGE
+from tests.launch.clusters.sandbox import STORE
+from tests.launch.clusters.slurm import SCHEDULER
 
 ROOT = Path(__file__).parents[2]
 
@@ -22,6 +27,9 @@ class BackEnd:
     site: dict
     isolates: bool
     probe: tuple = ()  # a command that succeeds where the back end works
+    environment: dict = field(default_factory=dict)
+    entry: tuple = ()  # a command that leads to where the daemon can be reached
+    jobs: Callable[[], list] = list  # those that the daemon still holds
 
     def require(self):
         if self.probe and not (shutil.which(self.probe[0]) and subprocess.run(self.probe).returncode == 0):
@@ -34,7 +42,30 @@ BUBBLEWRAP = BackEnd(
     isolates=True,
     probe=("bwrap", "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc", "true"),
 )
-BACK_ENDS = [BUBBLEWRAP, BackEnd("host", {"container": {"runtime": "host"}}, isolates=False)]
+HOST = BackEnd("host", {"container": {"runtime": "host"}}, isolates=False)
+
+LOCAL = ["bubblewrap", "host", "docker", "apptainer"]
+WITH_IMAGE = ["docker", "apptainer", "slurm", "kubernetes"]
+BACK_ENDS = [*LOCAL, "slurm", "kubernetes"]
+
+
+def back_end_named(name, request):
+    """Start only the daemons that it needs. Slurm runs its jobs in Apptainer."""
+    if name in ("bubblewrap", "host"):
+        return BUBBLEWRAP if name == "bubblewrap" else HOST
+    if name == "apptainer":
+        site = {"container": {"image": str(request.getfixturevalue(name))}}
+        return BackEnd(name, site, True, environment={"PATH": f"{os.environ['PATH']}:{STORE}/programs/bin"})
+    daemon = request.getfixturevalue(name)
+    site = {"container": {"image": IMAGE}}
+    back_end = BackEnd(name, site, True, environment=daemon.environment, jobs=daemon.jobs)
+    if name == "slurm":
+        inner = back_end_named("apptainer", request)
+        environment = inner.environment | daemon.environment
+        return replace(back_end, site=inner.site | {"scheduler": SCHEDULER}, environment=environment)
+    if name == "kubernetes":
+        return replace(back_end, site=site | {"scheduler": {"kind": name}}, entry=daemon.entry)
+    return back_end
 
 
 class Launcher:
@@ -49,6 +80,7 @@ class Launcher:
         self.cwd.mkdir()
         self.home.mkdir()
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(self.home), "LANG": "C.UTF-8"}
+        self.environment |= back_end.environment
         self.configure()
 
     def configure(self, **settings):
@@ -58,7 +90,8 @@ class Launcher:
         self.site_file.write_text(yaml.safe_dump(site))
 
     def argv(self, *words, wrapper="csrun_cpu"):
-        return [sys.executable, ROOT / "bin" / wrapper, f"--admin-defaults={self.site_file}", *words]
+        program = [*self.back_end.entry, sys.executable, ROOT / "bin" / wrapper]
+        return [*program, f"--admin-defaults={self.site_file}", *words]
 
     def run(self, *words, wrapper="csrun_cpu", input="", **options):
         argv = self.argv(*words, wrapper=wrapper)
@@ -70,6 +103,21 @@ class Launcher:
         result = self.run(*words, **options)
         assert result.returncode == 0, result.stderr
         return result.stdout
+
+    def refusal(self, *words, **options):
+        result = self.run(*words, **options)
+        assert (result.returncode, len(result.stderr.splitlines())) == (2, 1), result.stderr
+        return result.stderr
+
+    def failure(self, *words):
+        """What a failing job printed. Kubernetes has one stream for output and errors."""
+        result = self.run(*words)
+        assert result.returncode != 0
+        return result.stdout + result.stderr
+
+    def processes(self):
+        """The job's, wherever their parent is: all that work in its folder."""
+        return [each for each in psutil.process_iter(["cwd", "cmdline"]) if each.info["cwd"] == str(self.cwd)]
 
     @contextlib.contextmanager
     def started(self, *words):

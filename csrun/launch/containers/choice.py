@@ -1,5 +1,7 @@
 """Pick the runtime that the site file names, or the best one that works here."""
 
+from pathlib import Path
+
 from csrun.errors import UserError
 from csrun.launch.containers.bubblewrap import Bubblewrap, BubblewrapUnavailable
 from csrun.launch.containers.host import Host
@@ -7,15 +9,47 @@ from csrun.launch.containers.interface import Container
 from csrun.launch.python_environment import own_python
 from csrun.launch.site_file import ContainerSettings
 
+_IMAGELESS = ("bubblewrap", "host")
+
 
 def choose_container(settings: ContainerSettings) -> Container:
+    runtime, image = settings.runtime, settings.image
+    if image and runtime in _IMAGELESS:
+        raise UserError(
+            f"container.runtime is {runtime}, which takes no container.image. Remove one of them."
+        )
+    if image:
+        return _with_image(runtime, image)
+    if runtime not in ("auto", *_IMAGELESS):
+        raise UserError(f"container.runtime is {runtime}, so set container.image. containers/ builds one.")
+    return _without_image(runtime)
+
+
+def is_image_file(image: str) -> bool:
+    return Path(image).is_absolute() or image.lower().endswith(".sif")
+
+
+def _with_image(runtime: str, image: str) -> Container:
+    from csrun.launch.containers.apptainer import Apptainer
+    from csrun.launch.containers.docker import Docker
+
+    if runtime in ("apptainer", "singularity"):
+        return Apptainer.on_this_host([runtime], image)
+    if not is_image_file(image):
+        return Docker.on_this_host("docker" if runtime == "auto" else runtime, image, own_python())
+    if runtime == "auto":
+        return Apptainer.on_this_host(["apptainer", "singularity"], image)
+    raise UserError(f"container.image is the path {image}, but {runtime} takes a name, such as csrun:latest.")
+
+
+def _without_image(runtime: str) -> Container:
     python = own_python()
-    if settings.runtime == "host":
+    if runtime == "host":
         return Host(python)
     try:
         return Bubblewrap.on_this_host(python)
     except BubblewrapUnavailable as reason:
-        if settings.runtime == "auto":
+        if runtime == "auto":
             return Host(python, fallback_reason=str(reason))
         raise UserError(
             f"container.runtime is bubblewrap, but {reason}. Mend that, or set it to host to run unisolated."

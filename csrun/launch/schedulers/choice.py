@@ -23,4 +23,8 @@ def choose_scheduler(site: Site, kind: str | None = None) -> Scheduler:
 
 
 def container_for(site: Site) -> Container:
+    if site.scheduler.kind == "kubernetes":
+        from csrun.launch.containers.pod import Pod
+
+        return Pod(site.container)
     return choose_container(site.container)

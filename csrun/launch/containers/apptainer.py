@@ -1,0 +1,84 @@
+"""Apptainer, or Singularity, with a .sif file or a folder as the image."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from csrun.errors import UserError
+from csrun.launch import job_init
+from csrun.launch.containers import image
+from csrun.launch.job import Job, Request
+from csrun.launch.python_environment import SYSTEM_PATH
+
+# This is --containall less --cleanenv: the request's environment is clean already, and holds the lifeline.
+# Without --no-eval, arguments and variables pass through a shell. job_init.py is the init process.
+_ISOLATION = ("--contain", "--ipc", "--pid", "--no-init", "--no-eval")
+
+
+@dataclass(frozen=True)
+class Apptainer:
+    program: Path
+    image: str
+    is_root: bool
+
+    @classmethod
+    def on_this_host(cls, programs: Sequence[str], image_path: str) -> Self:
+        program = next(filter(None, map(shutil.which, programs)), None)
+        if not program:
+            raise UserError(
+                f"The image {image_path} needs {' or '.join(programs)}, which is not on your PATH. "
+                "Install it, or load its module."
+            )
+        if not os.access(image_path, os.R_OK):
+            raise UserError(
+                f"container.image is {image_path}, which is not a file or folder that you can read, and "
+                "csrun never pulls one. Correct it, or build it from containers/csrun.def."
+            )
+        return cls(Path(program).absolute(), image_path, os.getuid() == 0)
+
+    @property
+    def name(self) -> str:
+        return self.program.name
+
+    def notices(self, job: Job) -> list[str]:
+        return []
+
+    def request(self, job: Job, python_args: Sequence[str]) -> Request:
+        binds = image.binds_of(job)
+        # The session folder, which holds /tmp, is 64 MB at most sites.
+        inside = {"TMPDIR": "/dev/shm", **image.environment_of(job, binds)}
+        del inside["HOME"]  # it has an option of its own
+        for word in python_args:
+            image.require_text(word, "Pass it to the job in a file.")
+        argv = [str(self.program), "--silent", "exec", *_ISOLATION, *_home_options(job, binds)]
+        argv += ["--no-privs"] if self.is_root else []
+        argv += [] if job.network else ["--net", "--network", "none"]
+        for bind in (*binds, image.helper(job_init.__file__)):
+            argv += ["--mount", _mount_option(bind)]
+        argv += ["--pwd", str(job.working_dir), self.image, image.PYTHON]
+
+        prefix = "APPTAINERENV_" if self.program.resolve().name == "apptainer" else "SINGULARITYENV_"
+        environment = {prefix + name: value for name, value in inside.items()}
+        environment["PATH"] = ":".join([str(self.program.parent), *SYSTEM_PATH])
+        return Request((*argv, *image.with_job_init_inside(python_args)), environment)
+
+
+def _home_options(job: Job, binds: Sequence[image.Bind]) -> list[str]:
+    home = image.home_of(job)
+    if set(str(home)) & set(":,"):
+        raise UserError(
+            f"Apptainer cannot take {home} as the home folder. Set HOME to a name without : or ,."
+        )
+    scratch = ["--scratch", str(home)] if home in image.scratch_folders(job, binds) else []
+    return ["--no-home", "--home", str(home), *scratch]
+
+
+def _mount_option(bind: image.Bind) -> str:
+    """A line of CSV. Unlike --bind, it can hold commas and colons."""
+    if set(str(bind.target) + str(bind.source)) & set("\r\n"):
+        raise UserError(f"Apptainer cannot mount {str(bind.target)!r}. Take the line break out of its name.")
+    fields = ["type=bind", f"source={bind.source}", f"destination={bind.target}", *["ro"] * bind.read_only]
+    return ",".join('"' + each.replace('"', '""') + '"' if set(each) & set('",') else each for each in fields)

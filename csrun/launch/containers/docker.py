@@ -1,0 +1,83 @@
+"""Docker, and Podman through the same API.
+
+    supervisor -> docker_runner.py -> (daemon) -> docker_init.py -> job_init.py -> command
+
+The runner's flags are the arguments of the SDK's `containers.create`, as JSON, so a dry run shows them all.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from csrun.launch import job_init
+from csrun.launch.containers import docker_init, image
+from csrun.launch.job import Job, Request
+from csrun.launch.python_environment import PythonEnvironment
+
+_CLIENT_VARIABLES = (
+    "HOME",
+    "DOCKER_HOST",
+    "DOCKER_CONTEXT",
+    "DOCKER_CONFIG",
+    "DOCKER_TLS_VERIFY",
+    "DOCKER_CERT_PATH",
+)
+
+
+@dataclass(frozen=True)
+class Docker:
+    name: str  # docker or podman
+    image: str
+    user: image.User
+    python: PythonEnvironment
+    client_variables: Mapping[str, str]
+
+    @classmethod
+    def on_this_host(cls, name: str, image_name: str, python: PythonEnvironment) -> Self:
+        variables = {key: os.environ[key] for key in _CLIENT_VARIABLES if os.environ.get(key)}
+        if name == "podman":
+            sockets = os.environ.get("XDG_RUNTIME_DIR", f"/run/user/{os.getuid()}") if os.getuid() else "/run"
+            variables.setdefault("DOCKER_HOST", f"unix://{sockets}/podman/podman.sock")
+        return cls(name, image_name, image.User.calling(), python, variables)
+
+    def notices(self, job: Job) -> list[str]:
+        return []
+
+    def request(self, job: Job, python_args: Sequence[str]) -> Request:
+        runner = (str(self.python.executable), "-P", "-m", "csrun.launch.containers.docker_runner", self.name)
+        flags = [f"--{key}={json.dumps(value)}" for key, value in self._arguments(job).items()]
+        argv = (*runner, *flags, "--", *image.with_job_init_inside(python_args))
+        return Request(argv, self.python.environment_for(self.client_variables))
+
+    def _arguments(self, job: Job) -> dict[str, Any]:
+        binds, init = image.binds_of(job), image.helper(docker_init.__file__)
+        return {
+            "image": self.image,
+            "name": job.id,
+            "entrypoint": [image.PYTHON, "-I", "-S", str(init.target)],
+            "working_dir": str(job.working_dir),
+            "environment": image.environment_of(job, binds),
+            "user": f"{self.user.uid}:{self.user.gid}",
+            "group_add": [str(gid) for gid in self.user.other_gids],
+            "cap_drop": ["ALL"],
+            "cap_add": self.user.capabilities,
+            # Under SELinux a confined container can read no mount unless the user's files are relabelled.
+            "security_opt": ["no-new-privileges", "label=disable"],
+            "read_only": True,
+            "mounts": [mount_of(bind) for bind in (*binds, init, image.helper(job_init.__file__))],
+            "tmpfs": {str(path): "exec,mode=1777" for path in image.scratch_folders(job, binds)},
+            "shm_size": job.shm_bytes,
+            **({} if job.network else {"network_mode": "none"}),
+            "auto_remove": True,
+        }
+
+
+def mount_of(bind: image.Bind) -> dict[str, Any]:
+    return {
+        "Type": "bind",
+        "Source": str(bind.source),
+        "Target": str(bind.target),
+        "ReadOnly": bind.read_only,
+    }

@@ -1,0 +1,136 @@
+"""The program that a scheduler runs for a Docker job. docker.py makes its command line."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import docker
+from docker.errors import APIError, DockerException, ImageNotFound
+
+from csrun.errors import UserError
+from csrun.launch import job_init
+from csrun.launch.containers import docker_init, terminal
+from csrun.launch.containers.docker import mount_of
+from csrun.launch.containers.image import PYTHON, Bind, User
+
+_KILLED = 128 + signal.SIGKILL
+_START_COMMANDS = {"docker": "sudo systemctl start docker", "podman": "systemctl --user start podman.socket"}
+
+
+def main(runtime: str, *words: str) -> int:
+    flags, python_args = words[: words.index("--")], words[words.index("--") + 1 :]
+    arguments = {key: json.loads(value) for key, _, value in (flag[2:].partition("=") for flag in flags)}
+    try:
+        with _container(runtime, arguments) as connection:
+            return _attend(connection, python_args)
+    except UserError as error:
+        print(error, file=sys.stderr)
+        return 2
+
+
+@contextlib.contextmanager
+def _container(runtime: str, arguments: dict[str, Any]) -> Iterator[socket.socket]:
+    """Start the container, yield the connection to its first process, and see it removed."""
+    client, is_rootless = _connect(runtime)
+    user = User.calling()
+    if is_rootless:  # there root is the caller, and the caller's own number is nobody
+        user = replace(user, uid=0, gid=0, other_gids=())
+        arguments |= {"user": "0:0", "group_add": []}
+    with contextlib.ExitStack() as stack:
+        # Mounted files outlive their names, so that even SIGKILL leaves nothing in /tmp.
+        with tempfile.TemporaryDirectory(prefix="csrun") as name, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(f"{name}/runner")
+            listener.listen()
+            binds = [Bind(Path(name, "runner"), Path(docker_init.SOCKET), False)]
+            for file, text in user.account_files(arguments["environment"]["HOME"]).items():
+                Path(name, file).write_text(text)
+                binds.append(Bind(Path(name, file), Path("/etc", file), True))
+            arguments["mounts"] += map(mount_of, binds)
+            with _explained(runtime, arguments["image"]):
+                container = client.containers.create(**arguments)  # unlike run(), this never pulls
+                stack.callback(_remove, container)
+                container.start()
+                connection = stack.enter_context(_first_contact(listener, container))
+        yield connection
+
+
+def _connect(runtime: str) -> tuple[docker.DockerClient, bool]:
+    try:
+        client = docker.from_env()
+        return client, "name=rootless" in (client.info().get("SecurityOptions") or ())
+    except (DockerException, OSError) as error:
+        where = f" at {os.environ['DOCKER_HOST']}" if "DOCKER_HOST" in os.environ else ""
+        if "Permission denied" in str(error):
+            raise UserError(
+                f"You may not use the {runtime} daemon{where}. Ask an admin for access, or use Apptainer."
+            ) from None
+        raise UserError(
+            f"The {runtime} daemon{where} does not answer. Start it (`{_START_COMMANDS[runtime]}`), "
+            "or name its socket in DOCKER_HOST."
+        ) from None
+
+
+@contextlib.contextmanager
+def _explained(runtime: str, image: str) -> Iterator[None]:
+    try:
+        yield
+    except ImageNotFound:
+        raise UserError(
+            f"The image {image} is not on {os.uname().nodename}, and csrun never pulls one. "
+            f"Run `{runtime} pull {image}`, build it from containers/Dockerfile, or correct container.image."
+        ) from None
+    except (DockerException, OSError) as error:
+        said = " ".join(str(error.explanation if isinstance(error, APIError) else error).split())
+        if PYTHON in said and "not found" in said:
+            raise UserError(
+                f"The image {image} has no {PYTHON}. Build one from containers/Dockerfile."
+            ) from None
+        raise UserError(
+            f"{runtime} cannot start {image}: {said.rstrip('.')}. Check container.image, and that the daemon "
+            "runs on this machine and can see the mounts."
+        ) from None
+
+
+def _first_contact(listener: socket.socket, container: Any) -> socket.socket:
+    while not select.select([listener], [], [], 1)[0]:
+        if not container.client.api.containers(filters={"id": container.id}):
+            raise DockerException("its Python ended at once")
+    return listener.accept()[0]
+
+
+def _attend(connection: socket.socket, python_args: tuple[str, ...]) -> int:
+    # With no launcher, as when the request of a dry run is pasted into a shell, an idle pipe stands in.
+    lifeline = int(os.environ.get(job_init.LIFELINE_VARIABLE) or os.pipe()[0])
+    order = {"python_args": python_args, "terminal": terminal.is_ours(), "umask": os.umask(0o077)}
+    with contextlib.suppress(OSError):
+        socket.send_fds(connection, [b"."], [0, 1, 2, lifeline])
+        connection.sendall(json.dumps(order).encode() + b"\n")
+        if order["terminal"]:
+            for master in socket.recv_fds(connection, 1, 1)[1]:
+                terminal.relay(master, until=connection.fileno())
+        if status := connection.recv(1):
+            return status[0]
+    print("The container was killed: by hand, by its daemon's end, or for want of memory.", file=sys.stderr)
+    return _KILLED
+
+
+def _remove(container: Any) -> None:
+    """The daemon would do this alone, but the job's memory and name must be free when we return."""
+    with contextlib.suppress(DockerException, OSError):
+        try:
+            container.remove(force=True)
+        except APIError:  # it has begun to
+            container.wait(condition="removed", timeout=60)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,61 @@
+"""The container of a Kubernetes job. Run as a module in the image, it is the pod's process 1."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from csrun.errors import UserError
+from csrun.launch import job_init
+from csrun.launch.containers import image
+from csrun.launch.containers.choice import is_image_file
+from csrun.launch.job import Job, Request, exit_code_of
+from csrun.launch.site_file import ContainerSettings
+from csrun.launch.supervisor import signals_held, supervise
+
+_DRAIN_SEC = 0.5  # containerd 1.6 drops the output that is still on its way when a container ends
+
+
+@dataclass(frozen=True)
+class Pod:
+    settings: ContainerSettings
+    name = "pod"
+
+    def __post_init__(self) -> None:
+        if not self.settings.image or is_image_file(self.settings.image):
+            raise UserError(
+                "Kubernetes needs container.image to name an image that its nodes have or can pull. "
+                "containers/Dockerfile builds one."
+            )
+        if self.settings.runtime not in ("auto", "docker", "podman"):
+            raise UserError(
+                f"Kubernetes cannot use container.runtime {self.settings.runtime}. Remove the key."
+            )
+
+    def notices(self, job: Job) -> list[str]:
+        if not job.network:
+            raise UserError(
+                "A pod cannot give up its network. Remove container.network, and use a NetworkPolicy."
+            )
+        return []
+
+    def request(self, job: Job, python_args: Sequence[str]) -> Request:
+        return Request((image.PYTHON, *python_args), image.environment_of(job, image.binds_of(job)))
+
+
+def supervised_args(job: Job) -> list[str]:
+    """Kubernetes' own deadlines count the wait and the pull, so the pod keeps the time limit itself."""
+    return ["-I", "-m", __name__, str(job.time_limit_sec or 0), str(job.grace_sec), *job.command]
+
+
+def main(time_limit_sec: str, grace_sec: str, *command: str) -> int:
+    request = Request((sys.executable, "-I", "-S", job_init.__file__, *command), dict(os.environ))
+    with signals_held():
+        status = supervise(request, int(time_limit_sec), int(grace_sec))
+        time.sleep(_DRAIN_SEC)
+    return exit_code_of(status)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

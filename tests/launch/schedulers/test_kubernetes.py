@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from tests.launch.back_ends import eventually
+from tests.launch.clusters.images import IMAGE
+from tests.launch.clusters.kubernetes import ADDRESS, SYSTEM
+from tests.launch.sites import SAVE_SLOWLY, WAIT_FOR, Site
+
+
+class KubernetesSite(Site):
+    def __init__(self, folder, cluster):
+        scheduler = {"kind": "kubernetes", "gres": f"{SYSTEM}:1"}
+        super().__init__(folder, cluster.environment, scheduler=scheduler)
+        self.configure(container={"runtime": "auto", "image": IMAGE})
+        self.cluster = cluster
+
+    def argv(self, *words):
+        return [*self.cluster.entry, *super().argv(*words)]
+
+    def use_kubeconfig(self, **cluster):
+        self.environment["KUBECONFIG"] = str(self.cluster.write_config(self.cwd / "kubeconfig", cluster))
+
+
+@pytest.fixture
+def site(kubernetes, tmp_path):
+    yield KubernetesSite(tmp_path, kubernetes)
+    kubernetes.ask(
+        "/apis/batch/v1/namespaces/default/jobs?propagationPolicy=Background", "--request", "DELETE"
+    )
+    assert eventually(lambda: kubernetes.jobs() == [])
+
+
+def test_detached_jobs_queue_for_the_system_and_csctl_follows_them(site):
+    first = site.detach(*WAIT_FOR, "go")
+    with site.running("csctl", "logs", "-f", first) as follower:
+        second, third = site.detach(*SAVE_SLOWLY), site.detach("touch", "ran")
+        assert site.phases() == ["RUNNING", "QUEUED", "QUEUED"]
+        [node] = json.loads(site.output("csctl", "get", "cluster", "-o", "json"))["nodes"]
+        assert (node["state"], node["systems"], node["systems_in_use"]) == ("up", 1, 1)
+        site.output("csctl", "cancel", "job", third)
+        (site.cwd / "go").touch()
+        assert (follower.stdout.read(), follower.wait()) == ("done\n", 0)
+    assert site.prints(second, "ready")
+    site.output("csctl", "cancel", "job", second)
+    assert site.output("csctl", "logs", second) == "ready\nsaved\n"
+    assert site.phases() == ["SUCCEEDED", "CANCELLED", "CANCELLED"]
+    assert not (site.cwd / "ran").exists()
+
+
+def test_a_missing_image_is_reported(site):
+    site.configure(container={"image": "localhost/missing:1"})
+    result = site.run("csrun_cpu", "true")
+    assert result.returncode == 2
+    assert "cannot start" in (last := result.stderr.splitlines()[-1]) and "localhost/missing:1" in last
+    assert eventually(lambda: site.cluster.jobs() == [])
+
+
+def test_a_folder_that_the_node_lacks_is_reported_for_a_detached_job(site, kubernetes):
+    hidden = kubernetes.certificate.parent / "hidden"
+    (hidden / "data").mkdir(parents=True)
+    with kubernetes.hiding(hidden):
+        name = site.detach(f"--mount-dirs={hidden}/data", "true")
+        assert site.reaches("FAILED")
+    assert f"{hidden}/data is not a directory" in site.job(name)["reason"]
+    assert eventually(lambda: kubernetes.jobs() == [])
+
+
+def test_certificates_are_verified_whatever_the_kubeconfig_says(site, kubernetes):
+    site.use_kubeconfig(server=f"https://{ADDRESS}", **{"insecure-skip-tls-verify": True})
+    assert "cannot be verified" in site.refusal("csrun_cpu", "true")
+    site.use_kubeconfig(server=f"http://{ADDRESS}")
+    assert "https" in site.refusal("csrun_cpu", "true")
+    site.configure(mgmt_address=ADDRESS, credentials_path=str(kubernetes.certificate))
+    assert "localhost" in site.output("csctl", "get", "cluster")
+
+
+def test_a_cluster_that_cannot_be_used(site, kubernetes):
+    site.configure(scheduler={"namespace": "missing"})
+    assert "scheduler.namespace" in site.refusal("csrun_cpu", "true")
+    site.configure(mgmt_address="127.0.0.1:1")
+    assert "127.0.0.1:1 does not answer" in site.refusal("csrun_cpu", "true")
+    (site.cwd / "damaged").write_text("token: [secret")
+    site.environment["KUBECONFIG"] = str(site.cwd / "damaged")
+    assert "secret" not in site.refusal("csrun_cpu", "true")
+
+
+def test_a_dry_run_shows_a_job_that_the_cluster_accepts(site, kubernetes):
+    site.configure(scheduler={"cpus_per_task": 2})
+    manifest = site.output("csrun_wse", "--dry-run", "--job-labels=team=a", "true").partition("REQUEST\n")[2]
+    options = ("--header", "Content-Type: application/json", "--data", manifest)
+    job = json.loads(
+        kubernetes.ask("/apis/batch/v1/namespaces/default/jobs?dryRun=All&fieldValidation=Strict", *options)
+    )
+    assert job["metadata"]["labels"]["team"] == "a"
+    [container] = job["spec"]["template"]["spec"]["containers"]
+    assert container["resources"] == {"requests": {"cpu": "2"}, "limits": {SYSTEM: "1"}}
