@@ -1,5 +1,5 @@
 // Scaled dot-product attention, a head at a time, on matmul's tiles. Scores never leave the cache, and
-// those that a causal mask hides are not computed.
+// those after the last key that the mask shows are not computed.
 #pragma once
 #include "matmul.hpp"
 #include "rows.hpp"
@@ -44,9 +44,20 @@ struct Attention {
     void pack_transposed(float* panels) const { pack_panels<ROWS, 1, SIZE>(0, ROWS, SIZE, data, panels); }
   };
 
-  // How many keys the queries before `end` can see.
-  static long visible(long end) { return CAUSAL ? smaller(end, KEYS) : KEYS; }
+  static long visible(long query) { return CAUSAL ? smaller(query + 1, KEYS) : KEYS; }
   static long padded(long keys) { return pieces(keys, TILE_COLUMNS) * TILE_COLUMNS; }
+
+  // How many keys, in whole strips and no fewer than `keys`, hold all that queries m..m + rows can see.
+  template <typename M>
+  static long reach(Heads<M> mask, long batch, long head, long m, long rows, long keys) {
+    for (long query = m + rows - 1; query >= m; --query) {
+      long end = visible(query);
+      if (mask.data)
+        for (const M* row = mask.row(batch, head, query); end > keys && widen(row[end - 1]) == -__builtin_inff();) --end;
+      keys = end > keys ? end : keys;
+    }
+    return smaller(KEYS, pieces(keys, TILE_ROWS) * TILE_ROWS);
+  }
 
   template <long ROWS>
   static void against_keys(const float* rows, const float* transposed, long keys, float* out) {
@@ -66,8 +77,9 @@ struct Attention {
   // Adds the mask to one query's scores, and hides those from its last visible key up to `width`.
   template <typename M>
   static void apply_mask(float* scores, Heads<M> mask, long batch, long head, long query, long width) {
-    if (mask.data) for_each(visible(query + 1), [&, row = mask.row(batch, head, query)](long i) { scores[i] += widen(row[i]); });
-    for (long i = visible(query + 1); i < width; ++i) scores[i] = -__builtin_inff();
+    const long shown = smaller(visible(query), width);
+    if (mask.data) for_each(shown, [&, row = mask.row(batch, head, query)](long i) { scores[i] += widen(row[i]); });
+    for (long i = shown; i < width; ++i) scores[i] = -__builtin_inff();
   }
 
   template <typename T, typename M>
@@ -83,7 +95,7 @@ struct Attention {
         loaded.load(key, batch, head), loaded.pack_transposed(k_transposed);
         loaded.load(value, batch, head), loaded.pack(v);
         in_pieces<QUERIES, TILE_ROWS>(0, QUERIES, [&](long m, auto rows) {
-          const long keys = visible(m + rows.value), width = padded(keys);
+          const long keys = reach(mask, batch, head, m, rows.value, 0), width = padded(keys);
           float shares[TILE_ROWS];
           against_keys<rows.value>(q + m * SIZE, k_transposed, keys, scores);
           for (long r = 0; r < rows.value; ++r) {
@@ -124,8 +136,10 @@ struct Attention {
         memset(dk, 0, KEYS * SIZE * 4), memset(dv, 0, KEYS * SIZE * 4);
         for (long m0 = 0; m0 < QUERIES; m0 += BLOCK) {
           const long m1 = smaller(QUERIES, m0 + BLOCK);
+          long keys = 0, reaches[BLOCK / TILE_ROWS];  // of each strip of queries; they only rise
           in_pieces<QUERIES, TILE_ROWS>(m0, m1, [&](long m, auto rows) {
-            const long keys = visible(m + rows.value), width = padded(keys);
+            reaches[(m - m0) / TILE_ROWS] = keys = reach(mask, batch, head, m, rows.value, keys);
+            const long width = padded(keys);
             float *const p = weights + (m - m0) * STRIDE, *const ds = slopes + (m - m0) * STRIDE;
             against_keys<rows.value>(q + m * SIZE, k_transposed, keys, p);
             against_keys<rows.value>(g + m * SIZE, v_transposed, keys, ds);
@@ -142,9 +156,10 @@ struct Attention {
             }
             mix<rows.value, STRIDE, 1, KEYS>(ds, k, 0, keys, false, dq + m * SIZE);
           });
-          // Strips of keys start where strips of queries do, so only scores that were computed are read.
-          in_pieces<KEYS, TILE_ROWS>(0, smaller(KEYS, pieces(visible(m1), TILE_ROWS) * TILE_ROWS), [&](long n, auto rows) {
-            const long first = CAUSAL && n > m0 ? n : m0, at = (first - m0) * STRIDE + n;
+          long strip = 0;
+          in_pieces<KEYS, TILE_ROWS>(0, keys, [&](long n, auto rows) {
+            while (reaches[strip] <= n) ++strip;  // the queries before it have no scores for these keys
+            const long first = m0 + strip * TILE_ROWS, at = (first - m0) * STRIDE + n;
             mix<rows.value, 1, STRIDE, QUERIES>(weights + at, g_packed, first, m1 - first, true, dv + n * SIZE);
             mix<rows.value, 1, STRIDE, QUERIES>(slopes + at, q_packed, first, m1 - first, true, dk + n * SIZE);
           });

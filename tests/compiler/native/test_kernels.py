@@ -154,6 +154,9 @@ def test_attention(tmp_path, generated, dtype, threads, tolerance):
     mask = torch.rand(2, 1, 50, 33) > 0.5
     mask[0, 0, 3] = False  # a query that sees nothing
     functions["masked"], inputs["masked"] = attend(False, 0.3), (*inputs["50 by 33"], mask)
+    ragged = torch.arange(130) < torch.randint(131, (2, 3, 130, 1)) * (torch.arange(130)[:, None] % 20 > 7)
+    ragged &= torch.arange(130) <= torch.arange(130)[:, None]
+    functions["ragged"], inputs["ragged"] = attend(False), (*inputs["130 by 130"], ragged)
     compare(tmp_path, functions, inputs, 10**6, threads, rtol=tolerance, atol=tolerance)
     assert sum("attention" in name for name in generated) == 2 * len(functions)
 
