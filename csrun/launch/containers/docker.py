@@ -2,7 +2,7 @@
 
     supervisor -> docker_runner.py -> (daemon) -> docker_init.py -> job_init.py -> command
 
-The runner's flags are the arguments of the SDK's `containers.create`, as JSON, so a dry run shows them all.
+The runner's flags are the user's account and the arguments of the SDK's `containers.create`, as JSON.
 """
 
 import json
@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers import docker_init, image
 from csrun.launch.job import Job, Request
@@ -29,7 +30,7 @@ _CLIENT_VARIABLES = (
 @dataclass(frozen=True)
 class Docker:
     name: str  # docker or podman
-    image: str
+    image_name: str
     user: image.User
     python: PythonEnvironment
     client_variables: Mapping[str, str]
@@ -47,14 +48,21 @@ class Docker:
 
     def request(self, job: Job, python_args: Sequence[str]) -> Request:
         runner = (str(self.python.executable), "-P", "-m", "csrun.launch.containers.docker_runner", self.name)
-        flags = [f"--{key}={json.dumps(value)}" for key, value in self._arguments(job).items()]
+        settings = {**self._arguments(job), "account": vars(self.user)}
+        flags = [f"--{key}={json.dumps(value)}" for key, value in settings.items()]
         argv = (*runner, *flags, "--", *image.with_job_init_inside(python_args))
         return Request(argv, self.python.environment_for(self.client_variables))
 
     def _arguments(self, job: Job) -> dict[str, Any]:
         binds, init = image.binds_of(job), image.helper(docker_init.__file__)
+        for bind in binds:
+            if self.name == "podman" and set(f"{bind.source}{bind.target}") & set(',"\n'):
+                raise UserError(
+                    f"Podman's API cannot mount {str(bind.target)!r}. Mount a folder above it, or take the "
+                    "comma, quote or line break out of its name."
+                )
         return {
-            "image": self.image,
+            "image": self.image_name,
             "name": job.id,
             "entrypoint": [image.PYTHON, "-I", "-S", str(init.target)],
             "working_dir": str(job.working_dir),

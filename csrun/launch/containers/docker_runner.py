@@ -41,7 +41,7 @@ def main(runtime: str, *words: str) -> int:
 def _container(runtime: str, arguments: dict[str, Any]) -> Iterator[socket.socket]:
     """Start the container, yield the connection to its first process, and see it removed."""
     client, is_rootless = _connect(runtime)
-    user = User.calling()
+    user = User(**arguments.pop("account"))
     if is_rootless:  # there root is the caller, and the caller's own number is nobody
         user = replace(user, uid=0, gid=0, other_gids=())
         arguments |= {"user": "0:0", "group_add": []}
@@ -54,6 +54,8 @@ def _container(runtime: str, arguments: dict[str, Any]) -> Iterator[socket.socke
             for file, text in user.account_files(arguments["environment"]["HOME"]).items():
                 Path(name, file).write_text(text)
                 binds.append(Bind(Path(name, file), Path("/etc", file), True))
+            for bind in binds:  # the folder keeps them private, and a daemon may map the user's number
+                bind.source.chmod(0o644 if bind.read_only else 0o666)
             arguments["mounts"] += map(mount_of, binds)
             with _explained(runtime, arguments["image"]):
                 container = client.containers.create(**arguments)  # unlike run(), this never pulls

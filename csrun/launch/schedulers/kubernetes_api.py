@@ -120,7 +120,7 @@ class Cluster:
 
     def output(self, job_id: str, follow: bool) -> Iterator[bytes]:
         """Streams break, so each line comes with its time, by which the next stream is joined on."""
-        newest, heard_at = b"", None
+        newest, heard_at = b"", 0.0
         while pod := self._patiently(self.pod, job_id) if follow else self.pod(job_id):
             is_last = not follow or pod["status"]["phase"] in ("Succeeded", "Failed")
             since = {"since_seconds": int(time.monotonic() - heard_at) + _QUIET_SEC} if heard_at else {}
@@ -137,7 +137,7 @@ class Cluster:
 
     def _lines(self, pod: Object, **options: Any) -> Iterator[bytes]:
         with self._explained():
-            response = self._core.read_namespaced_pod_log(
+            response: Any = self._core.read_namespaced_pod_log(
                 pod["metadata"]["name"],
                 self.namespace,
                 container="job",

@@ -17,6 +17,14 @@ def test_a_daemon_that_is_down(tmp_path):
     assert f"at unix://{tmp_path}/none does not answer. Start it" in launcher.refusal("true")
 
 
+def test_podman_refuses_a_name_that_it_would_split(tmp_path):
+    launcher = Launcher(HOST, tmp_path)
+    launcher.configure(container={"runtime": "podman", "image": "csrun"})
+    launcher.environment["DOCKER_HOST"] = f"unix://{tmp_path}/none"
+    (launcher.cwd / "a,b").mkdir()
+    assert f"cannot mount '{launcher.cwd}/a,b'" in launcher.refusal("--mount-dirs=a,b", "true")
+
+
 def test_a_missing_image_is_not_pulled(launcher):
     launcher.configure(container={"image": "localhost/missing:1"})
     assert "never pulls one. Run `docker pull localhost/missing:1`" in launcher.refusal("true")
