@@ -37,6 +37,16 @@ def plain_step(model, optimizer, batches, max_gradient_norm=None, max_gradient_v
     return sum(losses) / len(losses)
 
 
+def assert_same_losses(model, batches, folder, steps, **settings):
+    """Here the stages run freely, so that one step overlaps the next."""
+    reference = copy.deepcopy(model)
+    optimizer = sgd(reference.parameters())
+    with start_pipeline(model, batches, folder, optimizer=sgd(model.parameters()), **settings) as pipeline:
+        losses = [result.loss for result in pipeline.run(range(steps))]
+    expected = [plain_step(reference, optimizer, [batches[step % len(batches)]]) for step in range(steps)]
+    torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-5)
+
+
 def assert_close(actual, expected, what, floor=1e-6):
     error = (actual - expected).double().norm() if actual.is_floating_point() else (actual != expected).sum()
     assert error <= 1e-4 * expected.double().norm() + floor, f"{what} is off by {error}"

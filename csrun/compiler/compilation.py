@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,7 +18,8 @@ from csrun.compiler import cache
 from csrun.compiler.listing import listing
 from csrun.compiler.native.library import find_compiler
 from csrun.compiler.passes.lowering import lower
-from csrun.compiler.planning.planner import Planner, fewest_parts
+from csrun.compiler.planning.adapting import adapt
+from csrun.compiler.planning.planner import Planner
 from csrun.compiler.planning.timing import describe_timings
 from csrun.compiler.programs import build_programs
 from csrun.compiler.regions import assign_regions, describe_regions
@@ -29,10 +30,10 @@ from csrun.compiler.tracing.trace import Trace, trace
 from csrun.errors import UserError
 from csrun.plan import host
 from csrun.plan.placement import place
-from csrun.plan.plan import Plan, Region, Stage
+from csrun.plan.plan import Plan, Region
 from csrun.plan.wiring import Wiring, program_folder
 from csrun.results.compile_files import write_compile_files
-from csrun.state.batch_layout import Layout, count_samples, describe
+from csrun.state.batch_layout import Layout, count_samples, describe, without_numbers
 from csrun.state.host_calls import HostCalls
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,12 @@ log = logging.getLogger(__name__)
 LOG_FILE = "xla_service.log"
 PLAN_FILE = "plan.json"
 PROCESS_BYTES = 2**29  # what Python and torch take before any tensor
+
+
+class Specialised(NamedTuple):
+    key: int  # of the programs
+    layout: Layout  # that they serve: the one asked for, or that without its Python numbers
+    host_calls: HostCalls
 
 
 class Compilation:
@@ -54,7 +61,6 @@ class Compilation:
         with self._logging_failure():
             self._trace, self.regions = self._analyse(layout)
         self.key = _fingerprint(self._trace)
-        self.host_calls: dict[int, HostCalls] = {self.key: self._trace.host_calls}  # by programs' key
         self._inputs = {
             "mode": request.mode,
             "graph": str(self.key),
@@ -111,23 +117,27 @@ class Compilation:
     def simulated_samples_per_sec(self) -> float:
         return place(self.regions, self._settings.fabric).simulated_samples_per_sec
 
-    def specialise(self, layout: Layout) -> int:
-        """Build programs for another shape of batch, on the same stages, and return their key."""
+    def specialise(self, layout: Layout) -> Specialised:
+        """Build programs for another shape of batch, on the same stages."""
         if layout == self._layout:
-            return self.key
+            return Specialised(self.key, layout, self._trace.host_calls)
+        if (general := without_numbers(layout)) != layout:
+            with suppress(UserError):  # numbers that the model leaves alone, such as indices, may vary
+                trace(self._model, general, self._request)
+                layout = general
         try:
             with self._logging_failure():
                 traced, regions = self._analyse(layout)
-                self.host_calls[key := _fingerprint(traced)] = traced.host_calls
+                key = _fingerprint(traced)
                 if not cache.is_intact(folder := program_folder(self.folder, key)):
                     log.info("Compiling for another shape of batch: %s", describe(layout))
-                    owners = Wiring.read(program_folder(self.folder, self.key)).owners
-                    trained = {name: owners.get(name, 0) for name in traced.graph.parameters}
-                    plan = _adapt(self.plan, regions, count_samples(layout))
-                    self._build_programs(folder, traced, plan, trained if self._request.training else {})
+                    first = Wiring.read(program_folder(self.folder, self.key)).owners
+                    owners = {name: first.get(name, 0) for name in traced.graph.parameters if first}
+                    plan = adapt(self.plan, traced.graph, regions, count_samples(layout), owners)
+                    self._build_programs(folder, traced, plan, owners)
         except UserError as error:
             raise UserError(f"A batch is {describe(layout)}, not {describe(self._layout)}. {error}") from None
-        return key
+        return Specialised(key, layout, traced.host_calls)
 
     def _analyse(self, layout: Layout) -> tuple[Trace, tuple[Region, ...]]:
         request = self._request
@@ -235,16 +245,3 @@ def _collector_paused() -> Iterator[None]:
 def _fingerprint(traced: Trace) -> int:
     contents = (storage(tensor).view(torch.uint8).numpy().tobytes() for tensor in traced.constants.values())
     return cache.digest(listing(traced.graph), *contents)
-
-
-def _adapt(plan: Plan, regions: tuple[Region, ...], batch_size: int) -> Plan:
-    """The same cuts, and micro-batches that are no larger."""
-    firsts = [min(stage.first_region, len(regions)) for stage in plan.stages]
-    ends = [*firsts[1:], len(regions)]
-    stages = tuple(
-        Stage(first, end - first, stage.threads, stage.est_seconds)
-        for stage, first, end in zip(plan.stages, firsts, ends, strict=True)
-    )
-    size = plan.batch_size // plan.num_micro_batches
-    parts = fewest_parts(batch_size, size) if plan.num_micro_batches > 1 and batch_size else 1
-    return replace(plan, regions=regions, stages=stages, batch_size=batch_size, num_micro_batches=parts)

@@ -169,7 +169,9 @@ class _Emitter:
         for name, copy in zip(op.written, names[len(returned) :], strict=True):
             lines.append(f"{copy} = {args[name]}.clone()")
             args[name] = copy
-        call = f"{self._call(op, args)}  # {op.origin.place!r}"
+        # A view as another type has a buffer of its own in the graph, so it must have one here.
+        copy = ".clone()" if getattr(op.target, "is_view", False) else ""
+        call = f"{self._call(op, args)}{copy}  # {op.origin.place!r}"
         if len(returned) == 1 and not _returns_list(op):
             lines.append(f"{returned[0]} = {call}")
         else:

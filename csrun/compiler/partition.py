@@ -84,7 +84,7 @@ def _assign_state(
         graph.sources[state].key for state in owner if fixed.get(state, owner[state]) != owner[state]
     ]:
         raise UserError(
-            f"the model then uses `{moved[0]}` in an earlier stage; set runconfig.num_stages to 1"
+            f"The model then uses `{moved[0]}` in an earlier stage. Set runconfig.num_stages to 1."
         )
     for stage, state in reads:
         for between in parts[owner[state] : stage]:

@@ -33,7 +33,7 @@ def build_programs(
         program = emit_stage(index, part, graph.sources, library)
         program_file(folder, index).write_text(program, encoding="utf-8")
     if plan.generated_code:
-        library.build(folder, with_update=owners is None and bool(graph.gradients))
+        library.build(folder, with_update=plan.mode == "train")
     if constants:
         with (folder / CONSTANTS_FILE).open("wb") as file:
             torch.save({key: tensor.detach() for key, tensor in constants.items()}, file)

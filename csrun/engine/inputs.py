@@ -9,14 +9,21 @@ from csrun.engine.processes import Failure, Supervisor
 from csrun.engine.stream import END, Header, Stream
 from csrun.errors import UserError
 from csrun.plan.wiring import Message
-from csrun.state.batch_layout import Layout, take_apart
+from csrun.state.batch_layout import Layout, take_apart, without_numbers
 from csrun.state.batches import BatchSource, Position
 
 
 class NewLayout(NamedTuple):
-    """Asks the chief for programs. The answer is their key and the batch's message, or a Failure."""
+    """Asks the chief for programs. The answer is a Route or a Failure."""
 
     layout: Layout
+
+
+class Route(NamedTuple):
+    key: int
+    layout: int
+    message: Message
+    reads_numbers: bool  # if the model reads none of the batch's Python numbers, they need not match
 
 
 class BadBatch(NamedTuple):
@@ -47,24 +54,23 @@ def feed(
     stream: Stream,
     chief: Connection,
 ) -> None:
-    known: dict[Layout, tuple[int, Message]] = {}
+    routes: dict[Layout, Route] = {}
     count = None if limit is None else len(range(share, limit, shares))
     try:
         for position, batch in itertools.islice(source.read(start, share, shares), count):
             layout, tensors = take_apart(batch)
-            if (programs := known.get(layout)) is None:
+            route = routes.get(layout) or routes.get(without_numbers(layout))
+            if route is None:
                 chief.send(NewLayout(layout))
-                if isinstance(programs := chief.recv(), Failure):
-                    raise UserError(programs.text)
-                known[layout] = programs
-            key, message = programs
+                if isinstance(route := chief.recv(), Failure):
+                    raise UserError(route.text)
+                routes[layout if route.reads_numbers else without_numbers(layout)] = route
             stream.claim()
-            for place, tensor in zip(stream.tensors(key, [message])[0], tensors, strict=True):
+            for place, tensor in zip(stream.tensors(route.key, [route.message])[0], tensors, strict=True):
                 place.copy_(tensor.detach() if tensor.requires_grad else tensor)
-            stream.header = Header(key, position.epoch, position.batch)
+            stream.header = Header(route.key, route.layout, position.epoch, position.batch)
             stream.send()
     except Exception as error:
         chief.send(BadBatch(Failure.of(f"input worker {share}", error).text))
-    stream.claim()
-    stream.header = Header(END)
-    stream.send()
+    while True:
+        stream.signal(END)

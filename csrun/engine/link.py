@@ -39,13 +39,13 @@ def sum_over_stages(own: float, before: Link | None, after: Link | None) -> floa
 
 def _send(stream: Stream, number: float) -> None:
     stream.claim()
-    stream.tensors(-1, _NUMBER)[0][0].fill_(number)
+    stream.tensors("number", _NUMBER)[0][0].fill_(number)
     stream.send()
 
 
 def _receive(stream: Stream) -> float:
     stream.open()
     stream.receive()
-    number = stream.tensors(-1, _NUMBER)[0][0].item()
+    number = stream.tensors("number", _NUMBER)[0][0].item()
     stream.release()
     return number

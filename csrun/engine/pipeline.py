@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from csrun.engine.inputs import BadBatch, NewLayout, feed
+from csrun.engine.inputs import BadBatch, NewLayout, Route, feed
 from csrun.engine.link import Link
 from csrun.engine.memory import SharedMemory, share
 from csrun.engine.processes import Failure, Supervisor, Worker
@@ -34,7 +34,7 @@ class Programs(NamedTuple):
     folder: Path
     plan: Plan
     key: int
-    specialise: Callable[[Layout], int]  # builds programs for a batch's layout and returns their key
+    route: Callable[[Layout], Route]  # builds the programs for a batch's layout
 
 
 class Feed(NamedTuple):
@@ -45,7 +45,7 @@ class Feed(NamedTuple):
 
 
 class BatchResult(NamedTuple):
-    key: int
+    layout: int
     samples: int
     position: Position
     loss: float
@@ -119,7 +119,7 @@ class Pipeline:
     def _listen(self) -> None:
         for worker, message in self._supervisor.listen():
             if isinstance(message, NewLayout):
-                worker.send(self._programs_for(message.layout))
+                worker.send(self._route(message.layout))
             elif isinstance(message, BadBatch):
                 self._bad_batch = self._bad_batch or message.text
             else:
@@ -136,16 +136,16 @@ class Pipeline:
         else:
             self._reports[index] += message
 
-    def _programs_for(self, layout: Layout) -> Any:
+    def _route(self, layout: Layout) -> Route | Failure:
         try:
-            key = self._programs.specialise(layout)
+            route = self._programs.route(layout)
         except UserError as error:
             return Failure(str(error))
-        self._wirings[key] = Wiring.read(program_folder(self._programs.folder, key))
-        return key, self._wirings[key].batch
+        self._wirings[route.key] = Wiring.read(program_folder(self._programs.folder, route.key))
+        return route
 
     def _combine(self, reports: list[BatchReport]) -> BatchResult:
-        key, epoch, batch = reports[0].header
+        key, layout, epoch, batch = reports[0].header
         wiring = self._wirings[key]
         outputs = {
             number: packed
@@ -156,4 +156,4 @@ class Pipeline:
         if squares := [report.squared_norms for report in reports if report.squared_norms]:
             norms = math.sqrt(sum(a for a, _ in squares)), math.sqrt(sum(b for _, b in squares))
         others = [unpack(outputs[number]) for number in range(1, len(outputs))]
-        return BatchResult(key, wiring.batch_size, Position(epoch, batch), outputs[0][0], others, norms)
+        return BatchResult(layout, wiring.batch_size, Position(epoch, batch), outputs[0][0], others, norms)

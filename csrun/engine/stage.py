@@ -18,7 +18,7 @@ from torch import Tensor
 
 from csrun.engine.link import Link, sum_over_stages
 from csrun.engine.memory import SharedMemory
-from csrun.engine.stream import END, Header, Stream
+from csrun.engine.stream import DRAIN, END, Header, Stream
 from csrun.engine.updater import StateRecord, Updater
 from csrun.errors import UserError
 from csrun.plan.schedule import Action, backlog, schedule
@@ -73,6 +73,7 @@ class StageRunner:
         self.before = setup.links[index - 1] if index else None
         self.after = setup.links[index] if index < len(setup.links) else None
         self.sources = itertools.cycle([self.before.down] if self.before else setup.inputs)
+        self.latest_key = setup.key
         self.backlog = backlog(index)
         self.programs: dict[int, _Program] = {}
         self.updater: Updater | None = None
@@ -106,20 +107,31 @@ class StageRunner:
             step, within = steps.start + number // per_step, number % per_step
             if not self.before and not within and (step >= steps.stop or self.setup.stopping[0]):
                 break
-            source = next(self.sources)
-            source.open()
-            source.receive()
-            if (header := source.header).key == END:
-                source.release()
+            if (source := self._next_source()) is None:
                 break
+            header = source.header
             outputs, gradients = self._batch(source, header, derive_seed(self.setup.seed, step, within))
             norms = self.updater.take(gradients, step, within) if self.updater else None
             del gradients
             yield BatchReport(header, list(map(pack, outputs)), norms)
         if self.after:
-            self.after.down.claim()
-            self.after.down.header = Header(END)
-            self.after.down.send()
+            self.after.down.signal(END)
+
+    def _next_source(self) -> Stream | None:
+        """The stream that holds the next batch, if there is one."""
+        source = next(self.sources)
+        source.open()
+        source.receive()
+        key = source.header.key
+        if key in (END, DRAIN):
+            source.release()
+        # Other programs may share out the model's state in another way, so the batch before must end first.
+        if key == DRAIN or (not self.before and key not in (END, self.latest_key)):
+            if self.after:
+                self.after.down.signal(DRAIN)
+            self._sum_over_stages(0.0)
+            self.latest_key = key
+        return None if key == END else self._next_source() if key == DRAIN else source
 
     def _batch(self, source: Stream, header: Header, seed: int) -> tuple[list[Tensor], dict[str, Tensor]]:
         before, after, key = self.before, self.after, header.key
@@ -136,7 +148,7 @@ class StageRunner:
                 before.up_tensors(key, near, count),
             )
         else:
-            from_before = nothing[1:] + source.tensors(key, [wiring.batch])
+            from_before = [*nothing[:count], *source.tensors(key, [wiring.batch])]
         if after:
             far = wiring.boundaries[self.index]
             after.down.claim()
@@ -168,7 +180,7 @@ class StageRunner:
         delayed: deque[Iterator[None]] = deque()
 
         def take_a_weight_gradient() -> None:
-            if next(delayed[0], True):
+            if next(delayed[0], "ended") == "ended":
                 delayed.popleft()
 
         for backward, j in actions:

@@ -8,7 +8,7 @@ import os
 import select
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,13 +18,14 @@ from csrun.plan.wiring import Message
 
 
 class Header(NamedTuple):
-    key: int  # of the programs that take this batch, or END
+    key: int  # of the programs that take this batch, or END or DRAIN
+    layout: int = 0  # the chief's number for the batch's layout
     epoch: int = 0  # the position after this batch
     batch: int = 0
 
 
-END = -1
-_HEADER = struct.Struct("3q")
+END, DRAIN = -1, -2
+_HEADER = struct.Struct("4q")
 
 
 class _Semaphore:
@@ -62,13 +63,19 @@ class Stream:
         self._headers = mmap.mmap(-1, depth * _HEADER.size)
         self._free, self._sent = _Semaphore(depth), _Semaphore(0)
         self._slot = -1
-        self._mapped: dict[tuple[int, int], list[list[Tensor]]] = {}
+        self._mapped: dict[tuple[Hashable, int], list[list[Tensor]]] = {}
         self.send, self.receive, self.release = self._sent.give, self._sent.take, self._free.give
         self.has_message = self._sent.is_available
 
     def claim(self) -> None:
         self._free.take()
         self.open()
+
+    def signal(self, key: int) -> None:
+        """Send a header with nothing after it."""
+        self.claim()
+        self.header = Header(key)
+        self.send()
 
     def open(self) -> None:
         self._slot = (self._slot + 1) % len(self._memories)
@@ -81,7 +88,7 @@ class Stream:
     def header(self, header: Header) -> None:
         _HEADER.pack_into(self._headers, self._slot * _HEADER.size, *header)
 
-    def tensors(self, key: int, messages: Sequence[Message]) -> list[list[Tensor]]:
+    def tensors(self, key: Hashable, messages: Sequence[Message]) -> list[list[Tensor]]:
         """The current slot as these messages. `key` names the layout, which is mapped once."""
         if (key, self._slot) not in self._mapped:
             flat = iter(

@@ -5,7 +5,7 @@ import itertools
 import random
 import signal
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,18 +120,24 @@ class BatchSource:
             and type(loader.sampler) in (SequentialSampler, RandomSampler)
         )
 
-    def _indexed_loader(self, share: int, shares: int) -> Any:
+    def _indexed_loader(self, share: int, shares: int) -> Callable[[Any], Any]:
         loader: Any = self.loader
-        if loader.num_workers and loader.worker_init_fn:
-            outer = worker._worker_info
-            worker._worker_info = worker.WorkerInfo(
-                id=share, num_workers=shares, seed=derive_seed(self.seed, share), dataset=loader.dataset
-            )
-            loader.worker_init_fn(share)
-            # Left in place, it would make the default collate function put every batch in /dev/shm.
-            worker._worker_info = outer
+        seed = derive_seed(self.seed, share)
+        info = worker.WorkerInfo(id=share, num_workers=shares, seed=seed, dataset=loader.dataset)
         batched = loader.batch_sampler is not None
-        return fetch._MapDatasetFetcher(loader.dataset, batched, loader.collate_fn, loader.drop_last).fetch
+        fetcher = fetch._MapDatasetFetcher(loader.dataset, batched, lambda items: items, loader.drop_last)
+
+        def as_worker(function: Callable[[Any], Any], argument: Any) -> Any:
+            outer, worker._worker_info = worker._worker_info, info if loader.num_workers else None
+            try:
+                return function(argument)
+            finally:
+                worker._worker_info = outer
+
+        if loader.num_workers and loader.worker_init_fn:
+            as_worker(loader.worker_init_fn, share)
+        # In a worker, the default collate function would put every batch in /dev/shm.
+        return lambda indices: loader.collate_fn(as_worker(fetcher.fetch, indices))
 
 
 def _start_shielded(loader: Iterable[Any]) -> Iterator[Any]:

@@ -11,11 +11,13 @@ from torch import nn
 from csrun.compiler.compilation import Compilation
 from csrun.compiler.request import PipelineSettings, Request
 from csrun.compiler.weightless import build_without_weights
-from csrun.engine.inputs import first_layout
+from csrun.engine.inputs import Route, first_layout
 from csrun.engine.pipeline import Feed, Pipeline, Programs, share_state
 from csrun.errors import UserError
+from csrun.plan.wiring import Wiring, program_folder
 from csrun.results.compile_files import layer_table
-from csrun.state.batch_layout import Layout, describe, take_apart
+from csrun.state.batch_layout import Layout, describe, take_apart, without_numbers
+from csrun.state.host_calls import HostCalls
 from csrun.training.executor import Measurements, StepResult, Workload
 
 __all__ = ["PipelineExecutor", "PipelineSettings", "compile_only"]
@@ -38,13 +40,14 @@ class PipelineExecutor:
         )
         compiled.build()
         self.plan, self.plan_record = compiled.plan, compiled.plan_record
-        self._keys: dict[Layout, int] = {}
+        self._routes: dict[Layout, Route] = {}
+        self._host_calls: list[HostCalls] = []  # by a route's layout number
         self._compile_time = time.perf_counter() - start
         self._stalled_time = 0.0
         self._running = False
 
         workers = (settings.input_workers or source.requested_workers or 1) if source.is_indexed else 1
-        programs = Programs(compiled.folder, compiled.plan, compiled.key, self._specialise)
+        programs = Programs(compiled.folder, compiled.plan, compiled.key, self._route)
         feed = Feed(source, workload.start, workload.max_batches, workers)
         self._pipeline = Pipeline(programs, workload.model, update, workload.seed, feed)
         self._programming_time = time.perf_counter() - start - self._compile_time
@@ -54,7 +57,7 @@ class PipelineExecutor:
         per_step = self._update.batches_per_step if self._update else 1
         loss, samples = 0.0, 0
         for count, batch in enumerate(self._pipeline.run(steps), start=1):
-            self._compiled.host_calls[batch.key].make(batch.outputs)
+            self._host_calls[batch.layout].make(batch.outputs)
             loss, samples = loss + batch.loss, samples + batch.samples
             if count % per_step == 0:
                 yield StepResult(loss / per_step, samples, batch.position, *(batch.norms or ()))
@@ -92,22 +95,28 @@ class PipelineExecutor:
     def close(self) -> None:
         self._pipeline.close()
 
-    def _specialise(self, layout: Layout) -> int:
-        if layout not in self._keys:
-            if len(self._keys) in (MANY_LAYOUTS, MAX_LAYOUTS):
-                text = (
-                    f"The data has over {len(self._keys)} shapes of batch, such as {describe(layout)} and "
-                    f"{describe(next(iter(self._keys)))}, and each is compiled. Pad batches to a few lengths."
-                )
-                if len(self._keys) == MAX_LAYOUTS:
-                    raise UserError(text)
-                log.warning(text)
-            start = time.perf_counter()
-            self._keys[layout] = self._compiled.specialise(layout)
-            spent = time.perf_counter() - start
-            self._compile_time += spent
-            self._stalled_time += spent * self._running
-        return self._keys[layout]
+    def _route(self, layout: Layout) -> Route:
+        if known := self._routes.get(layout) or self._routes.get(without_numbers(layout)):
+            return known
+        if len(self._routes) in (MANY_LAYOUTS, MAX_LAYOUTS):
+            text = (
+                f"The data has over {len(self._routes)} shapes of batch, such as {describe(layout)} and "
+                f"{describe(next(iter(self._routes)))}, and each is compiled. Pad batches to a few lengths."
+            )
+            if len(self._routes) == MAX_LAYOUTS:
+                raise UserError(text)
+            log.warning(text)
+        start = time.perf_counter()
+        programs = self._compiled.specialise(layout)
+        spent = time.perf_counter() - start
+        self._compile_time += spent
+        self._stalled_time += spent * self._running
+        message = Wiring.read(program_folder(self._compiled.folder, programs.key)).batch
+        self._routes[programs.layout] = Route(
+            programs.key, len(self._host_calls), message, programs.layout == layout
+        )
+        self._host_calls.append(programs.host_calls)
+        return self._routes[programs.layout]
 
 
 def compile_only(

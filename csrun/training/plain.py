@@ -69,7 +69,7 @@ class PlainExecutor:
             torch.nn.utils.clip_grad_value_(weights, update.max_gradient_value)
         update.set_rate(step)
         update.optimizer.step()
-        parameter_norm = _norm(weights) if update.reports_norms else None
+        parameter_norm = _norm([w for w in weights if w.grad is not None]) if update.reports_norms else None
         return StepResult(sum(losses) / len(losses), samples, self._position, gradient_norm, parameter_norm)
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """The pipeline's numbers against plain PyTorch's."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 from csrun.engine.updater import Updater
 from modelzoo.fc_mnist.pytorch.model import MNISTModel
 from tests.models import TiedLanguageModel, classifier, rows, tokens, with_layers
-from tests.parity import assert_parity, sgd, start_pipeline
+from tests.parity import assert_parity, assert_same_losses, sgd, start_pipeline
 
 adamw = partial(torch.optim.AdamW, lr=0.01, eps=1e-3, weight_decay=0.1)
 
@@ -210,6 +211,39 @@ def test_awkward_batch_sizes_on_four_stages(tmp_path, sizes, micro):
 def test_sequence_lengths_in_turn(tmp_path):
     batches = [tokens([3, 8], length) for length in (8, 12, 8, 200)]
     assert_parity(TiedLanguageModel(), batches, tmp_path, steps=6, num_stages=3, micro_batch_size=1)
+
+
+def test_a_buffer_that_one_shape_writes_late_and_another_reads_early(tmp_path):
+    def loss(m, batch):
+        logits = m.c(m.b(m.a(batch[0] + m.shift if len(batch[0]) == 4 else batch[0])))
+        if len(batch[0]) == 8:
+            m.shift.copy_(logits.detach().mean(0) * 5 + batch[0][0])
+        return F.cross_entropy(logits, batch[1])
+
+    model = with_layers(loss, buffers={"shift": torch.zeros(6)})
+    assert_same_losses(model, rows(8, 4, 8, 4), tmp_path, 60, num_stages=3, micro_batch_size=8)
+
+
+def test_a_loop_over_time_with_fewer_and_more_steps(tmp_path):
+    def loss(m, batch):
+        hidden = torch.zeros(8, 6)
+        for step in batch[0].unbind(1):
+            hidden = (m.a(step) + m.b(hidden)).tanh()
+        return F.cross_entropy(m.c(hidden), batch[1])
+
+    batches = [(torch.randn(8, length, 6), rows()[0][1]) for length in (4, 1, 9)]
+    assert_same_losses(with_layers(loss), batches, tmp_path, 12, num_stages=3, micro_batch_size=4)
+
+
+def test_gradients_that_are_one_tensor_seen_as_another_type(tmp_path):
+    def loss(m, batch):
+        return (m.a(batch[0]) * (torch.view_as_complex(m.p) + torch.view_as_complex(m.q))).abs().mean()
+
+    model = with_layers(loss, p=nn.Parameter(torch.randn(6, 2)), q=nn.Parameter(torch.randn(6, 2)))
+    # Plain PyTorch itself gives p and q one `.grad` here, and so adds each batch twice.
+    reference = copy.deepcopy(model)
+    reference.p.register_hook(torch.clone)
+    assert_parity(model, rows(), tmp_path, rule={"batches_per_step": 2}, reference=reference)
 
 
 def test_several_threads_in_a_stage_after_the_chief_used_its_own(tmp_path):

@@ -106,6 +106,25 @@ def test_host_calls_get_the_whole_batch_from_any_stage(tmp_path, size):
     torch.testing.assert_close((ours[:2], our_keywords), (theirs[:2], their_keywords))
 
 
+def test_numbers_in_the_batch_are_compiled_in_only_if_they_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("csrun.training.pipeline.MAX_LAYOUTS", 3)
+    seen = []
+    batches = [(x, index, index % 2) for index, (x, _) in enumerate(rows(*[8] * 6))]
+    assert_parity(with_layers(lambda m, b: m.a(b[0]).square().mean()), batches, tmp_path, steps=6)
+    model = with_layers(lambda m, b: call_on_host(seen.append, b[1]) or m.a(b[0]).mean())
+    with start_pipeline(model, [(x, odd) for x, _, odd in batches], tmp_path) as pipeline:
+        assert len(list(pipeline.run(range(9)))) == 6
+        assert not list(pipeline.run(range(9)))
+    assert seen == [0, 1] * 3
+
+
+def test_an_image_with_no_boxes(tmp_path):
+    batches = [
+        (x, torch.ones(boxes, 4), torch.ones(boxes)) for (x, _), boxes in zip(rows(), (3, 0), strict=True)
+    ]
+    assert_parity(with_layers(lambda m, b: m.a(b[0]).square().mean() + b[1].sum()), batches, tmp_path)
+
+
 def test_an_iterable_dataset_with_workers_of_its_own(tmp_path):
     class Shards(IterableDataset):
         def __iter__(self):

@@ -63,6 +63,7 @@ _FLOAT = {
     "threshold_backward": "{self} <= {threshold} ? 0.f : {grad_output}",
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+MAX_OPS_PER_LOOP = 32
 _MODES = ("approximate", "rounding_mode", "exponent")
 
 
@@ -91,7 +92,7 @@ def fused_runs(ops: list[Op]) -> list[list[Op]]:
         run = runs[-1] if runs else []
         made = {member.result for member in run}
         if (
-            run
+            0 < len(run) < MAX_OPS_PER_LOOP
             and is_pointwise(run[0])
             and is_pointwise(op)
             and (op.phase, op.region) == (run[0].phase, run[0].region)  # so cuts do not change rounding

@@ -21,9 +21,12 @@ from csrun.compiler import support
 from csrun.compiler.graph import Buffer, Op, Origin, Source, SourceKind, Symbolic, View, overwrite_args
 from csrun.compiler.tracing.rewrites import REWRITES
 from csrun.errors import UserError
+from csrun.state.host_calls import call_on_host
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# These have no result, so they would be pruned. The chief makes them, before it saves anything.
+_CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default)
 
 
 def storage_key(tensor: Tensor) -> int:
@@ -75,6 +78,8 @@ class Recorder(TorchDispatchMode):
             raise UserError(
                 "It changes in place a tensor that is also viewed as another type. Clone it first."
             )
+        if (literal := getattr(target, "constant", None)) is not None:
+            self._fakes.fake_tensor_converter.invalidate_constant_aliases(literal)
         with self._fakes:
             new = self.view(value.expand(target.shape))
         old = self.view(target)
@@ -87,6 +92,14 @@ class Recorder(TorchDispatchMode):
             result = Buffer(old.shape, old.strides, old.dtype)
             self._add(aten._to_copy.default, {"self": new, "dtype": old.dtype}, (result,))
         self._hold(target, result)
+
+    def rebind(self, tensor: Tensor, value: Tensor) -> None:
+        """`tensor.data = value`, after which earlier views of a weight still show the old values."""
+        if not self._is_ours(tensor):
+            held = self._contents[storage_key(twin := self._twin(tensor))]
+            self._twins[storage_key(tensor)] = torch.empty_like(twin)
+            self._hold(self._twins[storage_key(tensor)], held)
+        tensor.detach().copy_(value.detach())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -102,6 +115,9 @@ class Recorder(TorchDispatchMode):
         if self._rewriting and func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
             with self:  # autograd, which would take it apart, does not see a rewrite's calls
                 return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if func in _CHECKS:
+            with self:
+                return call_on_host(func, *args, **kwargs)
         self.current = func
         if func is aten.lift_fresh.default:
             result = self._literal(args[0])
@@ -109,8 +125,10 @@ class Recorder(TorchDispatchMode):
             self.assign(*args[:2])
             result = args[0]
         elif functional := _functional_form(func):
-            self.assign(args[0], self._record(functional, (), _by_name(func, args, kwargs)))
-            result = args[0]
+            values = self._record(functional, (), _by_name(func, args, kwargs))
+            for target, value in zip(tree_leaves(args[0]), tree_leaves(values), strict=True):
+                self.assign(target, value)
+            result = args[0] if func._schema.returns else None
         else:
             result = self._record(func, args, kwargs)
         self.current = None

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from csrun.compiler.graph import Buffer, Graph, Phase, Source, SourceKind, buffers_of
+from csrun.compiler.graph import Buffer, Graph, Phase, Source, SourceKind
 from csrun.compiler.listing import listing
 from csrun.compiler.request import Request
 from csrun.compiler.tracing.origins import Origins, place_of
 from csrun.compiler.tracing.recorder import SYMBOLIC, Recorder, storage_key
-from csrun.compiler.tracing.side_effects import Snapshot
+from csrun.compiler.tracing.side_effects import Snapshot, clear_memoised_functions
+from csrun.compiler.tracing.spellings import Spellings, both_branches
 from csrun.errors import UserError
-from csrun.state.batch_layout import Layout, TensorSpec, put_together
+from csrun.state.batch_layout import Layout, TensorSpec, Unreadable, put_together
 from csrun.state.fixed_noise import FixedNoise
 from csrun.state.host_calls import HostCall, HostCalls, divert_host_calls
 from csrun.state.model_state import named_state
@@ -47,9 +47,15 @@ def trace(model: nn.Module, layout: Layout, request: Request) -> Trace:
         run = _Run(model, layout, request)
         if run.carried or run.drifting:
             _check_next_batch(run, _Run(model, layout, request))
+        if any(isinstance(tensor, fake_tensor.FakeTensor) for tensor in run.trace.constants.values()):
+            raise UserError(
+                "The model reads a tensor that it put into a cache outside its modules when it was compiled "
+                "for another batch. Keep that tensor in an attribute or a buffer."
+            )
         return run.trace
     finally:
         before.restore()
+        clear_memoised_functions(model)
 
 
 def _check_next_batch(first: "_Run", second: "_Run") -> None:
@@ -107,7 +113,7 @@ class _Run:
             gradients={name: recorder.view(gradient) for name, gradient in gradients.items()},
             writes={old: new for old, new in final.items() if new is not old},
         ).pruned()
-        read = {buffer for op in graph.ops for buffer in op.inputs} | set(buffers_of(graph.outputs))
+        read = {buffer for op in graph.ops for buffer in op.inputs} | set(graph.results())
         constants = {buffer: tensor for buffer, tensor in recorder.constants.items() if buffer in read}
         self._note_side_effects(before, graph, constants)
 
@@ -118,7 +124,7 @@ class _Run:
         with (
             self._recorder,
             FixedNoise() if request.settings.fixed_noise else nullcontext(),
-            _Spellings(),
+            Spellings(self._recorder.rebind),
             self._origins.following_layers(),
             divert_host_calls(self._defer),
         ):
@@ -132,7 +138,9 @@ class _Run:
                 return loss, {}
             if not loss.requires_grad:
                 raise UserError("The loss depends on no trainable parameter, so there is nothing to train.")
-            trained = {name: tensor for name, tensor in self._state.items() if tensor.requires_grad}
+            trained = {
+                name: weight for name, weight in self._model.named_parameters() if weight.requires_grad
+            }
             self._origins.phase = Phase.BACKWARD
             return loss, _backward(loss, trained)
 
@@ -140,6 +148,7 @@ class _Run:
         def freeze(value: Any) -> Tensor:
             return value.clone() if isinstance(value, Tensor) else torch.full((), value)
 
+        tree_map_only(Unreadable, bool, (call.args, call.kwargs))  # refuses
         args, kwargs = tree_map_only((Tensor, *SYMBOLIC), freeze, (call.args, call.kwargs))
         self._calls.append(HostCall(call.function, args, kwargs))
 
@@ -187,7 +196,7 @@ class _Run:
             raise UserError(f"Cannot compile the model{op} at {place}. {_explain(error)}") from error
 
 
-def _backward(loss: Tensor, trained: dict[str, Tensor]) -> dict[str, Tensor]:
+def _backward(loss: Tensor, trained: dict[str, nn.Parameter]) -> dict[str, Tensor]:
     """Take each gradient on its way to `.grad`; `autograd.grad` would refuse reentrant checkpointing."""
     found: dict[str, Tensor] = {}
     nodes = {name: torch.autograd.graph.get_gradient_edge(tensor).node for name, tensor in trained.items()}
@@ -226,7 +235,7 @@ def _as_compiled() -> Iterator[None]:
         torch.random.fork_rng(devices=[]),
         patch.object(torch.compiler, "_is_compiling_flag", True),
         patch.object(torch.compiler, "_is_exporting_flag", True),
-        patch.object(torch, "cond", _both_branches),
+        patch.object(torch, "cond", both_branches),
         patch.object(torch.distributions.Distribution, "_validate_args", False),  # it branches on values
         patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True),  # it logs what it raises
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),  # opens up LSTMs
@@ -235,30 +244,3 @@ def _as_compiled() -> Iterator[None]:
         yield
         if torch.initial_seed() != TRACE_SEED:
             raise UserError("It seeds torch's generator. Draw fixed random numbers once, into a buffer.")
-
-
-def _both_branches(choice: Any, if_true: Any, if_false: Any, operands: Any = ()) -> Any:
-    if not isinstance(choice, Tensor):
-        return (if_true if choice else if_false)(*operands)
-    choice = choice.reshape(()).bool()
-
-    def run(branch: Any, taken: Tensor) -> Any:
-        # Keeps a NaN in the branch not taken out of the operands' gradients.
-        return branch(*tree_map_only(Tensor, lambda x: torch.where(taken, x, x.detach()), operands))
-
-    results, spec = tree_flatten(run(if_true, choice))
-    others = tree_leaves(run(if_false, ~choice))
-    return tree_unflatten([torch.where(choice, *pair) for pair in zip(results, others, strict=True)], spec)
-
-
-class _Spellings(TorchFunctionMode):
-    """Replaces what the dispatcher would not show. Its presence also turns off nn's inference fast paths."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            args[0].data.copy_(args[1].detach())
-            return None
-        if func is nn.functional.embedding:
-            kwargs["sparse"] = False
-        return func(*args, **kwargs)

@@ -1,8 +1,10 @@
 """What models do besides calling layers: it is followed exactly, or refused by name."""
 
 import random
-from collections import UserDict, namedtuple
+from collections import UserDict, deque, namedtuple
 from dataclasses import dataclass
+from functools import lru_cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from csrun.errors import UserError
 from tests.models import Custom, rows, with_layers
-from tests.parity import assert_parity
+from tests.parity import assert_parity, start_pipeline
 
 
 class Reverse(torch.autograd.Function):
@@ -102,7 +104,40 @@ def cached(m, h):
     return h * m.cache
 
 
+def changed_literal(m, h):
+    count = torch.tensor(1)
+    count += (h > 0).sum()
+    return h / count.item()
+
+
+def read_as_numbers(m, h):
+    m.count += 1
+    m.mean[:] = torch.tensor([1.0, 2, 3, 4, 5, 6])
+    return h * m.count.tolist() * torch.tensor([m.count, h.detach().mean(), 2.0]).sum()
+
+
+def view_of_swapped_data(m, h):
+    old = m.mean.data
+    m.mean.data = m.mean + 1
+    return h * (old + 2 * m.mean)
+
+
+def moving_average(m, h):
+    with torch.no_grad():
+        torch._foreach_lerp_([m.mean], [m.b.bias], 0.1)
+    return m.b(h) + m.mean
+
+
+@lru_cache
+def triangle(size):
+    return torch.ones(size, size).tril()
+
+
 FOLLOWED = {
+    "a literal that changes": changed_literal,
+    "buffers read as numbers": read_as_numbers,
+    "a view of swapped data": view_of_swapped_data,
+    "foreach": moving_average,
     "a custom backward": lambda m, h: Reverse.apply(m.b(h)),
     "a custom op": lambda m, h: cube(m.b(h)),
     "a hook": hooked,
@@ -132,12 +167,40 @@ def around(middle):
         return m.c(middle(m, m.a(batch[0]))).square().mean()
 
     buffers = {"mean": torch.zeros(6), "count": torch.zeros((), dtype=torch.int64)}
-    return with_layers(loss, buffers=buffers, fixed=torch.arange(7.0) / 7, cache=None, calls=0)
+    return with_layers(
+        loss,
+        buffers=buffers,
+        fixed=torch.arange(7.0) / 7,
+        cache=None,
+        calls=0,
+        helper=SimpleNamespace(queue=deque(maxlen=2)),
+    )
 
 
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_followed_exactly(tmp_path, name):
     assert_parity(around(FOLLOWED[name]), rows(), tmp_path, num_stages="per_layer", micro_batch_size=4)
+
+
+def test_a_nan_in_the_branch_not_taken_stays_there(tmp_path):
+    model = around(
+        lambda m, h: torch.cond(h.abs().sum() > 0, lambda x: m.b(x), lambda x: m.b(x).sqrt(), (h,))
+    )
+    assert_parity(model, rows(), tmp_path, reference=around(lambda m, h: m.b(h)))
+
+
+def test_a_memoised_function_and_a_short_batch(tmp_path):
+    class Masked(nn.Linear):
+        def forward(self, batch):
+            return (super().forward(batch[0]) @ triangle(6)).square().mean()
+
+    assert_parity(Masked(6, 6), rows(8, 3), tmp_path)
+
+
+def test_a_check_without_a_result_still_fails(tmp_path):
+    model = around(lambda m, h: h + torch.linalg.cholesky(-torch.eye(6))[0])
+    with start_pipeline(model, rows(), tmp_path) as pipeline, pytest.raises(torch.linalg.LinAlgError):
+        list(pipeline.run(range(1)))
 
 
 def test_spectral_and_weight_norm_and_sparse_embeddings(tmp_path):
@@ -191,7 +254,15 @@ def reseeds(m, h):
     return h + torch.randn(6)
 
 
+def queues(m, h):
+    result = h + sum(m.helper.queue)
+    m.helper.queue.append(h.detach())
+    return result
+
+
 REFUSED = {
+    "a queue in a helper": (queues, "carries the tensor `helper.queue.0`"),
+    "a buffer given to NumPy": (lambda m, h: h * float(m.mean.numpy()[0]), "NumPy"),
     "a branch on a value": (
         branches,
         rf"test_trace.py:{branches.__code__.co_firstlineno + 1}\. .*torch.where",
@@ -229,13 +300,16 @@ def test_refused_by_name_and_logged(tmp_path, name):
 Pair = namedtuple("Pair", "x names")
 
 
-@dataclass
+@dataclass(slots=True)
 class Record:
     x: torch.Tensor
     names: list
 
 
-@pytest.mark.parametrize("kind", [Pair, Record, lambda x, names: UserDict(x=x, names=names, scale=2)])
+@pytest.mark.parametrize(
+    "kind",
+    [Pair, namedtuple("Local", "x names"), Record, lambda x, names: UserDict(x=x, names=names, scale=2)],
+)
 def test_batches_of_any_make_with_text_beside_the_tensors(tmp_path, kind):
     model = with_layers(
         lambda m, b: m.a(b["x"] * b["scale"] if isinstance(b, UserDict) else b.x).square().mean()
@@ -248,3 +322,11 @@ def test_reading_text_from_the_batch_is_refused(tmp_path):
     model = with_layers(lambda m, batch: (m.a if batch[1] == "a" else m.b)(batch[0]).mean())
     with pytest.raises(UserError, match="reads a str from the batch"):
         assert_parity(model, [(torch.ones(2, 6), "a")], tmp_path)
+
+
+def test_a_tensor_that_is_twice_in_the_batch_stays_one(tmp_path):
+    def loss(m, batch):
+        batch[1].mul_(2 if isinstance(batch[2], str) else 3)
+        return m.a(batch[0]).square().mean()
+
+    assert_parity(with_layers(loss), [(x, x, "text") for x, _ in rows()], tmp_path)
