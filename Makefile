@@ -40,7 +40,7 @@ demo: $(INSTALLED)
 	@echo "Results: $(DEMO)/model_dir (checkpoints, logs, performance.json, cs_*/placement.svg)"
 
 test: $(INSTALLED)
-	"$(VENV)/bin/python" -m pytest $(ARGS)
+	"$(VENV)/bin/python" -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED)
 	"$(VENV)/bin/ruff" check

@@ -1,8 +1,22 @@
+import os
+
 import pytest
 
 from tests.launch.clusters.images import apptainer_image, docker_daemon
 from tests.launch.clusters.kubernetes import kubernetes_cluster
 from tests.launch.clusters.slurm import slurm_cluster
+
+
+# Tests share the cores, and a thread that spins for another would keep that one from running.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process has all of the launchers' tests, and so starts each daemon once."""
+    for item in items:
+        if item.nodeid.startswith("tests/launch/") or {"slurm", "docker"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("launch"))
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,7 @@ _FRAME = '''\
 """Stage {stage}, written by the csrun compiler."""
 
 import math
+from ctypes import c_void_p
 
 import torch
 from torch import empty_strided
@@ -47,8 +48,10 @@ def load(state, constants, library):
 
         return micro_batch, finish
 
+    set_up.kept = locals()  # some tensors are known only by their addresses
     return set_up
 '''
+MAX_FIXED_BYTES = 2**22  # of small tensors that a program allocates once
 _SCOPE = dict.fromkeys(Phase, "micro") | {Phase.SETUP: "batch", Phase.FINISH: "finish"}
 
 
@@ -59,21 +62,32 @@ class _Statement(NamedTuple):
     defines: list[Buffer]
 
 
-def emit_stage(stage: int, part: StagePart, sources: dict[Buffer, Source], library: Library) -> str:
-    return _Emitter(part, library).program(stage, sources)
+def emit_stage(
+    stage: int, part: StagePart, sources: dict[Buffer, Source], library: Library, micro_batches: int
+) -> str:
+    return _Emitter(part, sources, library, micro_batches).program(stage)
 
 
 class _Emitter:
-    def __init__(self, part: StagePart, library: Library) -> None:
-        self.part, self.library = part, library
+    """Small models spend as long on Python as on arithmetic, so what can be done at loading is done then."""
+
+    def __init__(
+        self, part: StagePart, sources: dict[Buffer, Source], library: Library, micro_batches: int
+    ) -> None:
+        self.part, self.library, self.micro_batches = part, library, micro_batches
+        self.sources = {b: source for b, source in sources.items() if source.kind is not SourceKind.BATCH}
         self.names: dict[Buffer, str] = {}
-        self.bindings: dict[str, None] = {}
+        self.loaded: dict[str, str] = {}  # what `load` evaluates, by name
+        self.fixed: set[Buffer] = set(self.sources)  # one tensor for every batch
+        self.room = MAX_FIXED_BYTES
         self.totals = list(dict.fromkeys(op.result for ops in part.ops.values() for op in ops if op.gathers))
 
-    def program(self, stage: int, sources: dict[Buffer, Source]) -> str:
+    def program(self, stage: int) -> str:
         statements = list(self._statements())
         last_use = {b: index for index, s in enumerate(statements) for b in (*s.defines, *s.reads)}
-        scope = {buffer: _SCOPE[s.phase] for s in statements for buffer in s.defines}
+        scope = {
+            buffer: _SCOPE[s.phase] for s in statements for buffer in s.defines if buffer not in self.fixed
+        }
         # With one micro-batch, the finish reads its tensors directly.
         outliving = [
             b for b in scope if scope[b] == "micro" and statements[last_use[b]].phase is Phase.FINISH
@@ -91,11 +105,12 @@ class _Emitter:
             ]
             if dead and index < len(statements) - 1:
                 bodies[phase].append(f"del {self._list(dead)}")
-        load = list(self.bindings)
-        for buffer, source in sources.items():
-            if buffer in last_use and source.kind is not SourceKind.BATCH:
+        load = []
+        for buffer, source in self.sources.items():
+            if buffer in last_use:
                 table = "constants" if source.kind is SourceKind.CONSTANT else "state"
                 load.append(f"{self._name(buffer)} = storage({table}[{source.key!r}])")
+        load += [f"{name} = {expression}" for name, expression in self.loaded.items()]
         blocks = {
             phase.name.lower(): _indent(bodies[phase], 2 if phase is Phase.SETUP else 3) for phase in Phase
         }
@@ -105,7 +120,9 @@ class _Emitter:
         part = self.part
         sent = [buffer for message in part.sent.values() for buffer in message]
         readers = find_readers((op for ops in part.ops.values() for op in ops), [*part.results, *sent])
-        yield _Statement(Phase.SETUP, list(map(self._allocate, self.totals)), [], self.totals)
+        yield _Statement(
+            Phase.SETUP, [line for total in self.totals for line in self._allocate(total, 1)], [], self.totals
+        )
         for phase in Phase:
             name = phase.name.lower()
             if received := part.received[phase]:
@@ -148,13 +165,22 @@ class _Emitter:
         return self._segment(phase, step) if isinstance(step, Segment) else self._op(phase, step)
 
     def _segment(self, phase: Phase, segment: Segment) -> _Statement:
-        self.bindings[f"{segment.name} = bind(library, {segment.name!r}, {len(segment.pointers)})"] = None
+        self.loaded[segment.name] = f"bind(library, {segment.name!r}, {len(segment.pointers)})"
+        in_micro_batch = _SCOPE[phase] == "micro"
         made = [buffer for buffer in segment.outputs if buffer not in self.totals]
-        pointers = "".join(f", {self._name(buffer)}.data_ptr()" for buffer in segment.pointers)
-        call = (
-            f"check({segment.name}({'j' if _SCOPE[phase] == 'micro' else 0}{pointers}))  # {segment.place!r}"
-        )
-        return _Statement(phase, [*map(self._allocate, made), call], segment.pointers, made)
+        lines = [
+            line for b in made for line in self._allocate(b, self.micro_batches if in_micro_batch else 1)
+        ]
+        pointers = "".join(f", {self._pointer(buffer)}" for buffer in segment.pointers)
+        lines.append(f"check({segment.name}({'j' if in_micro_batch else 0}{pointers}))  # {segment.place!r}")
+        return _Statement(phase, lines, segment.pointers, made)
+
+    def _pointer(self, buffer: Buffer) -> str:
+        name = self._name(buffer)
+        if buffer not in self.fixed:
+            return f"{name}.data_ptr()"
+        self.loaded[f"{name}_address"] = f"c_void_p({name}.data_ptr())"
+        return f"{name}_address"
 
     def _op(self, phase: Phase, op: Op) -> _Statement:
         args = {name: self._value(value) for name, value in op.args.items()}
@@ -188,8 +214,9 @@ class _Emitter:
     def _call(self, op: Op, args: dict[str, str]) -> str:
         if op.kernel is Kernel.ONEDNN or not hasattr(op.target, "_schema"):
             return f"{_function(op)}({', '.join(args.values())})"
-        keywords = {argument.name for argument in op.target._schema.arguments if argument.kwarg_only}
-        listed = ", ".join(f"{name}={text}" if name in keywords else text for name, text in args.items())
+        listed = ", ".join(
+            f"{name}={text}" if name in op.keyword_only else text for name, text in args.items()
+        )
         return f"{'' if op.target.namespace == 'aten' else 'torch.ops.'}{op.target}({listed})"
 
     def _value(self, value: Any) -> str:
@@ -198,7 +225,11 @@ class _Emitter:
             if value == value.buffer.whole:
                 return name
             offset = self._value(value.offset) + (f" + j * {value.step}" if value.step else "")
-            return f"view({name}, {self._value(value.shape)}, {self._value(value.strides)}, {offset})"
+            text = f"view({name}, {self._value(value.shape)}, {self._value(value.strides)}, {offset})"
+            if value.buffer in self.fixed and value.is_static and not value.step:
+                self.loaded[name := f"v{len(self.loaded)}"] = text
+                return name
+            return text
         if isinstance(value, Symbolic):
             return f"({value.template.format(*(f'{self._name(scalar)}.item()' for scalar in value.scalars))})"
         if isinstance(value, list | tuple):
@@ -207,8 +238,21 @@ class _Emitter:
             return f"float('{value}')"
         return "'cpu'" if isinstance(value, torch.device) else repr(value)
 
-    def _allocate(self, buffer: Buffer) -> str:
-        return f"{self._name(buffer)} = empty_strided({buffer.shape}, {buffer.strides}, dtype={buffer.dtype})"
+    def _allocate(self, buffer: Buffer, copies: int) -> list[str]:
+        """`copies` is how many micro-batches may each hold one."""
+        name, tensor = (
+            self._name(buffer),
+            f"empty_strided({buffer.shape}, {buffer.strides}, dtype={buffer.dtype})",
+        )
+        if copies * buffer.nbytes > min(self.room, MAX_FIXED_BYTES // 16):
+            return [f"{name} = {tensor}"]
+        self.room -= copies * buffer.nbytes
+        if copies > 1:
+            self.loaded[f"{name}_copies"] = f"[{tensor} for _ in range({copies})]"
+            return [f"{name} = {name}_copies[j]"]
+        self.loaded[name] = tensor
+        self.fixed.add(buffer)
+        return []
 
     def _name(self, buffer: Buffer) -> str:
         return self.names.setdefault(buffer, f"t{len(self.names)}")

@@ -152,6 +152,11 @@ class Op:
     def result(self) -> Buffer:
         return self.outputs[0]
 
+    @cached_property
+    def keyword_only(self) -> list[str]:
+        schema = getattr(self.target, "_schema", None)
+        return [a.name for a in schema.arguments if a.kwarg_only and a.name in self.args] if schema else []
+
     @property
     def gathers(self) -> bool:
         """Whether its result outlives the micro-batch, each of which fills or adds its part."""

@@ -30,7 +30,7 @@ def build_programs(
     parts = partition(graph, plan.stage_of_region, plan.num_stages, owners)
     library = Library()
     for index, part in enumerate(parts):
-        program = emit_stage(index, part, graph.sources, library)
+        program = emit_stage(index, part, graph.sources, library, plan.num_micro_batches)
         program_file(folder, index).write_text(program, encoding="utf-8")
     if plan.generated_code:
         library.build(folder, with_update=plan.mode == "train")

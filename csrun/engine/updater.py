@@ -44,11 +44,10 @@ class Updater:
     def take(self, gradients: dict[str, Tensor], step: int, within: int) -> tuple[float, float] | None:
         """Take a batch's gradients. If they end a step that reports norms, return this stage's squares."""
         rule = self._rule
-        if within:
+        if rule.batches_per_step > 1:  # the program may write the next batch's gradients in the same place
             for name, gradient in gradients.items():
-                self._gradients[name] = (
-                    self._gradients[name].add_(gradient) if name in self._gradients else gradient
-                )
+                earlier = self._gradients.get(name)
+                self._gradients[name] = gradient.clone() if earlier is None else earlier.add_(gradient)
         else:
             self._gradients = gradients
         if within + 1 < rule.batches_per_step:

@@ -9,12 +9,13 @@
 
 template <typename T>
 struct Scratch {
+  void* memory;  // aligned by hand: glibc does not reuse a freed aligned block for the next of its size
   T* data;
-  explicit Scratch(long size) : data((T*)aligned_alloc(64, (size * sizeof(T) + 63) / 64 * 64)) {
-    if (!data) abort();
+  explicit Scratch(long size) : memory(malloc(size * sizeof(T) + 64)), data((T*)((uintptr_t(memory) | 63) + 1)) {
+    if (!memory) abort();
   }
-  ~Scratch() { free(data); }
-  void release() { free(data), data = nullptr; }
+  ~Scratch() { free(memory); }
+  void release() { free(memory), memory = nullptr; }
   operator T*() const { return data; }
 };
 

@@ -107,18 +107,21 @@ template <long M, long N, long K, long A_ROW, long A_INNER, long B_INNER, long B
 __attribute__((noinline)) static void matmul_part(long m_begin, long m_end, long n_begin, long n_end, const float* a,
                                                   const float* b, const float* bias, bool adds, float* c) {
   constexpr long SLICE = pieces(K, pieces(K, DEPTH));
-  constexpr long PANELS = SLICE * pieces(smaller(N, BLOCK_COLUMNS), TILE_COLUMNS) * TILE_COLUMNS;
+  // A small product takes all its rows at once, so each panel is used up right after it is packed.
+  constexpr bool IS_SMALL = M <= 2 * BLOCK_ROWS && N * K <= 1 << 17;
+  constexpr long ROWS = IS_SMALL ? 2 * BLOCK_ROWS : BLOCK_ROWS;
+  constexpr long PANELS = SLICE * TILE_COLUMNS * (IS_SMALL ? 1 : pieces(smaller(N, BLOCK_COLUMNS), TILE_COLUMNS));
   constexpr bool PACKS_A = A_INNER > 64 && N > 4 * TILE_COLUMNS;  // far-apart columns evict one another
-  Scratch<float> panels(PANELS + PACKS_A * SLICE * BLOCK_ROWS);
+  Scratch<float> panels(PANELS + PACKS_A * SLICE * ROWS);
   float* const strips = panels + PANELS;
   for (long n0 = n_begin; n0 < n_end; n0 += BLOCK_COLUMNS) {
     const long n1 = smaller(n_end, n0 + BLOCK_COLUMNS);
     for (long k0 = 0; k0 < K; k0 += SLICE) {
       const long depth = smaller(SLICE, K - k0);
       const bool continues = adds || k0 > 0;
-      pack_panels<N, B_INNER, B_COLUMN>(n0, n1, depth, b + k0 * B_INNER, panels);
-      for (long m0 = m_begin; m0 < m_end; m0 += BLOCK_ROWS) {
-        const long m1 = smaller(m_end, m0 + BLOCK_ROWS);
+      if constexpr (!IS_SMALL) pack_panels<N, B_INNER, B_COLUMN>(n0, n1, depth, b + k0 * B_INNER, panels);
+      for (long m0 = m_begin; m0 < m_end; m0 += ROWS) {
+        const long m1 = smaller(m_end, m0 + ROWS);
         if constexpr (PACKS_A)
           for (long k = 0; k < depth; k += 8)
             in_pieces<M, TILE_ROWS>(m0, m1, [&](long m, auto rows) {
@@ -127,12 +130,14 @@ __attribute__((noinline)) static void matmul_part(long m_begin, long m_end, long
             });
         in_pieces<N, TILE_COLUMNS>(n0, n1, [&](long n, auto columns) {
           constexpr long COLUMNS = columns.value;
+          float* const panel = panels + (IS_SMALL ? 0 : (n - n0) * depth);
+          if constexpr (IS_SMALL) pack<COLUMNS, TILE_COLUMNS, B_INNER, B_COLUMN>(depth, b + k0 * B_INNER + n * B_COLUMN, panel);
           in_pieces<M, TILE_ROWS>(m0, m1, [&](long m, auto rows) {
             float* const corner = c + m * N + n;
             const float* const start = continues ? corner : bias ? bias + n : nullptr;
             const float* const left = PACKS_A ? strips + (m - m0) * depth : a + m * A_ROW + k0 * A_INNER;
             tile<rows.value, COLUMNS, PACKS_A ? 1 : A_ROW, PACKS_A ? TILE_ROWS : A_INNER>(
-                depth, left, panels + (n - n0) * depth, start, continues ? N : 0, corner, N);
+                depth, left, panel, start, continues ? N : 0, corner, N);
           });
         });
       }

@@ -25,7 +25,7 @@ from csrun.plan.schedule import StageTimes, batch_seconds
 
 SHORTLIST = 3
 MARGIN = 0.04  # by which timings must favour a plan over the one before it, so that noise seldom decides
-BATCH_SECONDS, PASS_SECONDS, MESSAGE_SECONDS = 110e-6, 25e-6, 25e-6  # the engine's own Python
+BATCH_SECONDS, PASS_SECONDS, MESSAGE_SECONDS = 80e-6, 15e-6, 30e-6  # the engine's own Python
 INPUT_SECONDS, INPUT_BYTES_PER_SECOND = 120e-6, 2.5e9  # a fast loader, which shares the cores
 
 Cost = Callable[[Unit, int], float]

@@ -1,6 +1,8 @@
 """Times each kernel that could run a unit, on this host, with numbers made up for it."""
 
 import ctypes
+import math
+import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,7 +23,7 @@ from csrun.state.heap import keeping_freed_memory
 
 # Timings are noisy, and a close call should not change the last bits of a run from one compile to the next.
 MARGIN, MARGIN_SECONDS = 0.1, 10e-6
-ROUNDS, ENOUGH_SECONDS = 7, 0.2
+ROUNDS, SAMPLE_SECONDS, ENOUGH_SECONDS = 7, 200e-6, 0.2
 _SAFE_WITH_ZERO_INDICES = {*RULES, "embedding_dense_backward", "add_rows", "collect", "cross_entropy"}
 
 
@@ -83,26 +85,28 @@ def _time(unit: Unit, threads: int, segment: Segment | None, library: Any) -> Ti
     with _using_threads(available):
         # One thread's own clock does not count the time that other programs take from it.
         samples = _race(calls, time.thread_time if available == 1 else time.perf_counter)
-    seconds = {kernel: shared_among(min(times), threads // available) for kernel, times in samples.items()}
+    seconds = {kernel: shared_among(took, threads // available) for kernel, took in samples.items()}
     usual, fastest = unit.kernels[0], min(seconds, key=seconds.__getitem__)
     wins = seconds[fastest] < seconds[usual] * (1 - MARGIN) - MARGIN_SECONDS
     return Timing(fastest if wins else usual, seconds)
 
 
-def _race(calls: dict[Kernel, Callable[[], object]], clock: Callable[[], float]) -> dict[Kernel, list[float]]:
+def _race(calls: dict[Kernel, Callable[[], object]], clock: Callable[[], float]) -> dict[Kernel, float]:
     """They take turns, so that a busy moment hurts them alike. One that is far behind drops out."""
     samples: dict[Kernel, list[float]] = {kernel: [] for kernel in calls}
     for done in range(1, ROUNDS + 1):
         for kernel, call in calls.items():
+            repeats = math.ceil(SAMPLE_SECONDS / max(min(samples[kernel], default=1), 1e-6))
             start = clock()
-            call()
-            samples[kernel].append(clock() - start)
+            for _ in range(repeats):
+                call()
+            samples[kernel].append((clock() - start) / repeats)
         best = min(map(min, samples.values()))
         if best * done * done > ENOUGH_SECONDS:
             break
-        if done > 1:
+        if done > 2:
             calls = {kernel: call for kernel, call in calls.items() if min(samples[kernel]) <= 1.5 * best}
-    return samples
+    return {kernel: statistics.median_low(times) for kernel, times in samples.items()}
 
 
 def _made_up(buffer: Buffer) -> Tensor:
@@ -119,11 +123,13 @@ def _run(ops: tuple[Op, ...], kernel: Kernel, index: int, tensors: dict[Buffer, 
         return list(map(value, argument)) if isinstance(argument, list) else argument
 
     for op in ops:
-        args = {name: value(argument) for name, argument in op.args.items()}
+        named = op.keyword_only
+        args = [value(argument) for name, argument in op.args.items() if name not in named]
         target = support.ONEDNN[op.name] if kernel is Kernel.ONEDNN else op.target
         if op.gathers:
-            target(tensors[op.result], index, **args)
-        elif (result := target(**args)) is not None and op is not ops[-1]:
+            args = [tensors[op.result], index, *args]
+        result = target(*args, **{name: value(op.args[name]) for name in named})
+        if op is not ops[-1]:
             tensors[op.result] = support.conform(result, op.result.shape, op.result.strides)
 
 

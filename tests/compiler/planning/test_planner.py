@@ -18,7 +18,7 @@ def test_whichever_kernel_is_fastest_is_used_named_and_right(tmp_path, monkeypat
     race = timing._race
 
     def as_on_another_processor(calls, clock):
-        return {kernel: [1e-3 if kernel is winner else 2e-3] for kernel in race(calls, clock)}
+        return {kernel: 1e-3 if kernel is winner else 2e-3 for kernel in race(calls, clock)}
 
     monkeypatch.setattr(timing, "_race", as_on_another_processor)
     batches = [tokens([16, 5]), tokens([3, 5], length=7)]
