@@ -6,7 +6,6 @@ from tests.launch.clusters.images import apptainer_image, docker_daemon
 from tests.launch.clusters.kubernetes import kubernetes_cluster
 from tests.launch.clusters.slurm import slurm_cluster
 
-
 # Tests share the cores, and a thread that spins for another would keep that one from running.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
