@@ -128,7 +128,7 @@ def _run(ops: tuple[Op, ...], kernel: Kernel, index: int, tensors: dict[Buffer, 
         target = support.ONEDNN[op.name] if kernel is Kernel.ONEDNN else op.target
         if op.gathers:
             args = [tensors[op.result], index, *args]
-        result = target(*args, **{name: value(op.args[name]) for name in named})
+        result: Any = target(*args, **{name: value(op.args[name]) for name in named})
         if op is not ops[-1]:
             tensors[op.result] = support.conform(result, op.result.shape, op.result.strides)
 
