@@ -24,6 +24,7 @@ from csrun.state.heap import keeping_freed_memory
 # Timings are noisy, and a close call should not change the last bits of a run from one compile to the next.
 MARGIN, MARGIN_SECONDS = 0.1, 10e-6
 ROUNDS, SAMPLE_SECONDS, ENOUGH_SECONDS = 7, 200e-6, 0.2
+CALL_SECONDS = 1e-6  # into generated code, which a program pays once for a whole run of kernels
 _SAFE_WITH_ZERO_INDICES = {*RULES, "embedding_dense_backward", "add_rows", "collect", "cross_entropy"}
 
 
@@ -85,6 +86,8 @@ def _time(unit: Unit, threads: int, segment: Segment | None, library: Any) -> Ti
     with _using_threads(available):
         # One thread's own clock does not count the time that other programs take from it.
         samples = _race(calls, time.thread_time if available == 1 else time.perf_counter)
+    if segment:
+        samples[Kernel.GENERATED] = max(samples[Kernel.GENERATED] - CALL_SECONDS, 0)
     seconds = {kernel: shared_among(took, threads // available) for kernel, took in samples.items()}
     usual, fastest = unit.kernels[0], min(seconds, key=seconds.__getitem__)
     wins = seconds[fastest] < seconds[usual] * (1 - MARGIN) - MARGIN_SECONDS
