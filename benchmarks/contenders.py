@@ -49,8 +49,9 @@ class Csrun:
             "train_input": workload.params["train_input"] | data,
             "runconfig": run | {"num_stages": self.num_stages, "codegen": self.codegen},
         }
+        mounts = [f"{folder}:ro" for folder in (trial.data_dir, workload.run_script.parent)]
         (trial.folder / "params.yaml").write_text(yaml.safe_dump(params))
-        (trial.folder / "site.yaml").write_text(yaml.safe_dump({"mount_dirs": [f"{trial.data_dir}:ro"]}))
+        (trial.folder / "site.yaml").write_text(yaml.safe_dump({"mount_dirs": mounts}))
         launcher = [*CSRUN_WSE, "--admin-defaults=site.yaml"]
         command = [*launcher, "python-pt", str(workload.run_script), "--params=params.yaml"]
         peak_bytes = run_together([command], trial.folder).peak_bytes
