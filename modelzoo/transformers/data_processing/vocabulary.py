@@ -1,0 +1,120 @@
+"""Vocabulary files, with one token a line, and the cutting of text into their word pieces."""
+
+import logging
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+
+from csrun.errors import UserError
+from modelzoo.transformers.data_processing.text_lines import read_lines
+
+log = logging.getLogger(__name__)
+
+CONTINUES = "##"  # starts a piece that is not the first of its word
+MAX_WORD_LENGTH = 100
+MAX_COUNTED_WORDS = 1 << 20
+_IDEOGRAPHS = (
+    range(0x3400, 0x4DC0),
+    range(0x4E00, 0xA000),
+    range(0xF900, 0xFB00),
+    range(0x20000, 0x2A6E0),
+    range(0x2A700, 0x2CEB0),
+    range(0x2F800, 0x2FA20),
+)
+
+
+class Vocabulary:
+    """A token's id is its place in `tokens`. `source` names the vocabulary in messages."""
+
+    def __init__(self, tokens: Sequence[str], source: str = "The vocabulary") -> None:
+        self.tokens, self.source = list(tokens), source
+        self.ids = {token: number for number, token in enumerate(tokens)}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def special(self, *names: str) -> int:
+        """The id of a token that must be there, under one of `names` in either letter case."""
+        for name in (*names, *map(str.swapcase, names)):
+            if name in self.ids:
+                return self.ids[name]
+        raise UserError(f"{self.source} has no line {' or '.join(names)}. It should list one token a line.")
+
+    def word_pieces(self, text: str, lower: bool, unknown: str = "[UNK]") -> list[str]:
+        return [piece for word in split_words(text, lower) for piece in self._cut(word) or [unknown]]
+
+    def _cut(self, word: str) -> list[str] | None:
+        """Take the longest piece that fits, again and again."""
+        if len(word) > MAX_WORD_LENGTH:
+            return None
+        pieces: list[str] = []
+        while word:
+            prefix = CONTINUES if pieces else ""
+            end = next((end for end in range(len(word), 0, -1) if prefix + word[:end] in self.ids), None)
+            if end is None:
+                return None
+            pieces.append(prefix + word[:end])
+            word = word[end:]
+        return pieces
+
+    def save(self, path: Path) -> None:
+        path.write_text("".join(f"{token}\n" for token in self.tokens), encoding="utf-8")
+
+
+def read_vocabulary(path: Path) -> Vocabulary:
+    """What follows a tab on a line, such as SentencePiece's score, is left out."""
+    tokens: list[str] = []
+    for line in read_lines(path):
+        if line.number != len(tokens) + 1:
+            raise UserError(
+                f"{path}, line {len(tokens) + 1} is empty, so the ids of the tokens after it are in doubt. "
+                "Remove the line, or put a token such as [unused] on it."
+            )
+        token = line.text.strip(" \t").partition("\t")[0]
+        if " " in token:
+            raise UserError(f"{line.where} should hold one token, with no space: {line.text!r:.80}")
+        tokens.append(token)
+    if not tokens:
+        raise UserError(f"{path} is empty. It should list one token a line.")
+    vocabulary = Vocabulary(tokens, str(path))
+    if repeated := [token for number, token in enumerate(tokens) if vocabulary.ids[token] != number]:
+        last = vocabulary.ids[repeated[0]] + 1
+        log.warning("%s, line %d repeats %r. A token gets the id of its last line.", path, last, repeated[0])
+    return vocabulary
+
+
+def build_vocabulary(texts: Iterable[str], size: int, lower: bool, special: Sequence[str]) -> Vocabulary:
+    """At most `size` tokens: `special`, the characters to spell any word, and the commonest words."""
+    words: Counter[str] = Counter()
+    for text in texts:
+        words.update(word for word in split_words(text, lower) if len(word) <= MAX_WORD_LENGTH)
+        if len(words) > MAX_COUNTED_WORDS:
+            words = Counter(dict(words.most_common(MAX_COUNTED_WORDS // 2)))
+    letters: Counter[str] = Counter()
+    for word, count in words.items():
+        for place, letter in enumerate(word):
+            letters[CONTINUES + letter if place else letter] += count
+    ranked = [token for token, _ in (*letters.most_common(size // 2), *words.most_common())]
+    return Vocabulary(list(dict.fromkeys([*special, *ranked]))[:size])
+
+
+def split_words(text: str, lower: bool) -> list[str]:
+    """Words, punctuation marks and Chinese characters, as BERT has them. `lower` also removes accents."""
+    if lower:
+        text = unicodedata.normalize("NFD", text)
+    return "".join(_spaced(character, lower) for character in text).split()
+
+
+@cache
+def _spaced(character: str, lower: bool) -> str:
+    category = unicodedata.category(character)
+    if character in "\t\n\r":
+        return " "
+    if category in ("Cc", "Cf", "Co") or character == "\ufffd" or (lower and category == "Mn"):
+        return ""
+    if category[0] == "P" or character in string.punctuation or any(ord(character) in r for r in _IDEOGRAPHS):
+        return f" {character} "
+    return character.lower() if lower else character
