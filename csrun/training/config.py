@@ -18,6 +18,7 @@ from pydantic import (
 
 from csrun.errors import UserError
 from csrun.state.optimizers import OptimizerConfig
+from csrun.user_input.idle_keys import IDLE_INPUT_KEYS, IDLE_MODEL_KEYS, IDLE_RUN_KEYS
 from csrun.user_input.validation import Section, validate
 
 VERSION = 1
@@ -35,26 +36,12 @@ _UPPER = BeforeValidator(lambda word: word.upper() if isinstance(word, str) else
 _LOWER = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 _PATH = BeforeValidator(lambda path: Path(str(path)).expanduser() if isinstance(path, str | int) else path)
 
-# Settings of the vendor's hardware and cluster, of multi-GPU runs, and leftovers from TensorFlow.
-_IDLE_KEYS = """
-    appliance autogen_policy credentials_path cs_ip debug_args debug_args_path disable_version_check
-    dist_addr dist_backend fabric_config_file ini init_method job_labels job_priority job_time_sec
-    keep_checkpoint_max lazy_initialization log_step_count_steps main_process_id mgmt_address mgmt_namespace
-    mount_dirs multireplica num_act_servers num_replicas num_wgt_servers precision_opt_level python_paths
-    save_checkpoint_steps save_summary_steps service_dir show_debug_metrics sync_batchnorm tf_summary
-    transfer_processes use_appliance_data use_cs_grad_accum ws_summary wsc_log_level
-"""
-# The same in a model's sections. Only its config class can accept them; without one they are the user's own.
-_IDLE_MODEL_KEYS = """
-    allow_multireplica attention_kernel boundary_casting enable_vts fp16_type precision_opt_level tf_summary
-    use_bfloat16 use_multiple_workers use_worker_cache
-"""
 _MODELS_SECTIONS = ("train_input", "eval_input", "model")
 
 
 def is_idle(key: object) -> bool:
     """Whether a key of `runconfig` is accepted and has no effect."""
-    return key in _IDLE_KEYS.split() or str(key).endswith("_memory_gi")
+    return key in IDLE_RUN_KEYS or str(key).endswith("_memory_gi")
 
 
 class RunConfig(Section):
@@ -201,9 +188,12 @@ def check_params(
     if config_class:
         names = [name for name in _MODELS_SECTIONS if name in config_class.model_fields]
         given = {name: params[name] for name in names if name in params}
-        typed = validate(config_class, given, source).model_dump(mode="json")
-        params |= {name: section for name, section in typed.items() if section is not None}
-        idle += [f"{name}.{key}" for name in given for key in _IDLE_MODEL_KEYS.split() if key in given[name]]
+        typed = validate(config_class, given, source)
+        for name, section in typed.model_dump(mode="json").items():
+            if section is not None:
+                kept = _without_effect(name, getattr(typed, name), given.get(name, {}))
+                params[name] = {**kept, **section}
+                idle += [f"{name}.{key}" for key in kept]
 
     foreign = {"params", *own_keys} - RunConfig.model_fields.keys()
     ours = {key: value for key, value in run.items() if key not in foreign}
@@ -212,3 +202,10 @@ def check_params(
     if config.optimizer:
         idle += [f"optimizer.{key}" for key in config.optimizer.idle_keys()]
     return CheckedParams(config, params, idle)
+
+
+def _without_effect(name: str, section: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given keys that the section's class drops. Older classes have them as fields that nothing reads."""
+    idle = section.keys_without_effect() if isinstance(section, Section) else None
+    idle = idle or (IDLE_MODEL_KEYS if name == "model" else IDLE_INPUT_KEYS)
+    return {key: value for key, value in given.items() if key in idle}

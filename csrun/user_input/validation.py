@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar, get_args
+from typing import Any, ClassVar, TypeVar, get_args
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -23,6 +23,13 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), defer_build=True)
 
+    no_effect: ClassVar[frozenset[str]] = frozenset()  # keys to accept and drop, besides those of the bases
+
+    @classmethod
+    def keys_without_effect(cls) -> frozenset[str]:
+        declared = frozenset().union(*(vars(base).get("no_effect", ()) for base in cls.__mro__))
+        return declared and declared - dict(keys_of(cls)).keys()
+
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, data: Any) -> Any:
@@ -30,7 +37,9 @@ class Section(BaseModel):
             return {}
         if not isinstance(data, Mapping):
             return data
-        known = dict(_keys_of(cls))
+        known = dict(keys_of(cls))
+        if idle := cls.keys_without_effect():
+            data = {key: value for key, value in data.items() if key not in idle}
         faults = {}
         for key, value in data.items():
             if key not in known and cls.model_config.get("extra") == "forbid":
@@ -56,7 +65,7 @@ def validate(cls: type[ModelT], data: Any, source: str) -> ModelT:
     raise UserError("\n  ".join([f"{source}:", *faults]))
 
 
-def _keys_of(cls: type[BaseModel]) -> Iterator[tuple[str, Any]]:
+def keys_of(cls: type[BaseModel]) -> Iterator[tuple[str, Any]]:
     """Yield each key that the model accepts, with its type."""
     by_name = cls.model_config.get("populate_by_name") or cls.model_config.get("validate_by_name")
     for name, field in cls.model_fields.items():

@@ -1,0 +1,99 @@
+"""What a model's config class is made of.
+
+    class MyModelConfig(ModelSection):
+        no_effect = frozenset({"old_key"})  # besides the hardware's and TensorFlow's, which the base has
+
+        loss: LossName = Field("GPTLMHeadModelLoss", description="A registered loss")
+        width: PositiveInt = Field(768, description="This text is the key's row in docs/params.md")
+
+    class MyConfig(Section):
+        model: MyModelConfig
+        train_input: Annotated[InputSection | None, ByProcessor("MyProcessor")] = None
+        eval_input: Annotated[InputSection | None, ByProcessor("MyProcessor")] = None
+
+`MyConfig` hangs on the model class as `config_class`. A processor's own `config_class` is an `InputSection`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, GetCoreSchemaHandler, PositiveInt
+from pydantic_core import core_schema
+
+from csrun.user_input.idle_keys import IDLE_INPUT_KEYS, IDLE_MODEL_KEYS
+from csrun.user_input.validation import Section
+from modelzoo.common.registry import registry
+
+__all__ = ["ByProcessor", "InputSection", "LossName", "ModelSection", "Section"]
+
+_LOWER = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
+
+LossName = Annotated[str, AfterValidator(lambda name: registry.spelling("loss", name))]
+ProcessorName = Annotated[str, AfterValidator(lambda name: registry.spelling("data processor", name))]
+
+
+class ModelSection(Section):
+    """The base of every `model` section."""
+
+    no_effect = IDLE_MODEL_KEYS
+
+    mixed_precision: bool = Field(
+        False,
+        description="Autocast to bfloat16 where the hardware has it, else float32 with a notice. Weights "
+        "stay float32, and no loss scaling is needed",
+    )
+
+
+class InputSection(Section):
+    """The base of every `train_input` and `eval_input` section."""
+
+    no_effect = IDLE_INPUT_KEYS
+
+    data_processor: ProcessorName | None = Field(None, description="A registered data processor")
+    batch_size: PositiveInt = Field(description="Examples in a batch")
+    micro_batch_size: PositiveInt | Annotated[Literal["auto", "explore", "disable"], _LOWER] | None = Field(
+        "auto",
+        description="How the pipeline splits a batch: a number, `auto` (or `explore`), or `disable` for the "
+        "section's `batch_size`",
+    )
+
+
+class _OpenInput(InputSection):
+    """For a processor without a config class: its keys are its own affair."""
+
+    model_config = ConfigDict(extra="allow")
+
+    batch_size: PositiveInt | None = None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class ByProcessor:
+    """Check an input section with the `config_class` of the processor that it names, or of `default`.
+
+    The checked section always has `data_processor`. A processor without a config class takes any key. With
+    `optional`, a section that names no processor is checked with the annotated class.
+    """
+
+    default: str | None = None
+    optional: bool = False
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        as_it_is = core_schema.plain_serializer_function_ser_schema(lambda section: section)
+        return core_schema.no_info_wrap_validator_function(
+            self._check, handler(source), serialization=as_it_is
+        )
+
+    def _check(self, data: Any, check_as_annotated: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return check_as_annotated(data)
+        name = data.get("data_processor") or self.default
+        if name is None and self.optional:
+            return check_as_annotated(data)
+        name = _Choice.model_validate({"data_processor": name} if name else {}).data_processor
+        config_class = getattr(registry.get_datasetprocessor_class(name), "config_class", None) or _OpenInput
+        return config_class.model_validate({**data, "data_processor": name})
+
+
+class _Choice(Section):
+    data_processor: ProcessorName
