@@ -1,32 +1,89 @@
 """How a weight starts: the `{name, mean, std, a, b}` entries of a params file."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import FiniteFloat, PositiveFloat, model_validator
+from pydantic import Field, FiniteFloat, model_validator
 from torch import Tensor, nn
 
 from csrun.user_input.validation import Section
 from modelzoo.transformers.spelling import any_case
 
-# The settings that each distribution needs, and those that it may have.
-_KEYS = {
-    "truncated_normal": ({"std"}, {"mean", "a", "b"}),
-    "normal": ({"std"}, {"mean"}),
-    "uniform": ({"a", "b"}, set()),
-    "xavier_normal": (set(), {"gain"}),
-    "xavier_uniform": (set(), {"gain"}),
+_CUT_OFF_STD = 0.8796256610342398  # what is left of a normal's deviation when it is cut off at twice that
+
+
+def _variance_scaling(weight: Tensor, scale: float, mode: str, distribution: str) -> None:
+    fan_out, fan_in = weight.shape
+    std = (scale / {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[mode]) ** 0.5
+    if distribution == "uniform":
+        nn.init.uniform_(weight, -std * 3**0.5, std * 3**0.5)
+    elif distribution == "normal":
+        nn.init.normal_(weight, std=std)
+    else:
+        std /= _CUT_OFF_STD
+        nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
+
+
+_lecun = partial(_variance_scaling, scale=1.0, mode="fan_in")
+_KAIMING = {"a": 0.0, "mode": "fan_in", "nonlinearity": "leaky_relu"}
+
+# Each distribution, and the settings that it takes with their defaults.
+_KINDS: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
+    "truncated_normal": (nn.init.trunc_normal_, {"mean": 0.0, "std": 0.05, "a": None, "b": None}),
+    "normal": (nn.init.normal_, {"mean": 0.0, "std": 0.05}),
+    "uniform": (nn.init.uniform_, {"a": -0.05, "b": 0.05}),
+    "xavier_normal": (nn.init.xavier_normal_, {"gain": 1.0}),
+    "xavier_uniform": (nn.init.xavier_uniform_, {"gain": 1.0}),
+    "glorot_normal": (nn.init.xavier_normal_, {"gain": 1.0}),
+    "glorot_uniform": (nn.init.xavier_uniform_, {"gain": 1.0}),
+    "kaiming_normal": (nn.init.kaiming_normal_, _KAIMING),
+    "kaiming_uniform": (nn.init.kaiming_uniform_, _KAIMING),
+    "lecun_normal": (partial(_lecun, distribution="truncated_normal"), {}),
+    "lecun_uniform": (partial(_lecun, distribution="uniform"), {}),
+    "variance_scaling": (
+        _variance_scaling,
+        {"scale": 1.0, "mode": "fan_in", "distribution": "truncated_normal"},
+    ),
+    "constant": (nn.init.constant_, {"val": 0.0}),
+    "zeros": (nn.init.zeros_, {}),
+    "ones": (nn.init.ones_, {}),
+    "eye": (nn.init.eye_, {}),
 }
+
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Name = Annotated[Literal[*_KINDS], any_case()]  # type: ignore[valid-type]
+_Follower = Annotated[Literal["linear", "sigmoid", "tanh", "relu", "leaky_relu"], any_case()]
 
 
 class Initializer(Section):
-    name: Annotated[
-        Literal["truncated_normal", "normal", "uniform", "xavier_normal", "xavier_uniform"], any_case()
-    ] = "truncated_normal"
-    mean: FiniteFloat | None = None
-    std: PositiveFloat | None = None
-    a: FiniteFloat | None = None
-    b: FiniteFloat | None = None
-    gain: PositiveFloat | None = None
+    """A distribution of initial weights. A bare name stands for `{name: ...}`."""
+
+    name: _Name = Field("truncated_normal", description="The distribution.")
+    mean: FiniteFloat | None = Field(None, description="For `normal` and `truncated_normal`; 0 if unset.")
+    std: _Positive | None = Field(None, description="For `normal` and `truncated_normal`; 0.05 if unset.")
+    a: FiniteFloat | None = Field(
+        None,
+        description="The lower bound of `truncated_normal` (mean - 2 std) or `uniform` (-0.05). "
+        "For `kaiming_*`, the slope of the leaky ReLU (0).",
+    )
+    b: FiniteFloat | None = Field(
+        None, description="The upper bound of `truncated_normal` (mean + 2 std) or `uniform` (0.05)."
+    )
+    gain: _Positive | _Follower | None = Field(
+        None, description="A factor for `xavier_*` and `glorot_*` (1), or the activation that it should suit."
+    )
+    scale: _Positive | None = Field(None, description="`variance_scaling` has the variance scale / fan (1).")
+    mode: Annotated[Literal["fan_in", "fan_out", "fan_avg"], any_case()] | None = Field(
+        None, description="The fan of `variance_scaling` and `kaiming_*` (`fan_in`)."
+    )
+    distribution: Annotated[Literal["truncated_normal", "normal", "uniform"], any_case()] | None = Field(
+        None, description="The shape of `variance_scaling` (`truncated_normal`)."
+    )
+    nonlinearity: _Follower | None = Field(
+        None, description="The activation that `kaiming_*` should suit (`leaky_relu`)."
+    )
+    val: FiniteFloat | None = Field(None, description="The value of `constant` (0).")
 
     @model_validator(mode="before")
     @classmethod
@@ -35,23 +92,25 @@ class Initializer(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        needed, optional = _KEYS[self.name]
         arguments = self._arguments()
-        if missing := needed - arguments.keys():
-            raise ValueError(f"{self.name} needs {' and '.join(sorted(missing))}")
-        if unused := arguments.keys() - needed - optional:
+        if unused := arguments.keys() - _KINDS[self.name][1].keys():
             raise ValueError(f"{self.name} has no use for {' and '.join(sorted(unused))}")
-        if "a" in arguments and arguments["a"] >= arguments["b"]:
+        if "b" in arguments and arguments["a"] >= arguments["b"]:
             raise ValueError("the lower bound a should be less than the upper bound b")
+        if self.mode == "fan_avg" and self.name != "variance_scaling":
+            raise ValueError(f"the mode of {self.name} should be fan_in or fan_out")
         return self
 
-    def _arguments(self) -> dict[str, float]:
-        given = self.model_dump(exclude={"name"}, exclude_none=True)
-        if self.name == "truncated_normal" and self.std:
-            mean = self.mean or 0.0
-            return {"a": mean - 2 * self.std, "b": mean + 2 * self.std, **given}
-        return given
+    def _arguments(self) -> dict[str, Any]:
+        given = self.model_dump(include=set(Initializer.model_fields) - {"name"}, exclude_none=True)
+        arguments = _KINDS[self.name][1] | given
+        if self.name == "truncated_normal":
+            mean, std = arguments["mean"], arguments["std"]
+            arguments |= {"a": mean - 2 * std, "b": mean + 2 * std} | given
+        if isinstance(self.gain, str):
+            arguments["gain"] = nn.init.calculate_gain(self.gain)
+        return arguments
 
     def fill(self, weight: Tensor) -> None:
         if not weight.is_meta:  # a model that is only being checked has no values
-            getattr(nn.init, f"{self.name.replace('truncated', 'trunc')}_")(weight, **self._arguments())
+            _KINDS[self.name][0](weight, **self._arguments())

@@ -1,0 +1,78 @@
+"""Attention, and the biases that keep it from some positions. A bias is added to the scores."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from modelzoo.transformers.pytorch.initializers import Initializer
+
+from .basics import linear
+
+UNSEEN = -1e9  # finite, so that an example that is all padding gives no NaN
+
+
+def attention_bias(visible: Tensor) -> Tensor:
+    return torch.where(visible, 0.0, UNSEEN)
+
+
+def padding_bias(mask_BT: Tensor) -> Tensor:
+    """Hides the positions at which the mask is 0."""
+    return attention_bias(mask_BT != 0)[:, None, None, :]
+
+
+class MultiheadAttention(nn.Module):
+    """`head_size` is width / num_heads unless it is given. `rotate` is applied to queries and keys."""
+
+    def __init__(
+        self,
+        width: int,
+        num_heads: int,
+        *,
+        is_causal: bool,
+        scale: float,
+        dropout_rate: float,
+        projection_bias: bool,
+        output_bias: bool,
+        initializer: Initializer,
+        output_initializer: Initializer,
+        query_initializer: Initializer | None = None,
+        head_size: int | None = None,
+        rotate: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_heads, self.is_causal, self.scale = num_heads, is_causal, scale
+        self.dropout_rate, self.rotate = dropout_rate, rotate
+        inner = num_heads * head_size if head_size else width
+        self.proj_q_dense_layer = linear(width, inner, projection_bias, query_initializer or initializer)
+        self.proj_k_dense_layer = linear(width, inner, projection_bias, initializer)
+        self.proj_v_dense_layer = linear(width, inner, projection_bias, initializer)
+        self.proj_output_dense_layer = linear(inner, width, output_bias, output_initializer)
+
+    def forward(
+        self, hidden_BSH: Tensor, bias_BNST: Tensor | None = None, memory_BTH: Tensor | None = None
+    ) -> Tensor:
+        """Attends to the memory if there is one. Any axis of the bias but the last may have length 1."""
+        source_BTH = hidden_BSH if memory_BTH is None else memory_BTH
+        query_BNSD = self._heads(self.proj_q_dense_layer(hidden_BSH))
+        key_BNTD = self._heads(self.proj_k_dense_layer(source_BTH))
+        value_BNTD = self._heads(self.proj_v_dense_layer(source_BTH))
+        if self.rotate:
+            query_BNSD, key_BNTD = self.rotate(query_BNSD), self.rotate(key_BNTD)
+        if self.is_causal and bias_BNST is not None:  # torch takes the flag or a bias, not both
+            places_S = torch.arange(hidden_BSH.shape[1], device=hidden_BSH.device)
+            bias_BNST = torch.where(places_S <= places_S[:, None], bias_BNST, -torch.inf)
+        mixed_BNSD = F.scaled_dot_product_attention(
+            query_BNSD,
+            key_BNTD,
+            value_BNTD,
+            bias_BNST,
+            dropout_p=self.dropout_rate if self.training else 0.0,
+            is_causal=self.is_causal and bias_BNST is None,
+            scale=self.scale,
+        )
+        return self.proj_output_dense_layer(mixed_BNSD.transpose(1, 2).flatten(2))
+
+    def _heads(self, hidden_BSH: Tensor) -> Tensor:
+        return hidden_BSH.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
