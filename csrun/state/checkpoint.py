@@ -64,6 +64,9 @@ def load(path: str | os.PathLike[str]) -> Any:
             ) from None
 
 
+load_lazily = load
+
+
 def _read(file: BinaryIO) -> Any:
     start = file.read(64)
     file.seek(0)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 import csrun
+from csrun.state.checkpoint_lazy import AnyTensor, LazyTensor, identity, read
 from csrun.state.checkpoint_tree import FormatError, flatten, unflatten
 
 VERSION = 0.5
@@ -44,12 +45,12 @@ def write_hdf5(state: Any, target: BinaryIO, after_leaf: Callable[[], None]) -> 
         attributes = file.attrs
         for index, (path, _) in enumerate(paths_and_values):
             key, value = renamed.get(str(index), path), leaves[index]
-            if not isinstance(value, torch.Tensor):
+            if not isinstance(value, AnyTensor):
                 record = _plain_record(value)
-            elif (first := first_key.setdefault(_identity(value), key)) != key:
+            elif (first := first_key.setdefault(identity(value), key)) != key:
                 record = {"__TYPE__": "LinkedObject", "__NONE__": True, "__LINKED__": True, "key": first}
             else:
-                record = _write_tensor(file, key, value)
+                record = _write_tensor(file, key, read(value).detach().to_dense())
             name = f"{key}.__metadata__"
             attributes[name] = json.dumps(
                 {"__spec__": flatten({key: 0})[0], "__objects__": [key], name: record}
@@ -73,8 +74,8 @@ def _storable(path: str, value: Any) -> Any:
         if value.is_meta or value.is_nested or value.dtype not in _STORED_AS:
             kind = "meta" if value.is_meta else "nested" if value.is_nested else value.dtype
             raise FormatError(f"'{path}' is a {kind} tensor. Convert it to an ordinary one, or leave it out.")
-        return value.detach().to_dense()
-    if not isinstance(value, str | int | float | None):
+        return value
+    if not isinstance(value, LazyTensor | str | int | float | None):
         raise FormatError(
             f"'{path}' is a {type(value).__name__}, and nothing is pickled. Convert it to tensors, numbers, "
             "strings or None, in dicts, lists or tuples."
@@ -94,12 +95,6 @@ def _rename_clashes(paths: list[str]) -> dict[str, str]:
             renamed[str(index)] = f"__leaf_{index}__"
         seen.add(path)
     return renamed
-
-
-def _identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied weights, which `state_dict` hands out as separate objects over the same memory."""
-    memory = (tensor.device, tensor.data_ptr()) if tensor.numel() else id(tensor)
-    return memory, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
 def _plain_record(value: str | float | None) -> Record:

@@ -1,0 +1,1 @@
+"""The parts of convert_checkpoint.py. They are internal."""

@@ -1,0 +1,52 @@
+"""Where two checkpoints differ. Two tensors are in memory at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from csrun.errors import UserError
+from csrun.state import checkpoint
+from csrun.state.checkpoint_lazy import AnyTensor, read
+from csrun.state.checkpoint_tree import FormatError, flatten
+from modelzoo.tools.conversion import hugging_face
+
+
+def differences(left: Path, right: Path, *, exact: bool) -> Iterator[str]:
+    first, second = _entries(left), _entries(right)
+    for key in {**first, **second}:
+        if key not in first or key not in second:
+            yield f"{key}: only in {left if key in first else right}"
+        elif _describe(first[key]) != _describe(second[key]):
+            yield f"{key}: {_describe(first[key])} and {_describe(second[key])}"
+        elif isinstance(first[key], AnyTensor) and (gap := _gap(read(first[key]), read(second[key]), exact)):
+            yield f"{key}: {gap}"
+
+
+def _entries(path: Path) -> dict[str, Any]:
+    content = (
+        hugging_face.read_weights(path) if hugging_face.holds_weights(path) else checkpoint.load_lazily(path)
+    )
+    try:
+        return dict(flatten(content)[1])
+    except FormatError as error:
+        raise UserError(f"Cannot compare {path}: {error}") from None
+
+
+def _describe(value: Any) -> str:
+    return f"{value.dtype} {list(value.shape)}" if isinstance(value, AnyTensor) else repr(value)
+
+
+def _gap(first: torch.Tensor, second: torch.Tensor, exact: bool) -> str | None:
+    first, second = (each.detach().to_dense() for each in (first, second))
+    if first.dtype.itemsize == 1:  # torch cannot compare float8
+        first, second = first.float(), second.float()
+    alike = (first == second) | (first.isnan() & second.isnan())
+    if not exact and (first.is_floating_point() or first.is_complex()):
+        alike |= torch.isclose(first, second)
+    if alike.all():
+        return None
+    wide = torch.complex128 if first.is_complex() else torch.float64
+    gaps = (first[~alike].to(wide) - second[~alike].to(wide)).abs()
+    return f"{len(gaps)} of {first.numel()} values differ, by up to {gaps.max():.3g}"

@@ -1,0 +1,204 @@
+"""Hugging Face's files: config.json, and weights in safetensors or torch files, whole or in shards."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from csrun.errors import UserError
+from csrun.state import checkpoint
+from csrun.state.checkpoint_lazy import AnyTensor, identity, read
+from modelzoo.tools.conversion.names import Weights
+
+CONFIG = "config.json"
+MAX_JSON_BYTES = 32 << 20
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_SUFFIXES = (".safetensors", ".bin", ".json", ".mdl", ".pt", ".pth", ".yaml")
+
+
+@dataclass(frozen=True)
+class Layout:
+    shard_bytes: int
+    safetensors: bool
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])(I?))?B?", text.strip().upper())
+    if not found or not float(found[1]):
+        raise UserError(f"--hf-shard-size is {text}, but it should be a size such as 10GB or 500MiB.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
+
+
+def is_hub_name(path: Path) -> bool:
+    """A mistyped path within a folder that exists is not sent to the hub."""
+    is_local = os.path.lexists(path) or (len(path.parts) > 1 and os.path.lexists(path.parent))
+    return not is_local and bool(_HUB_NAME.fullmatch(str(path))) and path.suffix not in _FILE_SUFFIXES
+
+
+def download(name: Path, *, with_weights: bool) -> Path:
+    """The model's folder in the hub's cache, with the first kind of weights that it has."""
+    hub = _extra("huggingface_hub")
+    try:
+        folder = Path(hub.hf_hub_download(str(name), CONFIG)).parent
+        for file in _WEIGHT_FILES if with_weights else ():
+            try:
+                path = Path(hub.hf_hub_download(str(name), file))
+            except hub.errors.EntryNotFoundError:
+                continue
+            for shard in _shards(path):
+                hub.hf_hub_download(str(name), shard.name)
+            break
+    except UserError:
+        raise
+    except Exception as error:  # the kinds depend on the client's version and its HTTP library
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{name} is no file or folder here, and the hub did not give it: {cause}") from None
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_JSON_BYTES + 1)
+        if len(text) > MAX_JSON_BYTES:
+            raise UserError(f"{path} is larger than {MAX_JSON_BYTES >> 20} MiB, so it is no config or index.")
+        content = json.loads(text)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not the JSON that Hugging Face writes: {error}.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold a JSON object, in braces.")
+    return content
+
+
+def holds_weights(path: Path) -> bool:
+    """Whether only this module can read it."""
+    return path.is_dir() or path.suffix in (".json", ".safetensors")
+
+
+def read_weights(path: Path) -> Weights:
+    """From a folder, an index or one file. No values are read yet."""
+    if path.is_dir():
+        files = [path / name for name in _WEIGHT_FILES if (path / name).exists()]
+        if not files:
+            raise UserError(f"{path} holds no weights: it has none of {', '.join(_WEIGHT_FILES)}.")
+        path = files[0]
+    weights: Weights = {}
+    for shard in _shards(path):
+        content = (
+            _read_safetensors(shard) if shard.suffix == ".safetensors" else checkpoint.load_lazily(shard)
+        )
+        if not isinstance(content, dict) or not all(isinstance(each, AnyTensor) for each in content.values()):
+            raise UserError(
+                f"{shard} is not a Hugging Face checkpoint, which is all tensors. Check --src-fmt."
+            )
+        weights |= {str(name): tensor for name, tensor in content.items()}
+    return weights
+
+
+def write_folder(folder: Path, config: dict[str, Any], weights: Weights, layout: Layout) -> None:
+    """One shard is in memory at a time."""
+    folder.mkdir()
+    stem, suffix = ("model", "safetensors") if layout.safetensors else ("pytorch_model", "bin")
+    shards = _cut(weights, layout.shard_bytes)
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"{stem}-{number:05}-of-{len(shards):05}.{suffix}" if len(shards) > 1 else f"{stem}.{suffix}"
+        places |= dict.fromkeys(shard, file)
+        _write_shard(folder / file, shard)
+    if len(shards) > 1:
+        size = sum(weights[name].nbytes for name in places)
+        write_json(
+            folder / f"{stem}.{suffix}.index.json", {"metadata": {"total_size": size}, "weight_map": places}
+        )
+    write_json(folder / CONFIG, config)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _cut(weights: Weights, limit: int) -> list[Weights]:
+    """A tied matrix is kept under its first name only, and transformers ties it again."""
+    shards: list[Weights] = [{}]
+    seen, size = set(), 0
+    for name, tensor in weights.items():
+        if identity(tensor) in seen and len(tensor.shape) > 1:
+            continue
+        seen.add(identity(tensor))
+        if size and size + tensor.nbytes > limit:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+    return shards
+
+
+def _write_shard(path: Path, shard: Weights) -> None:
+    tensors = {
+        name: read(tensor).detach().clone(memory_format=torch.contiguous_format)
+        for name, tensor in shard.items()
+    }
+    if path.suffix == ".safetensors":
+        try:
+            _extra("safetensors.torch").save_file(tensors, path, {"format": "pt"})
+        except _extra("safetensors").SafetensorError as error:
+            raise OSError(str(error)) from None
+    else:
+        write_torch(tensors, path)
+
+
+def write_torch(state: Any, path: Path) -> None:
+    try:
+        torch.save(state, path)
+    except RuntimeError:  # how torch reports a failed write
+        raise OSError("a write failed") from None
+
+
+def _shards(path: Path) -> list[Path]:
+    if path.suffix != ".json":
+        return [path]
+    places = read_json(path).get("weight_map")
+    if not isinstance(places, dict):
+        raise UserError(
+            f"{path} has no weight_map, so it is not an index of weights. Name the folder instead."
+        )
+    for file in places.values():
+        if not isinstance(file, str) or Path(file).name != file:
+            raise UserError(f"{path} names the shard {file!r}, which is not a file beside it.")
+    return [path.parent / file for file in dict.fromkeys(places.values())]
+
+
+def _read_safetensors(path: Path) -> Weights:
+    """The tensors are views of the mapped file."""
+    try:
+        return _extra("safetensors.torch").load_file(path)
+    except OSError as error:
+        raise UserError(f"Cannot read the checkpoint {path}: {error}. Check the path.") from None
+    except _extra("safetensors").SafetensorError as error:
+        raise UserError(
+            f"Cannot load {path}: it is truncated, a Git LFS pointer, or not safetensors ({error}). "
+            "Download it again."
+        ) from None
+
+
+def _extra(module: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise UserError(
+            f"This needs {module.partition('.')[0]}. Install csrun with its extra `hf`."
+        ) from None
