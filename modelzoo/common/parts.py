@@ -31,7 +31,7 @@ def create_processor(
     return processor(params[section], **{key: offered[key] for key in wanted if key in offered})
 
 
-def create_loss(name: str, params: Mapping[str, Any], **offered: Any) -> Any:
+def create_loss(name: str, params: Mapping[str, Any], /, **offered: Any) -> Any:
     """Build the loss `name`. Its constructor gets the keys of `params["model"]` that it names.
 
         self.loss = create_loss(config.loss, params, **dict(config))
