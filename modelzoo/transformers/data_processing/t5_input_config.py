@@ -1,0 +1,74 @@
+"""The keys of `train_input` and `eval_input` for an encoder and a decoder that read word pieces."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from modelzoo.common.config import InputSection
+
+MAX_SEQUENCE_LENGTH = 1 << 20
+
+Folders = str | Annotated[list[str], Field(min_length=1)]
+
+
+def paths(folders: Folders | None) -> list[Path]:
+    return [Path(name).expanduser() for name in ([folders] if isinstance(folders, str) else folders or [])]
+
+
+class PiecesInputConfig(InputSection):
+    no_effect = frozenset({"shuffle_buffer", "repeat"})  # all the data is shuffled, and training repeats it
+
+    src_data_dir: Folders = Field(
+        description="A folder with `meta.dat` and the files that it lists, or several"
+    )
+    src_vocab_file: str = Field(description="The vocabulary, with one word piece a line")
+    src_max_sequence_length: int = Field(ge=2, le=MAX_SEQUENCE_LENGTH, description="Tokens of the encoder")
+    tgt_max_sequence_length: int = Field(ge=2, le=MAX_SEQUENCE_LENGTH, description="Tokens of the decoder")
+    extra_ids: NonNegativeInt | None = Field(
+        None, description="Sentinels, whose ids follow the vocabulary's. Unset, `model.extra_ids`"
+    )
+    do_lower: bool = Field(False, description="Put the text's word pieces in lower case")
+
+    oov_token: str = Field("<unk>", description="Stands for a word piece that is not in the vocabulary")
+    eos_token: str = Field("</s>", description="Ends the encoder's input and the labels")
+    sos_token: str | None = Field(
+        None,
+        description="Starts the decoder's input. Unset, `<s>` if the vocabulary has it, else the padding",
+    )
+    pad_token: str | None = Field(
+        None, description="Fills short sequences. Unset, `<pad>` if the vocabulary has it, else `oov_token`"
+    )
+    input_pad_id: NonNegativeInt | None = Field(None, description="Pads the inputs in place of `pad_token`")
+    labels_pad_id: NonNegativeInt | None = Field(None, description="Pads the labels in place of `pad_token`")
+    dynamic_loss_weight: bool | None = Field(
+        None,
+        description="Give each batch a `loss_weight`: its examples divided by its labels. Unset, true in "
+        "training with `mlm_loss_scaling: precomputed_num_masked`",
+    )
+
+    shuffle: bool = Field(True, description="Take the examples in a new order in each epoch")
+    shuffle_seed: int | None = Field(
+        None,
+        description="Seeds the order and the spans. Unset, the run's seed in training and 0 in evaluation",
+    )
+    drop_last: bool | None = Field(
+        None, description="Leave out a short last batch. Unset, true in training and false in evaluation"
+    )
+    num_workers: NonNegativeInt = Field(0, description="Processes that load batches")
+    prefetch_factor: PositiveInt | None = Field(10, description="Batches that a worker loads ahead")
+    persistent_workers: bool = Field(True, description="Keep the workers from one epoch to the next")
+
+
+class T5InputConfig(PiecesInputConfig):
+    pack_sequences: bool = Field(
+        False, description="Join neighbouring documents before cutting them, so that there is less padding"
+    )
+    num_documents_to_concatenate: PositiveInt = Field(128, description="How many `pack_sequences` joins")
+
+
+class TransformerInputConfig(PiecesInputConfig):
+    no_effect = frozenset({"pack_sequences", "num_documents_to_concatenate"})
+
+    tgt_data_dir: Folders | None = Field(None, description="Where to look first for the target files")
+    tgt_vocab_file: str | None = Field(None, description="The targets' vocabulary. Unset, `src_vocab_file`")

@@ -1,0 +1,1 @@
+"""T5, and the original Transformer: an encoder and a decoder."""
