@@ -39,9 +39,13 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
     """`stream_length` cuts 1-D token streams into examples. `vocab_size` and `positions` are the model's."""
 
     def __init__(
-        self, stream_length: int | None = None, vocab_size: int | None = None, positions: int | None = None
+        self,
+        stream_length: int | None = None,
+        vocab_size: int | None = None,
+        positions: int | None = None,
+        features: Sequence[str] = FEATURES,
     ) -> None:
-        self._stream_length, self._positions = stream_length, positions
+        self._stream_length, self._positions, self._features = stream_length, positions, features
         self._vocab_size = vocab_size or 2**31
         self._shards: list[Shard] = []
         self._starts = [0]
@@ -51,7 +55,7 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
         """Append the folders' examples, and return their indices."""
         first = len(self)
         for folder in folders:
-            paths, params = read_folder(folder)
+            paths, params = read_folder(folder, self._features)
             for path in paths:
                 self._shards.append(shard := self._inspect(path, params))
                 self._starts.append(len(self) + shard.size)
@@ -69,34 +73,42 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
         return {name: rows[0] for name, rows in self.__getitems__([range(len(self))[index]]).items()}
 
     def __getitems__(self, indices: Sequence[int]) -> dict[str, Tensor]:
-        batch = np.empty((len(FEATURES), len(indices), self.sequence_length), np.int32)
+        batch = np.empty((len(self._features), len(indices), self.sequence_length), np.int32)
         for place in np.argsort(indices):  # in the order of the files, so that each is opened once
             number = bisect_right(self._starts, indices[place]) - 1
             batch[:, place] = self._read(self._shards[number], indices[place] - self._starts[number])
-        return {name: torch.tensor(rows) for name, rows in zip(FEATURES, batch, strict=True)}
+        return {name: torch.tensor(rows) for name, rows in zip(self._features, batch, strict=True)}
 
     def _read(self, shard: Shard, index: int) -> list[np.ndarray]:
         with _reading(shard.path):
             tables = self._open_files.tables(shard)
+            rows: dict[str, np.ndarray] = {}
             if shard.is_stream:
                 tokens = tables[0][index * shard.length : (index + 1) * shard.length + 1]
-                ids, mask, labels = tokens[:-1], np.ones(shard.length, np.int32), tokens[1:]
+                rows.update(
+                    input_ids=tokens[:-1], attention_mask=np.ones(shard.length, np.int32), labels=tokens[1:]
+                )
             else:
-                rows: dict[str, np.ndarray] = {}
                 for table, names in zip(tables, shard.rows.values(), strict=True):
                     rows.update(zip(names, table[index], strict=True))
-                ids, mask, labels = (rows[name] for name in FEATURES)
+        ids, mask, labels = (rows[name] for name in FEATURES)
         for token in (min(ids.min(), labels.min()), max(ids.max(), labels.max())):
             self._check_token(int(token), f"Example {index} of {shard.path}")
         if mask.min() < 0 or mask.max() > 1:
             raise UserError(
                 f"Example {index} of {shard.path} has an attention_mask that is not all 0 or 1. "
-                f"The rows should be {', '.join(FEATURES)}, or be named by data_params.json."
+                f"The rows should be {', '.join(self._features)}, or be named by data_params.json."
             )
-        return [ids, mask, labels]
+        for name in self._features[len(FEATURES) :]:
+            if rows[name].min() < 0 or rows[name].max() >= shard.length:
+                raise UserError(
+                    f"Example {index} of {shard.path} has values of {name} outside 0 to "
+                    f"{shard.length - 1}. {_REMEDY}"
+                )
+        return [rows[name] for name in self._features]
 
     def _inspect(self, path: Path, params: DataParams) -> Shard:
-        rows = params.rows()
+        rows = params.rows(self._features)
         with _reading(path), _open(path) as file:
             shapes = [_table(file, name, path).shape for name in rows]
             declared = np.ravel(file.attrs.get("n_examples", [])).tolist()
@@ -112,6 +124,8 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
         return Shard(path, rows, size, length, is_stream)
 
     def _cut_stream(self, path: Path, tokens: int) -> tuple[int, int]:
+        if self._features != FEATURES:
+            raise UserError(f"{path} is one stream of tokens, with no attention spans. Remove use_vsl.")
         if not (length := self._stream_length):
             raise UserError(
                 f"{path} is one stream of tokens. Set max_sequence_length to cut it into examples."

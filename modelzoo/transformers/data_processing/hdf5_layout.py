@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from csrun.launch.job_context import mount_hint
 from csrun.user_input.validation import validate
 
 FEATURES = ("input_ids", "attention_mask", "labels")
+VSL_FEATURES = (*FEATURES, "attention_span", "position_ids")
 PARAMS_FILE = "data_params.json"
 VERSION = 1
 
@@ -32,10 +34,10 @@ class DataParams(BaseModel):
     features: list[str] | None = None
     data_0_features: list[str] | None = None
 
-    def rows(self) -> dict[str, list[str]]:
+    def rows(self, default: Sequence[str]) -> dict[str, list[str]]:
         """The names of the rows of each HDF5 dataset."""
         if self.features or not self.data_0_features:
-            return {"data": self.features or list(FEATURES)}
+            return {"data": self.features or list(default)}
         rows: dict[str, list[str]] = {}
         while isinstance(names := getattr(self, f"data_{len(rows)}_features", None), list):
             rows[f"data_{len(rows)}"] = [str(name) for name in names]
@@ -47,7 +49,7 @@ def data_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.suffix.lower() == ".h5" and path.name[0] != ".")
 
 
-def read_folder(folder: Path) -> tuple[list[Path], DataParams]:
+def read_folder(folder: Path, features: Sequence[str] = FEATURES) -> tuple[list[Path], DataParams]:
     try:
         paths = data_files(folder)
     except FileNotFoundError:
@@ -60,7 +62,7 @@ def read_folder(folder: Path) -> tuple[list[Path], DataParams]:
         raise UserError(f"Cannot read {folder}: {error.strerror}.") from None
     if not paths:
         raise _no_data(folder)
-    params = _read_params(folder / PARAMS_FILE)
+    params = _read_params(folder / PARAMS_FILE, features)
     if not params.complete:
         raise UserError(f"The writing of {folder} was interrupted. Make the data set again, with --force.")
     if params.files is not None and (strays := params.files.keys() ^ {path.name for path in paths}):
@@ -73,7 +75,7 @@ def read_folder(folder: Path) -> tuple[list[Path], DataParams]:
     return paths, params
 
 
-def _read_params(path: Path) -> DataParams:
+def _read_params(path: Path, features: Sequence[str]) -> DataParams:
     try:
         content: Any = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -85,10 +87,12 @@ def _read_params(path: Path) -> DataParams:
     params = validate(DataParams, content, str(path))
     if not params.version:
         params.files, params.complete = None, True
-    names = [name for row in params.rows().values() for name in row]
-    if sorted(names) != sorted(FEATURES):
+    names = [name for row in params.rows(features).values() for name in row]
+    if sorted(names) != sorted(features):
+        remedies = {frozenset(FEATURES): " Remove use_vsl.", frozenset(VSL_FEATURES): " Set use_vsl: true."}
         raise UserError(
-            f"{path} lists the features {', '.join(names)}, but the model takes {', '.join(FEATURES)}."
+            f"{path} lists the features {', '.join(names)}, but the model takes {', '.join(features)}."
+            + remedies.get(frozenset(names), "")
         )
     return params
 

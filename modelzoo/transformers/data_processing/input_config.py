@@ -1,13 +1,12 @@
-"""The keys of `train_input` and `eval_input` for data in the GPT HDF5 layout."""
+"""The keys of `train_input` and `eval_input` for the GPT data processors."""
 
 from fractions import Fraction
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from csrun.user_input.validation import Section
-from modelzoo.transformers.spelling import any_case
+from modelzoo.common.config import InputSection, ProcessorName, Section
 
 
 def parse_subset(text: str) -> list[tuple[Fraction, Fraction]]:
@@ -33,42 +32,64 @@ Subset = Annotated[str, AfterValidator(_checked_subset)]
 Folders = str | Annotated[list[str], Field(min_length=1)]
 
 
+Count = Annotated[int, Field(gt=0, lt=2**48)]
+
+_DATA_DIR = "A folder of HDF5 files or a list of them, relative to the working directory"
+_DATA_SUBSET = "Fractions of the examples to use, such as `0.0-0.5,0.9-1.0`"
+
+
 class Source(Section):
-    data_dir: Folders
-    weight: float = Field(gt=0, allow_inf_nan=False)
-    data_subset: Subset | None = None
+    data_dir: Folders = Field(description=_DATA_DIR)
+    weight: float = Field(gt=0, allow_inf_nan=False, description="Its share of the examples drawn")
+    data_subset: Subset | None = Field(None, description=_DATA_SUBSET)
 
 
-class GptInputConfig(Section):
-    data_processor: Annotated[
-        Literal["GptHDF5DataProcessor", "GptHDF5MapDataProcessor"],
-        any_case("GptHDF5DataProcessor", "GptHDF5MapDataProcessor"),
-    ] = "GptHDF5DataProcessor"
-    data_dir: Folders | None = None
-    mixture: Annotated[list[Source], Field(min_length=1)] | None = None
-    data_subset: Subset | None = None
-    num_samples: Annotated[int, Field(gt=0, lt=2**48)] | None = None
-    max_sequence_length: PositiveInt | None = None
-    batch_size: PositiveInt
-    shuffle: bool = False
-    shuffle_seed: int | None = None
-    drop_last: bool | None = None  # unset, training drops a short last batch and evaluation keeps it
-    pad_last: bool = False
-    num_workers: NonNegativeInt = 0
-    prefetch_factor: PositiveInt | None = 10
-    persistent_workers: bool = True
-    use_vsl: bool = False
-    # Read by the trainer.
-    micro_batch_size: PositiveInt | Annotated[Literal["auto", "explore", "disable"], any_case()] | None = (
-        "auto"
+class LoaderConfig(InputSection):
+    """How examples become batches."""
+
+    # The whole data set is shuffled, and training repeats it.
+    no_effect = frozenset({"shuffle_buffer", "repeat"})
+
+    shuffle: bool = Field(False, description="A new order in each epoch")
+    shuffle_seed: int | None = Field(None, description="The seed of that order; the run's seed if unset")
+    drop_last: bool | None = Field(
+        None, description="Leave out a short last batch. If unset, training does and evaluation does not"
     )
-    # Accepted, with no effect: the whole data set is shuffled, training repeats it, and the model has the
-    # vocabulary.
-    shuffle_buffer: int | None = None
-    repeat: bool | None = None
-    vocab_size: int | None = None
-    use_worker_cache: bool | None = None
-    use_multiple_workers: bool | None = None
+    pad_last: bool = Field(False, description="Fill a short last batch with examples whose mask is 0")
+    num_workers: NonNegativeInt = Field(0, description="Processes that load batches")
+    prefetch_factor: PositiveInt | None = Field(10, description="Batches that each worker loads ahead")
+    persistent_workers: bool = Field(True, description="Keep the workers from one epoch to the next")
+
+    @model_validator(mode="after")
+    def _check_last_batch(self) -> Self:
+        if self.pad_last and self.drop_last:
+            raise ValueError("pad_last and drop_last exclude each other. Keep one")
+        return self
+
+
+class GptInputConfig(LoaderConfig):
+    """Data in the GPT HDF5 layout."""
+
+    no_effect = frozenset({"vocab_size", "sort_files"})
+
+    data_processor: ProcessorName = Field("GptHDF5DataProcessor", description="A registered data processor")
+    data_dir: Folders | None = Field(None, description=_DATA_DIR)
+    mixture: Annotated[list[Source], Field(min_length=1)] | None = Field(
+        None, description="In place of `data_dir`: several sources, each with a weight"
+    )
+    data_subset: Subset | None = Field(None, description=_DATA_SUBSET)
+    num_samples: Count | None = Field(
+        None,
+        description="Examples in an epoch; all if unset. The next epoch goes on with those not yet drawn",
+    )
+    max_sequence_length: PositiveInt | None = Field(
+        None, description="Cuts token streams into examples. Other files keep their own length"
+    )
+    use_vsl: bool = Field(
+        False,
+        description="The data also has the rows `attention_span` and `position_ids`, which keep the "
+        "documents in an example from seeing each other",
+    )
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -76,12 +97,23 @@ class GptInputConfig(Section):
             raise ValueError("give either data_dir or mixture")
         if self.mixture and self.data_subset:
             raise ValueError("with a mixture, data_subset goes in each of its entries")
-        if self.pad_last and self.drop_last:
-            raise ValueError("pad_last and drop_last exclude each other. Keep one")
-        if self.use_vsl:
-            raise ValueError("use_vsl (attention that stops at the end of a document) is not implemented")
         return self
 
     @property
     def sources(self) -> list[Source]:
         return self.mixture or [Source(data_dir=self.data_dir or "", weight=1, data_subset=self.data_subset)]
+
+
+class DummyInputConfig(LoaderConfig):
+    """Random tokens."""
+
+    no_effect = frozenset({"data_dir"})  # so that changing data_processor is enough to try a real file
+
+    num_samples: Count = Field(10_000, description="Examples in the data set")
+    max_sequence_length: PositiveInt | None = Field(
+        None, description="Tokens in an example; the model's `max_position_embeddings` if unset"
+    )
+    vocab_size: Annotated[int, Field(gt=0, le=2**31)] | None = Field(
+        None, description="Tokens are drawn evenly from below this; the model's `vocab_size` if unset"
+    )
+    seed: NonNegativeInt = Field(0, description="Decides the tokens. The same seed gives the same examples")

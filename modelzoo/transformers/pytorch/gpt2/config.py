@@ -1,87 +1,151 @@
 """The keys of params.yaml that belong to this model. Any other key in these sections is an error."""
 
+import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from csrun.user_input.validation import Section
-from modelzoo.transformers.data_processing.input_config import GptInputConfig
+from modelzoo.common.config import ByProcessor, InputSection, LossName, ModelSection, Section
 from modelzoo.transformers.pytorch.initializers import Initializer
+from modelzoo.transformers.pytorch.layers import Nonlinearity, NormType
 from modelzoo.transformers.spelling import any_case
+
+DEFAULT_PROCESSOR = "GptHDF5DataProcessor"
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Factor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+PositionType = Annotated[Literal["learned", "fixed", "relative", "rotary", "alibi"], any_case()]
+
+log = logging.getLogger(__name__)
 
 
-class ModelConfig(Section):
-    name: str = "gpt2"
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt = 768
-    num_hidden_layers: int = Field(12, ge=1, le=10_000)
-    num_heads: PositiveInt = 12
-    filter_size: PositiveInt = 3072
-    nonlinearity: Annotated[Literal["gelu", "gelu_new", "relu", "silu"], any_case()] = "gelu"
-    norm_type: Annotated[Literal["layernorm"], any_case()] = "layernorm"
-    layer_norm_epsilon: Factor = 1e-5
+class SparseAttention(Section):
+    """A token sees the earlier ones in its own block, and a band of columns in every earlier block."""
 
-    max_position_embeddings: PositiveInt = 1024
-    use_position_embedding: bool = True
-    position_embedding_type: Annotated[Literal["learned"], any_case()] | None = "learned"
-    share_embedding_weights: bool = True
-    embedding_layer_norm: bool = False
-    embeddings_scale: Factor = 1.0
-    output_logits_scale: Factor | None = None
+    local_attn_ctx: PositiveInt = Field(16, description="Tokens in a block")
+    vert_size: PositiveInt = Field(16, description="Columns in a band. The first band ends the block")
+    num_verts: PositiveInt = Field(64, description="Bands that the heads take in turn, if they differ")
+    different_layout_per_head: bool = Field(False, description="If false, every head has the first band")
 
-    attention_type: Annotated[Literal["scaled_dot_product", "dot_product"], any_case()] = "scaled_dot_product"
-    scale_qk_dot_by_d: bool = False
-    fixed_sparse_attention: Any = None
+    @property
+    def bands(self) -> int:
+        return self.num_verts if self.different_layout_per_head else 1
 
-    use_projection_bias_in_attention: bool = True
-    use_ffn_bias_in_attention: bool = True
-    use_ffn_bias: bool = True
-    use_bias_in_output: bool = False
+    @model_validator(mode="after")
+    def _check_bands_fit(self) -> Self:
+        if self.bands * self.vert_size > self.local_attn_ctx:
+            raise ValueError(
+                f"local_attn_ctx ({self.local_attn_ctx}) should have room for {self.bands} times vert_size "
+                f"({self.vert_size}) columns"
+            )
+        return self
 
-    dropout_rate: Rate = 0.1
-    embedding_dropout_rate: Rate | None = None
-    attention_dropout_rate: Rate | None = None
 
-    initializer_range: Factor = 0.02
-    initializer: Initializer | None = None
-    embedding_initializer: Initializer | None = None
-    output_layer_initializer: Initializer | None = None
+class ModelConfig(ModelSection):
+    no_effect = frozenset({"pad_rope"})
 
-    loss_scaling: Annotated[Literal["num_tokens", "batch_size"], any_case()] = "num_tokens"
-    loss_weight: Factor = 1.0
-    compute_eval_metrics: bool = True
+    name: str = Field("gpt2", description="A label")
+    vocab_size: PositiveInt = Field(description="Tokens that the tokenizer has")
+    hidden_size: PositiveInt = Field(768, description="The width of the hidden state")
+    num_hidden_layers: int = Field(12, ge=1, le=10_000, description="Transformer layers")
+    num_heads: PositiveInt = Field(12, description="Attention heads, which share the hidden size")
+    filter_size: PositiveInt = Field(3072, description="The inner width of the feed-forward network")
+    nonlinearity: Nonlinearity = Field(
+        "gelu", description="Its activation. `gelu_new` is the tanh form, which OpenAI's weights use"
+    )
+    norm_type: NormType = Field("layernorm", description="The kind of every norm")
+    layer_norm_epsilon: Factor = Field(1e-5, description="Added to the variance in a norm")
 
-    # Read by the trainer.
-    mixed_precision: bool = False
-    # Accepted, with no effect.
-    use_bfloat16: bool | None = None
-    fp16_type: Annotated[Literal["float16", "bfloat16", "cbfloat16"], any_case()] | None = None
-    precision_opt_level: int | None = None
-    allow_multireplica: bool | None = None
-    attention_kernel: str | None = None
-    attention_softmax_fp32: bool | None = None  # it always is
-    boundary_casting: bool | None = None
-    tf_summary: bool | None = None
+    share_embedding_weights: bool = Field(True, description="The output layer uses the word embeddings")
+    embedding_layer_norm: bool = Field(False, description="Apply a norm to the embeddings")
+    embeddings_scale: Factor | None = Field(
+        1.0, description="muP's factor on the embeddings, after that norm"
+    )
+    output_logits_scale: Factor | None = Field(None, description="muP's factor on the logits")
+
+    max_position_embeddings: PositiveInt = Field(
+        1024, description="The longest sequence. Only `learned` and `fixed` positions refuse a longer one"
+    )
+    position_embedding_type: PositionType | None = Field(
+        "learned", description="How the model knows where a token is; null for not at all"
+    )
+    use_position_embedding: bool = Field(True, description="False is `position_embedding_type: null`")
+    position_embedding_offset: NonNegativeInt = Field(
+        0, description="Unused first rows of `learned` positions"
+    )
+    num_relative_attention_buckets: int = Field(32, ge=2, lt=256, description="For `relative` positions")
+    rotary_dim: Annotated[int, Field(gt=0, multiple_of=2)] | None = Field(
+        None, description="How many of a head's values `rotary` positions turn; a quarter if unset"
+    )
+    rope_theta: Factor = Field(10_000.0, description="The base of the `rotary` wavelengths")
+    alibi_trainable_slopes: bool = Field(False, description="The slopes of `alibi` start at random and learn")
+    pos_scaling_factor: Factor = Field(1.0, description="Divides the distances of `rotary` and `alibi`")
+
+    attention_type: Annotated[Literal["scaled_dot_product", "dot_product"], any_case()] = Field(
+        "scaled_dot_product", description="Whether scores are divided by the square root of a head's size"
+    )
+    scale_qk_dot_by_d: bool | None = Field(False, description="muP: divide by the size, not by its root")
+    scale_qk_dot_by_layer_idx: bool = Field(False, description="Also divide by the layer's number, from 1")
+    attention_sliding_window_length: PositiveInt | None = Field(
+        None, description="A token sees only this many, itself included"
+    )
+    fixed_sparse_attention: SparseAttention | None = Field(
+        None, description="GPT-3's pattern, for every second layer"
+    )
+    attention_module: Annotated[Literal["aiayn_attention"], any_case()] = Field(
+        "aiayn_attention", description="Multi-head attention. `multiquery_attention` is not implemented"
+    )
+    extra_attention_params: Annotated[dict[str, Any], Field(max_length=0)] | None = Field(
+        None, description="Must be empty"
+    )
+
+    use_projection_bias_in_attention: bool = Field(True, description="Biases for queries, keys and values")
+    use_ffn_bias_in_attention: bool = Field(True, description="A bias for the attention's output")
+    use_ffn_bias: bool = Field(True, description="Biases in the feed-forward network")
+    use_bias_in_output: bool = Field(False, description="A bias for the logits")
+
+    dropout_rate: Rate = Field(0.1, description="On what attention and feed-forward add to the hidden state")
+    embedding_dropout_rate: Rate | None = Field(
+        None, description="On the embeddings; `dropout_rate` if unset"
+    )
+    attention_dropout_rate: Rate | None = Field(
+        None, description="On attention weights; `dropout_rate` if unset"
+    )
+
+    initializer_range: Factor = Field(
+        0.02, description="The deviation of the default initializer, a normal cut off at twice that"
+    )
+    initializer: Initializer | None = Field(None, description="For linear layers")
+    embedding_initializer: Initializer | None = Field(None, description="For words and learned positions")
+    output_layer_initializer: Initializer | None = Field(
+        None, description="For a layer's two output projections; if unset, the default over sqrt(2 * layers)"
+    )
+
+    loss: LossName = Field("GPTLMHeadModelLoss", description="A registered loss")
+    loss_scaling: Annotated[Literal["num_tokens", "batch_size"], any_case()] = Field(
+        "num_tokens", description="Divide the summed loss by the tokens that count, or by the examples"
+    )
+    loss_weight: Factor = Field(
+        1.0, description="A factor for `batch_size` scaling, which it selects if `loss_scaling` is unset"
+    )
+    compute_eval_metrics: bool = Field(True, description="Report `eval/lm_perplexity` and `eval/accuracy`")
 
     @model_validator(mode="before")
     @classmethod
-    def _weight_implies_scaling(cls, data: Any) -> Any:
+    def _settle_loss_weight(cls, data: Any) -> Any:
         """Release 1.7 has no loss_scaling key, and always divides by the batch size."""
-        if isinstance(data, Mapping) and data.get("loss_weight", 1) != 1:
-            return {"loss_scaling": "batch_size", **data}
-        return data
+        if not isinstance(data, Mapping) or data.get("loss_weight", 1) == 1:
+            return data
+        if str(data.get("loss_scaling")).lower() == "num_tokens":
+            log.warning("model.loss_weight has no effect with loss_scaling: num_tokens.")
+            return {**data, "loss_weight": 1.0}
+        return {"loss_scaling": "batch_size", **data}
 
-    @field_validator("fixed_sparse_attention")
+    @field_validator("fixed_sparse_attention", mode="before")
     @classmethod
-    def _refuse(cls, value: Any, info: ValidationInfo) -> None:
-        if value:
-            raise ValueError(
-                f"{info.field_name} is not implemented. Remove it to attend to all earlier tokens"
-            )
+    def _empty_is_off(cls, value: Any) -> Any:
+        return value or None
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -89,23 +153,38 @@ class ModelConfig(Section):
             raise ValueError(
                 f"hidden_size ({self.hidden_size}) should be a multiple of num_heads ({self.num_heads})"
             )
-        if self.loss_scaling == "num_tokens" and self.loss_weight != 1:
+        if self.position_type == "rotary" and self.rotary_size > self.head_size:
             raise ValueError(
-                "loss_weight applies only to loss_scaling: batch_size. Set that, or remove loss_weight"
+                f"rotary_dim ({self.rotary_size}) should be at most a head's size ({self.head_size})"
             )
+        if self.position_embedding_offset and self.position_type != "learned":
+            raise ValueError("position_embedding_offset is only for position_embedding_type: learned")
+        if self.pos_scaling_factor != 1 and self.position_type not in ("rotary", "alibi"):
+            raise ValueError("pos_scaling_factor is only for position_embedding_type: rotary or alibi")
         return self
 
     @property
+    def position_type(self) -> str | None:
+        return self.position_embedding_type if self.use_position_embedding else None
+
+    @property
     def positions(self) -> int | None:
-        """The longest sequence that the model can take, or None if it does not embed positions."""
-        embeds = self.use_position_embedding and self.position_embedding_type
-        return self.max_position_embeddings if embeds else None
+        """The longest sequence that the model can take, or None if it has no table of positions."""
+        return self.max_position_embeddings if self.position_type in ("learned", "fixed") else None
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_heads
+
+    @property
+    def rotary_size(self) -> int:
+        return self.rotary_dim or max(self.head_size // 8 * 2, 2)
 
     @property
     def attention_scale(self) -> float:
         if self.attention_type == "dot_product":
             return 1.0
-        return (self.hidden_size // self.num_heads) ** (-1.0 if self.scale_qk_dot_by_d else -0.5)
+        return self.head_size ** (-1.0 if self.scale_qk_dot_by_d else -0.5)
 
     def dropout_or(self, rate: float | None) -> float:
         return self.dropout_rate if rate is None else rate
@@ -113,14 +192,14 @@ class ModelConfig(Section):
 
 class Gpt2Config(Section):
     model: ModelConfig
-    train_input: GptInputConfig | None = None
-    eval_input: GptInputConfig | None = None
+    train_input: Annotated[InputSection | None, ByProcessor(DEFAULT_PROCESSOR)] = None
+    eval_input: Annotated[InputSection | None, ByProcessor(DEFAULT_PROCESSOR)] = None
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
         for name in ("train_input", "eval_input"):
             length = getattr(getattr(self, name), "max_sequence_length", None)
-            if length and self.model.positions and length > self.model.positions:
+            if isinstance(length, int) and self.model.positions and length > self.model.positions:
                 raise ValueError(
                     f"{name}.max_sequence_length is {length}, but model.max_position_embeddings is only "
                     f"{self.model.positions}"

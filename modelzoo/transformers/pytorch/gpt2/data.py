@@ -9,16 +9,22 @@ from torch.utils.data import DataLoader
 
 from csrun.errors import UserError
 from csrun.user_input.validation import validate
-from modelzoo.transformers.data_processing.hdf5_layout import FEATURES
-from modelzoo.transformers.data_processing.input_config import GptInputConfig
+from modelzoo.common.parts import create_processor
+from modelzoo.common.registry import registry
+from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, VSL_FEATURES
 from modelzoo.transformers.data_processing.processors import GptHDF5DataProcessor, GptHDF5MapDataProcessor
 
 if __package__:
-    from .config import ModelConfig
+    from .config import DEFAULT_PROCESSOR, ModelConfig
 else:
-    from config import ModelConfig
+    from config import DEFAULT_PROCESSOR, ModelConfig
 
-PROCESSORS = {kind.__name__: kind for kind in (GptHDF5DataProcessor, GptHDF5MapDataProcessor)}
+PROCESSORS = (
+    "DummyDataProcessor",
+    "DummyIterableDataProcessor",
+    "GptHDF5DataProcessor",
+    "GptHDF5MapDataProcessor",
+)
 
 
 def train_input_dataloader(params: dict[str, Any]) -> DataLoader[Any]:
@@ -30,26 +36,33 @@ def eval_input_dataloader(params: dict[str, Any]) -> DataLoader[Any]:
 
 
 def example_batch(params: dict[str, Any]) -> dict[str, Tensor]:
-    """A batch like the loader's, so that the model can be compiled without its data."""
+    """A batch like the loader's, so that the model can be compiled without its HDF5 files."""
     mode = params.get("runconfig", {}).get("mode") or "train"
     section = "eval_input" if mode.startswith("eval") else "train_input"
-    config, model = _configs(params, section)
-    length = config.max_sequence_length or model.max_position_embeddings
+    inputs = params.get(section) or {}
+    kind = registry.get_datasetprocessor_class(inputs.get("data_processor") or DEFAULT_PROCESSOR)
+    if not inputs or kind not in (GptHDF5DataProcessor, GptHDF5MapDataProcessor):
+        return next(iter(_processor(params, section).create_dataloader()))
+    config = validate(kind.config_class, inputs, section)
+    length = config.max_sequence_length or _model(params).max_position_embeddings
     with suppress(UserError):  # where the data is at hand, compile for the length that a run will see
         length = _processor(params, section).dataset.sequence_length
-    return {name: torch.ones(config.batch_size, length, dtype=torch.int32) for name in FEATURES}
+    features = VSL_FEATURES if config.use_vsl else FEATURES
+    return {name: torch.ones(config.batch_size, length, dtype=torch.int32) for name in features}
 
 
-def _processor(params: dict[str, Any], section: str) -> GptHDF5MapDataProcessor:
-    config, model = _configs(params, section)
-    return PROCESSORS[config.data_processor](
-        params[section], section=section, vocab_size=model.vocab_size, positions=model.positions
+def _processor(params: dict[str, Any], section: str) -> Any:
+    model = _model(params)
+    return create_processor(
+        params,
+        section,
+        DEFAULT_PROCESSOR,
+        vocab_size=model.vocab_size,
+        positions=model.positions,
+        default_length=model.max_position_embeddings,
+        reads_spans=True,
     )
 
 
-def _configs(params: dict[str, Any], section: str) -> tuple[GptInputConfig, ModelConfig]:
-    if not params.get(section):
-        raise UserError(f"This mode needs the section {section} in the params, with data_dir and batch_size.")
-    return validate(GptInputConfig, params[section], section), validate(
-        ModelConfig, params.get("model"), "model"
-    )
+def _model(params: dict[str, Any]) -> ModelConfig:
+    return validate(ModelConfig, params.get("model"), "model")

@@ -1,89 +1,106 @@
 """Token ids -> embeddings -> [attention, feed-forward] ... -> a score for each possible next token.
 
-In tensor names, B is the batch, S the sequence, H the hidden size and V the vocabulary.
+In tensor names, B is the batch, S the sequence, H the hidden size, N the heads and V the vocabulary.
 """
 
+from collections.abc import Sequence
+from functools import partial
+from itertools import cycle
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from csrun.user_input.validation import validate
+from modelzoo.common.parts import create_loss
 from modelzoo.common.pytorch.metrics import AccuracyMetric, PerplexityMetric
+from modelzoo.common.registry import registry
+from modelzoo.losses.language_model import summed_cross_entropy
 from modelzoo.transformers.pytorch import layers
 from modelzoo.transformers.pytorch.initializers import Initializer
 
 if __package__:
     from .config import Gpt2Config, ModelConfig
-    from .data import example_batch
+    from .data import PROCESSORS, example_batch
 else:
     from config import Gpt2Config, ModelConfig
-    from data import example_batch
+    from data import PROCESSORS, example_batch
 
 
-class DecoderLayer(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        width, inner, bias = config.hidden_size, config.filter_size, config.use_ffn_bias
-        initializer = config.initializer or Initializer(std=config.initializer_range)
-        # Two outputs a layer are added to the hidden state, so they start smaller in a deeper model.
-        output_initializer = config.output_layer_initializer or Initializer(
-            std=config.initializer_range / (2 * config.num_hidden_layers) ** 0.5
-        )
-        self.self_attn = layers.MultiheadAttention(
-            width,
-            config.num_heads,
-            is_causal=True,
-            scale=config.attention_scale,
-            dropout_rate=config.dropout_or(config.attention_dropout_rate),
-            projection_bias=config.use_projection_bias_in_attention,
-            output_bias=config.use_ffn_bias_in_attention,
-            initializer=initializer,
-            output_initializer=output_initializer,
-        )
-        self.dropout = layers.dropout(config.dropout_rate)
-        self.norm1 = nn.LayerNorm(width, config.layer_norm_epsilon)
-        self.norm3 = nn.LayerNorm(width, config.layer_norm_epsilon)  # norm2 is for attention to an encoder
-        self.ffn = layers.FeedForward(
-            layers.dense(
-                layers.linear(width, inner, bias, initializer), layers.ACTIVATIONS[config.nonlinearity]()
-            ),
-            layers.dense(
-                layers.linear(inner, width, bias, output_initializer), layers.dropout(config.dropout_rate)
-            ),
-        )
+def norm(config: ModelConfig) -> nn.Module:
+    return layers.norm(config.norm_type, config.hidden_size, config.layer_norm_epsilon)
 
-    def forward(self, hidden_BSH: Tensor) -> Tensor:
-        hidden_BSH = hidden_BSH + self.dropout(self.self_attn(self.norm1(hidden_BSH)))
-        return hidden_BSH + self.ffn(self.norm3(hidden_BSH))
+
+def decoder_layer(config: ModelConfig, index: int) -> layers.TransformerLayer:
+    initializer = config.initializer or Initializer(std=config.initializer_range)
+    # Two outputs a layer are added to the hidden state, so they start smaller in a deeper model.
+    output_initializer = config.output_layer_initializer or Initializer(
+        std=config.initializer_range / (2 * config.num_hidden_layers) ** 0.5
+    )
+    rotary = layers.Rotary(config.rotary_size, config.rope_theta, config.pos_scaling_factor)
+    attention = layers.MultiheadAttention(
+        config.hidden_size,
+        config.num_heads,
+        is_causal=True,
+        scale=config.attention_scale / (index + 1 if config.scale_qk_dot_by_layer_idx else 1),
+        dropout_rate=config.dropout_or(config.attention_dropout_rate),
+        projection_bias=config.use_projection_bias_in_attention,
+        output_bias=config.use_ffn_bias_in_attention,
+        initializer=initializer,
+        output_initializer=output_initializer,
+        rotate=rotary if config.position_type == "rotary" else None,
+    )
+    ffn = layers.feed_forward(
+        config.hidden_size,
+        config.filter_size,
+        config.nonlinearity,
+        bias=config.use_ffn_bias,
+        dropout_rate=config.dropout_rate,
+        initializer=initializer,
+        output_initializer=output_initializer,
+    )
+    return layers.TransformerLayer(
+        attention, ffn, partial(norm, config), norm_first=True, dropout_rate=config.dropout_rate
+    )
+
+
+def position_bias(config: ModelConfig) -> nn.Module | None:
+    initializer = Initializer(name="xavier_uniform")
+    if config.position_type == "relative":
+        buckets = config.num_relative_attention_buckets
+        return layers.RelativePositionBias(config.num_heads, buckets, initializer, bidirectional=False)
+    if config.position_type == "alibi":
+        slopes = initializer if config.alibi_trainable_slopes else None
+        return layers.AlibiBias(config.num_heads, config.pos_scaling_factor, slopes)
+    return None
 
 
 class Decoder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_hidden_layers))
-        self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_epsilon)
+        self.layers = nn.ModuleList(decoder_layer(config, index) for index in range(config.num_hidden_layers))
+        self.norm = norm(config)
 
-    def forward(self, hidden_BSH: Tensor) -> Tensor:
-        for layer in self.layers:
-            hidden_BSH = layer(hidden_BSH)
+    def forward(self, hidden_BSH: Tensor, biases: Sequence[Tensor | None]) -> Tensor:
+        for layer, bias_BNSS in zip(self.layers, cycle(biases)):
+            hidden_BSH = layer(hidden_BSH, bias_BNSS)
         return self.norm(hidden_BSH)
 
 
 class GPT2LMHeadModel(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        self.config = config
         width, default = config.hidden_size, Initializer(std=config.initializer_range)
         self.embedding_layer = layers.EmbeddingLayer(
             config.vocab_size,
             width,
-            config.positions,
+            config.positions and config.positions + config.position_embedding_offset,
             config.embedding_initializer or default,
-            config.embeddings_scale,
+            fixed_positions=config.position_type == "fixed",
+            position_bias=position_bias(config),
         )
-        self.embedding_ln_f = (
-            nn.LayerNorm(width, config.layer_norm_epsilon) if config.embedding_layer_norm else nn.Identity()
-        )
+        self.embedding_ln_f = norm(config) if config.embedding_layer_norm else nn.Identity()
         self.dropout = layers.dropout(config.dropout_or(config.embedding_dropout_rate))
         self.transformer_decoder = Decoder(config)
         self.ln_f = self.transformer_decoder.norm  # checkpoints hold it under both names
@@ -92,14 +109,51 @@ class GPT2LMHeadModel(nn.Module):
         )
         if config.share_embedding_weights:
             self.lm_head.weight = self.embedding_layer.word_embeddings.weight
-        self.logits_scale = config.output_logits_scale
 
-    def forward(self, ids_BS: Tensor) -> Tensor:
-        hidden_BSH = self.dropout(self.embedding_ln_f(self.embedding_layer(ids_BS)))
-        logits_BSV = self.lm_head(self.transformer_decoder(hidden_BSH))
-        return logits_BSV * self.logits_scale if self.logits_scale else logits_BSV
+    def forward(
+        self, ids_BS: Tensor, positions_BS: Tensor | None = None, spans_BS: Tensor | None = None
+    ) -> Tensor:
+        """With documents packed in a row, a token's span is the number of later tokens in its document."""
+        return self.logits(self.decode(ids_BS, positions_BS, spans_BS))
+
+    def decode(
+        self, ids_BS: Tensor, positions_BS: Tensor | None = None, spans_BS: Tensor | None = None
+    ) -> Tensor:
+        if positions_BS is None and self.config.position_embedding_offset:
+            positions_BS = (
+                torch.arange(ids_BS.shape[1], device=ids_BS.device) + self.config.position_embedding_offset
+            )
+        hidden_BSH = self.embedding_ln_f(self.embedding_layer(ids_BS, positions_BS))
+        hidden_BSH = self.dropout(_scaled(hidden_BSH, self.config.embeddings_scale))
+        return self.transformer_decoder(hidden_BSH, self._biases(ids_BS, spans_BS))
+
+    def logits(self, hidden_BSH: Tensor) -> Tensor:
+        return _scaled(self.lm_head(hidden_BSH), self.config.output_logits_scale)
+
+    def _biases(self, ids_BS: Tensor, spans_BS: Tensor | None) -> list[Tensor | None]:
+        """Those that the layers take in turn. None leaves plain causal attention, which is the fastest."""
+        length, device, parts = ids_BS.shape[1], ids_BS.device, []
+        if relative := self.embedding_layer.position_embed_helper:
+            parts.append(relative(length))
+        if window := self.config.attention_sliding_window_length:
+            parts.append(layers.span_bias(torch.full((1, length), window - 1, device=device)))
+        if spans_BS is not None:
+            parts.append(layers.span_bias(spans_BS))
+        dense = sum(parts[1:], parts[0]) if parts else None
+        if not (pattern := self.config.fixed_sparse_attention):
+            return [dense]
+        bands_N = (
+            torch.arange(self.config.num_heads if pattern.bands > 1 else 1, device=device) % pattern.bands
+        )
+        sparse = layers.sparse_bias(length, pattern.local_attn_ctx, pattern.vert_size, bands_N)
+        return [dense, sparse if dense is None else dense + sparse]
 
 
+def _scaled(values: Tensor, factor: float | None) -> Tensor:
+    return values if factor is None or factor == 1 else values * factor
+
+
+@registry.register_model("gpt2", datasetprocessor=PROCESSORS)
 class Gpt2Model(nn.Module):
     """The language model with its loss and its metrics."""
 
@@ -110,19 +164,17 @@ class Gpt2Model(nn.Module):
         super().__init__()
         self.config = validate(ModelConfig, params.get("model"), "model")
         self.model = GPT2LMHeadModel(self.config)
+        self.loss = create_loss(self.config.loss, params, **dict(self.config))
         if self.config.compute_eval_metrics:
             self.perplexity = PerplexityMetric(name="eval/lm_perplexity")
             self.accuracy = AccuracyMetric(name="eval/accuracy")
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         """`labels` holds each position's next token, and `attention_mask` is 1 where that counts."""
-        logits_BSV = self.model(batch["input_ids"])
+        logits_BSV = self.model(batch["input_ids"], batch.get("position_ids"), batch.get("attention_span"))
         labels_BS, mask_BS = batch["labels"].long(), batch["attention_mask"].float()
-        losses = F.cross_entropy(logits_BSV.flatten(0, 1), labels_BS.flatten(), reduction="none")
-        total = (losses * mask_BS.flatten()).sum()
         if self.config.compute_eval_metrics and not self.training:
+            total = summed_cross_entropy(logits_BSV, labels_BS, mask_BS)
             self.perplexity(labels=labels_BS, loss=total, weights=mask_BS)
             self.accuracy(labels=labels_BS, predictions=logits_BSV.argmax(-1), weights=mask_BS)
-        if self.config.loss_scaling == "batch_size":
-            return total / labels_BS.shape[0] * self.config.loss_weight
-        return total / mask_BS.sum().clamp(min=1)
+        return self.loss(logits_BSV, labels_BS, mask_BS)

@@ -4,7 +4,7 @@ In tensor names, B is the batch, S the sequence, T the sequence attended to, H t
 and D a head's size.
 """
 
-from .attention import MultiheadAttention, attention_bias, padding_bias
+from .attention import MultiheadAttention, attention_bias, padding_bias, span_bias, sparse_bias
 from .basics import NormType, dropout, embedding, linear, norm
 from .embeddings import EmbeddingLayer, FixedPositions, LearnedPositions, padded_positions
 from .ffn import ACTIVATIONS, GATES, Activation, FeedForward, Nonlinearity, dense, feed_forward
@@ -36,4 +36,6 @@ __all__ = [
     "norm",
     "padded_positions",
     "padding_bias",
+    "span_bias",
+    "sparse_bias",
 ]

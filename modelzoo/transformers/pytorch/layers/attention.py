@@ -22,6 +22,19 @@ def padding_bias(mask_BT: Tensor) -> Tensor:
     return attention_bias(mask_BT != 0)[:, None, None, :]
 
 
+def span_bias(spans_BT: Tensor) -> Tensor:
+    """Hides each token from those more than its span after it."""
+    places = torch.arange(spans_BT.shape[1], device=spans_BT.device)
+    return attention_bias(places[:, None] - places <= spans_BT[:, None, None, :])
+
+
+def sparse_bias(length: int, block: int, band_width: int, bands_N: Tensor) -> Tensor:
+    """Shows a token its own block, and in the others its head's band. Bands count from a block's end."""
+    places = torch.arange(length, device=bands_N.device)
+    in_band_NT = (block - 1 - places % block) // band_width == bands_N[:, None]
+    return attention_bias((places[:, None] // block == places // block) | in_band_NT[None, :, None, :])
+
+
 class MultiheadAttention(nn.Module):
     """`head_size` is width / num_heads unless it is given. `rotate` is applied to queries and keys."""
 

@@ -9,7 +9,11 @@ import pytest
 from csrun.errors import UserError
 from csrun.state.batches import BatchSource, Position
 from modelzoo.transformers.data_processing.hdf5_dataset import MAX_OPEN_FILES
-from modelzoo.transformers.data_processing.processors import GptHDF5DataProcessor, GptHDF5MapDataProcessor
+from modelzoo.transformers.data_processing.processors import (
+    DummyDataProcessor,
+    GptHDF5DataProcessor,
+    GptHDF5MapDataProcessor,
+)
 
 
 def numbered(numbers, length=4):
@@ -179,3 +183,51 @@ def test_missing_data_gets_the_command_and_the_mount(tmp_path, monkeypatch):
 def test_bad_settings(ten, keys, cause):
     with pytest.raises(UserError, match=cause):
         loader(ten, **keys)
+
+
+def test_packed_documents_come_with_their_spans(ten, tmp_path):
+    rows = np.array([[[5, 6, 7], [1, 1, 1], [6, 7, 8], [1, 0, 0], [0, 1, 0]]] * 2)
+    write(tmp_path / "packed" / "a.h5", rows)
+    params = {"data_dir": str(tmp_path / "packed"), "batch_size": 2, "use_vsl": True}
+    (batch,) = GptHDF5DataProcessor(params, reads_spans=True).create_dataloader()
+    assert batch["attention_span"].tolist() == [[1, 0, 0]] * 2
+    assert batch["position_ids"].tolist() == [[0, 1, 0]] * 2
+
+    (tmp_path / "packed" / "data_params.json").write_text(json.dumps({"features": list(batch)}))
+    with pytest.raises(UserError, match="Set use_vsl: true"):
+        loader(tmp_path / "packed")
+    with pytest.raises(UserError, match="attention_span, position_ids"):
+        GptHDF5DataProcessor(params | {"data_dir": str(ten)}, reads_spans=True)
+    rows[1, 4, 2] = 3
+    write(tmp_path / "packed" / "a.h5", rows)
+    with pytest.raises(UserError, match=r"Example 1 of .* position_ids outside 0 to 2"):
+        list(GptHDF5DataProcessor(params, reads_spans=True).create_dataloader())
+
+
+def random_tokens(**keys):
+    params = {"batch_size": 3, "num_samples": 12, "max_sequence_length": 20} | keys
+    return DummyDataProcessor(params, vocab_size=11).create_dataloader()
+
+
+def test_random_tokens_follow_from_the_seed():
+    batches = list(random_tokens())
+    ids, mask, labels = (np.concatenate([batch[name] for batch in batches]) for name in batches[0])
+    assert ids.shape == (12, 20)
+    assert ids.dtype == np.int32
+    assert set(ids.flat) == set(range(11))
+    assert len(np.unique(ids, axis=0)) == 12
+    assert (ids[:, 1:] == labels[:, :-1]).all()
+    assert mask.all()
+    assert next(iter(random_tokens(batch_size=12)))["input_ids"].tolist() == ids.tolist()
+    assert next(iter(random_tokens(batch_size=12, seed=1)))["input_ids"].tolist() != ids.tolist()
+    with pytest.raises(UserError, match=r"model\.vocab_size is only 11"):
+        random_tokens(vocab_size=12)
+
+
+def test_random_tokens_resume_anywhere():
+    def read(start, count):
+        source = BatchSource(random_tokens(shuffle=True, shuffle_seed=2), 0, repeat=True)
+        assert source.is_indexed
+        return [batch["labels"].tolist() for _, batch in itertools.islice(source.read(start), count)]
+
+    assert read(Position(1, 2), 3) == read(Position(), 9)[6:]

@@ -100,6 +100,7 @@ def test_loss_scalings_and_metrics():
     total = by_tokens(batch).item() * 10
     assert build(loss_scaling="Batch_Size")(batch).item() == pytest.approx(total / 3)
     assert build(loss_weight=0.5)(batch).item() == pytest.approx(total / 6)
+    assert build(loss_scaling="num_tokens", loss_weight=0.5)(batch) == by_tokens(batch)
     assert by_tokens(batch | {"attention_mask": torch.zeros(3, 7)}) == 0
     assert by_tokens.perplexity.num_updates == by_tokens.accuracy.num_updates == 0
 
@@ -147,12 +148,12 @@ def test_initial_weights():
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"position_embedding_type": "rotary"}, "position_embedding_type is 'rotary'"),
-        ({"fixed_sparse_attention": {"local_attn_ctx": 4}}, "not implemented"),
+        ({"position_embedding_type": "rotary", "rotary_dim": 6}, "at most a head's size"),
+        ({"fixed_sparse_attention": {"local_attn_ctx": 4}}, "should have room"),
         ({"num_heads": 5}, "multiple of num_heads"),
-        ({"loss_scaling": "num_tokens", "loss_weight": 2}, "only to loss_scaling: batch_size"),
+        ({"attention_module": "multiquery_attention"}, "should be 'aiayn_attention'"),
         ({"initializer": {"name": "normal", "std": 1, "a": 0}}, "no use for a"),
-        ({"initializer": "normal"}, "needs std"),
+        ({"pos_scaling_factor": 2}, "only for position_embedding_type: rotary or alibi"),
         ({"num_head": 2}, "num_heads"),
     ],
 )
