@@ -6,26 +6,40 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from csrun.errors import UserError
+from csrun.state import optimizer_formulas
 from csrun.state.schedules import Amount, Phase, Schedule, SectionWithSynonyms, build_schedule, spelled
-from csrun.state.update import UpdateRule
+from csrun.state.update import RATE_FACTOR, UpdateRule
+from csrun.user_input.idle_keys import IDLE_OPTIMIZER_KEYS
 from csrun.user_input.spelling import did_you_mean
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
+_LOWER = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 _ADAM = {"betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.0}
 
-# Each class of torch.optim with the settings that it takes, at the Model Zoo's defaults.
+# Each optimizer with the settings that it takes, at the Model Zoo's defaults.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "SGD": {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "weight_decay": 0.0},
     "Adam": {**_ADAM, "amsgrad": False},
-    "AdamW": {**_ADAM, "amsgrad": False},
+    "AdamW": {**_ADAM, "amsgrad": False, "correct_bias": True},
     "Adamax": _ADAM,
     "RAdam": _ADAM,
     "NAdam": {**_ADAM, "momentum_decay": 0.004},
-    "Adafactor": {"eps": (1e-30, 1e-3), "clip_threshold": 1.0, "decay_rate": -0.8, "weight_decay": 0.0},
+    "Lamb": {**_ADAM, "adam": False},
+    "Lion": {"betas": (0.9, 0.99), "weight_decay": 0.0},
+    "Adafactor": {
+        "eps": (1e-30, 1e-3),
+        "clip_threshold": 1.0,
+        "decay_rate": -0.8,
+        "beta1": None,
+        "scale_parameter": True,
+        "relative_step": False,
+        "warmup_init": False,
+        "weight_decay": 0.0,
+    },
     "Adadelta": {"rho": 0.9, "eps": 1e-6, "weight_decay": 0.0},
     "Adagrad": {"lr_decay": 0.0, "initial_accumulator_value": 0.0, "eps": 1e-6, "weight_decay": 0.0},
     "RMSprop": {"alpha": 0.99, "eps": 1e-8, "momentum": 0.0, "centered": False, "weight_decay": 0.0},
@@ -33,14 +47,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "Rprop": {"etas": (0.5, 1.2), "step_sizes": (1e-6, 50.0)},
 }
 
-# Switches of the original for which torch has the formula of one position only.
-_FIXED: dict[str, dict[str, Any]] = {
-    "AdamW": {"correct_bias": True},
-    "Adafactor": {"scale_parameter": True, "relative_step": False, "warmup_init": False, "beta1": None},
-}
-
 # Releases 1.x give each half of these pairs its own key.
-_HALVES = {
+HALVES = {
     "betas": ("beta1", "beta2"),
     "eps": ("eps1", "eps2"),
     "etas": ("eta1", "eta2"),
@@ -49,17 +57,37 @@ _HALVES = {
 
 _NORM_CLASS = re.compile(r".*Norm(\dd)?")
 
+# The kinds of layer that adjust_learning_rate knows, by what the names of their weights contain.
+_LAYERS = {
+    "decoder_kernel": re.compile(r"(linear|dense).*weight"),
+    "embedding": re.compile(r"embedding.*weight"),
+}
+
 
 class UpdateConfig(SectionWithSynonyms):
     """The keys that mean the same for every optimizer."""
 
-    optimizer_type: str
-    learning_rate: list[Phase] = Field(min_length=1)
-    disable_lr_steps_reset: bool = False
-    grad_accum_steps: PositiveInt = 1
-    max_gradient_norm: Amount | None = None
-    max_gradient_value: Amount | None = None
-    log_summaries: bool = False
+    optimizer_type: str = Field(description="One of the types below, in any letter case")
+    learning_rate: list[Phase] = Field(
+        min_length=1, description="A number, a [scheduler](#learning_rate) or a list of schedulers"
+    )
+    disable_lr_steps_reset: bool = Field(False, description="Let `t` in every scheduler be the global step")
+    grad_accum_steps: PositiveInt = Field(
+        1, description="Batches whose gradients are averaged for one global step"
+    )
+    max_gradient_norm: Amount | None = Field(
+        None, description="Clip the norm of all gradients together. 0 turns it off"
+    )
+    max_gradient_value: Amount | None = Field(None, description="Clip each element instead. 0 turns it off")
+    log_summaries: bool = Field(
+        False, description="Write the norms of the gradients and the weights to TensorBoard"
+    )
+    adjust_learning_rate: dict[str, Amount] | None = Field(
+        None,
+        description="Factors on the rate, for muP: `decoder_kernel` for weights with `linear` or `dense` "
+        "in their name, and `embedding`. These weights form further parameter groups, from 2 "
+        "on",
+    )
 
     @field_validator("optimizer_type")
     @classmethod
@@ -70,6 +98,13 @@ class UpdateConfig(SectionWithSynonyms):
         raise ValueError(
             f"csrun has no such optimizer.{did_you_mean(name, DEFAULTS)} It has {', '.join(DEFAULTS)}"
         )
+
+    @field_validator("adjust_learning_rate")
+    @classmethod
+    def _know_the_layers(cls, factors: dict[str, float] | None) -> dict[str, float] | None:
+        if unknown := [kind for kind in factors or () if kind not in _LAYERS]:
+            raise ValueError(f"{unknown[0]} is not a kind of layer. The kinds are {' and '.join(_LAYERS)}")
+        return factors
 
     @field_validator("learning_rate", mode="before")
     @classmethod
@@ -95,24 +130,39 @@ class UpdateConfig(SectionWithSynonyms):
 
 
 class OptimizerConfig(UpdateConfig):
-    weight_decay: Amount | None = spelled("weight_decay", "weight_decay_rate")
+    weight_decay: Amount | None = spelled(
+        "weight_decay",
+        "weight_decay_rate",
+        description="Not applied to normalisation layers, nor to weights with `bias` in their name. These"
+        " form parameter group 1, the others group 0",
+    )
     momentum: Amount | None = None
     dampening: Amount | None = None
     nesterov: bool | None = spelled("nesterov", "use_nesterov")
     betas: tuple[Beta, Beta] | None = None
-    beta1: Beta | None = None
+    beta1: Beta | None = Field(None, description="The first of `betas`, or Adafactor's momentum")
     beta2: Beta | None = None
     eps: Amount | tuple[Amount, Amount] | None = spelled("eps", "epsilon")
     eps1: Amount | None = None
     eps2: Amount | None = None
     amsgrad: bool | None = None
-    correct_bias: bool | None = None
+    correct_bias: bool | None = Field(
+        None,
+        description="false leaves out AdamW's bias correction. Releases 1.7 and 1.8 default to false, so "
+        "write it to repeat their runs",
+    )
     momentum_decay: Amount | None = None
     clip_threshold: float | None = Field(None, ge=1)
     decay_rate: float | None = Field(None, le=0)
-    scale_parameter: bool | None = None
-    relative_step: bool | None = None
-    warmup_init: bool | None = None
+    scale_parameter: bool | None = Field(
+        None, description="Adafactor multiplies the rate by the weight's root mean square"
+    )
+    relative_step: bool | None = Field(
+        None, description="Adafactor's rate is min(0.01, 1/√step), and `learning_rate` is not needed"
+    )
+    warmup_init: bool | None = Field(
+        None, description="With `relative_step`, `1e-6 * step` takes the place of 0.01"
+    )
     rho: Beta | None = None
     lr_decay: Amount | None = None
     initial_accumulator_value: Amount | None = None
@@ -126,61 +176,91 @@ class OptimizerConfig(UpdateConfig):
     step_sizes: tuple[Amount, Amount] | None = None
     step_size_min: Amount | None = None
     step_size_max: Amount | None = None
-    adjust_learning_rate: dict[str, Any] | None = None
+    adam: bool | None = Field(
+        None, description="Lamb leaves out its scaling, which makes it AdamW without bias correction"
+    )
     # Loss scaling guards float16's narrow range. csrun computes in float32 and bfloat16, which need none.
-    loss_scaling_factor: PositiveFloat | Literal["dynamic", "tf_dynamic"] | None = None
+    loss_scaling_factor: PositiveFloat | Annotated[Literal["dynamic", "tf_dynamic"], _LOWER] | None = Field(
+        None,
+        description="No effect: csrun computes in float32 and bfloat16, which need no loss scaling. Nor "
+        "have `initial_loss_scale`, `steps_per_increase`, `min_loss_scale` and "
+        "`max_loss_scale`",
+    )
     initial_loss_scale: float | None = None
     steps_per_increase: int | None = None
     min_loss_scale: float | None = None
     max_loss_scale: float | None = None
-    use_bias_correction: bool | None = None
-    ws_summary: bool | None = None
-    tf_summary: bool | None = None
+
+    no_effect = IDLE_OPTIMIZER_KEYS
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_no_rate(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and data.get("relative_step") and data.get("learning_rate") is None:
+            is_adafactor = str(data.get("optimizer_type")).lower() == "adafactor"
+            return {**data, "learning_rate": 0} if is_adafactor else data
+        return data
 
     @model_validator(mode="after")
     def _check_settings(self) -> Self:
         kind = self.optimizer_type
-        if self.adjust_learning_rate:
-            raise ValueError("adjust_learning_rate (a rate for each kind of layer) is not implemented")
-        for key, fixed in _FIXED.get(kind, {}).items():
-            if (value := getattr(self, key)) not in (None, fixed):
-                raise ValueError(
-                    f"{kind} with {key}: {str(value).lower()} is not implemented. Remove the key"
-                )
         settings, _ = self._sort_settings()
         if "eps" in settings and isinstance(settings["eps"], tuple) != (kind == "Adafactor"):
             raise ValueError("eps should be a pair of numbers for Adafactor, and one number for the others")
         if settings.get("nesterov") and (not settings["momentum"] or settings["dampening"]):
             raise ValueError("nesterov needs a momentum above 0 and no dampening")
+        if settings.get("warmup_init") and not settings["relative_step"]:
+            raise ValueError("warmup_init needs relative_step: true")
         if "etas" in settings and not 0 < settings["etas"][0] < 1 < settings["etas"][1]:
             raise ValueError("the first of etas should lie between 0 and 1, and the second above 1")
         return self
 
+    def schedule(self) -> Schedule:
+        if self._sets_its_own_rate:
+            return lambda t: min(1e-6 * (t + 1) if self.warmup_init else 1e-2, (t + 1) ** -0.5)
+        return super().schedule()
+
     def idle_keys(self) -> list[str]:
         """The keys that are set and mean nothing to this optimizer."""
-        return [key for key in self._sort_settings()[1] if key not in _FIXED.get(self.optimizer_type, {})]
+        has_idle_rate = self._sets_its_own_rate and any(phase.start != 0 for phase in self.learning_rate)
+        return [*self._sort_settings()[1], *["learning_rate"] * has_idle_rate]
 
-    def torch_arguments(self) -> dict[str, Any]:
-        settings, _ = self._sort_settings()
-        if self.optimizer_type == "Adafactor":
-            settings["d"] = settings.pop("clip_threshold")
-            settings["beta2_decay"] = settings.pop("decay_rate")
-            # torch squares its first eps, and the square of 1e-30 is 0 in float32.
-            settings["eps"] = (math.sqrt(settings["eps"][0]), settings["eps"][1])
-        return settings
+    def formula(self) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+        """The class, which is torch's wherever torch has the formula, and its arguments."""
+        kind, (settings, _) = self.optimizer_type, self._sort_settings()
+        if not settings.pop("correct_bias", True) or settings.pop("adam", False):
+            return optimizer_formulas.UncorrectedAdamW, settings
+        if kind == "Adafactor":
+            del settings["relative_step"], settings["warmup_init"]  # these make the schedule
+            if settings["scale_parameter"] and not settings["beta1"]:
+                return torch.optim.Adafactor, {
+                    "d": settings["clip_threshold"],
+                    "beta2_decay": settings["decay_rate"],
+                    # torch squares its first eps, and the square of 1e-30 is 0 in float32.
+                    "eps": (math.sqrt(settings["eps"][0]), settings["eps"][1]),
+                    "weight_decay": settings["weight_decay"],
+                }
+        return getattr(optimizer_formulas, kind, None) or getattr(torch.optim, kind), settings
+
+    @property
+    def _sets_its_own_rate(self) -> bool:
+        return self.optimizer_type == "Adafactor" and bool(self.relative_step)
 
     def _sort_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the settings of this optimizer, and the given ones that are left over."""
-        given = self.model_dump(exclude_none=True, exclude=set(UpdateConfig.model_fields))
+        given = self.model_dump(exclude_none=True, include=_OWN_KEYS)
         settings = {}
         for key, default in DEFAULTS[self.optimizer_type].items():
             if isinstance(default, tuple):
-                halves = _HALVES[key]
+                halves = HALVES[key]
                 if key in given and given.keys() & halves:
                     raise ValueError(f"{key} and {'/'.join(halves)} are the same setting. Keep one")
                 default = tuple(map(given.pop, halves, default))
             settings[key] = given.pop(key, default)
         return settings, given
+
+
+_OWN_KEYS = OptimizerConfig.model_fields.keys() - UpdateConfig.model_fields.keys()
 
 
 def parameter_groups(model: torch.nn.Module) -> tuple[list[torch.nn.Parameter], list[torch.nn.Parameter]]:
@@ -201,11 +281,32 @@ def build_optimizer(config: OptimizerConfig, model: torch.nn.Module) -> torch.op
         raise UserError(
             f"{type(model).__name__} has no parameter that requires a gradient, so it cannot train."
         )
-    arguments = config.torch_arguments()
+    formula, arguments = config.formula()
     no_decay = {"weight_decay": 0.0} if "weight_decay" in arguments else {}
-    groups = [{"params": decaying}, {"params": exempt, **no_decay}]
+    groups: list[dict[str, Any]] = [{"params": decaying}, {"params": exempt, **no_decay}]
     # ASGD and Rprop copy the rate into their state, so it must be right from the start.
-    return getattr(torch.optim, config.optimizer_type)(groups, lr=config.schedule()(0), **arguments)
+    rate = config.schedule()(0)
+    for kind, factor in sorted((config.adjust_learning_rate or {}).items()):
+        groups += [
+            {**group, "lr": rate * factor, RATE_FACTOR: factor} for group in _split_off(kind, groups, model)
+        ]
+    return formula(groups, lr=rate, **arguments)  # type: ignore[call-arg]
+
+
+def _split_off(kind: str, groups: list[dict[str, Any]], model: torch.nn.Module) -> list[dict[str, Any]]:
+    """Take the weights of this kind of layer out of the first two groups, and return them as new ones."""
+    chosen = {weight for name, weight in model.named_parameters() if _LAYERS[kind].search(name)}
+    if not chosen:
+        raise UserError(
+            f"optimizer.adjust_learning_rate.{kind} is for weights whose names match "
+            f"{_LAYERS[kind].pattern}, and {type(model).__name__} has none. Remove the key."
+        )
+    taken = []
+    for group in groups[:2]:
+        if members := [weight for weight in group["params"] if weight in chosen]:
+            taken.append({**group, "params": members})
+            group["params"] = [weight for weight in group["params"] if weight not in chosen]
+    return taken
 
 
 def build_update_rule(config: OptimizerConfig, optimizer: torch.optim.Optimizer, lead: int = 0) -> UpdateRule:

@@ -132,9 +132,9 @@ FORMULAS: dict[str, Callable[..., float]] = {
 }
 
 
-def spelled(*keys: str, default: Any = None) -> Any:
+def spelled(*keys: str, default: Any = None, description: str | None = None) -> Any:
     """A field that users write as any one of `keys`."""
-    return Field(default, validation_alias=AliasChoices(*keys))
+    return Field(default, validation_alias=AliasChoices(*keys), description=description)
 
 
 def spellings(cls: type[BaseModel], field: str) -> list[str]:
@@ -156,36 +156,56 @@ class SectionWithSynonyms(Section):
 class Phase(SectionWithSynonyms):
     """One entry of `optimizer.learning_rate`."""
 
-    scheduler: str
-    main_scheduler: Literal["chained", "sequential"] = "sequential"
-    steps: PositiveInt | None = spelled("steps", "total_iters")
-    decay_steps: PositiveInt | None = None
-    start: Amount | None = spelled("initial_learning_rate", "learning_rate", "base_lr")
-    end: Amount | None = spelled("end_learning_rate")
-    gamma: Amount | None = spelled("gamma", "decay_rate")
-    values: list[Amount] | None = spelled("values", "learning_rates")
-    milestones: list[int] | None = spelled("milestones", "boundaries")
-    t_max: PositiveInt | None = spelled("t_max", "T_max")
-    t_0: PositiveInt | None = spelled("t_0", "T_0")
-    t_mult: PositiveInt | None = spelled("t_mult", "T_mult")
-    eta_min: Amount | None = None
-    power: Amount | None = None
-    cycle: bool | None = None
-    staircase: bool | None = None
-    step_exponent: Amount | None = None
-    scale: Amount | None = None
-    warmup_steps: PositiveInt | None = None
-    step_size: PositiveInt | None = None
-    coefficient: Amount | None = None
-    max_lr: Amount | None = None
-    step_size_up: PositiveInt | None = None
-    step_size_down: PositiveInt | None = None
-    mode: Literal["triangular", "triangular2", "exp_range"] | None = None
-    total_steps: PositiveInt | None = None
-    pct_start: float | None = Field(None, ge=0, le=1)
-    final_div_factor: float | None = Field(None, gt=0)
-    three_phase: bool | None = None
-    anneal_strategy: Literal["cos", "linear"] | None = None
+    scheduler: str = Field(description="One of the names below, in any letter case. It may end in `LR`")
+    main_scheduler: Literal["chained", "sequential"] = Field(
+        "sequential",
+        description="With `chained` in any entry, all run at once: the first is multiplied by each of the"
+        " others, divided by its initial rate",
+    )
+    steps: PositiveInt | None = spelled("steps", "total_iters", description="The entry's length `T`")
+    decay_steps: PositiveInt | None = Field(
+        None, description="`T` of the formula, and the entry's length unless `steps` is given"
+    )
+    start: Amount | None = spelled("initial_learning_rate", "learning_rate", "base_lr", description="`a`")
+    end: Amount | None = spelled("end_learning_rate", description="`b`")
+    gamma: Amount | None = spelled("gamma", "decay_rate", description="The factor of decay")
+    values: list[Amount] | None = spelled("values", "learning_rates", description="PiecewiseConstant's rates")
+    milestones: list[int] | None = spelled(
+        "milestones", "boundaries", description="The updates at which the rate changes, in rising order"
+    )
+    t_max: PositiveInt | None = spelled("t_max", "T_max", description="Updates in half a cosine")
+    t_0: PositiveInt | None = spelled("t_0", "T_0", description="Updates before the first restart")
+    t_mult: PositiveInt | None = spelled(
+        "t_mult", "T_mult", description="How much longer each later period is"
+    )
+    eta_min: Amount | None = Field(None, description="The cosine's lowest rate")
+    power: Amount | None = Field(None, description="The polynomial's exponent")
+    cycle: bool | None = Field(
+        None, description="Stretch `T` to its next multiple, so that the decay starts again"
+    )
+    staircase: bool | None = Field(None, description="Round the quotient by `T` down")
+    step_exponent: Amount | None = Field(None, description="The exponent of `t`")
+    scale: Amount | None = Field(None, description="A factor on the rate")
+    warmup_steps: PositiveInt | None = Field(None, description="Updates before the rate starts to fall")
+    step_size: PositiveInt | None = Field(None, description="Updates between two drops")
+    coefficient: Amount | None = Field(None, description="The factor for each update")
+    max_lr: Amount | None = Field(None, description="The rate at the peak")
+    step_size_up: PositiveInt | None = Field(None, description="Updates in a rise")
+    step_size_down: PositiveInt | None = Field(
+        None, description="Updates in a fall; unset, as many as in a rise"
+    )
+    mode: Literal["triangular", "triangular2", "exp_range"] | None = Field(
+        None, description="How the peaks shrink"
+    )
+    total_steps: PositiveInt | None = Field(None, description="Updates in the cycle")
+    pct_start: float | None = Field(None, ge=0, le=1, description="The share of them in which the rate rises")
+    final_div_factor: float | None = Field(None, gt=0, description="The last rate is `a` divided by this")
+    three_phase: bool | None = Field(
+        None, description="Fall back to `a` as fast as the rise, then on to the last rate"
+    )
+    anneal_strategy: Literal["cos", "linear"] | None = Field(
+        None, description="The shape of the rise and the fall"
+    )
 
     @field_validator("scheduler")
     @classmethod

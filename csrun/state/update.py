@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+RATE_FACTOR = "rate_factor"  # the key of a parameter group whose rate is a multiple of the schedule's
+
 
 @dataclass(frozen=True)
 class UpdateRule:
@@ -16,9 +18,13 @@ class UpdateRule:
     max_gradient_value: float | None = None
     reports_norms: bool = False
 
-    def set_rate(self, updates_made: int) -> None:
+    def rates(self, updates_made: int) -> list[float]:
+        """One for each parameter group."""
         rate = self.learning_rate(updates_made)
-        for group in self.optimizer.param_groups:
+        return [rate * group.get(RATE_FACTOR, 1) for group in self.optimizer.param_groups]
+
+    def set_rate(self, updates_made: int) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self.rates(updates_made), strict=True):
             group["lr"] = rate
 
 

@@ -88,8 +88,7 @@ class TrainingLoop:
     def _log(self, result: StepResult) -> None:
         step = self._state.step
         scalars = {**self._reporter.summaries, "loss": result.loss, **self._meter.log_step(step, result.loss)}
-        rate = self._update.learning_rate(step - 1)
-        scalars |= {f"lr/{group}": rate for group in range(len(self._update.optimizer.param_groups))}
+        scalars |= {f"lr/{group}": rate for group, rate in enumerate(self._update.rates(step - 1))}
         norms = {
             "model_wise_grad_norm": result.gradient_norm,
             "model_wise_params_norm": result.parameter_norm,

@@ -56,10 +56,9 @@ def test_another_optimizers_key_is_listed_as_idle():
     ("kind", "settings", "message"),
     [
         ("Adm", {}, "Did you mean Adam"),
-        ("Lamb", {}, "no such optimizer"),
-        ("AdamW", {"correct_bias": False}, "correct_bias: false is not implemented"),
-        ("Adafactor", {"relative_step": True}, "not implemented"),
-        ("Adam", {"adjust_learning_rate": {"decoder_kernel": 0.5}}, "not implemented"),
+        ("Shampoo", {}, "no such optimizer"),
+        ("Adafactor", {"warmup_init": True}, "needs relative_step"),
+        ("Adam", {"adjust_learning_rate": {"decoder": 0.5}}, "The kinds are decoder_kernel and embedding"),
         ("Adam", {"betas": [0.9, 0.9], "beta1": 0.8}, "same setting"),
         ("Adam", {"betas": [0.9, 1.5]}, r"betas\[1\] is 1.5"),
         ("Adam", {"eps": [1, 2]}, "one number"),
