@@ -45,10 +45,12 @@ class UserCode:
     model_fn: ModelFn
     train_data_fn: DataFn | None = None
     eval_data_fn: DataFn | None = None
+    config_class: Any = None  # in place of the model's own
 
 
 def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[str] = ()) -> None:
-    checked = check_params(params, getattr(code.model_fn, "config_class", None), own_keys)
+    config_class = code.config_class or getattr(code.model_fn, "config_class", None)
+    checked = check_params(params, config_class, own_keys)
     run = checked.config.runconfig
     _refuse_unmounted_outputs(run)
     target = Target.choose(checked)
