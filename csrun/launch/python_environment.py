@@ -35,6 +35,8 @@ def own_python() -> PythonEnvironment:
     for package in ("csrun", "modelzoo"):
         if spec := importlib.util.find_spec(package):
             paths += map(Path, spec.submodule_search_locations or ())
+    aliases = [Path(__file__).parents[2] / name for name in ("cerebras", "cerebras_pytorch.py")]
+    paths += filter(Path.exists, aliases)
 
     variables = {"CSRUN_PYTHON": str(executable)}
     if installed_for_user():

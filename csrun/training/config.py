@@ -18,7 +18,8 @@ from pydantic import (
 
 from csrun.errors import UserError
 from csrun.state.optimizers import OptimizerConfig
-from csrun.user_input.idle_keys import IDLE_INPUT_KEYS, IDLE_MODEL_KEYS, IDLE_RUN_KEYS
+from csrun.training.config_class import MODELS_SECTIONS, apply_config_class
+from csrun.user_input.idle_keys import IDLE_RUN_KEYS
 from csrun.user_input.validation import Section, validate
 
 VERSION = 1
@@ -36,8 +37,6 @@ _UPPER = BeforeValidator(lambda word: word.upper() if isinstance(word, str) else
 _LOWER = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 _PATH = BeforeValidator(lambda path: Path(str(path)).expanduser() if isinstance(path, str | int) else path)
 
-_MODELS_SECTIONS = ("train_input", "eval_input", "model")
-
 
 def is_idle(key: object) -> bool:
     """Whether a key of `runconfig` is accepted and has no effect."""
@@ -46,27 +45,61 @@ def is_idle(key: object) -> bool:
 
 class RunConfig(Section):
     mode: Annotated[Mode, _LOWER] = "train"
-    target_device: Annotated[Device, _UPPER] | None = None
+    target_device: Annotated[Device, _UPPER] | None = Field(
+        None, description="As the [device word](training.md#devices)"
+    )
     model_dir: Annotated[Path, _PATH] = Path("model_dir")
-    summary_dir: Annotated[Path, _PATH] | None = None
+    summary_dir: Annotated[Path, _PATH] | None = Field(
+        None, description="Where the `train` and `eval` event files go; unset, `model_dir`"
+    )
     logging: Annotated[LogLevel, _UPPER] = "INFO"
-    seed: int | None = Field(default=None, ge=0, lt=2**63)
+    seed: int | None = Field(
+        default=None,
+        ge=0,
+        lt=2**63,
+        description="Decides the initial weights, the order of the data and dropout. Unset, it is the "
+        "checkpoint's, else drawn",
+    )
 
-    max_steps: PositiveInt | None = None
-    num_steps: PositiveInt | None = None
-    num_epochs: PositiveInt | None = None
-    steps_per_epoch: PositiveInt | None = None
-    eval_steps: PositiveInt | None = None
-    eval_frequency: PositiveInt | None = None
-    log_steps: NonNegativeInt = 1
-    save_losses: bool = True
-    check_loss_values: bool = True
+    max_steps: PositiveInt | None = Field(None, description="Train up to this global step")
+    num_steps: PositiveInt | None = Field(
+        None, description="Train this many further steps. Excludes `num_epochs`"
+    )
+    num_epochs: PositiveInt | None = Field(
+        None,
+        description="Train until this many epochs are done, counting those before a resume. Needs a "
+        "loader with a length, or `steps_per_epoch`",
+    )
+    steps_per_epoch: PositiveInt | None = Field(
+        None,
+        description="Batches in an epoch; unset, the loader's length. With this key or `num_epochs`, "
+        "batches left over after an epoch's last whole step are dropped",
+    )
+    eval_steps: PositiveInt | None = Field(
+        None, description="Batches to evaluate, at most one pass; unset, one pass"
+    )
+    eval_frequency: PositiveInt | None = Field(
+        None, description="Steps between the evaluations of `train_and_eval`; unset, one epoch"
+    )
+    log_steps: NonNegativeInt = Field(
+        1, description="Log at multiples of this global step and at the last. 0 logs only the last"
+    )
+    save_losses: bool = Field(True, description="Write `loss` to TensorBoard")
+    check_loss_values: bool = Field(True, description="Stop at a loss that is NaN or infinite")
 
-    checkpoint_steps: NonNegativeInt | None = None
-    max_checkpoints: PositiveInt | None = None
-    save_initial_checkpoint: bool = False
+    checkpoint_steps: NonNegativeInt | None = Field(
+        None,
+        description="Save at multiples of this global step and at the last. Unset saves only the last; 0 "
+        "saves none",
+    )
+    max_checkpoints: PositiveInt | None = Field(
+        None, description="Keep the newest N of those that this run wrote; unset, all"
+    )
+    save_initial_checkpoint: bool = Field(False, description="Save before the first step")
     checkpoint_path: Annotated[Path, _PATH] | None = None
-    autoload_last_checkpoint: bool = True
+    autoload_last_checkpoint: bool = Field(
+        True, description="Start from the newest checkpoint in `model_dir`"
+    )
     is_pretrained_checkpoint: bool = False
     load_checkpoint_states: list[CheckpointPart] | None = None
     disable_strict_checkpoint_loading: bool = False
@@ -75,8 +108,10 @@ class RunConfig(Section):
     compile_only: bool = False
     check_parity: PositiveInt | None = None
     compile_dir: Annotated[Path, _PATH] | None = None
-    num_stages: PositiveInt | Literal["auto", "per_layer"] = "auto"
-    codegen: bool = True
+    num_stages: PositiveInt | Literal["auto", "per_layer"] = Field(
+        "auto", description="The pipeline's stages: a number, `auto` or `per_layer`"
+    )
+    codegen: bool = Field(True, description="false runs the pipeline without generated code")
     num_workers_per_csx: NonNegativeInt = 0
     execution_strategy: Annotated[Strategy, _LOWER] = "pipeline"
     num_csx: PositiveInt = 1
@@ -144,6 +179,8 @@ class Config(Section):
     runconfig: RunConfig = Field(default_factory=RunConfig)
     sparsity: None = None
 
+    no_effect = frozenset({"description"})
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_what_is_not_implemented(cls, data: Any) -> Any:
@@ -176,36 +213,22 @@ def check_params(
     """`config_class` types the model's sections; `own_keys` are what the user's flags add to runconfig."""
     if not isinstance(params, Mapping):
         raise UserError(f"The params should be a dict of sections, not {type(params).__name__}.")
-    params = {
-        name: {} if name in _MODELS_SECTIONS and body is None else body for name, body in params.items()
-    }
+    params = {name: {} if name in MODELS_SECTIONS and body is None else body for name, body in params.items()}
     run = params.get("runconfig") or {}
     if not isinstance(run, Mapping):
         raise UserError(f"runconfig is {run!r}, but it should be a group of 'key: value' lines.")
     source = str(run.get("params") or "The params")
     idle = [f"runconfig.{key}" for key, value in run.items() if is_idle(key) and value is not None]
 
-    if config_class:
-        names = [name for name in _MODELS_SECTIONS if name in config_class.model_fields]
-        given = {name: params[name] for name in names if name in params}
-        typed = validate(config_class, given, source)
-        for name, section in typed.model_dump(mode="json").items():
-            if section is not None:
-                kept = _without_effect(name, getattr(typed, name), given.get(name, {}))
-                params[name] = {**kept, **section}
-                idle += [f"{name}.{key}" for key in kept]
-
     foreign = {"params", *own_keys} - RunConfig.model_fields.keys()
-    ours = {key: value for key, value in run.items() if key not in foreign}
-    config = validate(Config, {**params, "runconfig": ours}, source)
-    params["runconfig"] = {**run, **config.runconfig.model_dump(mode="json")}
+    shown = {**params, "runconfig": {key: value for key, value in run.items() if key not in foreign}}
+    if config_class:
+        idle += apply_config_class(
+            config_class, params, shown, source, {"runconfig": RunConfig, "optimizer": OptimizerConfig}
+        )
+    config = validate(Config, shown, source)
+    params["runconfig"] = {**(params.get("runconfig") or {}), **config.runconfig.model_dump(mode="json")}
     if config.optimizer:
-        idle += [f"optimizer.{key}" for key in config.optimizer.idle_keys()]
+        unused = [key for key in params["optimizer"] if key in OptimizerConfig.keys_without_effect()]
+        idle += [f"optimizer.{key}" for key in [*config.optimizer.idle_keys(), *unused]]
     return CheckedParams(config, params, idle)
-
-
-def _without_effect(name: str, section: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The given keys that the section's class drops. Older classes have them as fields that nothing reads."""
-    idle = section.keys_without_effect() if isinstance(section, Section) else None
-    idle = idle or (IDLE_MODEL_KEYS if name == "model" else IDLE_INPUT_KEYS)
-    return {key: value for key, value in given.items() if key in idle}

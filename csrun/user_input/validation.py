@@ -1,9 +1,12 @@
 """Check settings against a typed schema and explain what is wrong in the user's terms."""
 
+import copy
 import reprlib
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar, get_args
 
+import yaml
 from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
@@ -52,12 +55,30 @@ class Section(BaseModel):
         return data
 
 
+class CheckedSection(dict[str, Any]):
+    """A section that has passed the model's config class, which may extend the class that reads it next."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CheckedSection":
+        return CheckedSection(copy.deepcopy(dict(self), memo))
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, (), None, None, iter(self.items())  # which any reader of a pickle allows
+
+
+for _dumper in (yaml.SafeDumper, yaml.Dumper):
+    yaml.add_representer(CheckedSection, yaml.SafeDumper.represent_dict, _dumper)
+
+
 def validate(cls: type[ModelT], data: Any, source: str) -> ModelT:
     """Build `cls` from `data`, or raise one UserError. `source` names where the data came from."""
     try:
         return cls.model_validate(data)
     except ValidationError as error:
-        faults = _describe(error.errors(), data)
+        errors = error.errors()
+    if isinstance(data, CheckedSection) and errors[0]["type"] == "bad_keys" and not errors[0]["loc"]:
+        added = errors[0]["ctx"]["faults"].keys() - dict(keys_of(cls)).keys()
+        return validate(cls, {key: value for key, value in data.items() if key not in added}, source)
+    faults = _describe(errors, data)
     if len(faults) == 1:
         raise UserError(f"{source}: {faults[0]}")
     if len(faults) > MAX_FAULTS_SHOWN:
@@ -91,12 +112,12 @@ def _describe(errors: list[ErrorDetails], data: Any) -> list[str]:
     rules: dict[str, list[str]] = {}  # a union fails once for each of its members
     for error in errors:
         key = _dotted_key(error, data)
-        rule = error["msg"].removeprefix("Value error, ").rstrip(".")
+        rule = error["msg"].removeprefix("Value error, ").removeprefix("Assertion failed, ").rstrip(".")
         if error["type"] == "bad_keys":
             faults += [f"{key}.{name} {text}".lstrip(".") for name, text in error["ctx"]["faults"].items()]
         elif error["type"] == "missing":
             faults.append(f"{key} is missing.")
-        elif error["type"] == "value_error" and isinstance(error["input"], Mapping):
+        elif error["type"] in ("value_error", "assertion_error") and isinstance(error["input"], Mapping):
             faults.append(f"{key}: {rule}." if key else f"{rule}.")
         else:
             if error["type"] in ("model_type", "dict_type"):

@@ -15,7 +15,7 @@
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, GetCoreSchemaHandler, PositiveInt
@@ -59,12 +59,12 @@ class InputSection(Section):
     )
 
 
-class _OpenInput(InputSection):
+class _OpenInput(Section):
     """For a processor without a config class: its keys are its own affair."""
 
     model_config = ConfigDict(extra="allow")
 
-    batch_size: PositiveInt | None = None  # type: ignore[assignment]
+    data_processor: str
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,10 @@ class ByProcessor:
             return check_as_annotated(data)
         name = _Choice.model_validate({"data_processor": name} if name else {}).data_processor
         config_class = getattr(registry.get_datasetprocessor_class(name), "config_class", None) or _OpenInput
+        if is_dataclass(config_class):
+            from modelzoo.common.dataclass_config import as_section  # which imports this module
+
+            config_class = as_section(config_class)
         return config_class.model_validate({**data, "data_processor": name})
 
 

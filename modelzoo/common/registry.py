@@ -7,7 +7,7 @@
     @registry.register_loss("GPTLMHeadModelLoss")                # in any file of modelzoo/losses/
     class GPTLMHeadModelLoss(nn.Module): ...
 
-    @registry.register_datasetprocessor("GptHDF5DataProcessor")  # in data.py or *processor*.py
+    @registry.register_datasetprocessor("GptHDF5DataProcessor")  # in any file
     class GptHDF5DataProcessor:
         config_class = GptInputConfig
 
@@ -51,7 +51,7 @@ class Registry:
         self._folders = discovery.Folders()
 
     def register_paths(self, kind: str, path: str | os.PathLike[str]) -> None:
-        """Have the next query import the files of this kind under `path`."""
+        """Have the next query import each file under `path` that uses one of the decorators."""
         self._folders.add(kind, Path(path))
 
     def register_model(
@@ -113,6 +113,18 @@ class Registry:
             return getattr(self.get_model_class(name), "config_class", None)
         except UnknownName:
             return None
+
+    def config_for(self, model: Any, folder: Path) -> Any:
+        """The config class for a run of `model` from this folder. It never imports the zoo's other models."""
+        self._folders.import_own()
+        if (folder / "config.py").is_file():
+            discovery.import_if_it_registers(folder / "config.py", folder)
+        entries = [*self._own["model"].items(), *self._zoo["model"].items()]
+        names = [name for name, entry in entries if entry.value is model]
+        for name in [*names, folder.name]:
+            if entry := self._known("config").get(name):
+                return entry.value
+        return getattr(model, "config_class", None)
 
     def get_run_path(self, name: str) -> str:
         """The model's folder."""

@@ -10,6 +10,8 @@ from csrun.training.exits import reported_exits
 from csrun.training.flags import ExtraParsers, own_keys
 from csrun.training.run import DataFn, ModelFn, UserCode, run_params
 from csrun.training.submit import submit_if_asked
+from modelzoo.common.dataclass_config import as_section
+from modelzoo.common.registry import registry
 from modelzoo.common.run_utils.cli_pytorch import get_params_from_args
 
 __all__ = ["half_dtype_instance", "main", "run"]
@@ -44,5 +46,12 @@ def main(
 ) -> None:
     """Do what `params` asks. `script` is accepted for the Model Zoo's sake and is not needed."""
     with reported_exits():
-        submit_if_asked(params, getattr(model_fn, "config_class", None), extra_args_parser_fn)
-        run_params(params, UserCode(model_fn, train_data_fn, eval_data_fn), own_keys(extra_args_parser_fn))
+        config_class = as_section(registry.config_for(model_fn, _callers_folder()))
+        submit_if_asked(params, config_class, extra_args_parser_fn)
+        code = UserCode(model_fn, train_data_fn, eval_data_fn, config_class)
+        run_params(params, code, own_keys(extra_args_parser_fn))
+
+
+def _callers_folder() -> Path:
+    files = (frame.filename for frame in inspect.stack(0))
+    return Path(next(file for file in files if file != __file__)).resolve().parent

@@ -4,25 +4,31 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from csrun.user_input.validation import Section
+from modelzoo.common.config import ByProcessor, InputSection, LossName, ModelSection, Section
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
-class ModelConfig(Section):
-    name: str = "fc_mnist"
-    hidden_sizes: list[PositiveInt] | None = None
-    hidden_size: PositiveInt | None = None
-    depth: Annotated[int, Field(ge=0, le=10_000)] | None = None
-    activation_fn: Annotated[Literal["relu", "gelu", "silu", "tanh", "sigmoid"], _AnyCase] = "relu"
-    dropout: float = Field(0.0, ge=0, lt=1)
-    use_bias: bool = True
-    compute_eval_metrics: bool = True
-    to_float16: bool = False
-    # Read by the trainer.
-    mixed_precision: bool = False
-    use_bfloat16: bool | None = None
-    fp16_type: Annotated[Literal["float16", "bfloat16", "cbfloat16"], _AnyCase] | None = None
+class ModelConfig(ModelSection):
+    name: str = Field("fc_mnist", description="A label, which nothing reads")
+    hidden_sizes: list[PositiveInt] | None = Field(None, description="The width of each hidden layer")
+    hidden_size: PositiveInt | None = Field(
+        None, description="With `depth`, in place of `hidden_sizes`: the width of every hidden layer"
+    )
+    depth: Annotated[int, Field(ge=0, le=10_000)] | None = Field(None, description="How many such layers")
+    activation_fn: Annotated[Literal["relu", "gelu", "silu", "tanh", "sigmoid"], _AnyCase] = Field(
+        "relu", description="What follows each hidden layer"
+    )
+    dropout: float = Field(
+        0.0, ge=0, lt=1, description="The share of each hidden layer's outputs that training drops"
+    )
+    use_bias: bool = Field(True, description="Give every layer a bias")
+    compute_eval_metrics: bool = Field(True, description="Report `accuracy`")
+    to_float16: bool = Field(False, description="Only false. Use `mixed_precision`")
+    loss: LossName | None = Field(
+        None,
+        description="A registered loss, called with the logits and the labels. Unset, the mean cross-entropy",
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -40,19 +46,19 @@ class ModelConfig(Section):
         return [self.hidden_size] * self.depth
 
 
-class InputConfig(Section):
-    data_dir: str = "./data"
-    batch_size: PositiveInt
-    shuffle: bool = True
-    # Unset, training drops a short last batch and evaluation keeps it.
-    drop_last_batch: bool | None = Field(None, validation_alias=AliasChoices("drop_last_batch", "drop_last"))
-    num_workers: NonNegativeInt = 0
-    use_fake_data: bool = False
-    # Read by the trainer.
-    micro_batch_size: PositiveInt | Annotated[Literal["auto"], _AnyCase] | None = "auto"
+class InputConfig(InputSection):
+    data_dir: str = Field("./data", description="The folder with MNIST's four files")
+    shuffle: bool = Field(True, description="Take the images in a new order in each epoch")
+    drop_last_batch: bool | None = Field(
+        None,
+        validation_alias=AliasChoices("drop_last_batch", "drop_last"),
+        description="Drop a short last batch. Unset, training drops it and evaluation keeps it",
+    )
+    num_workers: NonNegativeInt = Field(0, description="Processes of the DataLoader")
+    use_fake_data: bool = Field(False, description="Take seeded noise, and read no files")
 
 
 class MNISTConfig(Section):
     model: ModelConfig
-    train_input: InputConfig | None = None
-    eval_input: InputConfig | None = None
+    train_input: Annotated[InputConfig | None, ByProcessor(optional=True)] = None
+    eval_input: Annotated[InputConfig | None, ByProcessor(optional=True)] = None

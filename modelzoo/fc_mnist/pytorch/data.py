@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from csrun.errors import UserError
 from csrun.user_input.validation import validate
+from modelzoo.common.parts import create_processor
 
 if __package__:
     from .config import InputConfig
@@ -55,6 +56,8 @@ def get_eval_dataloader(params: dict[str, Any]) -> DataLoader[Batch]:
 
 
 def _loader(params: dict[str, Any], section: str, split: str) -> DataLoader[Batch]:
+    if (params.get(section) or {}).get("data_processor"):
+        return create_processor(params, section).create_dataloader()
     config = validate(InputConfig, params.get(section), section)
     if config.use_fake_data:
         dataset = _noise(60_000 if split == "train" else 10_000)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from csrun.user_input.validation import validate
+from modelzoo.common.parts import create_loss, create_processor
 from modelzoo.common.pytorch.metrics import AccuracyMetric
+from modelzoo.common.registry import registry
 
 if __package__:
     from .config import InputConfig, MNISTConfig, ModelConfig
@@ -32,6 +34,7 @@ class MNIST(nn.Module):
         return self.last_layer(hidden)
 
 
+@registry.register_model("fc_mnist")
 class MNISTModel(nn.Module):
     """The classifier with its loss and its metric."""
 
@@ -41,6 +44,7 @@ class MNISTModel(nn.Module):
         super().__init__()
         config = validate(ModelConfig, params.get("model"), "model")
         self.model = MNIST(config)
+        self.loss = create_loss(config.loss, params, **dict(config)) if config.loss else F.cross_entropy
         self.accuracy = AccuracyMetric(name="accuracy") if config.compute_eval_metrics else None
 
     def forward(self, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -48,12 +52,14 @@ class MNISTModel(nn.Module):
         logits = self.model(images)
         if self.accuracy and not self.training:
             self.accuracy(labels=labels, predictions=logits.argmax(-1))
-        return F.cross_entropy(logits, labels)
+        return self.loss(logits, labels)
 
     @staticmethod
     def example_batch(params: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """A batch like the loader's, so that the model can be compiled without its data."""
         mode = params.get("runconfig", {}).get("mode") or "train"
         section = "eval_input" if mode.startswith("eval") else "train_input"
+        if (params.get(section) or {}).get("data_processor"):
+            return next(iter(create_processor(params, section).create_dataloader()))
         size = validate(InputConfig, params.get(section), section).batch_size
         return torch.zeros(size, 1, 28, 28), torch.zeros(size, dtype=torch.int64)

@@ -1,0 +1,58 @@
+"""List the registered models, losses and data processors, or describe one model."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__ and sys.path[0] == str(Path(__file__).resolve().parent):
+    del sys.path[0]  # or this folder's config.py and registry.py would pass for a user's
+
+from csrun.errors import UserError
+from csrun.user_input.flags import FlagParser
+from modelzoo.common.discovery import KINDS, PATHS_VARIABLE
+from modelzoo.common.registry import registry
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = FlagParser(description=__doc__, epilog=f"The folders in {PATHS_VARIABLE} are searched too.")
+    parser.add_argument("--list_models", action="store_true", help="print the names of the models")
+    parser.add_argument("--list_losses", action="store_true", help="those of the losses")
+    parser.add_argument("--list_datasetprocessor", action="store_true", help="those of the data processors")
+    parser.add_argument("--model", metavar="NAME", help="print its class, data processors and folder")
+    for kind in KINDS:
+        parser.add_argument(
+            f"--{kind}", metavar="DIR", action="append", default=[], help="also search this folder"
+        )
+    try:
+        options = parser.parse_args(arguments)
+        for kind in KINDS:
+            for folder in getattr(options, kind):
+                registry.register_paths(kind, folder)
+        answers: list[object] = []
+        if options.list_models:
+            answers.append(registry.list_models())
+        if options.list_losses:
+            answers.append(registry.list_loss())
+        if options.list_datasetprocessor:
+            answers.append(registry.list_datasetprocessor(options.model))
+        elif options.model is not None:
+            answers.append(_describe(registry.spelling("model", options.model)))
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    print(*answers or [parser.format_help().rstrip()], sep="\n")
+
+
+def _describe(name: str) -> str:
+    return "\n\t".join(
+        [
+            f"Model: {name}",
+            f"class: {registry.get_model_class(name)}",
+            f"dataset processor: {registry.list_datasetprocessor(name)}",
+            f"dataset: {registry.list_dataset(name)}",
+            f"Run Path: {registry.get_run_path(name)}",
+        ]
+    )
+
+
+if __name__ == "__main__":
+    main()
