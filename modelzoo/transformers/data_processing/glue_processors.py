@@ -1,0 +1,149 @@
+"""A classifier's data: TSV files of labelled text, in the layouts of GLUE's SST-2 and MNLI."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+
+from csrun.errors import UserError
+from csrun.launch.job_context import mount_hint
+from modelzoo.common.registry import registry
+from modelzoo.transformers.data_processing.example_processor import (
+    Example,
+    ExampleInputConfig,
+    ExampleProcessor,
+    Length,
+    MakeExample,
+    padded,
+)
+from modelzoo.transformers.data_processing.masking import END, START, UNKNOWN
+from modelzoo.transformers.data_processing.tables import EMPTY_ROW, Row, Table
+from modelzoo.transformers.data_processing.text_lines import IndexedLines
+from modelzoo.transformers.data_processing.vocabulary import Vocabulary
+
+ONE_CLASS = "single_label_classification"
+MNLI_LABELS = ("entailment", "neutral", "contradiction")
+
+
+class ClassifierInputConfig(ExampleInputConfig):
+    vocab_file: str = Field(description="One token a line")
+    do_lower: bool = Field(False, description="Put the text in lower case, and remove its accents")
+    max_sequence_length: Length = Field(description="Examples are cut or padded to this length")
+    is_training: bool | None = Field(
+        None, description="Read train.tsv, and not the dev files. If unset, only `train_input` does"
+    )
+    attn_mask_pad_id: Literal[0] = Field(0, description="The attention mask's value for padding")
+
+
+class ClassifierProcessor(ExampleProcessor):
+    config_class = ClassifierInputConfig
+    text_columns: ClassVar[tuple[str, ...]]
+    label_column: ClassVar[str]
+    dev_files: ClassVar[tuple[str, ...]]
+
+    def __init__(
+        self,
+        params: Mapping[str, Any],
+        *,
+        section: str = "train_input",
+        vocab_size: int | None = None,
+        positions: int | None = None,
+        pad_token_id: int = 0,
+        num_labels: int = 2**31,
+        problem_type: str = ONE_CLASS,
+    ) -> None:
+        super().__init__(params, section, vocab_size, positions, pad_token_id)
+        self.num_labels, self.problem_type = num_labels, problem_type
+        given = self.config.is_training
+        self.is_training = section == "train_input" if given is None else given
+
+    def open(self) -> tuple[Table, MakeExample]:
+        names = ("train.tsv",) if self.is_training else self.dev_files
+        paths = [folder / name for folder in self.config.folders for name in names]
+        if missing := [path for path in paths if not path.exists()]:
+            raise UserError(
+                f"There is no {missing[0].absolute()}.{mount_hint(missing[0])} Set {self.section}.data_dir "
+                "to a folder in GLUE's layout, or make one with the classifier's prepare_data.py."
+            )
+        lines = IndexedLines(paths, skip=1, blank=EMPTY_ROW)
+        table = Table(lines, (*self.text_columns, self.label_column))
+        if 0 in lines.counts:
+            raise UserError(f"{paths[lines.counts.index(0)]} has a header but no rows. Copy it again.")
+        for row in table.rows():  # these files are small, so a bad row is found now and not hours into a run
+            self._labels(row)
+        vocabulary = self.read_vocabulary()
+        marks = [vocabulary.special(*names) for names in (START, END, UNKNOWN)]
+        return table, partial(self._example, vocabulary, *marks)
+
+    def blank_example(self) -> Example:
+        row = padded([], self.config.max_sequence_length)
+        is_choice = self.problem_type == ONE_CLASS
+        labels = np.zeros((), np.int32) if is_choice else np.zeros(self.num_labels, np.float32)
+        return {"input_ids": row, "attention_mask": row, "token_type_ids": row, "labels": labels}
+
+    def _example(
+        self, vocabulary: Vocabulary, start: int, end: int, unknown: int, row: Row, _: object
+    ) -> Example:
+        length = self.config.max_sequence_length
+        texts = [
+            vocabulary.word_pieces(row.cells[column], self.config.do_lower, vocabulary.tokens[unknown])
+            for column in self.text_columns
+        ]
+        for _ in range(sum(map(len, texts)) + len(texts) + 1 - length):
+            max(reversed(texts), key=len).pop()
+        ids, segments = [start], [0]
+        for segment, pieces in enumerate(texts):
+            ids += [*map(vocabulary.ids.__getitem__, pieces), end]
+            segments += [segment] * (len(pieces) + 1)
+        return {
+            "input_ids": padded(ids, length, self.pad_id),
+            "attention_mask": padded([1] * len(ids), length),
+            "token_type_ids": padded(segments, length),
+            **self._labels(row),
+        }
+
+    def _labels(self, row: Row) -> Example:
+        column = self.label_column
+        if self.problem_type == ONE_CLASS:
+            return {"labels": row.integers(column, self.num_labels, 1, " (see model.num_labels)").reshape(())}
+        values = row.floats(column) if self.problem_type == "regression" else row.integers(column, 2)
+        if len(values) != self.num_labels:
+            raise row.fault(column, f"be a list of {self.num_labels} values (see model.num_labels)")
+        return {"labels": values.astype(np.float32)}
+
+
+@registry.register_datasetprocessor("SST2DataProcessor")
+class SST2DataProcessor(ClassifierProcessor):
+    """One text an example, with a label of any problem type."""
+
+    text_columns, label_column, dev_files = ("sentence",), "label", ("dev.tsv",)
+
+
+@registry.register_datasetprocessor("MNLIDataProcessor")
+class MNLIDataProcessor(ClassifierProcessor):
+    """Two texts an example. In evaluation, a batch also says which dev file each example is from."""
+
+    text_columns, label_column = ("sentence1", "sentence2"), "gold_label"
+    dev_files = ("dev_matched.tsv", "dev_mismatched.tsv")
+
+    def blank_example(self) -> Example:
+        self._check_the_model()
+        return super().blank_example() | self._origin(is_matched=True)
+
+    def _labels(self, row: Row) -> Example:
+        self._check_the_model()
+        name = row.cells[self.label_column].lower()
+        if name not in MNLI_LABELS:
+            raise row.fault(self.label_column, f"be one of {', '.join(MNLI_LABELS)}")
+        origin = self._origin(is_matched=row.line.path.name == self.dev_files[0])
+        return {"labels": np.array(MNLI_LABELS.index(name), np.int32), **origin}
+
+    def _origin(self, is_matched: bool) -> Example:
+        flags = {} if self.is_training else {"is_matched": is_matched, "is_mismatched": not is_matched}
+        return {name: np.array(flag, np.int32) for name, flag in flags.items()}
+
+    def _check_the_model(self) -> None:
+        if self.num_labels < len(MNLI_LABELS) or self.problem_type != ONE_CLASS:
+            raise UserError(f"MNLI has three classes. Set model.num_labels: 3 and problem_type: {ONE_CLASS}.")

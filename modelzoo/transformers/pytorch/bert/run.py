@@ -1,0 +1,13 @@
+"""Pre-train or evaluate BERT or RoBERTa. `python run.py --help` lists the flags."""
+
+from modelzoo.common.pytorch.run_utils import run
+
+if __package__:
+    from .data import eval_input_dataloader, train_input_dataloader
+    from .model import BertForPreTrainingModel
+else:
+    from data import eval_input_dataloader, train_input_dataloader
+    from model import BertForPreTrainingModel
+
+if __name__ == "__main__":
+    run(BertForPreTrainingModel, train_input_dataloader, eval_input_dataloader)
