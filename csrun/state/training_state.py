@@ -1,8 +1,7 @@
 """All that a run needs in order to go on, and its form as the dict in a checkpoint."""
 
 import math
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,8 @@ import torch
 
 from csrun.errors import UserError
 from csrun.state.batches import Position
+from csrun.state.checkpoint_lazy import read, read_all, same_values, shape_of
+from csrun.state.checkpoint_names import match_weights, some, weights_in
 from csrun.state.update import sample_state
 
 VERSION = 1  # of the `csrun` and `dataloader` entries; the others have the Model Zoo's layout
@@ -27,6 +28,8 @@ class TrainingState:
     schedule_lead: int = 0  # the schedule's own count of updates, less `step`
     position: Position = field(default_factory=Position)
     plan: dict[str, Any] | None = None
+    # Each tensor of a loaded optimizer state passes through this, and the optimizer keeps the result.
+    place: Callable[[torch.Tensor], torch.Tensor] = torch.clone
 
     def to_checkpoint(self) -> dict[str, Any]:
         assert self.optimizer is not None
@@ -42,21 +45,23 @@ class TrainingState:
     def first_non_finite(self) -> str | None:
         """Name a ruined weight. What is not trained may be infinite on purpose, as masks are."""
         for name, tensor in [*self.model.named_parameters(), *self.model.named_buffers()]:
-            if not tensor.isfinite().all() if tensor.requires_grad else tensor.isnan().any():
+            ends = _extremes(tensor)
+            if not ends.isfinite().all() if tensor.requires_grad else ends.isnan().any():
                 return name
         return None
 
 
 class SavedState:
-    """The content of a checkpoint file, from csrun, the Model Zoo or `torch.save`."""
+    """The content of a checkpoint file, from csrun, the Model Zoo or `torch.save`.
+
+    Its tensors may be lazy, and are read one at a time.
+    """
 
     def __init__(self, content: Any, path: Path) -> None:
         self.path = path
-        if _is_state_dict(content):
-            content = {"model": content}
-        if not isinstance(content, Mapping) or not isinstance(content.get("model"), Mapping):
+        if (weights := weights_in(content)) is None:
             raise UserError(f"{path} holds no weights: it should be a state_dict, or have one under 'model'.")
-        self._content = content
+        self._content = {"model": weights} if weights is content else content
         if self._entry("csrun", "version", int, 0) > VERSION:
             raise UserError(f"{path} was written by a newer csrun. Upgrade csrun to load it.")
 
@@ -66,22 +71,24 @@ class SavedState:
 
     @property
     def step(self) -> int:
-        step = self._content.get("global_step") or 0
-        if isinstance(step, torch.Tensor) and step.numel() == 1:
-            step = step.item()
+        step = self._content.get("global_step")
+        step = read(step).item() if shape_of(step) in ([], [1]) else 0 if step is None else step
         if not isinstance(step, int | float) or step < 0 or step % 1:
             raise UserError(f"{self.path}: global_step is {step!r}, but it should be a whole number.")
         return int(step)
 
     def restore(self, state: TrainingState, parts: Collection[str], *, strict: bool) -> list[str]:
-        """Load these parts into `state`, and return remarks on whatever was left out."""
+        """Load these parts into `state`, and return remarks on whatever was left out.
+
+        Values that turn out to be damaged raise UserError, after which `state` must not be used.
+        """
         remarks = self._restore_model(state.model, strict) if "model" in parts else []
         if "global_step" in parts:
             state.step = self.step
         if state.optimizer is None:
             return remarks
         if "optimizer" in parts and self._content.get("optimizer"):
-            self._restore_optimizer(state.optimizer, state.model)
+            self._restore_optimizer(state.optimizer, state)
         elif "optimizer" in parts:
             remarks.append(f"{self.path} holds no optimizer state, so the optimizer starts afresh.")
         updates = self._entry("lr_scheduler", "last_epoch", int, self.step) if "lr_scheduler" in parts else 0
@@ -101,36 +108,35 @@ class SavedState:
 
     def _restore_model(self, model: torch.nn.Module, strict: bool) -> list[str]:
         wanted = model.state_dict(keep_vars=True)
-        saved = _renamed(self._content["model"], wanted)
-        shared = [name for name in saved if name in wanted]
-        reshaped = [name for name in shared if _shape(saved[name]) != _shape(wanted[name])]
-        fitting = {name: saved[name] for name in shared if name not in reshaped}
-        loaded = {id(wanted[name]) for name in fitting}  # one name of a tied weight is enough
-        differences = {
-            "only in the model": [n for n in wanted if n not in saved and id(wanted[n]) not in loaded],
-            "only in the checkpoint": [name for name in saved if name not in wanted],
-            "of another shape": [
-                f"{name} ({_shape(saved[name])} in the checkpoint, {_shape(wanted[name])} in the model)"
-                for name in reshaped
-            ],
-        }
-        report = "".join(f"\n  {kind}: {_some(names)}" for kind, names in differences.items() if names)
-        if report and (strict or not fitting):
+        match = match_weights(self._content["model"], wanted)
+        if (report := match.report()) and (strict or not match.fitting):
             remedy = "Use the params that it was trained with, or another --model_dir or --checkpoint_path."
-            if fitting:
+            if match.fitting:
                 remedy += " To train from the weights that do fit, add --is_pretrained_checkpoint."
+            if match.missing and match.extra:
+                remedy += " convert_checkpoint.py renames the weights of Hugging Face and of older releases."
             raise UserError(f"{self.path} does not fit this model. Weights{report}\n{remedy}")
-        model.load_state_dict(fitting, strict=False)
-        return [f"Some weights were not loaded from {self.path}:{report}"] if report else []
+        remarks = [f"Some weights were not loaded from {self.path}:{report}"] if report else []
+        if moves := [f"{old} as {new}" for old, new in match.moved.items()]:
+            remarks.append(f"{self.path} has older names. Loaded {some(moves)}.")
+        if clashes := _copy_weights(match.fitting, model, wanted):
+            remarks.append(
+                f"The model ties weights that differ in {self.path}. It has taken {some(clashes)}."
+            )
+        return remarks
 
-    def _restore_optimizer(self, optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
+    def _restore_optimizer(self, optimizer: torch.optim.Optimizer, target: TrainingState) -> None:
         """Take the running state only: rates and other settings always come from the params."""
+        model = target.model
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         groups = self._entry("optimizer", "param_groups", list, [])
         saved_ids = [number for group in groups for number in group.get("params", [])]
-        owners = weights
+        owning_groups = [group["params"] for group in optimizer.param_groups]
         if len(groups) == 1:  # as a plain script makes it
-            owners = [w for w in model.parameters() if w.requires_grad or len(saved_ids) > len(weights)]
+            owning_groups = [
+                [w for w in model.parameters() if w.requires_grad or len(saved_ids) > len(weights)]
+            ]
+        owners = [weight for group in owning_groups for weight in self._in_saved_order(group, model)]
         if len(saved_ids) != len(owners):
             raise self._misfit(f"it is for {len(saved_ids)} weights, and the model trains {len(weights)}")
         saved_state = self._entry("optimizer", "state", dict, {})
@@ -145,20 +151,35 @@ class SavedState:
             entry = {key: value for key, value in (entries[id(weight)] or {}).items() if value is not None}
             if not entry:
                 continue
-            entry.setdefault("step", torch.tensor(self._updates_behind(entry, groups[0])))
+            if "step" not in entry:
+                entry["step"] = self._updates_behind(entry, groups[0])
             for key in keys_by_rank[weight.dim()]:
                 if key not in entry:
                     raise self._misfit(f"it has no {key}, which {type(optimizer).__name__} needs")
-                shape = _shape(entry[key])
-                if shape and shape != _shape(weight) and key not in ("row_var", "col_var"):
-                    raise self._misfit(f"{key} of {names[id(weight)]} is {shape}, not {_shape(weight)}")
-            state[index] = {key: entry[key] for key in keys_by_rank[weight.dim()]}
+                shape = shape_of(entry[key])
+                if shape and shape != shape_of(weight) and key not in ("row_var", "col_var"):
+                    raise self._misfit(f"{key} of {names[id(weight)]} is {shape}, not {shape_of(weight)}")
+            state[index] = {
+                key: target.place(_cast(key, entry[key], weight)) for key in keys_by_rank[weight.dim()]
+            }
         optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+    def _in_saved_order(self, weights: list[Any], model: torch.nn.Module) -> list[Any]:
+        """An optimizer's state goes by position, and the vendor's model may make its layers in another order."""
+        if "csrun" in self._content:
+            return weights
+        wanted = model.state_dict(keep_vars=True)
+        places: dict[int, int] = {}
+        for name in match_weights(self._content["model"], wanted).fitting:
+            places.setdefault(id(wanted[name]), len(places))
+        if not all(id(weight) in places for weight in weights):
+            return weights
+        return sorted(weights, key=lambda weight: places[id(weight)])
 
     def _updates_behind(self, entry: Mapping[str, Any], group: Mapping[str, Any]) -> float:
         """The Model Zoo's Adam counts no steps but keeps beta1 ** (steps + 1), until that underflows."""
-        power = float(entry.get("beta1_power", 0))
-        beta = float(group.get("betas", [group.get("beta1", 0.9)])[0])
+        power = float(read(entry.get("beta1_power", 0)))
+        beta = float(read_all(group.get("betas", [group.get("beta1", 0.9)]))[0])
         if power > 1e-30 and 0 < beta < 1:
             return float(round(math.log(power, beta)) - 1)
         return float(self.step)
@@ -170,25 +191,41 @@ class SavedState:
         )
 
 
-def _is_state_dict(content: Any) -> bool:
-    values = content.values() if isinstance(content, Mapping) else []
-    return bool(values) and all(isinstance(value, torch.Tensor) for value in values)
+@torch.no_grad()
+def _copy_weights(saved: Mapping[str, Any], model: torch.nn.Module, wanted: Mapping[str, Any]) -> list[str]:
+    """Fill the model's own tensors in turn. Return the names that overwrote another value of a tied one."""
+    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    sources: dict[int, Any] = {}
+    loaded, clashes = {}, []
+    for name, value in saved.items():
+        if id(tensor := wanted[name]) not in own:
+            loaded[name] = read_all(value)
+            continue
+        if id(tensor) not in sources:
+            tensor.copy_(read(value))
+        elif not same_values(sources[id(tensor)], value):
+            tensor.copy_(read(value))
+            clashes.append(name)
+        sources[id(tensor)], loaded[name] = value, tensor
+    model.load_state_dict(loaded, strict=False)  # for hooks and extra state: a copy onto itself costs nothing
+    return clashes
 
 
-def _renamed(saved: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
-    """Add or strip the prefix `model.`, whichever lets the most names match."""
-    present = {str(name): value for name, value in saved.items() if value is not None}
-    candidates = [
-        present,
-        {re.sub(r"^model\.", "", name): value for name, value in present.items()},
-        {f"model.{name}": value for name, value in present.items()},
-    ]
-    return max(candidates, key=lambda candidate: sum(name in wanted for name in candidate))
+def _cast(key: str, value: Any, weight: torch.Tensor) -> torch.Tensor:
+    """As `Optimizer.load_state_dict` would, so that it finds nothing to copy."""
+    tensor = torch.as_tensor(read(value)).detach()
+    if key == "step":
+        return tensor if tensor.is_floating_point() else tensor.float()
+    return tensor.to(weight.device, weight.dtype if weight.is_floating_point() else None)
 
 
-def _shape(value: Any) -> list[int] | None:
-    return list(value.shape) if isinstance(value, torch.Tensor) else None
-
-
-def _some(names: list[str], limit: int = 4) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+def _extremes(tensor: torch.Tensor) -> torch.Tensor:
+    """A NaN or an infinity shows in the least or the greatest value, which need no memory to find."""
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if not tensor.is_floating_point() or not tensor.numel():
+        return torch.zeros(0)
+    if tensor.layout is not torch.strided or tensor.dtype.itemsize == 1:
+        return tensor
+    return torch.stack([tensor.amin(), tensor.amax()])
