@@ -82,7 +82,8 @@ class SavedState:
 
         Values that turn out to be damaged raise UserError, after which `state` must not be used.
         """
-        remarks = self._restore_model(state.model, strict) if "model" in parts else []
+        fine_tunes = state.optimizer is not None and "optimizer" not in parts
+        remarks = self._restore_model(state.model, strict, fine_tunes) if "model" in parts else []
         if "global_step" in parts:
             state.step = self.step
         if state.optimizer is None:
@@ -106,12 +107,13 @@ class SavedState:
         value = entries.get(key) if isinstance(entries, Mapping) else None
         return value if isinstance(value, kind) else default
 
-    def _restore_model(self, model: torch.nn.Module, strict: bool) -> list[str]:
-        wanted = model.state_dict(keep_vars=True)
-        match = match_weights(self._content["model"], wanted)
+    def _restore_model(self, model: torch.nn.Module, strict: bool, fine_tunes: bool) -> list[str]:
+        wanted, saved = model.state_dict(keep_vars=True), self._content["model"]
+        adapted = getattr(model, "_adapt_pretrained", lambda same: same)(saved)  # if they are another model's
+        match = match_weights(adapted if fine_tunes else saved, wanted)
         if (report := match.report()) and (strict or not match.fitting):
             remedy = "Use the params that it was trained with, or another --model_dir or --checkpoint_path."
-            if match.fitting:
+            if match.fitting or (adapted is not saved and not fine_tunes):
                 remedy += " To train from the weights that do fit, add --is_pretrained_checkpoint."
             if match.missing and match.extra:
                 remedy += " convert_checkpoint.py renames the weights of Hugging Face and of older releases."
