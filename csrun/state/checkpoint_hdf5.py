@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable
 from typing import Any, BinaryIO
 
 import h5py
-import hdf5plugin  # noqa: F401  (registers LZ4, with which the vendor compresses)
 import numpy as np
 import torch
 
 import csrun
+from csrun.state.checkpoint_datasets import DTYPE_NAMED, STORED_AS, Datasets
 from csrun.state.checkpoint_lazy import AnyTensor, LazyTensor, identity, read
 from csrun.state.checkpoint_tree import FormatError, flatten, unflatten
 
@@ -19,18 +19,6 @@ VERSION = 0.5
 _VENDOR_RELEASE = "2.6.0"  # whose files ours are laid out like
 _RENAMED = "__csrun_renamed__"
 _STAND_IN = re.compile(r"__leaf_\d+__")
-
-_NUMPY_DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
-# NumPy has no bfloat16 or float8, so their bits are stored as integers.
-_STORED_AS: dict[torch.dtype, torch.dtype] = {
-    **{getattr(torch, name): getattr(torch, name) for name in _NUMPY_DTYPES.split()},
-    torch.complex64: torch.complex64,
-    torch.complex128: torch.complex128,
-    torch.bfloat16: torch.int16,
-    torch.float8_e4m3fn: torch.int8,
-    torch.float8_e5m2: torch.int8,
-}
-_DTYPE_NAMED = {str(dtype): dtype for dtype in _STORED_AS}
 
 Record = dict[str, Any]
 
@@ -71,7 +59,7 @@ def _storable(path: str, value: Any) -> Any:
     elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
     if isinstance(value, torch.Tensor):
-        if value.is_meta or value.is_nested or value.dtype not in _STORED_AS:
+        if value.is_meta or value.is_nested or value.dtype not in STORED_AS:
             kind = "meta" if value.is_meta else "nested" if value.is_nested else value.dtype
             raise FormatError(f"'{path}' is a {kind} tensor. Convert it to an ordinary one, or leave it out.")
         return value
@@ -113,47 +101,60 @@ def _write_tensor(file: h5py.File, key: str, tensor: torch.Tensor) -> Record:
         "shapes": [list(tensor.shape)],
         "dtypes": [str(tensor.dtype)],
     }
-    values = tensor.cpu().resolve_conj().resolve_neg().view(_STORED_AS[tensor.dtype]).numpy()
+    values = tensor.cpu().resolve_conj().resolve_neg().view(STORED_AS[tensor.dtype]).numpy()
     file.create_dataset(key, data=values).attrs.update(record)
     return record
 
 
-def read_hdf5(source: BinaryIO) -> Any:
-    with h5py.File(source, "r") as file:
-        attributes = file.attrs
-        _check_version(attributes)
-        renamed = json.loads(attributes.get(_RENAMED, "{}"))
-        numbers = itertools.count()
-        loaded: dict[str, Any] = {}
-
-        def read_leaf(path: str) -> Any:
-            key = renamed.get(str(next(numbers)), path)
-            name = f"{key}.__metadata__"
-            loaded[key] = _read_value(file, key, json.loads(attributes[name])[name], loaded)
-            return loaded[key]
-
-        return unflatten(json.loads(attributes["__spec__"]), read_leaf)
-
-
-def _check_version(attributes: h5py.AttributeManager) -> None:
+def is_older(attributes: h5py.AttributeManager) -> bool:
+    """Whether the file is in a format before this one. Any other file is refused."""
     if "__spec__" not in attributes:
         raise FormatError("it is HDF5, but has no __spec__: it is not a checkpoint, or was never finished.")
     version = float(attributes.get("__version__", 0))
-    if version < VERSION:
-        raise FormatError(
-            f"it is in an older HDF5 format ({version or 'unnumbered'}), and csrun reads format {VERSION}. "
-            "Load it with the Cerebras release that wrote it, and write it again with torch.save."
-        )
-    if version != VERSION:
-        raise FormatError(f"it is in format {version}, and csrun reads format {VERSION}. Upgrade csrun.")
+    if version > VERSION:
+        raise FormatError(f"it is in format {version}, and csrun reads up to {VERSION}. Upgrade csrun.")
+    # An older file's spec is hexadecimal. The version and the mark of success are written last.
+    if version < VERSION and attributes["__spec__"][:1] != "[":
+        return True
     if not attributes.get("__SUCCESS__"):
         raise FormatError("the program that wrote it did not finish. Use an earlier checkpoint.")
+    return False
 
 
-def _read_value(file: h5py.File, key: str, record: Record, loaded: dict[str, Any]) -> Any:
+def read_hdf5(datasets: Datasets) -> Any:
+    """The state, with lazy tensors."""
+    attributes = datasets.file.attrs
+    renamed = json.loads(attributes.get(_RENAMED, "{}"))
+    numbers = itertools.count()
+    loaded: dict[str, Any] = {}
+
+    def read_leaf(path: str) -> Any:
+        key = renamed.get(str(next(numbers)), path)
+        stored_key, record = _record(json.loads(attributes[f"{key}.__metadata__"]), key)
+        loaded[key] = loaded[stored_key] = _read_value(datasets, stored_key, record, loaded)
+        return loaded[key]
+
+    try:
+        return unflatten(json.loads(attributes["__spec__"]), read_leaf)
+    finally:
+        loaded.clear()  # or the file would stay open until the next garbage collection
+
+
+def _record(metadata: Record, key: str) -> tuple[str, Record]:
+    """A lazily held tensor wraps the record of its values, which may lie under a key of their own."""
+    objects = metadata.get("__objects__") or [key]
+    if len(objects) == 1 and f"{objects[0]}.__metadata__" in metadata:
+        key = objects[0]
+    record = metadata[f"{key}.__metadata__"]
+    while isinstance(record, list):
+        record = [part for part in record if part and isinstance(part, dict | list)][-1]
+    return key, record
+
+
+def _read_value(datasets: Datasets, key: str, record: Record, loaded: dict[str, Any]) -> Any:
     match kind := record.get("__TYPE__"):
-        case "TorchTensorSerializer":
-            return _read_tensor(file, key, record)
+        case "DeferredFullTensor":
+            return datasets.constant(record["shape"], DTYPE_NAMED[record["dtype"]], record["fill_value"])
         case "LinkedObject":
             return loaded[record["key"]]
         case "ScalarSerializer":
@@ -162,6 +163,8 @@ def _read_value(file: h5py.File, key: str, record: Record, loaded: dict[str, Any
             return record["string_value"]
         case "NoneSerializer":
             return None
+        case _ if kind in ("TorchTensorSerializer", "DeferredTorchTensor") or record.get("__NUMPY__"):
+            return _tensor(datasets, key, record)
     what = "a pickled object, which could run code" if kind == "ObjectSerializer" else f"stored as {kind}"
     raise FormatError(
         f"'{key}' is {what}. Load the file with the program that wrote it, and save only its tensors and "
@@ -169,28 +172,10 @@ def _read_value(file: h5py.File, key: str, record: Record, loaded: dict[str, Any
     )
 
 
-def _read_tensor(file: h5py.File, key: str, record: Record) -> torch.Tensor:
-    dataset = _own_dataset(file, key)
-    dtype = _DTYPE_NAMED[record["dtypes"][0]]
-    if list(dataset.shape) != record["shapes"][0] or (dataset.size and not dataset.id.get_storage_size()):
+def _tensor(datasets: Datasets, key: str, record: Record) -> LazyTensor:
+    """The record of a NumPy array names no torch dtype."""
+    named = str(record.get("dtypes", [""])[0])
+    tensor = datasets.tensor(key, DTYPE_NAMED[named] if named.startswith("torch.") else None)
+    if [list(tensor.shape)] != record.get("shapes", [list(tensor.shape)]):
         raise ValueError(f"'{key}' does not hold the values that its record describes")
-    values = dataset[...]
-    tensor = torch.from_numpy(values.astype(values.dtype.newbyteorder("="), copy=False))
-    if tensor.element_size() != dtype.itemsize or (_STORED_AS[dtype] == dtype and tensor.dtype != dtype):
-        raise ValueError(f"'{key}' holds {tensor.dtype}, not {dtype}")
-    return tensor.view(dtype)
-
-
-def _own_dataset(file: h5py.File, key: str) -> h5py.Dataset:
-    """The dataset, if no step to its bytes leaves this file. A soft link could lead to one that does."""
-    outside = FormatError(
-        f"'{key}' is a link, which could lead to another file. Store the values themselves."
-    )
-    item = file
-    for part in filter(None, key.split("/")):
-        if item.id.links.get_info(part.encode()).type != h5py.h5l.TYPE_HARD:
-            raise outside
-        item = item[part]
-    if item.external or item.is_virtual:
-        raise outside
-    return item
+    return tensor

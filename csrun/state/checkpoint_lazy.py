@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
 
@@ -29,17 +30,27 @@ def read(value: Any) -> Any:
     return value.read() if isinstance(value, LazyTensor) else value
 
 
-def read_all(state: Any, done: dict[LazyTensor, torch.Tensor] | None = None) -> Any:
+def read_all(state: Any) -> Any:
     """The same nested state, with ordinary tensors that are tied as the lazy ones were."""
-    done = {} if done is None else done
+    tensors: dict[LazyTensor, Any] = {}
+    _map_lazy(tensors.setdefault, state)
+    require_memory(sum(lazy.nbytes for lazy in tensors))
+    return _map_lazy({lazy: lazy.read() for lazy in tensors}.get, state)
+
+
+def require_memory(size: int) -> None:
+    """The kernel would grant more than it has, and kill the process later."""
+    if size > psutil.virtual_memory().total + psutil.swap_memory().total:
+        raise MemoryError
+
+
+def _map_lazy(change: Callable[[LazyTensor], Any], state: Any) -> Any:
     if isinstance(state, LazyTensor):
-        if state not in done:
-            done[state] = state.read()
-        return done[state]
+        return change(state)
     if isinstance(state, dict):
-        return type(state)({key: read_all(value, done) for key, value in state.items()})
+        return type(state)({key: _map_lazy(change, value) for key, value in state.items()})
     if type(state) in (list, tuple):
-        return type(state)(read_all(value, done) for value in state)
+        return type(state)(_map_lazy(change, value) for value in state)
     return state
 
 

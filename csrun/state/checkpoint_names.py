@@ -60,7 +60,7 @@ def some(names: Collection[str], limit: int = 4) -> str:
     return ", ".join(list(names)[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def _with_best_prefix(saved: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+def _with_best_prefix(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
     """Add or strip the prefix `model.`, whichever lets the most names match."""
     present = {str(name): value for name, value in saved.items() if value is not None}
     candidates = [
@@ -68,7 +68,7 @@ def _with_best_prefix(saved: Mapping[str, Any], wanted: Collection[str]) -> dict
         {name.removeprefix("model."): value for name, value in present.items()},
         {f"model.{name}": value for name, value in present.items()},
     ]
-    return max(candidates, key=lambda candidate: sum(name in wanted for name in candidate))
+    return max(candidates, key=lambda each: len(each.keys() & wanted) + len(_moved_inwards(each, wanted)))
 
 
 def _moved_inwards(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, str]:

@@ -167,7 +167,7 @@ class SavedState:
         optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
     def _in_saved_order(self, weights: list[Any], model: torch.nn.Module) -> list[Any]:
-        """An optimizer's state goes by position, and the vendor's model may make its layers in another order."""
+        """The state goes by position, and the vendor's model may make its layers in another order."""
         if "csrun" in self._content:
             return weights
         wanted = model.state_dict(keep_vars=True)

@@ -38,7 +38,7 @@ def find_checkpoints(run: RunConfig) -> list[Path]:
 
 def read_checkpoint(path: Path) -> SavedState:
     log.info("Loading weights from checkpoint %s", path)
-    return SavedState(checkpoint.load(path), path)
+    return SavedState(checkpoint.load_lazily(path), path)
 
 
 def parts_to_load(run: RunConfig) -> Collection[str]:

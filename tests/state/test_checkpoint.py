@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import resource
@@ -7,12 +8,14 @@ from pathlib import Path
 import h5py
 import hdf5plugin
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from csrun.errors import UserError
+from csrun.state.checkpoint import load_lazily
 from modelzoo.common.pytorch.cbtorch import load, save
 
 VENDOR_FILE = Path(__file__).parent / "samples" / "vendor-format-0.5.mdl"
@@ -204,7 +207,6 @@ def test_foreign_files(path, content, cause):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("__version__", 0.4, r"older HDF5 format \(0.4\)"),
         ("__version__", 0.6, "Upgrade csrun"),
         ("__SUCCESS__", False, "did not finish"),
         ("__spec__", "[", "damaged"),
@@ -251,3 +253,61 @@ def test_other_files_are_not_read(path, tmp_path, way):
             file.create_virtual_dataset("a/w", layout)
     with pytest.raises(UserError, match="another file"):
         load(path)
+
+
+def replace_record(path, record):
+    with h5py.File(path, "r+") as file:
+        file.attrs["w.__metadata__"] = json.dumps({"__objects__": ["w"], "w.__metadata__": record})
+
+
+def constant(shape):
+    return {"__TYPE__": "DeferredFullTensor", "shape": shape, "dtype": "torch.bfloat16", "fill_value": 0.5}
+
+
+@pytest.mark.parametrize("wrap", [lambda record: record, lambda record: [{"__TYPE__": "Outer"}, record]])
+def test_deferred_constants(path, wrap):
+    save({"w": None}, path)
+    replace_record(path, wrap(constant([2, 3])))
+    assert_same(load(path), {"w": torch.full((2, 3), 0.5, dtype=torch.bfloat16)})
+
+
+@pytest.mark.parametrize(("shape", "cause"), [([10**7, 10**7], "more memory"), ([-1], "damaged")])
+def test_constants_of_impossible_sizes(path, shape, cause):
+    save({"w": None}, path)
+    replace_record(path, constant(shape))
+    with pytest.raises(UserError, match=cause):
+        load(path)
+
+
+@pytest.mark.parametrize("fault", ["chunks absent", "unpacked size", "block length"])
+def test_false_sizes_in_compressed_data(path, fault):
+    save({"w": torch.ones(1000)}, path)
+    with h5py.File(path, "r+") as file:
+        del file["w"]
+        dataset = file.create_dataset("w", (1000,), "float32", chunks=(500,), **hdf5plugin.LZ4())
+        dataset[: 500 if fault == "chunks absent" else 1000] = 1
+        chunk = bytearray(dataset.id.read_direct_chunk((0,))[1])
+        if fault != "chunks absent":
+            chunk[3 if fault == "unpacked size" else 12] = 0x7F
+            dataset.id.write_direct_chunk((0,), bytes(chunk))
+    with pytest.raises(UserError, match=r"damaged.*'w'"):
+        load(path)
+
+
+def test_a_safetensors_file_points_to_the_converter(path):
+    path.write_bytes((20).to_bytes(8, "little") + b'{"w":{"dtype":"F32"}}')
+    with pytest.raises(UserError, match="convert_checkpoint"):
+        load(path)
+
+
+def test_a_lazily_read_file_is_open_while_its_tensors_live(path):
+    def is_open():
+        return str(path) in [file.path for file in psutil.Process().open_files()]
+
+    save({"w": torch.ones(2)}, path)
+    weight = load_lazily(path)["w"]
+    assert is_open()
+    assert weight.read().tolist() == [1, 1]
+    del weight
+    gc.collect()
+    assert not is_open()

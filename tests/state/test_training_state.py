@@ -1,3 +1,5 @@
+import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,8 +8,10 @@ from torch import nn
 
 from csrun.errors import UserError
 from csrun.state import checkpoint
+from csrun.state.checkpoint_lazy import LazyTensor
 from csrun.state.optimizers import DEFAULTS, OptimizerConfig, build_optimizer
 from csrun.state.training_state import SavedState, TrainingState
+from tests.state.old_format import write_old
 
 EVERYTHING = {"model", "optimizer", "lr_scheduler", "global_step", "dataloader"}
 
@@ -35,7 +39,7 @@ def restored(content, state, strict=True):
 
 def through_a_file(content, folder):
     checkpoint.save(content, folder / "saved.mdl")
-    return checkpoint.load(folder / "saved.mdl")
+    return checkpoint.load_lazily(folder / "saved.mdl")
 
 
 def assert_same_weights(first, second):
@@ -108,3 +112,84 @@ def test_a_checkpoint_that_does_not_fit_is_explained(make_content, message):
 def test_lenient_loading_still_needs_one_weight_that_fits():
     with pytest.raises(UserError, match="does not fit this model"):
         restored(nn.Linear(2, 2).state_dict(), new_state(), strict=False)
+
+
+def test_one_tensor_is_read_at_a_time():
+    earlier = []
+
+    def lazy(tensor):
+        def read():
+            assert all(reference() is None for reference in earlier)
+            earlier.append(weakref.ref(copy := tensor.clone()))
+            return copy
+
+        return LazyTensor(tensor.shape, tensor.dtype, read)
+
+    original = advance(new_state())
+    content = torch.utils._pytree.tree_map_only(torch.Tensor, lazy, original.to_checkpoint())
+    assert_same_weights(advance(restored(content, new_state(seed=1))), advance(original))
+    assert len(earlier) == 6 * 4
+
+
+@pytest.mark.parametrize("write", [checkpoint.save, torch.save])
+def test_the_model_and_the_optimizer_keep_the_memory_that_they_are_given(write, tmp_path):
+    original, placed = advance(new_state()), []
+    write(original.to_checkpoint(), tmp_path / "saved.mdl")
+    state = replace(new_state(seed=1), place=lambda tensor: placed.append(tensor.clone()) or placed[-1])
+    addresses = [weight.data_ptr() for weight in state.model.parameters()]
+    restored(checkpoint.load_lazily(tmp_path / "saved.mdl"), state)
+    kept = [tensor.data_ptr() for entry in state.optimizer.state.values() for tensor in entry.values()]
+    assert sorted(kept) == sorted(tensor.data_ptr() for tensor in placed)
+    assert [weight.data_ptr() for weight in state.model.parameters()] == addresses
+    assert_same_weights(advance(state), advance(original))
+
+
+def test_a_file_that_is_damaged_in_its_values_ends_the_load(tmp_path):
+    saved = through_a_file({"model": nn.Linear(300, 300).state_dict()}, tmp_path)
+    (tmp_path / "saved.mdl").write_bytes(b"")
+    with pytest.raises(UserError, match=r"saved\.mdl: it was truncated"):
+        restored(saved, TrainingState(nn.Linear(300, 300), None, 0))
+
+
+def test_optimizer_state_follows_the_order_of_the_model_that_wrote_it():
+    def state_of(order):
+        layers = {name: nn.Linear(2, 2) for name in order}
+        model = nn.ModuleDict(layers)
+        model.forward = lambda x: layers["b"](layers["a"](x))
+        config = OptimizerConfig(optimizer_type="Adam", learning_rate=0.01)
+        return TrainingState(model, build_optimizer(config, model), 0)
+
+    vendors = advance(state_of("ba"))
+    content = {"model": vendors.model.state_dict(), "optimizer": vendors.optimizer.state_dict()}
+    assert_same_weights(advance(restored(content, state_of("ab"))), advance(vendors))
+
+
+def test_an_older_file_with_older_names(tmp_path):
+    model = nn.ModuleDict({"positions": nn.ModuleDict({"embed": nn.Embedding(2, 2)})})
+    write_old(tmp_path / "old.mdl", {"model.positions.weight": torch.eye(2)}, step=9)
+    state = restored(checkpoint.load_lazily(tmp_path / "old.mdl"), TrainingState(model, None, 0))
+    assert state.step == 9
+    assert torch.equal(model.positions.embed.weight, torch.eye(2))
+
+
+def test_extra_state_is_loaded(tmp_path):
+    class Keeps(nn.Linear):
+        def get_extra_state(self):
+            return {"seen": self.seen}
+
+        def set_extra_state(self, state):
+            self.seen = state["seen"]
+
+    first, second = Keeps(1, 1), Keeps(1, 1)
+    first.seen, second.seen = torch.ones(2), None
+    restored(through_a_file({"model": first.state_dict()}, tmp_path), TrainingState(second, None, 0))
+    assert second.seen.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
+def test_one_ruined_value_is_found(value):
+    state = new_state(width=70)
+    state.model.register_buffer("mask", torch.tensor([0, -float("inf")]))
+    assert state.first_non_finite() is None
+    state.model[2].weight.data[1, 33] = value
+    assert state.first_non_finite() == "2.weight"

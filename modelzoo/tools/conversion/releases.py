@@ -9,7 +9,11 @@ from csrun.errors import UserError
 RELEASES = ("cs-1.7", "cs-1.8", "cs-1.9", "cs-2.0", "cs-2.1", "cs-2.2")
 
 # Parts of weights' names before release 2.1, and from it on.
-_RENAMED_IN_2_1 = {"position_embeddings.weight": "position_embeddings.embed.weight"}
+_RENAMED_IN_2_1 = {
+    "position_embeddings.weight": "position_embeddings.embed.weight",
+    "relative_position_encoder.": "encoder_embeddings.position_embed_helper.",
+    "relative_position_decoder.": "decoder_embeddings.position_embed_helper.",
+}
 
 _OPTIMIZER_KEYS = {"weight_decay_rate": "weight_decay", "use_nesterov": "nesterov"}
 _SCHEDULER_KEYS = {"steps": "total_iters", "t_max": "T_max", "t_0": "T_0", "t_mult": "T_mult"}

@@ -1,0 +1,151 @@
+"""Score a GPT checkpoint with EleutherAI's evaluation harness."""
+
+import argparse
+import json
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from csrun.errors import UserError
+from csrun.launch.job_context import mount_hint
+from csrun.results.model_dir import ModelDir
+from csrun.training.exits import on_sigterm, reported_exits, terminate
+from csrun.user_input.flags import FlagParser
+from modelzoo.tools.harness.loading import load_model, params_beside, read_config
+from modelzoo.transformers.data_processing.tokenization import load_tokenizer
+
+VERSION = 1  # of the file of results
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    with reported_exits(), on_sigterm(terminate):
+        flags = _parser().parse_args(words)
+        if not find_spec("lm_eval"):
+            raise UserError("The harness needs the package lm-eval. Install csrun's eval extra.")
+        if flags.log_samples and not flags.output_path:
+            raise UserError("--log_samples needs --output_path, the file to write them to.")
+        output = flags.output_path and _output_file(flags.output_path)
+        results = _evaluate(flags)
+        _show(results)
+        if output:
+            _save(results, output)
+
+
+def _evaluate(flags: argparse.Namespace) -> dict[str, Any]:
+    from lm_eval import simple_evaluate
+
+    from modelzoo.tools.harness.language_model import GptLM
+    from modelzoo.tools.harness.tasks import load_tasks
+
+    checkpoint = _checkpoint(flags.checkpoint_path)
+    params = flags.params or params_beside(checkpoint)
+    config, tokenizer = read_config(params), load_tokenizer(flags.tokenizer)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise UserError(
+            f"--tokenizer {flags.tokenizer} has {tokenizer.vocab_size} tokens, but model.vocab_size in "
+            f"{params} is {config.vocab_size}. Give the tokenizer that the model was trained with."
+        )
+    names = [name for word in flags.tasks for name in _split(word)]
+    if not names:
+        raise UserError("--tasks is empty. Give the name of a task, or a task's YAML file.")
+    manager, tasks = load_tasks(names, flags.include_path)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    results: Any = simple_evaluate(
+        GptLM(load_model(config, checkpoint).to(device), tokenizer, flags.batch_size),
+        {"checkpoint_path": str(checkpoint), "params": str(params), "tokenizer": flags.tokenizer},
+        tasks,
+        num_fewshot=flags.num_fewshot,
+        batch_size=flags.batch_size,
+        device=device,
+        limit=flags.limit,
+        log_samples=flags.log_samples,
+        task_manager=manager,
+    )
+    return results
+
+
+def _checkpoint(path: Path) -> Path:
+    if found := ModelDir(path).checkpoints():
+        return found[-1]
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where permission is lacking)
+        raise UserError(f"--checkpoint_path {path}: there is no checkpoint there.{mount_hint(path)}")
+    return path
+
+
+def _split(word: str) -> list[str]:
+    return [word] if Path(word).expanduser().is_file() else word.replace(",", " ").split()
+
+
+def _output_file(path: Path) -> Path:
+    """Find out before hours of scoring, and not after them, whether the results can be written."""
+    file = path if path.suffix.lower() == ".json" else path / "results.json"
+    _write(_partial(file), "")
+    _partial(file).unlink()
+    return file
+
+
+def _partial(file: Path) -> Path:
+    return file.with_name(f".{file.name}.{os.getpid()}.partial")
+
+
+def _write(file: Path, text: str) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(
+            f"Cannot write in {file.parent}: {error.strerror}. Give another --output_path."
+        ) from None
+
+
+def _show(results: dict[str, Any]) -> None:
+    from lm_eval.utils import make_table
+
+    print(make_table(results))
+
+
+def _save(results: dict[str, Any], file: Path) -> None:
+    from lm_eval.utils import handle_non_serializable
+
+    _write(
+        _partial(file), json.dumps({"version": VERSION, **results}, indent=2, default=handle_non_serializable)
+    )
+    _partial(file).replace(file)
+    print(f"Wrote {file}")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _whole(least: int) -> Any:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, at least {least}")
+        return int(text)
+
+    return parse
+
+
+def _parser() -> FlagParser:
+    parser = FlagParser(prog="eval_harness.py", description=__doc__)
+    add = parser.add_argument
+    add("--checkpoint_path", type=_path, required=True, help="a .mdl file, or a model_dir for its last one")
+    add("-p", "--params", type=_path, help="default: the params file beside the checkpoint")
+    add("--tokenizer", required=True, help="a Hugging Face name or folder, or bytes")
+    add("--tasks", nargs="+", action="extend", required=True, help="lm-eval's names, or YAML task files")
+    add("--include_path", type=_path, action="append", default=[], help="a folder of tasks to use by name")
+    add("--num_fewshot", type=_whole(0), help="solved examples before each question; default: the task's")
+    add("--limit", type=_whole(1), help="score only this many examples of each task")
+    add("--batch_size", type=_whole(1), default=8, help="sequences scored together; default: 8")
+    add("--output_path", type=_path, help="a .json file for the results, or a folder for results.json")
+    add("--log_samples", action="store_true", help="also write each example's prompt and answers there")
+    return parser
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""A GPT from its checkpoint and its params file."""
+
+from pathlib import Path
+
+from torch import nn
+
+from csrun.compiler.weightless import build_without_weights
+from csrun.errors import UserError
+from csrun.results.model_dir import ModelDir
+from csrun.state.training_state import TrainingState
+from csrun.training.checkpoints import read_checkpoint
+from csrun.user_input.validation import Section, validate
+from csrun.user_input.yaml_file import read_yaml
+from modelzoo.transformers.pytorch.gpt2.config import ModelConfig
+from modelzoo.transformers.pytorch.gpt2.model import GPT2LMHeadModel
+
+
+class _Params(Section):
+    model: ModelConfig
+
+
+def params_beside(checkpoint: Path) -> Path:
+    """Those that a conversion wrote with it, or else those of its model_dir."""
+    trained = [ModelDir(checkpoint.parent).params(mode) for mode in ("train", "train_and_eval")]
+    if (converted := checkpoint.with_suffix(".yaml")).is_file():
+        return converted
+    if found := [path for path in trained if path.is_file()]:
+        return max(found, key=lambda path: path.stat().st_mtime)
+    raise UserError(f"There is no params file beside {checkpoint}. Give the model's with --params.")
+
+
+def read_config(params: Path) -> ModelConfig:
+    section = read_yaml(params).get("model")
+    if isinstance(section, dict):
+        section.pop("loss", None)  # it plays no part, and may be one that only its owner has registered
+    return validate(_Params, {"model": section}, str(params)).model
+
+
+def load_model(config: ModelConfig, checkpoint: Path) -> GPT2LMHeadModel:
+    holder = build_without_weights(lambda: nn.ModuleDict({"model": GPT2LMHeadModel(config)}))
+    saved = read_checkpoint(checkpoint)
+    try:
+        saved.restore(TrainingState(holder, None, 0), {"model"}, strict=True)
+    except UserError as error:  # its last line is a remedy for run.py
+        misfit = str(error).rsplit("\n", 1)[0]
+        raise UserError(f"{misfit}\nGive the params that it was trained with as --params.") from None
+    assert isinstance(holder.model, GPT2LMHeadModel)
+    return holder.model
