@@ -59,6 +59,9 @@ class PiecesInputConfig(InputSection):
     prefetch_factor: PositiveInt | None = Field(10, description="Batches that a worker loads ahead")
     persistent_workers: bool = Field(True, description="Keep the workers from one epoch to the next")
 
+    def gives_loss_weight(self, model_wants_it: bool) -> bool:
+        return model_wants_it if self.dynamic_loss_weight is None else self.dynamic_loss_weight
+
 
 class T5InputConfig(PiecesInputConfig):
     pack_sequences: bool = Field(

@@ -2,23 +2,23 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset
 
 from csrun.errors import UserError
 from csrun.state.batches import derive_seed
 from csrun.user_input.validation import validate
 from modelzoo.common.registry import registry
+from modelzoo.transformers.data_processing.example_processor import EpochSampler, padded
 from modelzoo.transformers.data_processing.passages import PassageIndex, cut_documents, pair_documents
 from modelzoo.transformers.data_processing.piece_ids import PieceIds
 from modelzoo.transformers.data_processing.pieces_writer import check_version
-from modelzoo.transformers.data_processing.sampling import MixtureSampler, Pool
 from modelzoo.transformers.data_processing.span_corruption import corrupt, longest_text
 from modelzoo.transformers.data_processing.t5_input_config import (
     PiecesInputConfig,
@@ -30,24 +30,6 @@ from modelzoo.transformers.data_processing.t5_input_config import (
 log = logging.getLogger(__name__)
 
 Example = tuple[list[int], list[int]]  # the ids of a source and of its target
-
-
-class _EpochSampler(Sampler[tuple[int, int]]):
-    """Sends the epoch along with each index, because a worker's copy of a data set is not told of it."""
-
-    def __init__(self, size: int, shuffle: bool, seed: int) -> None:
-        self._order, self._epoch = MixtureSampler([Pool([range(size)])], None, shuffle, seed), 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
-        self._order.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        return len(self._order)
-
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        epoch = self._epoch
-        return ((epoch, index) for index in self._order)
 
 
 class _PiecesProcessor(Dataset[Example], ABC):
@@ -63,10 +45,12 @@ class _PiecesProcessor(Dataset[Example], ABC):
         src_vocab_size: int | None = None,
         tgt_vocab_size: int | None = None,
         extra_ids: int = 0,
+        wants_loss_weight: bool = False,
     ) -> None:
         self._section, self._trains = section, section == "train_input"
         self.config: Any = validate(self.config_class, params, section)
         config = self.config
+        self._weighs = config.gives_loss_weight(wants_loss_weight)
         self._seed = config.shuffle_seed
         if self._seed is None:
             self._seed = torch.initial_seed() if self._trains else 0
@@ -114,7 +98,7 @@ class _PiecesProcessor(Dataset[Example], ABC):
         return DataLoader(
             self,
             batch_size=config.batch_size,
-            sampler=_EpochSampler(len(self), config.shuffle, self._seed),
+            sampler=EpochSampler(len(self), config.shuffle, self._seed),
             drop_last=drop_last,
             collate_fn=self._batch,
             num_workers=config.num_workers,
@@ -138,7 +122,7 @@ class _PiecesProcessor(Dataset[Example], ABC):
             "decoder_attention_mask": _padded([[1] * len(row) for row in labels], target_length, 0),
             "labels": _padded(labels, target_length, decoder.labels_pad),
         }
-        if self.config.dynamic_loss_weight:
+        if self._weighs:
             batch["loss_weight"] = torch.full((len(labels), 1), len(labels) / sum(map(len, labels)))
         return batch
 
@@ -190,7 +174,4 @@ class TransformerDynamicDataProcessor(_PiecesProcessor):
 
 
 def _padded(rows: Sequence[Sequence[int]], length: int, pad_id: int) -> Tensor:
-    table = np.full((len(rows), length), pad_id, np.int32)
-    for place, row in zip(table, rows, strict=True):
-        place[: len(row)] = row
-    return torch.from_numpy(table)
+    return torch.from_numpy(np.stack([padded(row, length, pad_id) for row in rows]))

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from modelzoo.common.config import ByProcessor, InputSection, LossName, ModelSection, Section
+from modelzoo.losses.t5 import T5ForConditionalGenerationLoss
 from modelzoo.transformers.pytorch import layers
 from modelzoo.transformers.spelling import any_case
 
@@ -82,7 +83,7 @@ class ModelConfig(ModelSection):
     use_pre_encoder_decoder_dropout: bool = Field(False, description="A second dropout on the embeddings")
     use_dropout_outside_residual_path: bool = Field(True, description="Dropout after each side's last norm")
 
-    loss: LossName = Field("T5ForConditionalGenerationLoss", description="A registered loss")
+    loss: LossName = Field(T5ForConditionalGenerationLoss.__name__, description="A registered loss")
     mlm_loss_scaling: Scaling = Field(
         "batch_size",
         description="What divides the summed cross-entropy: the batch size, or the number of labels as the "

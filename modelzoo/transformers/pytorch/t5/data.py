@@ -14,11 +14,18 @@ from torch.utils.data import DataLoader
 
 from csrun.user_input.validation import validate
 from modelzoo.common.parts import create_processor
+from modelzoo.transformers.data_processing.example_processor import section_of
+from modelzoo.transformers.data_processing.t5_processors import (
+    T5DynamicDataProcessor,
+    TransformerDynamicDataProcessor,
+)
 
 if __package__:
     from .config import DEFAULT_PROCESSOR, ModelConfig
 else:
     from config import DEFAULT_PROCESSOR, ModelConfig
+
+PROCESSORS = {kind.__name__: kind for kind in (T5DynamicDataProcessor, TransformerDynamicDataProcessor)}
 
 
 def train_input_dataloader(params: dict[str, Any]) -> DataLoader[Any]:
@@ -31,40 +38,33 @@ def eval_input_dataloader(params: dict[str, Any]) -> DataLoader[Any]:
 
 def example_batch(params: dict[str, Any]) -> dict[str, Tensor]:
     """A batch like the loader's, so that the model can be compiled without its data."""
-    mode = params.get("runconfig", {}).get("mode") or "train"
-    section = "eval_input" if mode.startswith("eval") else "train_input"
+    section = section_of(params)
     inputs = params.get(section) or {}
-    rows, source, target = map(
-        inputs.get, ("batch_size", "src_max_sequence_length", "tgt_max_sequence_length")
-    )
-    if not (rows and source and target):  # only the processor knows the shapes
+    processor = PROCESSORS.get(inputs.get("data_processor") or DEFAULT_PROCESSOR)
+    if not (inputs and processor):  # only a user's processor knows its shapes
         return next(iter(_dataloader(params, section)))
-    lengths = dict.fromkeys(["input_ids", "attention_mask"], source)
-    lengths |= dict.fromkeys(["decoder_input_ids", "decoder_attention_mask", "labels"], target)
-    batch = {name: torch.ones(rows, length, dtype=torch.int32) for name, length in lengths.items()}
-    if _with_defaults(params, section).get("dynamic_loss_weight"):
-        batch["loss_weight"] = torch.full((rows, 1), 1 / target)
+    config = validate(processor.config_class, inputs, section)
+    source = torch.ones(config.batch_size, config.src_max_sequence_length, dtype=torch.int32)
+    target = torch.ones(config.batch_size, config.tgt_max_sequence_length, dtype=torch.int32)
+    batch = {name: source.clone() for name in ("input_ids", "attention_mask")}
+    batch |= {name: target.clone() for name in ("decoder_input_ids", "decoder_attention_mask", "labels")}
+    if config.gives_loss_weight(_offered(params, section)["wants_loss_weight"]):
+        batch["loss_weight"] = torch.ones(config.batch_size, 1)
     return batch
 
 
 def _dataloader(params: dict[str, Any], section: str) -> DataLoader[Any]:
+    return create_processor(
+        params, section, DEFAULT_PROCESSOR, **_offered(params, section)
+    ).create_dataloader()
+
+
+def _offered(params: dict[str, Any], section: str) -> dict[str, Any]:
+    """What a processor may ask to know of the model."""
     model = validate(ModelConfig, params.get("model"), "model")
-    processor = create_processor(
-        {**params, section: _with_defaults(params, section)},
-        section,
-        DEFAULT_PROCESSOR,
-        src_vocab_size=model.source_tokens,
-        tgt_vocab_size=model.target_tokens,
-        extra_ids=model.extra_ids,
-    )
-    return processor.create_dataloader()
-
-
-def _with_defaults(params: dict[str, Any], section: str) -> dict[str, Any]:
-    """The input section. Training asks for the loss_weight that precomputed_num_masked uses."""
-    inputs = params.get(section) or {}
-    scaling = validate(ModelConfig, params.get("model"), "model").mlm_loss_scaling
-    wanted = section == "train_input" and scaling == "precomputed_num_masked"
-    if inputs and wanted and inputs.get("dynamic_loss_weight") is None:
-        return {**inputs, "dynamic_loss_weight": True}
-    return inputs
+    return {
+        "src_vocab_size": model.source_tokens,
+        "tgt_vocab_size": model.target_tokens,
+        "extra_ids": model.extra_ids,
+        "wants_loss_weight": section == "train_input" and model.mlm_loss_scaling == "precomputed_num_masked",
+    }

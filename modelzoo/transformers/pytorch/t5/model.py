@@ -7,21 +7,21 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from csrun.user_input.validation import validate
 from modelzoo.common.parts import create_loss
 from modelzoo.common.pytorch.metrics import AccuracyMetric, PerplexityMetric
 from modelzoo.common.registry import registry
+from modelzoo.losses.language_model import summed_cross_entropy
 from modelzoo.transformers.pytorch import layers
 from modelzoo.transformers.pytorch.initializers import Initializer
 
 if __package__:
     from .config import ModelConfig, T5Config
-    from .data import example_batch
+    from .data import PROCESSORS, example_batch
 else:
     from config import ModelConfig, T5Config
-    from data import example_batch
+    from data import PROCESSORS, example_batch
 
 
 def _normal(fan_in: int) -> Initializer:
@@ -142,9 +142,7 @@ class T5ForConditionalGeneration(nn.Module):
         return self.input_dropout(table(ids)), position_bias(ids.shape[1]) if position_bias else None
 
 
-@registry.register_model(
-    ["t5", "transformer"], datasetprocessor=["T5DynamicDataProcessor", "TransformerDynamicDataProcessor"]
-)
+@registry.register_model(["t5", "transformer"], datasetprocessor=PROCESSORS)
 class T5ForConditionalGenerationModel(nn.Module):
     """The encoder and the decoder with their loss and their metrics."""
 
@@ -165,8 +163,8 @@ class T5ForConditionalGenerationModel(nn.Module):
         logits_BTV = self.model(batch["input_ids"], batch["attention_mask"], batch["decoder_input_ids"])
         labels_BT, mask_BT = batch["labels"].long(), batch["decoder_attention_mask"].float()
         if self.config.compute_eval_metrics and not self.training:
-            losses = F.cross_entropy(logits_BTV.flatten(0, 1), labels_BT.flatten(), reduction="none")
-            self.perplexity(labels=labels_BT, loss=(losses * mask_BT.flatten()).sum(), weights=mask_BT)
+            total = summed_cross_entropy(logits_BTV, labels_BT, mask_BT)
+            self.perplexity(labels=labels_BT, loss=total, weights=mask_BT)
             self.accuracy(labels=labels_BT, predictions=logits_BTV.argmax(-1), weights=mask_BT)
         extras = {"loss_weight": batch["loss_weight"]} if "loss_weight" in batch else {}
         return self.loss(logits_BTV, labels_BT, mask_BT, **extras)

@@ -1,0 +1,117 @@
+"""Turn text or JSON Lines files, plain or gzipped, into word pieces and a vocabulary for pre-training T5."""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from csrun.errors import UserError
+from csrun.user_input.flags import FlagParser
+from modelzoo.transformers.data_processing.documents import DocumentReader, Piece
+from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
+from modelzoo.transformers.data_processing.meta_file import META_FILE
+from modelzoo.transformers.data_processing.piece_ids import listed_sentinels
+from modelzoo.transformers.data_processing.pieces_writer import TEXT_FILE, Run, write_pieces
+from modelzoo.transformers.data_processing.progress import progress_bar
+from modelzoo.transformers.data_processing.table_writer import describe, replacing
+from modelzoo.transformers.data_processing.text_tool import (
+    add_text_flags,
+    count,
+    find_inputs,
+    fraction,
+    in_groups,
+    run_tool,
+)
+from modelzoo.transformers.data_processing.tokenization import load_tokenizer
+from modelzoo.transformers.data_processing.vocabulary import Vocabulary
+from modelzoo.transformers.data_processing.workers import Workers
+
+SPECIAL = ("<pad>", "</s>", "<unk>")
+VOCABULARY_FILE = "vocab.txt"
+_WRITTEN = [
+    *(
+        f"{folder}{name}"
+        for name in (META_FILE, TEXT_FILE, PARAMS_FILE)
+        for folder in ("", "train/", "eval/")
+    ),
+    VOCABULARY_FILE,
+]
+_UNWRITABLE = re.compile(r"[\s\0\ufeff]")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    run_tool(lambda: _convert(_parse(arguments)))
+
+
+def _convert(options: argparse.Namespace) -> None:
+    files, size = find_inputs(options.inputs)
+    reader = DocumentReader(options.format, options.jsonl_key, options.encoding)
+    output_dir = options.output_dir.expanduser()
+    splits = ["train", "eval"] if options.eval_fraction else [""]
+    encode = load_tokenizer(options.tokenizer).encode
+    spellings, vocabulary = _spellings(options.tokenizer)
+
+    def cut(texts: Sequence[Piece]) -> list[Run]:
+        return [None if text is None else [spellings[token] for token in encode(text)] for text in texts]
+
+    with (
+        Workers(options.processes, cut) as workers,
+        replacing(output_dir, _WRITTEN, options.force) as hidden,
+        progress_bar(size) as advance,
+    ):
+        groups = workers.map(cut, in_groups(text for path in files for text in reader.pieces(path, advance)))
+        runs = (run for group in groups for run in group)
+        totals = write_pieces(runs, [hidden / name for name in splits], options.eval_fraction)
+        for name, total in zip(splits, totals, strict=True):
+            if not total:
+                raise UserError(
+                    f"There is too little text: {output_dir / name} would get none. Give more"
+                    f"{', or change --eval_fraction' if name else ''}."
+                )
+            describe(hidden / name, tokenizer=options.tokenizer, vocab_size=len(vocabulary), n_tokens=total)
+        vocabulary.save(hidden / VOCABULARY_FILE)
+    for name, total in zip(splits, totals, strict=True):
+        print(f"Wrote {total:,} word pieces to {output_dir / name}")
+    print(f"The vocabulary is {output_dir / VOCABULARY_FILE}")
+    print(f"The model needs a src_vocab_size of at least {len(vocabulary)}")
+
+
+def _spellings(tokenizer: str) -> tuple[list[str], Vocabulary]:
+    """The word piece for each of the tokenizer's ids, and the vocabulary, which leaves out sentinels."""
+    if tokenizer.lower() == "bytes":
+        spellings = [chr(byte) if 32 < byte < 127 else _escaped(chr(byte)) for byte in range(256)]
+        spellings[ord(" ")] = "▁"
+        return spellings, Vocabulary([*SPECIAL, *spellings])
+    from transformers import AutoTokenizer
+
+    loaded = AutoTokenizer.from_pretrained(str(Path(tokenizer).expanduser()), trust_remote_code=False)
+    tokens = {number: token for token, number in loaded.get_vocab().items()}
+    spellings = [
+        _UNWRITABLE.sub(lambda found: _escaped(found[0]), tokens.get(number) or f"<unused_{number}>")
+        for number in range(max(tokens) + 1)
+    ]
+    listed = spellings[: len(spellings) - listed_sentinels(spellings)]
+    return spellings, Vocabulary([*listed, *(token for token in SPECIAL if token not in listed)])
+
+
+def _escaped(character: str) -> str:
+    return f"<0x{ord(character):02X}>"
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = FlagParser(description=__doc__)
+    flag = parser.add_argument
+    flag("inputs", nargs="+", type=Path, metavar="INPUT", help="files, or folders to search for them")
+    add_text_flags(parser)
+    flag("--tokenizer", default="bytes", help="a Hugging Face name or folder; default: bytes")
+    flag("--eval_fraction", type=fraction, default="0", metavar="F", help="split into DIR/train and DIR/eval")
+    flag("--processes", type=count, metavar="N", help="default and most: one for each core")
+    options = parser.parse_args(arguments)
+    cores = len(os.sched_getaffinity(0))
+    options.processes = min(options.processes or cores, cores)
+    return options
+
+
+if __name__ == "__main__":
+    main()
