@@ -1,0 +1,133 @@
+"""The keys that take the model beyond OpenAI's GPT-2."""
+
+import pytest
+import torch
+
+from tests.modelzoo.transformers.pytorch.gpt2.test_model import build, padded_batch
+from tests.parity import assert_parity
+
+POSITIONS = ["learned", "fixed", "relative", "rotary", "alibi"]
+BANDS = {"local_attn_ctx": 3, "vert_size": 1, "num_verts": 2, "different_layout_per_head": True}
+
+
+def seen(model, layer, head):
+    """For each of nine tokens, those that one head of one layer looks at."""
+    attention, inputs = model.transformer_decoder.layers[layer].self_attn, []
+    attention.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments))
+    model(torch.arange(9)[None])
+    attention.proj_output_dense_layer = torch.nn.Identity()
+    hidden, bias = inputs
+    slopes = torch.autograd.functional.jacobian(lambda x: attention(x, bias)[0, :, head * 4], hidden)
+    return ["".join(str(key) for key in range(9) if row[0, key].any()) for row in slopes]
+
+
+@pytest.mark.parametrize(
+    ("keys", "layer", "head", "expected"),
+    [
+        ({"fixed_sparse_attention": BANDS}, 0, 0, "0 01 012 0123 01234 012345 0123456 01234567 012345678"),
+        ({"fixed_sparse_attention": BANDS}, 1, 2, "0 01 012 23 234 2345 256 2567 25678"),
+        ({"fixed_sparse_attention": BANDS}, 1, 3, "0 01 012 13 134 1345 146 1467 14678"),
+        (
+            {"fixed_sparse_attention": {"local_attn_ctx": 4, "vert_size": 2}},
+            1,
+            3,
+            "0 01 012 0123 234 2345 23456 234567 23678",
+        ),
+        ({"attention_sliding_window_length": 3}, 0, 0, "0 01 012 123 234 345 456 567 678"),
+    ],
+)
+def test_what_a_token_sees(keys, layer, head, expected):
+    assert seen(build(**keys).model, layer, head) == expected.split()
+
+
+@pytest.mark.parametrize("positions", POSITIONS)
+def test_packed_documents_score_as_they_do_alone(positions):
+    model = build(position_embedding_type=positions, initializer_range=0.5).model
+    ids = torch.tensor([[3, 1, 4, 1, 5, 9, 2]])
+    places, spans = torch.tensor([[0, 1, 2, 0, 1, 2, 3]]), torch.tensor([[2, 1, 0, 3, 2, 1, 0]])
+    torch.testing.assert_close(
+        model(ids, places, spans), torch.cat([model(ids[:, :3]), model(ids[:, 3:])], 1)
+    )
+
+
+@pytest.mark.parametrize("positions", [*POSITIONS, None])
+def test_only_positions_tell_one_layer_the_order(positions):
+    model = build(position_embedding_type=positions, initializer_range=0.5, num_hidden_layers=1).model
+    one, other = model(torch.tensor([[1, 2, 3], [2, 1, 3]]))[:, -1]
+    assert one.allclose(other, atol=1e-4) == (positions is None)
+
+
+def test_an_offset_skips_the_first_positions():
+    plain, shifted = build(), build(position_embedding_offset=2)
+    weights, name = plain.state_dict(), "model.embedding_layer.position_embeddings.embed.weight"
+    shifted.load_state_dict(weights | {name: torch.cat([torch.ones(2, 16), weights[name]])})
+    assert shifted(padded_batch()) == plain(padded_batch())
+
+
+def test_rmsnorm_swiglu_and_rotary_make_a_llama():
+    transformers = pytest.importorskip("transformers")
+    biases = ("use_projection_bias_in_attention", "use_ffn_bias_in_attention", "use_ffn_bias")
+    keys = {
+        "position_embedding_type": "rotary",
+        "rotary_dim": 4,
+        "norm_type": "RMSNorm",
+        "nonlinearity": "swiglu",
+    }
+    ours = build(**keys, **dict.fromkeys(biases, False)).model
+    config = transformers.LlamaConfig(
+        vocab_size=23,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        rms_norm_eps=1e-5,
+    )
+    theirs = transformers.LlamaForCausalLM(config)
+    for weight in ours.parameters():
+        torch.nn.init.normal_(weight, std=0.4)
+    theirs.model.embed_tokens.weight = theirs.lm_head.weight = ours.lm_head.weight
+    theirs.model.norm.weight = ours.ln_f.weight
+    halves = torch.arange(16).view(4, 2, 2).transpose(1, 2).flatten()  # Llama pairs a head's two halves
+    for mine, other in zip(ours.transformer_decoder.layers, theirs.model.layers, strict=True):
+        attention, (gated, down) = mine.self_attn, mine.ffn.ffn
+        for module, weight in {
+            other.input_layernorm: mine.norm1.weight,
+            other.post_attention_layernorm: mine.norm3.weight,
+            other.self_attn.q_proj: attention.proj_q_dense_layer.weight[halves],
+            other.self_attn.k_proj: attention.proj_k_dense_layer.weight[halves],
+            other.self_attn.v_proj: attention.proj_v_dense_layer.weight,
+            other.self_attn.o_proj: attention.proj_output_dense_layer.weight,
+            other.mlp.gate_proj: gated.linear_layer_for_glu.weight,
+            other.mlp.up_proj: gated.linear_layer.weight,
+            other.mlp.down_proj: down.linear_layer.weight,
+        }.items():
+            module.load_state_dict({"weight": weight})
+    ids = padded_batch()["input_ids"]
+    torch.testing.assert_close(ours(ids), theirs(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("keys", "packed"),
+    [
+        (
+            {
+                "position_embedding_type": "learned",
+                "position_embedding_offset": 2,
+                "fixed_sparse_attention": BANDS,
+            },
+            False,
+        ),
+        ({"position_embedding_type": "fixed"}, True),
+        ({"position_embedding_type": "relative", "nonlinearity": "geglu"}, False),
+        ({"position_embedding_type": "rotary", "norm_type": "rmsnorm", "nonlinearity": "swiglu"}, False),
+        ({"position_embedding_type": "alibi", "embeddings_scale": 3, "output_logits_scale": 0.5}, False),
+    ],
+)
+def test_parity_on_three_stages_with_the_batch_split(tmp_path, keys, packed):
+    batch = {name: rows.contiguous() for name, rows in padded_batch().items()}
+    if packed:
+        batch["position_ids"] = torch.arange(7).int() % torch.tensor([[7], [2], [4]]).int()
+        batch["attention_span"] = torch.tensor([[6], [1], [3]]).int() - batch["position_ids"]
+    model = build(**keys, initializer_range=0.2)
+    plan = assert_parity(model, [batch], tmp_path, steps=2, num_stages=3, micro_batch_size=1)
+    assert (plan.num_stages, plan.num_micro_batches) == (3, 3)
