@@ -13,6 +13,7 @@ from modelzoo.transformers.data_processing.documents import Piece
 @dataclass(frozen=True)
 class Tokenizer:
     encode: Callable[[str], Sequence[int] | np.ndarray]
+    decode: Callable[[Sequence[int]], str]  # leaves out special tokens
     vocab_size: int
     eos_id: int
 
@@ -23,7 +24,12 @@ class Tokenizer:
 
 def load_tokenizer(name: str) -> Tokenizer:
     if name.lower() == "bytes":
-        return Tokenizer(lambda text: np.frombuffer(text.encode(), np.uint8), vocab_size=257, eos_id=256)
+        return Tokenizer(
+            lambda text: np.frombuffer(text.encode(), np.uint8),
+            lambda ids: bytes(token for token in ids if token < 256).decode(errors="replace"),
+            vocab_size=257,
+            eos_id=256,
+        )
     try:
         from transformers import AutoTokenizer
     except ImportError:
@@ -45,6 +51,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         raise UserError(f"The tokenizer {name} has no token to end a document. Set its eos_token.")
     return Tokenizer(
         lambda text: loaded.encode(text, add_special_tokens=False, verbose=False),
+        lambda ids: str(loaded.decode(list(ids), skip_special_tokens=True)),
         vocab_size=max(loaded.get_vocab().values()) + 1,
         eos_id=eos_id,
     )
