@@ -5,22 +5,22 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 
 from csrun.errors import UserError
 from csrun.state import checkpoint
-from csrun.state.checkpoint_lazy import read_all, same_values
-from csrun.state.checkpoint_names import match_weights, some, weights_in
+from csrun.state.checkpoint_lazy import read_all
+from csrun.state.checkpoint_names import weights_in
 from csrun.user_input.yaml_file import read_yaml
-from modelzoo.tools.conversion import hugging_face, names, releases
+from modelzoo.tools.conversion import hugging_face, releases
 from modelzoo.tools.conversion.family import Config, Family
-from modelzoo.tools.conversion.names import Weights
+from modelzoo.tools.conversion.fitting import CheckedConfig, fit
+from modelzoo.tools.conversion.names import Weights, to_theirs
 from modelzoo.tools.conversion.outputs import refuse_existing, write_new
 
 log = logging.getLogger(__name__)
@@ -43,13 +43,11 @@ class Conversion:
     def config(self, given: Path) -> None:
         output = self._output(given, ".json" if self.target == "hf" else ".yaml")
         refuse_existing(output)
-        path = self._config_file(self._fetch(given, with_weights=False))
-        params = self._read_params(path, None)
-        checked, _ = self.family.check(params, path)
-        if self.target == "hf":
-            _write({output: partial(hugging_face.write_json, content=self._their_config(checked, path))})
+        config = self._read_config(self._config_file(given), None)
+        if config.theirs:
+            _write({output: partial(hugging_face.write_json, content=config.theirs)})
         else:
-            _write({output: partial(self._write_params, params)})
+            _write({output: partial(self._write_params, config.params)})
 
     def checkpoint(
         self,
@@ -65,25 +63,16 @@ class Conversion:
         refuse_existing(*([output] if self.target == "hf" else [output, params_output]))
         path = self._fetch(given, with_weights=True)
         saved, rest = self._read_checkpoint(path)
-        config_path = (
-            self._config_file(self._fetch(given_config, with_weights=False)) if given_config else None
-        )
-        config_path = config_path or self._config_beside(path)
-        params = self._read_params(config_path, saved)
-        checked, wanted = self.family.check(params, config_path)
-        their_config = self._their_config(checked, config_path) if self.target == "hf" else None
-
+        config_path = self._config_beside(path) if given_config is None else self._config_file(given_config)
+        config = self._read_config(config_path, saved)
         with _about(f"{given}, as --model {self.family.titles[0]} with {config_path}"):
-            weights, is_whole = self._fit(saved, wanted, drop_unmatched)
-        if their_config:
-            theirs = names.to_theirs(self.family.names, {n: weights[n] for n in wanted if n in weights})
-            _write(
-                {
-                    output: partial(
-                        hugging_face.write_folder, config=their_config, weights=theirs, layout=layout
-                    )
-                }
-            )
+            weights, is_whole = fit(self.family, config, saved, self.source == "hf", drop_unmatched)
+
+        if config.theirs:
+            ordered = {name: weights[name] for name in config.wanted if name in weights}
+            theirs = to_theirs(self.family.names_for(config.model), ordered)
+            theirs |= self.family.their_padding(config.model)
+            _write({output: lambda folder: hugging_face.write_folder(folder, config.theirs, theirs, layout)})
             return
         if not is_whole and rest.pop("optimizer", None):
             log.warning(
@@ -92,7 +81,7 @@ class Conversion:
         state = {"model": {releases.name_in(self.target, name): weights[name] for name in weights}, **rest}
         as_hdf5 = force_hdf5 or not releases.is_before(self.target, "cs-2.0")
         save = checkpoint.save if as_hdf5 else lambda state, to: hugging_face.write_torch(read_all(state), to)
-        _write({output: partial(save, state), params_output: partial(self._write_params, params)})
+        _write({output: partial(save, state), params_output: partial(self._write_params, config.params)})
         if self.source == "hf":
             log.info(
                 "To train, put your data in train_input of the .yaml, and give run.py\n"
@@ -117,54 +106,16 @@ class Conversion:
         rest = {} if saved is content else {key: content[key] for key in content if key != "model"}
         return {releases.current_name(str(name)): tensor for name, tensor in saved.items()}, rest
 
-    def _fit(self, saved: Weights, wanted: Mapping[str, torch.Tensor], drop: bool) -> tuple[Weights, bool]:
-        """The weights under the model's names, and whether none was absent or left over."""
-        left_over: list[str] = []
-        if self.source == "hf":
-            saved, left_over = names.from_theirs(self.family.names, saved, wanted)
-        match = match_weights(saved, wanted)
-        extra = match.extra + left_over
-        is_head = re.compile(self.family.heads).search
-        faults = replace(
-            match,
-            missing=[name for name in match.missing if not is_head(name)],
-            extra=[] if drop else [name for name in extra if not is_head(name)],
-        )
-        if faults.report():
-            only_extra = not faults.missing and not faults.reshaped
-            remedy = "add --drop-unmatched-keys" if only_extra else "--src-fmt"
-            raise UserError(
-                f"they do not fit. Weights{faults.report()}\nCheck --model and --config, or {remedy}."
-            )
-        if extra:
-            log.warning("Left out, because this model does not have them: %s.", some(extra))
-        if match.missing:
-            log.warning("Not in the checkpoint, so they start at random: %s.", some(match.missing))
-        weights = dict(match.fitting)
-        for tied in names.ties(wanted):
-            present = [name for name in tied if name in weights]
-            for other in present[1:]:
-                if not same_values(weights[present[0]], weights[other]):
-                    raise UserError(f"the params tie {other} to {present[0]}, but their values differ.")
-            if present:
-                weights |= dict.fromkeys(tied, weights[present[0]])
-        return weights, not extra and not match.missing
-
-    def _read_params(self, path: Path, weights: Weights | None) -> Config:
-        if self.source != "hf":
-            params = read_yaml(path)
-            if not isinstance(params.get("model"), dict):
-                raise UserError(
-                    f"{path} has no `model` section, so it is not a params file. Check --src-fmt."
-                )
-            return params
-        theirs = hugging_face.read_json(path)
+    def _read_config(self, path: Path, weights: Weights | None) -> CheckedConfig:
+        content = hugging_face.read_json(path) if self.source == "hf" else read_yaml(path)
         with _about(path):
-            return self.family.params(self.family.to_ours(theirs, weights))
-
-    def _their_config(self, checked: Any, path: Path) -> Config:
-        with _about(path):
-            return self.family.to_theirs(checked)
+            if self.source == "hf":
+                content = self.family.params(self.family.to_ours(content, weights))
+            elif not isinstance(content.get("model"), dict):
+                raise UserError("it has no `model` section, so it is not a params file. Check --src-fmt.")
+            model, wanted = self.family.check(content)
+            theirs = self.family.to_theirs(model) if self.target == "hf" else {}
+        return CheckedConfig(content, model, wanted, theirs)
 
     def _write_params(self, params: Config, path: Path) -> None:
         text = yaml.safe_dump(releases.params_for(self.target, params), sort_keys=False, allow_unicode=True)
@@ -177,7 +128,8 @@ class Conversion:
             raise UserError(f"There is no {given}. Check the path.")
         return given
 
-    def _config_file(self, path: Path) -> Path:
+    def _config_file(self, given: Path) -> Path:
+        path = self._fetch(given, with_weights=False)
         return path / hugging_face.CONFIG if self.source == "hf" and path.is_dir() else path
 
     def _config_beside(self, path: Path) -> Path:

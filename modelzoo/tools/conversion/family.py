@@ -4,34 +4,28 @@ import json
 import pkgutil
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from pydantic import BaseModel
 
 from csrun.errors import UserError
 from csrun.state.metrics import collect_metrics
-from csrun.user_input.validation import validate
 from modelzoo.tools.conversion.names import Name, Weights
 
 Config = dict[str, Any]
 
 # Our name for each of theirs. Of several that mean the same, the first is written.
-ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_new",
+_SAME_ACTIVATIONS = (
+    "gelu gelu_new gelu_fast quick_gelu relu relu6 leaky_relu silu swish mish sigmoid tanh linear"
+)
+ACTIVATIONS = {name: name for name in _SAME_ACTIVATIONS.split()} | {
     "gelu_pytorch_tanh": "gelu_new",
-    "gelu_fast": "gelu_new",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
+    "relu2": "squared_relu",
 }
 # Of any of our models: these say how it starts, trains or reports, not what given weights compute.
 _TRAINING_KEYS = """
     name initializer embedding_initializer output_layer_initializer compute_eval_metrics label_smoothing loss
-    mixed_precision use_bfloat16 fp16_type precision_opt_level allow_multireplica attention_kernel
-    attention_softmax_fp32 boundary_casting tf_summary enable_vts
+    mixed_precision
 """
 
 
@@ -77,8 +71,8 @@ class Family:
         known = {*_TRAINING_KEYS.split(), *self.handled.split(), *(each.ours for each in self.settings)}
         for key, field in type(ours).model_fields.items():
             default = field.get_default(call_default_factory=True)
-            if key not in known and getattr(ours, key) != default:
-                refuse(f"model.{key}", getattr(ours, key), "Hugging Face", [default])
+            if key not in known and key not in ours.no_effect:
+                require_ours(key, getattr(ours, key), default)
         theirs: Config = {"model_type": self.model_type, "architectures": [self.architecture]}
         for setting in self.settings:
             value = getattr(ours, setting.ours)
@@ -90,15 +84,28 @@ class Family:
             theirs[setting.theirs] = value
         return theirs
 
+    def names_for(self, ours: Any) -> Sequence[Name]:
+        return self.names
+
+    def their_padding(self, ours: Any) -> Weights:
+        """Zeros, where their model always has a weight that ours can do without."""
+        return {}
+
     def their_name(self, stored: str) -> str:
         """The name in our table for one that is found in their files."""
         return stored
 
     def params(self, model: Config) -> Config:
         """A whole params file for fine-tuning."""
+        inputs = {name: dict(section) for name, section in self.inputs.items()}
+        for section in inputs.values():
+            if "max_sequence_length" in section and isinstance(model.get("max_position_embeddings"), int):
+                section["max_sequence_length"] = min(
+                    section["max_sequence_length"], model["max_position_embeddings"]
+                )
         return {
             "version": 1,
-            **self.inputs,
+            **inputs,
             "model": {key: value for key, value in model.items() if value is not None},
             "optimizer": {
                 "optimizer_type": "AdamW",
@@ -109,14 +116,20 @@ class Family:
             "runconfig": {"max_steps": 1000, "log_steps": 10, "checkpoint_steps": 1000, "seed": 1},
         }
 
-    def check(self, params: Config, source: Path) -> tuple[BaseModel, dict[str, torch.Tensor]]:
-        """The checked `model` section, and the weights of that model, without memory behind them."""
-        model_class = pkgutil.resolve_name(self.model_class)
-        sections = {name: params[name] for name in ("train_input", "eval_input", "model") if name in params}
-        checked = validate(model_class.config_class, sections, str(source))
+    def check(self, params: Config) -> tuple[Any, dict[str, torch.Tensor]]:
+        """The checked `model` section, and the weights of that model, without memory behind them.
+
+        The data and the loss do not matter here, and may be the user's own.
+        """
+        section = {key: value for key, value in params["model"].items() if key != "loss"}
         with torch.device("meta"), collect_metrics():
-            model = model_class({**params, **checked.model_dump(mode="json")})
-        return checked.model, model.state_dict(keep_vars=True)
+            model = pkgutil.resolve_name(self.model_class)({**params, "model": section})
+        return model.config, model.state_dict(keep_vars=True)
+
+
+def require_ours(key: str, value: Any, theirs: Any) -> None:
+    if value != theirs:
+        refuse(f"model.{key}", value, "Hugging Face", [theirs])
 
 
 def refuse(key: str, value: Any, side: str, possible: Collection[Any]) -> NoReturn:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from modelzoo.tools.conversion.family import ACTIVATIONS, Config, Family, Setting
+from modelzoo.tools.conversion.family import ACTIVATIONS, Config, Family, Setting, require_ours
 from modelzoo.tools.conversion.names import Name, Weights
 
 _OURS, _THEIRS = "transformer_decoder.layers.*", "transformer.h.*"
@@ -44,6 +44,7 @@ class Gpt2(Family):
         Setting(
             "attention_type", "scale_attn_weights", True, {True: "scaled_dot_product", False: "dot_product"}
         ),
+        Setting("scale_qk_dot_by_layer_idx", "scale_attn_by_inverse_layer_idx", False),
         Setting("layer_norm_epsilon", "layer_norm_epsilon", 1e-5),
         Setting("share_embedding_weights", "tie_word_embeddings", True),
         Setting("dropout_rate", "resid_pdrop", 0.1),
@@ -51,8 +52,8 @@ class Gpt2(Family):
         Setting("attention_dropout_rate", "attn_pdrop", 0.1),
         Setting("initializer_range", "initializer_range", 0.02),
     )
-    handled = "loss_scaling loss_weight"
-    their_fixed = {"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
+    handled = "loss_scaling loss_weight embeddings_scale output_logits_scale scale_qk_dot_by_d"
+    their_fixed = {"add_cross_attention": False}
 
     inputs = {
         f"{mode}_input": {
@@ -71,6 +72,9 @@ class Gpt2(Family):
         return ours
 
     def to_theirs(self, ours: Any) -> Config:
+        for key in ("embeddings_scale", "output_logits_scale"):
+            require_ours(key, getattr(ours, key) or 1, 1)
+        require_ours("scale_qk_dot_by_d", bool(ours.scale_qk_dot_by_d), False)
         theirs = super().to_theirs(ours)
         theirs |= {key: ours.dropout_rate for key in ("embd_pdrop", "attn_pdrop") if theirs[key] is None}
         end = _END_OF_TEXT if ours.vocab_size > _END_OF_TEXT else None

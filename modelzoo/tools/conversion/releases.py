@@ -8,11 +8,14 @@ from csrun.errors import UserError
 
 RELEASES = ("cs-1.7", "cs-1.8", "cs-1.9", "cs-2.0", "cs-2.1", "cs-2.2")
 
-# Parts of weights' names before release 2.1, and from it on.
+_BIAS = "relative_attention_bias.weight"
+# The ends of weights' names before release 2.1, and from it on.
 _RENAMED_IN_2_1 = {
     "position_embeddings.weight": "position_embeddings.embed.weight",
-    "relative_position_encoder.": "encoder_embeddings.position_embed_helper.",
-    "relative_position_decoder.": "decoder_embeddings.position_embed_helper.",
+    "position_embeddings": "position_embeddings.fpe",
+    f"relative_pe_helper.{_BIAS}": f"embedding_layer.position_embed_helper.{_BIAS}",
+    f"relative_position_encoder.{_BIAS}": f"encoder_embeddings.position_embed_helper.{_BIAS}",
+    f"relative_position_decoder.{_BIAS}": f"decoder_embeddings.position_embed_helper.{_BIAS}",
 }
 
 _OPTIMIZER_KEYS = {"weight_decay_rate": "weight_decay", "use_nesterov": "nesterov"}
@@ -40,14 +43,14 @@ def is_before(target: str, release: str) -> bool:
 def current_name(name: str) -> str:
     """No old name has another meaning today, so the release that wrote it need not be known."""
     for old, new in _RENAMED_IN_2_1.items():
-        name = name.replace(old, new)
+        name = _with_end(name, old, new)
     return name
 
 
 def name_in(target: str, name: str) -> str:
     if is_before(target, "cs-2.1"):
         for old, new in _RENAMED_IN_2_1.items():
-            name = name.replace(new, old)
+            name = _with_end(name, new, old)
     return name.removeprefix("model.") if is_before(target, "cs-1.8") else name
 
 
@@ -71,6 +74,10 @@ def params_for(target: str, params: Mapping[str, Any]) -> dict[str, Any]:
             if isinstance(phase, dict):
                 _respell(phase, _SCHEDULER_KEYS)
     return params
+
+
+def _with_end(name: str, end: str, other: str) -> str:
+    return name.removesuffix(end) + other if name.endswith(end) else name
 
 
 def _respell(section: dict[str, Any], keys: Mapping[str, str]) -> None:
