@@ -6,12 +6,13 @@ INSTALLED := $(VENV)/.csrun-installed
 MODEL := modelzoo/fc_mnist/pytorch
 ACTIVATE := export PATH="$(abspath $(VENV))/bin:$$PATH"
 
-.PHONY: help install demo test lint bench
+.PHONY: help install demo test lint docs bench
 
 help:
 	@echo "make demo     validate, compile, train and evaluate a small model in $(DEMO)"
 	@echo "make test     run the tests; ARGS='...' goes to pytest"
 	@echo "make lint     run ruff, mypy and import-linter"
+	@echo "make docs     rewrite the tables of docs/params.md from the config classes"
 	@echo "make bench    compare with stock PyTorch; ARGS=--help lists the flags"
 	@echo "make install  only make $(VENV), as each of the others does first"
 
@@ -47,6 +48,9 @@ lint: $(INSTALLED)
 	"$(VENV)/bin/ruff" format --check
 	"$(VENV)/bin/mypy"
 	"$(VENV)/bin/lint-imports"
+
+docs: $(INSTALLED)
+	"$(VENV)/bin/python" docs/write_params.py
 
 bench: $(INSTALLED)
 	"$(VENV)/bin/python" -m benchmarks $(ARGS)

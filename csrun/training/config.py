@@ -46,11 +46,11 @@ def is_idle(key: object) -> bool:
 class RunConfig(Section):
     mode: Annotated[Mode, _LOWER] = "train"
     target_device: Annotated[Device, _UPPER] | None = Field(
-        None, description="As the [device word](training.md#devices)"
+        default=None, description="As the [device word](training.md#devices)"
     )
     model_dir: Annotated[Path, _PATH] = Path("model_dir")
     summary_dir: Annotated[Path, _PATH] | None = Field(
-        None, description="Where the `train` and `eval` event files go; unset, `model_dir`"
+        default=None, description="Where the `train` and `eval` event files go; unset, `model_dir`"
     )
     logging: Annotated[LogLevel, _UPPER] = "INFO"
     seed: int | None = Field(
@@ -61,44 +61,44 @@ class RunConfig(Section):
         "checkpoint's, else drawn",
     )
 
-    max_steps: PositiveInt | None = Field(None, description="Train up to this global step")
+    max_steps: PositiveInt | None = Field(default=None, description="Train up to this global step")
     num_steps: PositiveInt | None = Field(
-        None, description="Train this many further steps. Excludes `num_epochs`"
+        default=None, description="Train this many further steps. Excludes `num_epochs`"
     )
     num_epochs: PositiveInt | None = Field(
-        None,
+        default=None,
         description="Train until this many epochs are done, counting those before a resume. Needs a "
         "loader with a length, or `steps_per_epoch`",
     )
     steps_per_epoch: PositiveInt | None = Field(
-        None,
+        default=None,
         description="Batches in an epoch; unset, the loader's length. With this key or `num_epochs`, "
         "batches left over after an epoch's last whole step are dropped",
     )
     eval_steps: PositiveInt | None = Field(
-        None, description="Batches to evaluate, at most one pass; unset, one pass"
+        default=None, description="Batches to evaluate, at most one pass; unset, one pass"
     )
     eval_frequency: PositiveInt | None = Field(
-        None, description="Steps between the evaluations of `train_and_eval`; unset, one epoch"
+        default=None, description="Steps between the evaluations of `train_and_eval`; unset, one epoch"
     )
     log_steps: NonNegativeInt = Field(
         1, description="Log at multiples of this global step and at the last. 0 logs only the last"
     )
-    save_losses: bool = Field(True, description="Write `loss` to TensorBoard")
-    check_loss_values: bool = Field(True, description="Stop at a loss that is NaN or infinite")
+    save_losses: bool = Field(default=True, description="Write `loss` to TensorBoard")
+    check_loss_values: bool = Field(default=True, description="Stop at a loss that is NaN or infinite")
 
     checkpoint_steps: NonNegativeInt | None = Field(
-        None,
+        default=None,
         description="Save at multiples of this global step and at the last. Unset saves only the last; 0 "
         "saves none",
     )
     max_checkpoints: PositiveInt | None = Field(
-        None, description="Keep the newest N of those that this run wrote; unset, all"
+        default=None, description="Keep the newest N of those that this run wrote; unset, all"
     )
-    save_initial_checkpoint: bool = Field(False, description="Save before the first step")
+    save_initial_checkpoint: bool = Field(default=False, description="Save before the first step")
     checkpoint_path: Annotated[Path, _PATH] | None = None
     autoload_last_checkpoint: bool = Field(
-        True, description="Start from the newest checkpoint in `model_dir`"
+        default=True, description="Start from the newest checkpoint in `model_dir`"
     )
     is_pretrained_checkpoint: bool = False
     load_checkpoint_states: list[CheckpointPart] | None = None
@@ -109,9 +109,9 @@ class RunConfig(Section):
     check_parity: PositiveInt | None = None
     compile_dir: Annotated[Path, _PATH] | None = None
     num_stages: PositiveInt | Literal["auto", "per_layer"] = Field(
-        "auto", description="The pipeline's stages: a number, `auto` or `per_layer`"
+        default="auto", description="The pipeline's stages: a number, `auto` or `per_layer`"
     )
-    codegen: bool = Field(True, description="false runs the pipeline without generated code")
+    codegen: bool = Field(default=True, description="false runs the pipeline without generated code")
     num_workers_per_csx: NonNegativeInt = 0
     execution_strategy: Annotated[Strategy, _LOWER] = "pipeline"
     num_csx: PositiveInt = 1

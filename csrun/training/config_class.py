@@ -48,7 +48,9 @@ def apply_config_class(
         section = getattr(typed, name)
         if _is_models(name, body):
             kept = _without_effect(name, section, given.get(name, {}))
-            params[name] = shown[name] = CheckedSection({**kept, **body})
+            params[name] = shown[name] = (
+                CheckedSection(kept | body) if isinstance(section, BaseModel) else body
+            )
             idle += [f"{name}.{key}" for key in kept]
         elif (base := trainers.get(name)) and isinstance(section, BaseModel):
             own = body.keys() - base.model_fields.keys()
@@ -88,5 +90,6 @@ def _without_effect(name: str, section: Any, given: Mapping[str, Any]) -> dict[s
     """The given keys that the section's class drops. Older classes have them as fields that nothing reads."""
     if not isinstance(section, Section) or section.model_config.get("extra") == "allow":
         return {}
-    idle = section.keys_without_effect() or (IDLE_MODEL_KEYS if name == "model" else IDLE_INPUT_KEYS)
+    usual = IDLE_MODEL_KEYS if name == "model" else IDLE_INPUT_KEYS - {"buckets", "mixed_precision"}
+    idle = section.keys_without_effect() or usual
     return {key: value for key, value in given.items() if key in idle}

@@ -39,7 +39,7 @@ class ModelSection(Section):
     no_effect = IDLE_MODEL_KEYS
 
     mixed_precision: bool = Field(
-        False,
+        default=False,
         description="Autocast to bfloat16 where the hardware has it, else float32 with a notice. Weights "
         "stay float32, and no loss scaling is needed",
     )
@@ -50,10 +50,10 @@ class InputSection(Section):
 
     no_effect = IDLE_INPUT_KEYS
 
-    data_processor: ProcessorName | None = Field(None, description="A registered data processor")
+    data_processor: ProcessorName | None = Field(default=None, description="A registered data processor")
     batch_size: PositiveInt = Field(description="Examples in a batch")
     micro_batch_size: PositiveInt | Annotated[Literal["auto", "explore", "disable"], _LOWER] | None = Field(
-        "auto",
+        default="auto",
         description="How the pipeline splits a batch: a number, `auto` (or `explore`), or `disable` for the "
         "section's `batch_size`",
     )

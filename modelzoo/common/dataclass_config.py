@@ -53,7 +53,7 @@ class BaseConfig:
     _section: ClassVar[type[Section]] = Section  # what csrun itself checks in such a group of keys
 
     def __post_init__(self) -> None:
-        for name, annotation in _hints(type(self)).items():
+        for name, annotation in get_type_hints(type(self)).items():
             kinds = [kind for kind in (annotation, *get_args(annotation)) if _is_config(kind)]
             value = getattr(self, name, None)
             if (
@@ -67,8 +67,9 @@ class BaseConfig:
         """Raise a ValueError if a field is missing, has the wrong type or breaks its constraint."""
         if getattr(self, "_is_checked", False):
             return
+        cls: Any = type(self)
         try:
-            validate(as_section(type(self), builds=False), _given(self), type(self).__name__)
+            validate(as_section(cls, builds=False), _given(self), cls.__name__)
         except UserError as error:
             raise _Invalid(str(error)) from None
 
@@ -102,10 +103,11 @@ def as_section(cls: Any, builds: bool = True) -> Any:
     """
     if not _is_config(cls):
         return cls
+    hints = get_type_hints(cls, include_extras=True)
     fields: dict[str, Any] = {}
     for field in dataclasses.fields(cls):
         if field.init and not field.metadata.get("ours"):
-            annotation = _with_sections(_hints(cls)[field.name], builds)
+            annotation = _with_sections(hints[field.name], builds)
             if field.default is None:
                 annotation = annotation | None
             if constraint := field.metadata.get("constraint"):
@@ -185,11 +187,6 @@ def _wording(constraint: Callable[[Any], Any]) -> str:
 
 def _is_config(kind: Any) -> bool:
     return isinstance(kind, type) and dataclasses.is_dataclass(kind)
-
-
-@functools.cache
-def _hints(cls: Any) -> dict[str, Any]:
-    return get_type_hints(cls, include_extras=True)
 
 
 def _with_sections(annotation: Any, builds: bool) -> Any:

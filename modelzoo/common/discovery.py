@@ -1,16 +1,19 @@
 """Find and import the files that register things: the zoo's, and those in users' folders."""
 
+import ast
 import fnmatch
+import functools
 import hashlib
 import importlib
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
+from types import ModuleType
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
@@ -20,19 +23,25 @@ PATHS_VARIABLE = "CSRUN_REGISTRY_PATHS"
 KINDS = ("model_path", "loss_path", "dataloader_path", "datasetprocessor_path")
 
 _ZOO = Path(__file__).resolve().parents[1]
-_DECORATORS = tuple(
-    f"register_{what}".encode() for what in ("model", "loss", "dataset", "config", "lr_scheduler")
-)
+_DECORATORS = {
+    "model": "register_model",
+    "loss": "register_loss",
+    "data processor": "register_datasetprocessor",
+    "dataset": "register_dataset",
+    "config": "register_config",
+    "scheduler": "register_lr_scheduler",
+}
+
+_neighbours: dict[Path, ModuleType] = {}  # what users' files have imported by bare name
 
 
 class Folders:
-    """Imports each file once, and only when a query needs it."""
+    """Users' folders. Each file is imported once, and only when a query needs it."""
 
     def __init__(self) -> None:
         self._waiting: list[Path] = []
         self._seen: set[Path] = set()
         self._importing = False  # a file may query the registry while it is imported
-        self._has_zoo = False
 
     def add(self, kind: str, folder: Path) -> None:
         if kind not in KINDS:
@@ -40,7 +49,7 @@ class Folders:
             raise UserError(f"register_paths: {kind!r} is not a kind of path.{hint}")
         self._add(folder, kind)
 
-    def import_own(self) -> None:
+    def import_all(self) -> None:
         for folder in filter(None, os.environ.get(PATHS_VARIABLE, "").split(os.pathsep)):
             self._add(Path(folder), PATHS_VARIABLE)
         if self._importing:
@@ -54,14 +63,6 @@ class Folders:
         finally:
             self._importing = False
 
-    def import_zoo(self) -> None:
-        if self._has_zoo:
-            return
-        for file in _python_files(_ZOO):
-            if file.parent != Path(__file__).resolve().parent:  # these only speak of the decorators
-                import_if_it_registers(file, _ZOO)
-        self._has_zoo = True
-
     def _add(self, folder: Path, source: str) -> None:
         folder = folder.expanduser().resolve()
         if folder in self._seen:
@@ -72,11 +73,40 @@ class Folders:
         self._waiting.append(folder)
 
 
-def import_if_it_registers(file: Path, root: Path) -> None:
-    """Scripts and helpers that mention no decorator are never run."""
+@functools.cache
+def zoo_files(kind: str) -> dict[str, list[Path]]:
+    """Where the zoo registers each name. Its source is only read, as importing it would load torch."""
+    files: dict[str, list[Path]] = {}
+    for file in _python_files(_ZOO):
+        with _naming_faults_of(file):
+            source = file.read_bytes()
+            if _DECORATORS[kind].encode() not in source:
+                continue
+            for call in ast.walk(ast.parse(source, file)):
+                if isinstance(call, ast.Call) and getattr(call.func, "attr", None) == _DECORATORS[kind]:
+                    for name in _names_in(call, file):
+                        files.setdefault(name, []).append(file)
+    return files
+
+
+def _names_in(call: ast.Call, file: Path) -> list[str]:
     try:
+        names = ast.literal_eval(call.args[0])
+    except (ValueError, IndexError):  # only running the file can tell
+        import_from_zoo(file)
+        return []
+    return [names] if isinstance(names, str) else list(names)
+
+
+def import_from_zoo(file: Path) -> None:
+    import_if_it_registers(file, _ZOO)
+
+
+def import_if_it_registers(file: Path, root: Path, kinds: Iterable[str] = tuple(_DECORATORS)) -> None:
+    """Scripts and helpers that mention no decorator are never run."""
+    with _naming_faults_of(file):
         content = file.read_bytes()
-        if not any(word in content for word in _DECORATORS) or _is_imported(file):
+        if not any(_DECORATORS[kind].encode() in content for kind in kinds) or _is_imported(file):
             return
         if _is_the_zoos(file):
             importlib.import_module(_dotted("modelzoo", file.relative_to(_ZOO)))
@@ -85,6 +115,12 @@ def import_if_it_registers(file: Path, root: Path) -> None:
                 if "." in "".join(file.parent.relative_to(root).parts):  # no dotted name reaches v1.2/
                     root = file.parent
                 importlib.import_module(_dotted(_package_for(root), file.relative_to(root)))
+
+
+@contextmanager
+def _naming_faults_of(file: Path) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except (Exception, SystemExit) as error:
@@ -147,6 +183,13 @@ def _bare_imports_from(folders: Sequence[Path]) -> Iterator[None]:
         if file and file.name == f"{name}.py" and file.resolve() != siblings[name]:  # never a package
             hidden[name] = sys.modules.pop(name)
     before, added = set(sys.modules), [str(folder) for folder in folders]
+    sys.modules.update(
+        {
+            name: _neighbours[file]
+            for name, file in siblings.items()
+            if file in _neighbours and name not in before
+        }
+    )
     already_visible = {Path(entry).resolve() for entry in sys.path}
     sys.path[:0] = added
     try:
@@ -155,6 +198,7 @@ def _bare_imports_from(folders: Sequence[Path]) -> Iterator[None]:
         for entry in added:
             sys.path.remove(entry)
         for name in siblings.keys() & sys.modules.keys() - before:
-            if siblings[name].parent not in already_visible:
-                del sys.modules[name]
+            is_sibling = _file_of(name) == siblings[name]
+            if is_sibling and (name in hidden or siblings[name].parent not in already_visible):
+                _neighbours[siblings[name]] = sys.modules.pop(name)
         sys.modules.update(hidden)

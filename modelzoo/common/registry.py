@@ -11,8 +11,8 @@
     class GptHDF5DataProcessor:
         config_class = GptInputConfig
 
-A user's definition wins over the zoo's of the same name; any other repeated name is an error. The zoo's files
-are imported only to list names, or to find one that is not yet known.
+A user's definition wins over the zoo's of the same name; any other repeated name is an error. A file of the
+zoo is imported only when one of its names is asked for.
 """
 
 import inspect
@@ -106,9 +106,8 @@ class Registry:
 
     def get_config_class(self, name: str) -> Any:
         """The class registered under this name, else the model's `config_class`, else None."""
-        self._folders.import_own()
-        if entry := self._known("config").get(name):
-            return entry.value
+        if name in self._list("config"):
+            return self._find("config", name).value
         try:
             return getattr(self.get_model_class(name), "config_class", None)
         except UnknownName:
@@ -116,9 +115,9 @@ class Registry:
 
     def config_for(self, model: Any, folder: Path) -> Any:
         """The config class for a run of `model` from this folder. It never imports the zoo's other models."""
-        self._folders.import_own()
+        self._folders.import_all()
         if (folder / "config.py").is_file():
-            discovery.import_if_it_registers(folder / "config.py", folder)
+            discovery.import_if_it_registers(folder / "config.py", folder, ["config"])
         entries = [*self._own["model"].items(), *self._zoo["model"].items()]
         names = [name for name, entry in entries if entry.value is model]
         for name in [*names, folder.name]:
@@ -132,27 +131,27 @@ class Registry:
 
     def spelling(self, kind: str, name: str) -> str:
         """The registered name that `name` is, in any letter case."""
-        for load in (self._folders.import_own, self._folders.import_zoo):
-            load()
-            known = self._known(kind)
-            if name in known:
-                return name
+        known = self._list(kind)
+        if name in known:
+            return name
         if len(alike := [each for each in known if each.lower() == str(name).lower()]) == 1:
             return alike[0]
-        hint = did_you_mean(str(name), known) or f" There are: {', '.join(sorted(known))}."
+        hint = did_you_mean(str(name), known) or f" There are: {', '.join(known) or 'none'}."
         raise UnknownName(f"No {kind} is registered as {name}.{hint}")
 
     def _find(self, kind: str, name: str) -> _Entry:
         name = self.spelling(kind, name)
+        if name not in self._own[kind]:
+            for file in discovery.zoo_files(kind).get(name, ()):
+                discovery.import_from_zoo(file)
         return self._known(kind)[name]
 
     def _known(self, kind: str) -> dict[str, _Entry]:
         return self._zoo[kind] | self._own[kind]
 
     def _list(self, kind: str) -> list[str]:
-        self._folders.import_own()
-        self._folders.import_zoo()
-        return sorted(self._known(kind))
+        self._folders.import_all()
+        return sorted({*discovery.zoo_files(kind), *self._known(kind)})
 
     def _decorator(self, kind: str, names: str | Iterable[str], *lists: tuple[str, ...]) -> Callable[[T], T]:
         if callable(names):

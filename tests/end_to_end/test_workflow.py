@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.end_to_end.model_folder import ROOT, ModelFolder, accuracy_in, losses_in
+from tests.modelzoo.common.neighbour import import_beside_another_distribution
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 SITE = "--admin-defaults=site.yaml"
@@ -84,6 +85,15 @@ def test_the_commands_work_from_a_wheel(wheel, tmp_path):
     folder = ModelFolder(tmp_path / "my model", programs=environment / "bin")
     (folder.path / "site.yaml").write_text(f"mount_dirs: ['{sysconfig.get_path('purelib')}:ro']")
     assert walk_through_the_manual(folder).is_relative_to(environment)
+
+
+def test_the_wheel_shares_the_cerebras_namespace(wheel, tmp_path):
+    install_apart(wheel, tmp_path)
+    packages = next(tmp_path.glob("lib/python*/site-packages"))
+    assert not (packages / "cerebras/__init__.py").exists()
+    for has_init in (False, True):
+        found = import_beside_another_distribution(tmp_path / "bin/python", packages, has_init)
+        assert found.is_relative_to(packages)
 
 
 def test_the_wheel_holds_every_file_of_the_packages(wheel):

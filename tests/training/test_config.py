@@ -75,3 +75,19 @@ def test_a_bad_setting_is_named_with_its_file(changes, message):
 def test_a_bad_section_is_named(sections, message):
     with pytest.raises(UserError, match=message):
         check_params(make_params("out") | sections)
+
+
+def test_the_keys_of_real_files_for_hardware_and_tensorflow_are_listed():
+    run = {"experimental_api": True, "use_cs_grad_accum": True, "save_summary_steps": 1, "act_memory_gi": 2}
+    optimizer = {
+        "optimizer_type": "AdamW",
+        "learning_rate": 1,
+        "use_bias_correction": False,
+        "min_loss_scale": 1,
+    }
+    checked = check_params({"description": "BERT", "runconfig": run, "optimizer": optimizer})
+    assert checked.idle_keys == [
+        *(f"runconfig.{key}" for key in run),
+        "optimizer.min_loss_scale",
+        "optimizer.use_bias_correction",
+    ]

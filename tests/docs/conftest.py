@@ -1,0 +1,3 @@
+from tests.registry import registry
+
+__all__ = ["registry"]
