@@ -24,6 +24,7 @@ from modelzoo.transformers.data_processing.example_processor import (
 )
 from modelzoo.transformers.data_processing.masking import UNKNOWN, Masker
 from modelzoo.transformers.data_processing.meta_file import index_rows, read_meta
+from modelzoo.transformers.data_processing.pieces_writer import check_version
 from modelzoo.transformers.data_processing.tables import EMPTY_ROW, Header, Row, Table
 from modelzoo.transformers.data_processing.text_lines import read_lines
 
@@ -107,6 +108,8 @@ class PretrainingProcessor(ExampleProcessor):
         return batch
 
     def _table(self, columns: Sequence[str]) -> Table:
+        for folder in self.config.folders:
+            check_version(folder)
         return Table(index_rows(self.config.folders, header=True, blank=EMPTY_ROW), columns, _COLUMNS_HINT)
 
     def _blank(self, length: int, predictions: int | None) -> Example:

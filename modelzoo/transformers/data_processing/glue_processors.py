@@ -19,6 +19,7 @@ from modelzoo.transformers.data_processing.example_processor import (
     padded,
 )
 from modelzoo.transformers.data_processing.masking import END, START, UNKNOWN
+from modelzoo.transformers.data_processing.pieces_writer import check_version
 from modelzoo.transformers.data_processing.tables import EMPTY_ROW, Row, Table
 from modelzoo.transformers.data_processing.text_lines import IndexedLines
 from modelzoo.transformers.data_processing.vocabulary import Vocabulary
@@ -60,6 +61,8 @@ class ClassifierProcessor(ExampleProcessor):
         self.is_training = section == "train_input" if given is None else given
 
     def open(self) -> tuple[Table, MakeExample]:
+        for folder in self.config.folders:
+            check_version(folder)
         names = ("train.tsv",) if self.is_training else self.dev_files
         paths = [folder / name for folder in self.config.folders for name in names]
         if missing := [path for path in paths if not path.exists()]:

@@ -73,7 +73,7 @@ class Header:
         if (line := next(read_lines(path, EMPTY_ROW), None)) is None:
             raise UserError(f"{path} is empty. It should start with the header {', '.join(columns)}.")
         delimiter = max(",\t;", key=line.text.count)
-        names = [name.strip(' "').lower() for name in line.text.rstrip(delimiter + " ").split(delimiter)]
+        names = [name.strip(' "').lower() for name in line.text.rstrip(EMPTY_ROW).split(delimiter)]
         for column in columns:
             if names.count(column) != 1:
                 raise UserError(

@@ -84,7 +84,7 @@ class BertForSequenceClassificationModel(nn.Module):
         encoder = {
             PRETRAINED_ENCODER.sub("model.bert.", name): weight
             for name, weight in saved.items()
-            if PRETRAINED_ENCODER.match(name)
+            if PRETRAINED_ENCODER.match(str(name))
         }
         if not encoder:
             return saved

@@ -1,0 +1,48 @@
+# BERT-Base for three epochs of GLUE's SST-2. Start from pre-trained weights, with their vocab_file:
+# python run.py --params THIS_FILE --checkpoint_path PRETRAINED.mdl --is_pretrained_checkpoint
+train_input:
+  data_processor: SST2DataProcessor
+  data_dir: ./data/SST-2
+  vocab_file: ../../data/vocab.txt
+  do_lower: true
+  max_sequence_length: 128
+  batch_size: 32
+  shuffle: true
+
+eval_input:
+  data_processor: SST2DataProcessor
+  data_dir: ./data/SST-2
+  vocab_file: ../../data/vocab.txt
+  do_lower: true
+  max_sequence_length: 128
+  batch_size: 32
+  shuffle: false
+
+model:
+  vocab_size: 30522
+  max_position_embeddings: 512
+  hidden_size: 768
+  filter_size: 3072
+  num_hidden_layers: 12
+  num_heads: 12
+  layer_norm_epsilon: 1.0e-12
+  dropout_rate: 0.1
+  mixed_precision: true
+  pooler_nonlinearity: tanh
+  problem_type: single_label_classification
+  num_labels: 2
+  task_dropout: 0.1
+
+optimizer:
+  optimizer_type: AdamW
+  weight_decay: 0.01
+  max_gradient_norm: 1.0
+  learning_rate:
+    - {scheduler: Linear, initial_learning_rate: 0.0, end_learning_rate: 2.0e-5, total_iters: 630}
+    - {scheduler: Linear, initial_learning_rate: 2.0e-5, end_learning_rate: 0.0, total_iters: 5670}
+
+runconfig:
+  max_steps: 6300
+  log_steps: 100
+  checkpoint_steps: 1575
+  seed: 1
