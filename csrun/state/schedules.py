@@ -156,6 +156,8 @@ class SectionWithSynonyms(Section):
 class Phase(SectionWithSynonyms):
     """One entry of `optimizer.learning_rate`."""
 
+    no_effect = frozenset({"alpha"})  # left over from TensorFlow in real files
+
     scheduler: str = Field(description="One of the names below, in any letter case. It may end in `LR`")
     main_scheduler: Literal["chained", "sequential"] = Field(
         "sequential",
