@@ -1,13 +1,7 @@
-"""The keys of params.yaml that belong to this model: those of GPT-2, and any that you add here."""
+"""The keys of params.yaml that belong to this model, which are those of GPT-2."""
 
-from pydantic import Field
-
-from modelzoo.transformers.pytorch.gpt2 import config as gpt2
+from modelzoo.transformers.pytorch.gpt2.config import Gpt2Config, ModelConfig
 
 
-class ModelConfig(gpt2.ModelConfig):
-    name: str = Field("gpt3", description="A label")
-
-
-class Gpt3Config(gpt2.Gpt2Config):
-    model: ModelConfig
+class Gpt3Config(Gpt2Config):
+    model: ModelConfig  # to add keys, name a subclass here
