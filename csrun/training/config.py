@@ -82,7 +82,7 @@ class RunConfig(Section):
         default=None, description="Steps between the evaluations of `train_and_eval`; unset, one epoch"
     )
     log_steps: NonNegativeInt = Field(
-        1, description="Log at multiples of this global step and at the last. 0 logs only the last"
+        default=1, description="Log at multiples of this global step and at the last. 0 logs only the last"
     )
     save_losses: bool = Field(default=True, description="Write `loss` to TensorBoard")
     check_loss_values: bool = Field(default=True, description="Stop at a loss that is NaN or infinite")
