@@ -40,9 +40,9 @@ def load_ours(title, stem):
     params = check_params(
         yaml.safe_load(stem.with_suffix(".yaml").read_text()), model_class.config_class
     ).params
-    with collect_metrics():
+    with torch.device("meta"), collect_metrics():
         model = model_class(params).eval()
-    model.load_state_dict(cbtorch.load(stem.with_suffix(".mdl"))["model"])
+    model.load_state_dict(cbtorch.load(stem.with_suffix(".mdl"))["model"], assign=True)
     return model.model
 
 
@@ -77,6 +77,6 @@ def there_and_back(title, original, source, folder, flags=""):
     [returned] = folder.glob("ours/*_to_hf")
     back, report = type(original).from_pretrained(returned, output_loading_info=True)
     assert not any(report.values())
-    torch.testing.assert_close(back.state_dict(), original.state_dict(), rtol=0, atol=0)
+    weights = back.state_dict()
+    assert [name for name, weight in original.state_dict().items() if not weight.equal(weights[name])] == []
     assert_same_logits(back, original)
-    return returned
