@@ -51,9 +51,8 @@ class _PiecesProcessor(Dataset[Example], ABC):
         self.config: Any = validate(self.config_class, params, section)
         config = self.config
         self._weighs = config.gives_loss_weight(wants_loss_weight)
-        self._seed = config.shuffle_seed
-        if self._seed is None:
-            self._seed = torch.initial_seed() if self._trains else 0
+        default_seed = torch.initial_seed() if self._trains else 0  # so that any two evaluations compare
+        self._seed: int = default_seed if config.shuffle_seed is None else config.shuffle_seed
         extra_ids = extra_ids if config.extra_ids is None else config.extra_ids
         target_file = getattr(config, "tgt_vocab_file", None)
         self._source = PieceIds(config.src_vocab_file, extra_ids, config)
@@ -139,7 +138,7 @@ class T5DynamicDataProcessor(_PiecesProcessor):
         length = longest_text(source_room, target_room, sentinels)
         if not length:
             raise UserError(
-                f"{section}: hiding spans needs extra_ids of at least 1 (T5 has 100), here and in model, and "
+                f"{section}: hiding spans needs extra_ids of at least 1 (T5 has 100), here or in model, and "
                 "a tgt_max_sequence_length of at least 3."
             )
         if length < (full := longest_text(source_room, source_room, source_room)):
