@@ -1,5 +1,6 @@
 """A classifier's data: TSV files of labelled text, in the layouts of GLUE's SST-2 and MNLI."""
 
+import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -23,6 +24,8 @@ from modelzoo.transformers.data_processing.pieces_writer import check_version
 from modelzoo.transformers.data_processing.tables import EMPTY_ROW, Row, Table
 from modelzoo.transformers.data_processing.text_lines import IndexedLines
 from modelzoo.transformers.data_processing.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 ONE_CLASS = "single_label_classification"
 MNLI_LABELS = ("entailment", "neutral", "contradiction")
@@ -74,11 +77,15 @@ class ClassifierProcessor(ExampleProcessor):
         table = Table(lines, (*self.text_columns, self.label_column))
         if 0 in lines.counts:
             raise UserError(f"{paths[lines.counts.index(0)]} has a header but no rows. Copy it again.")
+        without_text = None
         for row in table.rows():  # these files are small, so a bad row is found now and not hours into a run
             self._labels(row)
+            without_text = without_text or (None if all(row.cells.values()) else row)
+        if without_text:
+            log.warning("%s has a label but no text.", without_text.line.where)
         vocabulary = self.read_vocabulary()
-        marks = [vocabulary.special(*names) for names in (START, END, UNKNOWN)]
-        return table, partial(self._example, vocabulary, *marks)
+        start, end, unknown = (vocabulary.special(*names) for names in (START, END, UNKNOWN))
+        return table, partial(self._example, vocabulary, start, end, unknown)
 
     def blank_example(self) -> Example:
         row = padded([], self.config.max_sequence_length)

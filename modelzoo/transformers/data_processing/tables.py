@@ -85,19 +85,23 @@ class Header:
 
     def parse(self, line: Line) -> Row:
         cells = self._split(line)
-        if len(cells) < self.width or any(map(str.strip, cells[self.width :])):
+        if len(cells) < self.width or self._spills(cells):
             raise UserError(
                 f"{line.where} has {len(cells)} cells, but the header has {self.width}. Keep each row on one "
                 f"line, and put quotes around a cell that holds {self.delimiter!r}."
             )
         return Row(line, {column: cells[place].strip() for column, place in self.places.items()})
 
+    def _spills(self, cells: list[str]) -> bool:
+        return any(map(str.strip, cells[self.width :]))
+
     def _split(self, line: Line) -> list[str]:
-        if self.delimiter == "\t" and not self.is_quoted:
+        cells = line.text.split("\t")
+        if self.delimiter == "\t" and not self.is_quoted and not self._spills(cells):
             # In GLUE's files a quotation mark is text. Only a spreadsheet's doubles those inside a cell.
             return [
                 cell[1:-1].replace('""', '"') if '""' in cell and _QUOTED.fullmatch(cell) else cell
-                for cell in line.text.split("\t")
+                for cell in cells
             ]
         csv.field_size_limit(MAX_LINE_BYTES)
         # A quote that is still open at the end of the line takes the second one in.
