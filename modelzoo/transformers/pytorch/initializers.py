@@ -59,31 +59,38 @@ _Follower = Annotated[Literal["linear", "sigmoid", "tanh", "relu", "leaky_relu"]
 class Initializer(Section):
     """A distribution of initial weights. A bare name stands for `{name: ...}`."""
 
-    name: _Name = Field("truncated_normal", description="The distribution.")
-    mean: FiniteFloat | None = Field(None, description="For `normal` and `truncated_normal`; 0 if unset.")
-    std: _Positive | None = Field(None, description="For `normal` and `truncated_normal`; 0.05 if unset.")
+    name: _Name = Field(default="truncated_normal", description="The distribution")
+    mean: FiniteFloat | None = Field(
+        default=None, description="For `normal` and `truncated_normal`; 0 if unset"
+    )
+    std: _Positive | None = Field(
+        default=None, description="For `normal` and `truncated_normal`; 0.05 if unset"
+    )
     a: FiniteFloat | None = Field(
-        None,
+        default=None,
         description="The lower bound of `truncated_normal` (mean - 2 std) or `uniform` (-0.05). "
-        "For `kaiming_*`, the slope of the leaky ReLU (0).",
+        "For `kaiming_*`, the slope of the leaky ReLU (0)",
     )
     b: FiniteFloat | None = Field(
-        None, description="The upper bound of `truncated_normal` (mean + 2 std) or `uniform` (0.05)."
+        default=None, description="The upper bound of `truncated_normal` (mean + 2 std) or `uniform` (0.05)"
     )
     gain: _Positive | _Follower | None = Field(
-        None, description="A factor for `xavier_*` and `glorot_*` (1), or the activation that it should suit."
+        default=None,
+        description="A factor for `xavier_*` and `glorot_*` (1), or the activation that it should suit",
     )
-    scale: _Positive | None = Field(None, description="`variance_scaling` has the variance scale / fan (1).")
+    scale: _Positive | None = Field(
+        default=None, description="`variance_scaling` has the variance scale / fan (1)"
+    )
     mode: Annotated[Literal["fan_in", "fan_out", "fan_avg"], any_case()] | None = Field(
-        None, description="The fan of `variance_scaling` and `kaiming_*` (`fan_in`)."
+        default=None, description="The fan of `variance_scaling` and `kaiming_*` (`fan_in`)"
     )
     distribution: Annotated[Literal["truncated_normal", "normal", "uniform"], any_case()] | None = Field(
-        None, description="The shape of `variance_scaling` (`truncated_normal`)."
+        default=None, description="The shape of `variance_scaling` (`truncated_normal`)"
     )
     nonlinearity: _Follower | None = Field(
-        None, description="The activation that `kaiming_*` should suit (`leaky_relu`)."
+        default=None, description="The activation that `kaiming_*` should suit (`leaky_relu`)"
     )
-    val: FiniteFloat | None = Field(None, description="The value of `constant` (0).")
+    val: FiniteFloat | None = Field(default=None, description="The value of `constant` (0)")
 
     @model_validator(mode="before")
     @classmethod
