@@ -16,8 +16,9 @@ def load_tasks(wanted: Sequence[str], folders: Sequence[Path]) -> tuple[TaskMana
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"--include_path {folder}: there is no such folder.{mount_hint(folder)}")
-    # Listing lm-eval's own tasks takes seconds, and a file with one task has no use for them.
-    manager = TaskManager(include_path=list(folders), include_defaults=not all(map(_is_lone_task, wanted)))
+    manager = TaskManager(include_path=list(folders), include_defaults=False)
+    if not all(word in manager.all_subtasks or _is_lone_task(word) for word in wanted):
+        manager = TaskManager(include_path=list(folders))  # listing lm-eval's own tasks is slow
     found: dict[str, Any] = {}
     members: set[str] = set()
     for name in dict.fromkeys(match for word in wanted for match in _matches(word, manager)):
@@ -29,6 +30,11 @@ def load_tasks(wanted: Sequence[str], folders: Sequence[Path]) -> tuple[TaskMana
                 f"Cannot load the task {name} ({type(error).__name__}: {cause})\nCheck its keys, and that "
                 "its data can be reached. Relative paths start from the working directory."
             ) from None
+        if any(getattr(task, "UNSAFE_CODE", False) for task in loaded["tasks"].values()):
+            raise UserError(
+                f"The task {name} would run code that the model writes. To allow that, convert the "
+                "checkpoint to Hugging Face and use lm-eval's own command."
+            )
         found |= loaded["tasks"] | loaded["groups"]
         members.update(*loaded["group_map"].values())
     return manager, [task for name, task in found.items() if name not in members]

@@ -117,7 +117,8 @@ def test_a_model_dir_on_bytes(byte_model, capsys):
         [
             "--checkpoint-path=model_dir",
             "--tokenizer=bytes",
-            "--tasks=read.yaml,write.yaml",
+            "--tasks=read,write.yaml",
+            "--include_path=.",
             "--limit=1",
             "--output_path=a.json",
         ]
@@ -139,6 +140,8 @@ def test_a_model_dir_on_bytes(byte_model, capsys):
         (["--output_path=rows.jsonl/out"], {}, "Give another --output_path"),
         (["--limit=0"], {}, "at least 1"),
         ([], {"dataset_kwargs": {"data_files": "none.jsonl"}}, "none.jsonl"),
+        (["--include_path=none"], {}, "none: there is no such folder"),
+        ([], {"unsafe_code": True}, "would run code"),
         ([], {"doc_to_text": "{{question}}"}, "question"),
         ([], {"generation_kwargs": {"max_gen_toks": 200}}, "max_position_embeddings is 200"),
         ([], {"generation_kwargs": {"num_beams": 4}}, "num_beams, which is not implemented"),
