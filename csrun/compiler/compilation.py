@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import math
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from torch import nn
 from csrun.compiler import cache
 from csrun.compiler.listing import listing
 from csrun.compiler.native.library import find_compiler
+from csrun.compiler.notices import announce
 from csrun.compiler.passes.lowering import lower
 from csrun.compiler.planning.adapting import adapt
 from csrun.compiler.planning.planner import Planner
@@ -29,7 +31,7 @@ from csrun.compiler.support import storage
 from csrun.compiler.tracing.trace import Trace, trace
 from csrun.errors import UserError
 from csrun.plan import host
-from csrun.plan.placement import place
+from csrun.plan.placement import Placement, place, place_in_turns
 from csrun.plan.plan import Plan, Region
 from csrun.plan.wiring import Wiring, program_folder
 from csrun.results.compile_files import write_compile_files
@@ -74,6 +76,12 @@ class Compilation:
             "instruction set": host.instruction_set(),
             "torch": torch.__version__,
         }
+        unusual = {
+            "execution_strategy": settings.strategy == "weight_streaming" and "weight_streaming",
+            "systems": settings.num_systems > 1 and f"{settings.num_systems} on {settings.num_nodes} node(s)",
+            "multireplica": settings.multireplica and "True",
+        }
+        self._inputs |= {name: text for name, text in unusual.items() if text}
         # A checkpoint's plan outlives an upgrade, and a move to another number of cores.
         self._plan_scope = str(cache.digest(json.dumps(self._inputs)))
         self._inputs |= {"cores": str(self._cores), "csrun": cache.compiler_version()}
@@ -84,38 +92,21 @@ class Compilation:
         return self._write_log(self._settings.compile_dir / "cs_validated")
 
     def build(self) -> None:
-        resumed, memory = self._resumed_plan(), host.usable_memory() - PROCESS_BYTES
-        if resumed and resumed.est_bytes > memory:
-            log.warning("The checkpoint's plan needs more memory than this job has, so a new one is made.")
-            resumed = None
-        # The cache's usual place is for the first plan made. One that must differ from it goes beside it.
-        if cache.is_intact(self.folder):
-            cached = self._cached_plan()
-            if resumed and cached != resumed:
-                self._inputs["resumed plan"] = str(cache.digest(repr(resumed)))
-            elif cached.est_bytes > memory:
-                self._inputs["memory"] = str(memory)
-            self.folder = cache.cache_folder(self._settings.compile_dir, self._inputs)
-        with self._logging_failure():
-            if cache.is_intact(self.folder):
-                log.info("Reusing the cached compile in %s", self.folder)
-            else:
-                reason = cache.explain_miss(self._settings.compile_dir, self._inputs)
-                log.info("Compiling for %s; %s.", self._request.mode, reason)
-                with cache.building(self.folder) as draft:
-                    self._build_all(draft, resumed, memory)
-            self.plan = self._cached_plan()
-            if not cache.is_intact(programs := program_folder(self.folder, self.key)):
+        memory = host.usable_memory() - PROCESS_BYTES
+        given = self._first_nodes_plan() or self._resumed_plan(memory)
+        self.plan = self._reuse(given, memory) or self._compile(given, memory)
+        if not cache.is_intact(programs := program_folder(self.folder, self.key)):
+            with self._logging_failure():
                 self._build_programs(programs, self._trace, self.plan)
-        self._announce()
+        announce(self.plan, self._settings)
 
     @property
     def plan_record(self) -> dict[str, Any]:
-        return {"scope": self._plan_scope, "plan": json.dumps(self.plan.to_record())}
+        return {"scope": self._plan_scope, "graph": self.key, "plan": json.dumps(self.plan.to_record())}
 
     @property
     def simulated_samples_per_sec(self) -> float:
-        return place(self.regions, self._settings.fabric).simulated_samples_per_sec
+        return self._placement(self.plan).simulated_samples_per_sec * self.plan.num_systems
 
     def specialise(self, layout: Layout) -> Specialised:
         """Build programs for another shape of batch, on the same stages."""
@@ -150,13 +141,45 @@ class Compilation:
         self._note(f"matched {len(traced.graph.ops)} ops to kernels, in {len(regions)} regions")
         return traced, regions
 
-    def _build_all(self, folder: Path, resumed: Plan | None, memory: int) -> None:
-        placement = place(self.regions, self._settings.fabric)
-        self._note(f"placed the regions on a {placement.fabric.name} fabric")
-        graph, batch_size = self._trace.graph, count_samples(self._layout)
-        planner = Planner(graph, self.regions, batch_size, self._generates_code, self._cores, memory)
+    def _reuse(self, given: Plan | None, memory: int) -> Plan | None:
+        """The cache's usual place is for the first plan made. One that must differ from it goes beside it."""
+        plan = self._cached_plan()
+        if plan and (plan != given if given else not self._would_choose(plan, memory)):
+            self._inputs |= (
+                {"given plan": str(cache.digest(repr(given)))}
+                if given
+                else {"memory": str(memory), "execution_strategy": str(self._settings.strategy)}
+            )
+            self.folder = cache.cache_folder(self._settings.compile_dir, self._inputs)
+            plan = self._cached_plan()
+        if plan:
+            log.info("Reusing the cached compile in %s", self.folder)
+        return plan
+
+    def _would_choose(self, plan: Plan, memory: int) -> bool:
+        if plan.overflow and (self._settings.strategy or (plan.overflow.memory_needed or math.inf) <= memory):
+            return False
+        return plan.est_bytes <= memory
+
+    def _compile(self, given: Plan | None, memory: int) -> Plan:
+        reason = cache.explain_miss(self._settings.compile_dir, self._inputs)
+        log.info("Compiling for %s; %s.", self._request.mode, reason)
+        with self._logging_failure(), cache.building(self.folder) as draft:
+            self._build_all(draft, given, memory)
+        return self._read_plan()  # which is another job's, if that got there first
+
+    def _placement(self, plan: Plan) -> Placement:
+        return (place_in_turns if plan.streams_weights else place)(self.regions, self._settings.fabric)
+
+    def _build_all(self, folder: Path, given: Plan | None, memory: int) -> None:
+        graph, size = self._trace.graph, count_samples(self._layout)
+        planner = Planner(
+            graph, self.regions, size, self._settings, self._generates_code, self._cores, memory
+        )
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-            plan = resumed or planner.choose(self._settings, Path(scratch))
+            plan = given or planner.choose(Path(scratch))
+        placement = self._placement(plan)
+        self._note(f"placed the regions on a {placement.fabric.name} fabric")
         self._note(f"planned {plan.num_stages} stage(s) and {plan.num_micro_batches} micro-batch(es)")
         self._build_programs(program_folder(folder, self.key), self._trace, plan)
         self._note("built the stage programs")
@@ -175,36 +198,35 @@ class Compilation:
         with cache.building(folder) as draft:
             build_programs(draft, graph, traced.constants, plan, owners)
 
-    def _cached_plan(self) -> Plan:
+    def _cached_plan(self) -> Plan | None:
+        return self._read_plan() if cache.is_intact(self.folder) else None
+
+    def _read_plan(self) -> Plan:
         return Plan.from_record(json.loads((self.folder / PLAN_FILE).read_bytes()))
 
-    def _resumed_plan(self) -> Plan | None:
+    def _resumed_plan(self, memory: int) -> Plan | None:
         record = self._settings.resumed_plan or {}
-        with suppress(KeyError, TypeError, ValueError):  # a plan that cannot be read is made afresh
+        try:
             plan = Plan.from_record(json.loads(record["plan"]))
-            if record["scope"] == self._plan_scope and len(plan.stage_of_region) == len(self.regions):
-                return plan
-        return None
+        except (KeyError, TypeError, ValueError):  # a plan that cannot be read is made afresh
+            return None
+        if record.get("scope") != self._plan_scope or len(plan.stage_of_region) != len(self.regions):
+            return None
+        if plan.est_bytes > memory:
+            log.warning("The checkpoint's plan needs more memory than this job has, so a new one is made.")
+            return None
+        return None if plan.overflow and self._settings.strategy else plan
 
-    def _announce(self) -> None:
-        plan, settings = self.plan, self._settings
-        size, wanted = plan.batch_size // plan.num_micro_batches, settings.micro_batch_size
-        log.info(
-            f"{len(plan.regions)} region(s) on {plan.num_stages} stage(s); a batch of {plan.batch_size} runs "
-            + (f"as {plan.num_micro_batches} micro-batches." if plan.num_micro_batches > 1 else "whole.")
-        )
-        if plan.split_obstacle and wanted != "auto":
-            log.warning(f"micro_batch_size {wanted} would change the result: {plan.split_obstacle}.")
-        elif plan.split_obstacle:
-            log.info(f"The batch cannot be split exactly: {plan.split_obstacle}.")
-        elif isinstance(wanted, int) and size < min(wanted, plan.batch_size):
-            log.info(f"micro_batch_size {wanted} does not divide the batch, so {size} is used.")
-        if isinstance(settings.num_stages, int) and settings.num_stages > plan.num_stages:
-            log.info(f"num_stages is {settings.num_stages}, but a stage needs at least one region.")
-        if plan.recomputes:
-            log.info("To fit in the job's memory, the backward pass computes activations again.")
-        if settings.codegen and not plan.generated_code:
-            log.info("No C++ compiler was found, so the stages run without generated code, more slowly.")
+    def _first_nodes_plan(self) -> Plan | None:
+        if not (record := self._settings.node_plan):
+            return None
+        if record["graph"] != self.key:
+            raise UserError(
+                "This node's model or first batch differs from that of node 0. Give every node the same "
+                "code, params and data, at the same paths, and the same kind of processor."
+            )
+        plan = Plan.from_record(json.loads(record["plan"]))
+        return replace(plan, generated_code=plan.generated_code and self._generates_code)
 
     def _note(self, text: str) -> None:
         self._notes.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")

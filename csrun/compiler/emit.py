@@ -2,7 +2,7 @@
 
 `load` returns a function that does a batch's setup. That returns `micro_batch`, a generator that pauses
 after its forward pass, its backward pass and each delayed weight gradient, and `finish`. The engine does
-all waiting; a program only computes.
+all waiting; a program only computes. Under weight streaming it also says, between layers, what comes next.
 """
 
 import math
@@ -12,7 +12,18 @@ from typing import Any, NamedTuple
 import torch
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Kernel, Op, Phase, Source, SourceKind, Symbolic, View, find_readers
+from csrun.compiler.graph import (
+    Buffer,
+    Kernel,
+    Op,
+    Phase,
+    Readers,
+    Source,
+    SourceKind,
+    Symbolic,
+    View,
+    find_readers,
+)
 from csrun.compiler.native.library import Library, Segment
 from csrun.compiler.partition import StagePart
 
@@ -30,7 +41,7 @@ from csrun.compiler.support import *
 aten = torch.ops.aten
 
 
-def load(state, constants, library):
+def load(state, constants, library, given, next_turn):
 {load}
 
     def set_up(seed, received_setup, sent_setup, send):
@@ -78,9 +89,10 @@ class _Emitter:
         self.sources = {b: source for b, source in sources.items() if source.kind is not SourceKind.BATCH}
         self.names: dict[Buffer, str] = {}
         self.loaded: dict[str, str] = {}  # what `load` evaluates, by name
-        self.fixed: set[Buffer] = set(self.sources)  # one tensor for every batch
+        self.given = dict.fromkeys([*part.totals, *part.stored])
+        self.fixed: set[Buffer] = {*self.sources, *self.given}  # one tensor for every batch
         self.room = MAX_FIXED_BYTES
-        self.totals = list(dict.fromkeys(op.result for ops in part.ops.values() for op in ops if op.gathers))
+        self.totals = list(dict.fromkeys(op.result for op in part.all_ops if op.gathers))
 
     def program(self, stage: int) -> str:
         statements = list(self._statements())
@@ -105,7 +117,7 @@ class _Emitter:
             ]
             if dead and index < len(statements) - 1:
                 bodies[phase].append(f"del {self._list(dead)}")
-        load = []
+        load = [f"[{self._list(list(self.given))}] = given"]
         for buffer, source in self.sources.items():
             if buffer in last_use:
                 table = "constants" if source.kind is SourceKind.CONSTANT else "state"
@@ -119,7 +131,7 @@ class _Emitter:
     def _statements(self) -> Iterator[_Statement]:
         part = self.part
         sent = [buffer for message in part.sent.values() for buffer in message]
-        readers = find_readers((op for ops in part.ops.values() for op in ops), [*part.results, *sent])
+        readers = find_readers(part.all_ops, [*part.results, *sent])
         yield _Statement(
             Phase.SETUP, [line for total in self.totals for line in self._allocate(total, 1)], [], self.totals
         )
@@ -134,11 +146,21 @@ class _Emitter:
                 for step in self.library.group(part.ops[phase], readers, longest=1):
                     yield self._step(phase, step)
                     yield _Statement(phase, ["yield"], [], [])
+            elif part.turns:
+                yield from self._turns(phase, readers)
             else:
                 yield from (self._step(phase, step) for step in self.library.group(part.ops[phase], readers))
             if phase is not Phase.SETUP:
                 yield from self._sends(phase)
         yield self._results()
+
+    def _turns(self, phase: Phase, readers: Readers) -> Iterator[_Statement]:
+        turns = self.part.turns
+        for turn, following in zip(turns, [*turns[1:], []], strict=True):
+            if turn[0].phase is phase:
+                ahead = list(dict.fromkeys(b for op in following for b in op.inputs if b in self.fixed))
+                yield _Statement(phase, [f"next_turn([{self._list(ahead)}])"], ahead, [])
+                yield from (self._step(phase, step) for step in self.library.group(turn, readers))
 
     def _sends(self, phase: Phase) -> Iterator[_Statement]:
         for index, buffer in enumerate(self.part.sent[phase]):
@@ -191,6 +213,8 @@ class _Emitter:
         if op.draw is not None:
             lines.append(f"reseed(seed, {op.draw}, {'j' if _SCOPE[phase] == 'micro' else 0})")
         names = [self._name(result) if result else "_" for result in op.results]
+        stored = {f"new_{n}": n for n, result in zip(names, op.results, strict=True) if result in self.given}
+        names = [f"new_{name}" if f"new_{name}" in stored else name for name in names]
         returned = names[: len(names) - len(op.written)]
         for name, copy in zip(op.written, names[len(returned) :], strict=True):
             lines.append(f"{copy} = {args[name]}.clone()")
@@ -204,11 +228,14 @@ class _Emitter:
             lines.append(f"[{', '.join(returned)}] = {call}" if returned else call)
         for index, axis, scalar in op.measures:
             lines.append(f"{self._name(scalar)} = torch.tensor({names[index]}.shape[{axis}])")
-        for result in (result for result in op.results if result and result.shape):
+        for result in (
+            result for result in op.results if result and result.shape and result not in self.given
+        ):
             name = self._name(result)
             lines.append(
                 f"{name} = conform({name}, {self._value(result.shape)}, {self._value(result.strides)})"
             )
+        lines += [f"{new} = put({name}, {new})" for new, name in stored.items()]
         return _Statement(phase, lines, op.inputs, op.outputs)
 
     def _call(self, op: Op, args: dict[str, str]) -> str:
@@ -240,6 +267,8 @@ class _Emitter:
 
     def _allocate(self, buffer: Buffer, copies: int) -> list[str]:
         """`copies` is how many micro-batches may each hold one."""
+        if buffer in self.given:
+            return []
         name, tensor = (
             self._name(buffer),
             f"empty_strided({buffer.shape}, {buffer.strides}, dtype={buffer.dtype})",

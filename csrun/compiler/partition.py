@@ -21,6 +21,14 @@ class StagePart:
     gradients: dict[str, View] = field(default_factory=dict)  # of the weights that this stage updates
     writes: dict[Buffer, Buffer] = field(default_factory=dict)
     lends_state: bool = False  # a later stage reads state that this one or an earlier one changes
+    # The engine finds the memory for these two, since other systems or the store must reach it.
+    totals: list[Buffer] = field(default_factory=list)
+    stored: list[Buffer] = field(default_factory=list)
+    turns: list[list[Op]] = field(default_factory=list)  # all the ops again, under weight streaming
+
+    @property
+    def all_ops(self) -> list[Op]:
+        return [op for ops in self.ops.values() for op in ops]
 
     @property
     def results(self) -> list[Buffer]:
@@ -54,7 +62,7 @@ def _first_home(buffers: list[Buffer], homes: dict[Buffer, tuple[int, Phase]]) -
 
 
 def _needs(part: StagePart) -> list[Buffer]:
-    return [*(buffer for ops in part.ops.values() for op in ops for buffer in op.inputs), *part.results]
+    return [*(buffer for op in part.all_ops for buffer in op.inputs), *part.results]
 
 
 def _assign_state(

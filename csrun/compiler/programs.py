@@ -8,7 +8,8 @@ from csrun.compiler.emit import emit_stage
 from csrun.compiler.graph import Buffer, Graph, Phase
 from csrun.compiler.native.library import Library
 from csrun.compiler.partition import StagePart, partition
-from csrun.compiler.passes.lowering import reorder
+from csrun.compiler.passes.lowering import reorder, reorder_for_streaming
+from csrun.compiler.passes.streaming import stored_buffers, turns
 from csrun.compiler.planning.units import assign_kernels, units_of
 from csrun.errors import UserError
 from csrun.plan.plan import Plan
@@ -23,11 +24,21 @@ def build_programs(
     owners: dict[str, int] | None = None,
 ) -> None:
     """`graph` is already lowered to the plan's micro-batches."""
-    graph = reorder(
-        graph, plan.regions, [stage.first_region for stage in plan.stages], recomputes=plan.recomputes
-    )
+    if plan.streams_weights:
+        graph, layer_starts = reorder_for_streaming(graph)
+    else:
+        firsts = [stage.first_region for stage in plan.stages]
+        graph = reorder(graph, plan.regions, firsts, recomputes=plan.recomputes)
     assign_kernels(units_of(graph.ops, generates_code=plan.generated_code), plan.kernels)
     parts = partition(graph, plan.stage_of_region, plan.num_stages, owners)
+    for part in parts:
+        if plan.num_systems > 1 and plan.num_micro_batches > 1:
+            totals = dict.fromkeys(op.result for op in part.all_ops if op.gathers)
+            part.totals = sorted(totals, key=lambda total: str(total.dtype))  # so that they add up in runs
+        if plan.streams_weights:
+            part.turns = turns(part.all_ops, layer_starts)
+            summed = set(part.totals)
+            part.stored = [b for b in stored_buffers(part.turns, part.results) if b not in summed]
     library = Library()
     for index, part in enumerate(parts):
         program = emit_stage(index, part, graph.sources, library, plan.num_micro_batches)
@@ -44,6 +55,8 @@ def build_programs(
         boundaries=tuple(_boundary(part, training=plan.mode == "train") for part in parts[:-1]),
         outputs=tuple(tuple(part.outputs) for part in parts),
         owners={name: index for index, part in enumerate(parts) for name in part.gradients},
+        totals=tuple(_message(part.totals) for part in parts),
+        stored=_message(parts[0].stored),
     ).write(folder)
 
 

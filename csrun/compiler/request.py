@@ -14,11 +14,16 @@ class PipelineSettings:
     compile_dir: Path
     num_stages: int | Literal["auto", "per_layer"] = "auto"
     micro_batch_size: int | Literal["auto"] = "auto"
+    strategy: str | None = None  # "pipeline" or "weight_streaming"; None takes a pipeline if one fits
+    num_systems: int = 1  # on all the nodes
+    num_nodes: int = 1
+    multireplica: bool = False  # the planner may use more systems than that
     codegen: bool = True
     fabric: str = "CS-2"
     target_cores: int | None = None  # None means those of this process
     input_workers: int | None = None  # None leaves it to the loader
     resumed_plan: dict[str, Any] | None = None  # the `plan_record` in the checkpoint that is resumed
+    node_plan: dict[str, Any] | None = None  # the first node's `plan_record`, which the others must follow
     fixed_noise: bool = False  # for comparing with plain PyTorch under `FixedNoise`
 
 

@@ -26,6 +26,10 @@ def conform(result: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) ->
     return torch.empty_strided(shape, strides, dtype=result.dtype).copy_(result)
 
 
+def put(place: Tensor, result: Tensor) -> None:
+    (place.copy_ if result.shape == place.shape else place.set_)(result)
+
+
 def bind(library: ctypes.CDLL, name: str, pointers: int) -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_long, *[ctypes.c_void_p] * pointers)((name, library))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from csrun.engine.processes import Failure, Supervisor
 from csrun.engine.stream import END, Header, Stream
 from csrun.errors import UserError
-from csrun.plan.wiring import Message
+from csrun.plan.wiring import Wiring
 from csrun.state.batch_layout import Layout, take_apart, without_numbers
 from csrun.state.batches import BatchSource, Position
 
@@ -22,7 +22,7 @@ class NewLayout(NamedTuple):
 class Route(NamedTuple):
     key: int
     layout: int
-    message: Message
+    wiring: Wiring
     reads_numbers: bool  # if the model reads none of the batch's Python numbers, they need not match
 
 
@@ -66,7 +66,9 @@ def feed(
                     raise UserError(route.text)
                 routes[layout if route.reads_numbers else without_numbers(layout)] = route
             stream.claim()
-            for place, tensor in zip(stream.tensors(route.key, [route.message])[0], tensors, strict=True):
+            for place, tensor in zip(
+                stream.tensors(route.key, [route.wiring.batch])[0], tensors, strict=True
+            ):
                 place.copy_(tensor.detach() if tensor.requires_grad else tensor)
             stream.header = Header(route.key, route.layout, position.epoch, position.batch)
             stream.send()

@@ -44,8 +44,7 @@ def _send(stream: Stream, number: float) -> None:
 
 
 def _receive(stream: Stream) -> float:
-    stream.open()
-    stream.receive()
+    stream.next_header()
     number = stream.tensors("number", _NUMBER)[0][0].item()
     stream.release()
     return number

@@ -7,27 +7,34 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from csrun.engine.crew import Seat
 from csrun.engine.inputs import BadBatch, NewLayout, Route, feed
 from csrun.engine.link import Link
 from csrun.engine.memory import SharedMemory, share
+from csrun.engine.nodes import Nodes
+from csrun.engine.peers import Lookup, Post
 from csrun.engine.processes import Failure, Supervisor, Worker
-from csrun.engine.stage import BatchReport, Idle, StageSetup, run_stage, unpack
+from csrun.engine.reports import BatchReport, Idle, unpack
+from csrun.engine.roles import Lead, run_helper, run_leader
+from csrun.engine.stage import StageSetup
+from csrun.engine.store import Store
 from csrun.engine.stream import Stream
 from csrun.engine.updater import adopt_state
 from csrun.errors import UserError
 from csrun.plan.plan import Plan
-from csrun.plan.wiring import Wiring, program_folder
 from csrun.state.batch_layout import Layout
 from csrun.state.batches import BatchSource, Position
 from csrun.state.model_state import named_state
 from csrun.state.update import UpdateRule
 
 INPUT_DEPTH = 4  # batches that each input worker may load ahead
+
+_Closable = TypeVar("_Closable", Stream, Link, Seat, SharedMemory, Supervisor)
 
 
 class Programs(NamedTuple):
@@ -53,55 +60,83 @@ class BatchResult(NamedTuple):
     norms: tuple[float, float] | None  # of all the gradients, and all the weights that they changed
 
 
-def share_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
+class Systems(NamedTuple):
+    """What a plan may need besides this node's memory."""
+
+    store: Store
+    nodes: Nodes | None
+
+
+def _share_state(model: torch.nn.Module, update: UpdateRule | None, store: Store | None) -> None:
     """The stages change the very tensors that the chief saves."""
     attributes = [value for module in model.modules() for value in vars(module).values()]
     aliases = [value for value in attributes if isinstance(value, Tensor) and value.layout is torch.strided]
-    share(named_state(model).values(), aliases)
-    if optimizer:
-        share(
-            value
-            for state in optimizer.state.values()
-            for value in state.values()
-            if isinstance(value, Tensor)
-        )
+    kept = [value for state in update.optimizer.state.values() for value in state.values()] if update else []
+    tensors = [*named_state(model).values(), *(value for value in kept if isinstance(value, Tensor))]
+    share(tensors, aliases, store.place if store else None)
 
 
 class Pipeline:
     def __init__(
-        self, programs: Programs, model: torch.nn.Module, update: UpdateRule | None, seed: int, inputs: Feed
+        self,
+        programs: Programs,
+        model: torch.nn.Module,
+        update: UpdateRule | None,
+        seed: int,
+        inputs: Feed,
+        systems: Systems,
     ) -> None:
+        plan, nodes = programs.plan, systems.nodes
+        self._store = store = systems.store if plan.streams_weights else None
+        _share_state(model, update, store)
         self._programs, self._update, self._state = programs, update, named_state(model)
-        self._wirings: dict[int, Wiring] = {}
+        self._routes: dict[int, Route] = {}
+        self._nodes = nodes if plan.num_nodes > 1 else None
+        self._lookups: dict[Worker, str] = {}
         self._bad_batch: str | None = None
         self._stopping = mmap.mmap(-1, 1)
-        stages = programs.plan.stages
-        self._reports: list[deque[BatchReport]] = [deque() for _ in stages]
+        self._reports: list[deque[BatchReport]] = [deque() for _ in plan.stages]
         self.latest: dict[int, Idle] = {}  # by stage; while they work, only those that have ended
         with ExitStack() as stack:
-            streams = [stack.enter_context(closing(Stream(INPUT_DEPTH))) for _ in range(inputs.workers)]
-            links = [stack.enter_context(closing(Link())) for _ in stages[1:]]
-            self._memories = [stack.enter_context(closing(SharedMemory())) for _ in stages]
-            self._supervisor = supervisor = stack.enter_context(closing(Supervisor()))
+
+            def owned(part: _Closable) -> _Closable:
+                return stack.enter_context(closing(part))
+
+            new_memory = store.new_file if store else SharedMemory
+            local = range(plan.num_systems // plan.num_nodes)
+            self._supervisor = supervisor = Supervisor()
+            streams = [owned(Stream(INPUT_DEPTH)) for _ in range(inputs.workers)]
+            links = [[owned(Link()) for _ in plan.stages[1:]] for _ in local]
+            seats = [[owned(Seat(new_memory())) for _ in local] for _ in plan.stages if plan.num_systems > 1]
+            self._memories = [owned(new_memory()) for _ in plan.stages]
+            owned(supervisor)
+            for line in nodes.lines if nodes else []:
+                supervisor.watch(line, partial(Nodes.read, nodes, line))
             for index, stream in enumerate(streams):
                 work = partial(feed, inputs.source, inputs.start, inputs.limit, index, len(streams), stream)
                 supervisor.start(f"input worker {index}", work)
-            setup = StageSetup(
-                programs.folder, programs.key, self._state, update, seed, streams, links, self._stopping
+            node = self._nodes.node if self._nodes else 0
+            setup = StageSetup(programs.folder, programs.key, plan, self._state, node, links, seats, store)
+            self._start_stages(
+                setup, Lead(update, seed, streams, self._memories, self._stopping, self._nodes)
             )
-            self._stages = [
-                supervisor.start(
-                    f"stage {index}", partial(run_stage, index, setup, memory), stage.threads, stage.est_bytes
-                )
-                for index, (stage, memory) in enumerate(zip(stages, self._memories, strict=True))
-            ]
-            while len(self.latest) < len(stages):
-                self._listen()
             self.close = stack.pop_all().close
+
+    def _start_stages(self, setup: StageSetup, lead: Lead) -> None:
+        self._stages = []
+        for index, stage in enumerate(setup.plan.stages):
+            start = partial(self._supervisor.start, threads=stage.threads, heap_bytes=stage.est_bytes)
+            self._stages.append(start(f"stage {index}", partial(run_leader, index, setup, lead)))
+            for system in range(1, len(setup.links)):
+                start(f"stage {index} of system {system}", partial(run_helper, index, system, setup))
+        while len(self.latest) < len(self._stages):
+            self._listen()
 
     def run(self, steps: range) -> Iterator[BatchResult]:
         """Once it is exhausted, the stages are idle and the model and the optimizer are up to date."""
         self.latest = {}
+        if self._store:
+            self._store.let_go()  # of what a checkpoint has read
         for stage in self._stages:
             stage.send(steps)
         missing = len(steps) * (self._update.batches_per_step if self._update else 1)
@@ -122,8 +157,15 @@ class Pipeline:
                 worker.send(self._route(message.layout))
             elif isinstance(message, BadBatch):
                 self._bad_batch = self._bad_batch or message.text
+            elif isinstance(message, Lookup):
+                self._lookups[worker] = message.key
+            elif isinstance(message, Post) and self._nodes:
+                self._nodes.post(*message)
             else:
                 self._hear_stage(worker, message)
+        posted = self._nodes.posted if self._nodes else {}
+        for worker in [worker for worker, key in self._lookups.items() if key in posted]:
+            worker.send(posted[self._lookups.pop(worker)])
 
     def _hear_stage(self, worker: Worker, message: Idle | list[BatchReport]) -> None:
         index = self._stages.index(worker)
@@ -141,12 +183,12 @@ class Pipeline:
             route = self._programs.route(layout)
         except UserError as error:
             return Failure(str(error))
-        self._wirings[route.key] = Wiring.read(program_folder(self._programs.folder, route.key))
+        self._routes[route.key] = route
         return route
 
     def _combine(self, reports: list[BatchReport]) -> BatchResult:
-        key, layout, epoch, batch = reports[0].header
-        wiring = self._wirings[key]
+        key, layout, epoch, batch, _ = reports[0].header
+        wiring = self._routes[key].wiring
         outputs = {
             number: packed
             for numbers, report in zip(wiring.outputs, reports, strict=True)

@@ -77,6 +77,10 @@ class Supervisor:
         self._selector.register(ours, selectors.EVENT_READ, worker)
         return worker
 
+    def watch(self, source: Any, on_readable: Callable[[], None]) -> None:
+        """Attend to something besides the workers while listening."""
+        self._selector.register(source, selectors.EVENT_READ, on_readable)
+
     def listen(self) -> Iterator[tuple[Worker, Any]]:
         """Wait for messages. A worker's failure or death is raised."""
         while not (ready := self._selector.select(_POLL_SECONDS)):
@@ -84,6 +88,9 @@ class Supervisor:
             if dead := next((worker for worker in self._workers if not worker.process.is_alive()), None):
                 raise _death_of(dead)
         for key, _ in ready:
+            if not isinstance(key.data, Worker):
+                key.data()
+                continue
             try:
                 message = key.data.connection.recv()
             except (EOFError, OSError):

@@ -22,13 +22,14 @@ class Header(NamedTuple):
     layout: int = 0  # the chief's number for the batch's layout
     epoch: int = 0  # the position after this batch
     batch: int = 0
+    seed: int = 0  # of the model's random numbers
 
 
 END, DRAIN = -1, -2
-_HEADER = struct.Struct("4q")
+_HEADER = struct.Struct("5q")
 
 
-class _Semaphore:
+class Semaphore:
     """For one taker, who collects all that has been given with a single system call."""
 
     def __init__(self, count: int) -> None:
@@ -61,7 +62,7 @@ class Stream:
     def __init__(self, depth: int) -> None:
         self._memories = [SharedMemory() for _ in range(depth)]
         self._headers = mmap.mmap(-1, depth * _HEADER.size)
-        self._free, self._sent = _Semaphore(depth), _Semaphore(0)
+        self._free, self._sent = Semaphore(depth), Semaphore(0)
         self._slot = -1
         self._mapped: dict[tuple[Hashable, int], list[list[Tensor]]] = {}
         self.send, self.receive, self.release = self._sent.give, self._sent.take, self._free.give
@@ -79,6 +80,12 @@ class Stream:
 
     def open(self) -> None:
         self._slot = (self._slot + 1) % len(self._memories)
+
+    def next_header(self) -> Header:
+        """Open the next slot, and wait for its first message."""
+        self.open()
+        self.receive()
+        return self.header
 
     @property
     def header(self) -> Header:

@@ -2,14 +2,15 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from csrun.engine.fused_step import FusedStep
-from csrun.engine.memory import SharedMemory, is_shared, mark_shared, slot_for, span
+from csrun.engine.memory import SharedMemory, is_shared, slot_for
+from csrun.engine.store import Store
 from csrun.plan.wiring import Slot
 from csrun.state.update import UpdateRule
 
@@ -32,10 +33,12 @@ class Updater:
         library: ctypes.CDLL | None,
         memory: SharedMemory,
         sum_over_stages: Callable[[float], float],
+        store: Store | None,
     ) -> None:
         self._rule, self._weights, self._sum_over_stages = rule, state, sum_over_stages
         self._fused = FusedStep(rule.optimizer, state, library)
-        self._memory, self._used = memory, 0
+        self._memory, self._store = memory, store
+        self._sums: dict[str, Tensor] = {}  # room for the gradients of a step of several batches
         self._gradients: dict[str, Tensor] = {}
         self._owned: dict[str, Tensor] = {}
         self._unreported: StateRecord = {}
@@ -44,26 +47,53 @@ class Updater:
     def take(self, gradients: dict[str, Tensor], step: int, within: int) -> tuple[float, float] | None:
         """Take a batch's gradients. If they end a step that reports norms, return this stage's squares."""
         rule = self._rule
-        if rule.batches_per_step > 1:  # the program may write the next batch's gradients in the same place
-            for name, gradient in gradients.items():
-                earlier = self._gradients.get(name)
-                self._gradients[name] = gradient.clone() if earlier is None else earlier.add_(gradient)
-        else:
-            self._gradients = gradients
-        if within + 1 < rule.batches_per_step:
-            return None
+        if rule.batches_per_step > 1:
+            self._accumulate(gradients)
+            if within + 1 < rule.batches_per_step:
+                return None
+            gradients, self._gradients = self._gradients, {}
 
-        gradients, self._gradients = self._gradients, {}
-        tensors, scale = list(gradients.values()), 1 / rule.batches_per_step
-        squared = 0.0
+        squared, scale = 0.0, 1 / rule.batches_per_step
         if rule.max_gradient_norm is not None or rule.reports_norms:
-            squared = _sum_of_squares(tensors) * scale**2
+            squared = self._sum_of_squares(gradients) * scale**2
         if rule.max_gradient_norm is not None:
             factor = rule.max_gradient_norm / (math.sqrt(self._sum_over_stages(squared)) + 1e-6)
             scale *= 1.0 if factor > 1 else factor
         rule.set_rate(step)
+        for group in self._in_groups(gradients):
+            self._step(group, scale)
+        return (squared, self._sum_of_squares(self._owned)) if rule.reports_norms else None
+
+    def share_state(self) -> StateRecord:
+        """What the chief does not know yet of the optimizer's state, which it has to save."""
+        self._move_state(self._owned)
+        record, self._unreported = self._unreported, {}
+        return record
+
+    def _in_groups(self, tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        """All at once, or under weight streaming one by one."""
+        if not self._store:
+            yield tensors
+            return
+        for name, tensor in tensors.items():
+            yield {name: tensor}
+            self._store.let_go()
+
+    def _accumulate(self, gradients: dict[str, Tensor]) -> None:
+        """The program may write the next batch's gradients in the same place, so these are copied."""
+        for group in self._in_groups(gradients):
+            for name, gradient in group.items():
+                if name in self._gradients:
+                    self._gradients[name].add_(gradient)
+                elif name in self._sums:
+                    self._gradients[name] = self._sums[name].copy_(gradient)
+                else:
+                    self._gradients[name] = self._sums[name] = self._memory.append(gradient)
+
+    def _step(self, gradients: dict[str, Tensor], scale: float) -> None:
+        rule = self._rule
         if rule.max_gradient_value is not None:
-            for gradient in tensors:
+            for gradient in gradients.values():
                 gradient.mul_(scale).clamp_(-rule.max_gradient_value, rule.max_gradient_value)
             scale = 1.0
         if not self._fused.step(gradients, scale):
@@ -73,46 +103,29 @@ class Updater:
             rule.optimizer.zero_grad()
         if not gradients.keys() <= self._owned.keys():
             self._owned |= {name: self._weights[name] for name in gradients}
-            self._move_state()  # now, so that the heap that it frees serves the next step
-        return (squared, _sum_of_squares(self._owned.values())) if rule.reports_norms else None
+            self._move_state(gradients)  # now, so that the heap that it frees serves what comes next
 
-    def share_state(self) -> StateRecord:
-        """What the chief does not know yet of the optimizer's state, which it has to save."""
-        self._move_state()
-        record, self._unreported = self._unreported, {}
-        return record
-
-    def _move_state(self) -> None:
-        record: StateRecord = {}
-        states = {name: self._rule.optimizer.state.get(weight, {}) for name, weight in self._owned.items()}
-        start = self._used
-        for name, state in states.items():
+    def _move_state(self, names: Iterable[str]) -> None:
+        for name in names:
+            state = self._rule.optimizer.state.get(self._weights[name], {})
             for key, value in state.items():
                 if not isinstance(value, Tensor):
-                    record[name, key] = value
+                    self._unreported[name, key] = value
                 elif not is_shared(value):
-                    record[name, key] = Placed(self._used, slot := slot_for(value))
-                    self._used += span(slot)
-        placed = {where: value.slot for where, value in record.items() if isinstance(value, Placed)}
-        for (name, key), tensor in zip(
-            placed, self._memory.tensors(list(placed.values()), start), strict=True
-        ):
-            states[name][key] = mark_shared(tensor.copy_(states[name][key]))
-        if placed:
-            self._fused.forget_addresses()
-        self._unreported |= record
+                    self._unreported[name, key] = Placed(self._memory.used, slot_for(value))
+                    state[key] = self._memory.append(value)
+                    self._fused.forget_addresses()
+
+    def _sum_of_squares(self, tensors: dict[str, Tensor]) -> float:
+        groups = (list(group.values()) for group in self._in_groups(tensors) if group)
+        return sum(float(torch.stack(torch._foreach_norm(group)).double().square().sum()) for group in groups)
 
 
 def adopt_state(
     record: StateRecord, memory: SharedMemory, optimizer: torch.optim.Optimizer, weights: dict[str, Tensor]
 ) -> None:
     """The chief's side of `share_state`."""
-    for (name, key), value in reversed(record.items()):  # the farthest first, so that one mapping serves all
+    for (name, key), value in record.items():
         if isinstance(value, Placed):
-            value = mark_shared(memory.tensors([value.slot], value.offset)[0])
+            (value,) = memory.tensors([value.slot], value.offset)
         optimizer.state[weights[name]][key] = value
-
-
-def _sum_of_squares(tensors: Iterable[Tensor]) -> float:
-    listed = list(tensors)
-    return float(torch.stack(torch._foreach_norm(listed)).double().square().sum()) if listed else 0.0

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,18 +20,37 @@ class JobContext:
     fabric: str = "CS-2"
     target_cores: int | None = None  # the cores that csrun_wse gets; None means those of the process
     input_workers: int | None = None
+    nodes: int | None = None  # where the command runs once on each of several
+    node: int | None = None  # this one's number, from 0
+    head: str | None = None  # HOST:PORT, where node 0 listens for the others
 
     @classmethod
     def from_environment(cls) -> Self:
         device = os.environ.get("CSRUN_DEVICE") or None
         if device not in ("CSX", "CPU", None):
             raise UserError(f"CSRUN_DEVICE is {device!r}, but it should be CSX or CPU. Unset it.")
+        nodes, node, head = _count("CSRUN_NODES"), _count("CSRUN_NODE", least=0), os.environ.get("CSRUN_HEAD")
+        if (nodes or 1) == 1:
+            nodes = node = head = None
+        elif node is None or node >= (nodes or 1) or not re.fullmatch(r".+:\d{1,5}", head or ""):
+            raise UserError(
+                f"CSRUN_NODES is {nodes}, so CSRUN_NODE should be this node's number, from 0, and CSRUN_HEAD "
+                "the HOST:PORT at which the others can reach node 0."
+            )
         return cls(
             device=device,
             fabric=os.environ.get("CSRUN_FABRIC") or cls.fabric,
             target_cores=_count("CSRUN_TARGET_CORES"),
             input_workers=_count("CSRUN_INPUT_WORKERS"),
+            nodes=nodes,
+            node=node,
+            head=head,
         )
+
+    @property
+    def head_address(self) -> tuple[str, int]:
+        host, _, port = str(self.head).rpartition(":")
+        return host.strip("[]"), int(port)
 
     def to_environment(self) -> dict[str, str]:
         return {
@@ -56,10 +76,10 @@ def mount_hint(path: str | os.PathLike[str]) -> str:
     return f" {subject} is not mounted in the container; add --mount-dirs {folder} to the launcher's flags."
 
 
-def _count(variable: str) -> int | None:
+def _count(variable: str, least: int = 1) -> int | None:
     text = os.environ.get(variable)
     if not text:
         return None
-    if not text.isdecimal() or int(text) < 1:
-        raise UserError(f"{variable} is {text!r}, but it should be a positive whole number. Unset it.")
+    if not text.isdecimal() or int(text) < least:
+        raise UserError(f"{variable} is {text!r}, but it should be a whole number from {least} on. Unset it.")
     return int(text)

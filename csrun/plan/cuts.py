@@ -9,6 +9,8 @@ import numpy as np
 def balanced_cuts(costs: Sequence[float], num_stages: int) -> list[int]:
     """The first region of each stage, such that the slowest stage is as fast as it can be."""
     assert 1 <= num_stages <= len(costs)
+    if num_stages == 1:
+        return [0]
     ends = np.array([0.0, *itertools.accumulate(costs)])
     load = np.where(np.tri(len(ends), dtype=bool), np.inf, ends[None, :] - ends[:, None])  # [first, end]
     # Sums of a high power rank by the slowest stage first, and still even out the others.

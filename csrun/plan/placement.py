@@ -15,7 +15,7 @@ from itertools import accumulate
 
 from csrun.errors import UserError
 from csrun.plan.fabric import TILE_BYTES, Fabric, compute_bound_rate, fabric_named, transmission_bound_rate
-from csrun.plan.plan import Region
+from csrun.plan.plan import Overflow, Region
 
 SAMPLES_HELD = 2  # one being worked on, one arriving
 SMALLEST_SHARE = 0.1  # of an equal share; less would make a sliver of a light layer between heavy ones
@@ -45,6 +45,7 @@ class PlacedRegion:
 class Placement:
     fabric: Fabric
     regions: tuple[PlacedRegion, ...]
+    takes_turns: bool = False  # each region has the whole fabric for a time, as under weight streaming
 
     @property
     def slowest(self) -> PlacedRegion:
@@ -52,7 +53,14 @@ class Placement:
 
     @property
     def simulated_samples_per_sec(self) -> float:
-        return self.slowest.rate
+        """Of one system."""
+        return 1 / sum(1 / region.rate for region in self.regions) if self.takes_turns else self.slowest.rate
+
+
+class DoesNotFit(UserError):
+    def __init__(self, overflow: Overflow, remedy: str) -> None:
+        super().__init__(f"{overflow.reason} {remedy}")
+        self.overflow = overflow
 
 
 def memory_bytes(region: Region) -> int:
@@ -87,6 +95,23 @@ def place(regions: Sequence[Region], fabric_name: str) -> Placement:
             arriving_bytes = region.output_bytes
         y += height
     return Placement(fabric, tuple(placed))
+
+
+def place_in_turns(regions: Sequence[Region], fabric_name: str) -> Placement:
+    fabric = fabric_named(fabric_name)
+    size = fabric.width, fabric.height
+    placed = [
+        PlacedRegion(
+            region.name,
+            0,
+            0,
+            *size,
+            compute_bound_rate(region.flops, *size),
+            transmission_bound_rate(region.output_bytes, *size),
+        )
+        for region in regions
+    ]
+    return Placement(fabric, tuple(placed), takes_turns=True)
 
 
 def _share(total: int, weights: Sequence[float], floors: Sequence[int]) -> list[int]:
@@ -137,11 +162,11 @@ def _lowest_height(needs: Sequence[int], fabric: Fabric) -> int:
     return 1 + bisect_left(range(1, max(needs) + 1), True, key=has_room)
 
 
-def _does_not_fit(regions: Sequence[Region], tiles: int, fabric: Fabric) -> UserError:
+def _does_not_fit(regions: Sequence[Region], tiles: int, fabric: Fabric) -> DoesNotFit:
     largest = max(regions, key=memory_bytes)
-    return UserError(
+    reason = (
         f"The model does not fit the simulated {fabric.name} as a pipeline. In whole rectangles of tiles, "
         f"its weights, optimizer state and activations need {tiles * TILE_BYTES:,} bytes, and the fabric has "
-        f"{fabric.memory_bytes:,}. The largest layer is {largest.name}, with {memory_bytes(largest):,}. "
-        "A model of this size needs weight streaming; for a pipeline, make it or its samples smaller."
+        f"{fabric.memory_bytes:,}. The largest layer is {largest.name}, with {memory_bytes(largest):,}."
     )
+    return DoesNotFit(Overflow(reason), "Use weight streaming: `CSX weight_streaming`, or name no strategy.")

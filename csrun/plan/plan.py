@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 VERSION = 1
+SYSTEM_COUNTS = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,26 @@ class Stage:
     num_regions: int
     threads: int
     est_seconds: float  # predicted busy time for one batch on this host
-    est_bytes: int = 0  # predicted peak of its tensors
+    est_bytes: int = 0  # predicted peak of its tensors, in all the systems of a node
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """Why a pipeline was not possible."""
+
+    reason: str
+    memory_needed: int | None = None  # by the job; None where the fabric is what is too small
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The fastest plan for a machine that nothing was measured on."""
+
+    nodes: int
+    cores: int  # of each node
+    num_systems: int
+    num_stages: int
+    samples_per_sec: float
 
 
 @dataclass(frozen=True)
@@ -44,6 +64,11 @@ class Plan:
     split_obstacle: str | None  # why the batch cannot be split exactly, with the model's file and line
     recomputes: bool = False  # activations, in the backward pass
     kernels: dict[str, str] = field(default_factory=dict)  # the winner for each op and shape that was timed
+    streams_weights: bool = False
+    overflow: Overflow | None = None  # set where weight streaming was chosen, not asked for
+    num_systems: int = 1  # on all the nodes; each has all the stages, and a share of the micro-batches
+    num_nodes: int = 1
+    forecasts: tuple[Forecast, ...] = ()
 
     @property
     def num_stages(self) -> int:

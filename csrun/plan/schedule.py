@@ -48,6 +48,11 @@ def schedule(stage: int, num_stages: int, num_micro_batches: int, *, training: b
     return actions
 
 
+def share_of(system: int, num_systems: int, num_micro_batches: int) -> range:
+    """The micro-batches that a system takes. The first system's share is never the smaller."""
+    return range(*(-(-n * num_micro_batches // num_systems) for n in (system, system + 1)))
+
+
 def batch_seconds(stages: Sequence[StageTimes], count: int, *, training: bool, joins: bool) -> float:
     """The time from one batch to the next with a core for every thread.
 

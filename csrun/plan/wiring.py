@@ -40,6 +40,8 @@ class Wiring:
     boundaries: tuple[Boundary, ...]
     outputs: tuple[tuple[int, ...], ...]  # for each stage, which of the graph's outputs it gives
     owners: dict[str, int]  # the stage that updates each trained weight
+    totals: tuple[Message, ...]  # for each stage, the sums over micro-batches that the systems add up
+    stored: Message  # under weight streaming, the other tensors that wait in the store
 
     def write(self, folder: Path) -> None:
         (folder / WIRING_FILE).write_bytes(TypeAdapter(Wiring).dump_json(self, indent=1))

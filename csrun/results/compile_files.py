@@ -30,6 +30,15 @@ def layer_table(regions: Sequence[Region]) -> str:
     return _table(["Layer", "Parameters", "FLOP/sample", "Kernels"], [*rows, total], "<>><")
 
 
+def forecast_table(plan: Plan) -> str:
+    rows = [
+        [*map(str, (f.nodes, f.cores, f.num_systems, f.num_stages)), _rate(f.samples_per_sec)]
+        for f in plan.forecasts
+    ]
+    header = ["Nodes", "Cores each", "--num_csx", "Stages", "Predicted samples/s"]
+    return _table(header, rows, ">>>>>") if rows else ""
+
+
 def _placement_json(plan: Plan, placement: Placement) -> str:
     fabric = placement.fabric
     content = {
@@ -50,6 +59,7 @@ def _report(plan: Plan, placement: Placement, kernel_notes: Sequence[str]) -> st
         f"Simulated {placement.fabric.name} (a model of the wafer; nothing here is measured)": _wafer_section(
             plan, placement
         ),
+        "Larger machines (a prediction; nothing here is measured)": forecast_table(plan),
         "Layers": layer_table(plan.regions),
         "Kernels (timed on this host when compiling)": "\n".join(kernel_notes),
     }
@@ -65,10 +75,14 @@ def _host_section(plan: Plan) -> str:
         batch = "run whole, not split into micro-batches"
     facts = {
         "Predicted samples/s": _rate(plan.est_samples_per_sec),
+        "Strategy": "weight streaming" if plan.streams_weights else "pipeline",
+        "Systems": f"{plan.num_systems}, on {plan.num_nodes} node(s)",
         "Stages": str(plan.num_stages),
         "Generated code": "yes" if plan.generated_code else "no",
         "Batch": batch,
     }
+    if plan.overflow:
+        facts["Why not a pipeline"] = plan.overflow.reason
     if plan.split_obstacle:
         facts["Why it is not split"] = plan.split_obstacle
     elif plan.num_micro_batches == 1:
@@ -96,9 +110,11 @@ def _wafer_section(plan: Plan, placement: Placement) -> str:
     def utilisation(region: PlacedRegion) -> float:
         return rate / region.compute_bound_rate
 
+    facts = {"Simulated samples/s": f"{_rate(rate)}{' for each system' * (plan.num_systems > 1)}"}
+    if placement.takes_turns:
+        return _facts(facts | {"Active tiles": f"all {fabric.tiles:,}, for each region in turn"})
     tiles = sum(region.tiles for region in placed)
-    facts = {
-        "Simulated samples/s": _rate(rate),
+    facts |= {
         "Compute-bound samples/s": _rate(min(region.compute_bound_rate for region in placed)),
         "Transmission-bound samples/s": _rate(min(region.transmission_bound_rate for region in placed)),
         "Slowest region": placement.slowest.name,

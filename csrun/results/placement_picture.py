@@ -21,7 +21,10 @@ def draw_placement(plan: Plan, placement: Placement) -> str:
     fabric, regions = placement.fabric, placement.regions
     width, height = fabric.width + _LEGEND_WIDTH + 3 * _MARGIN, fabric.height + _HEADER + _MARGIN
     names = _without_common_prefix([region.name for region in regions])
-    sizes = [size for size in _FONT_SIZES if size <= max(11, 100 / len(regions) ** 0.5)]
+    shown, labels = regions, names
+    if placement.takes_turns:
+        shown, labels = (placement.slowest,), ["Weight streaming: each region in turn"]
+    sizes = [size for size in _FONT_SIZES if size <= max(11, 100 / len(shown) ** 0.5)]
     subtitle = (
         f"{fabric.width} \N{MULTIPLICATION SIGN} {fabric.height} tiles · {_count(len(regions), 'region')} · "
         f"{_count(sum(region.parameters for region in plan.regions), 'parameter')} · {plan.mode}"
@@ -36,11 +39,11 @@ def draw_placement(plan: Plan, placement: Placement) -> str:
         _text(_MARGIN, 78, 15, subtitle, f'fill="{_FAINT_INK}"'),
         f'<g transform="translate({_MARGIN} {_HEADER})" font-family="DejaVu Sans Mono, Menlo, monospace" '
         'text-anchor="middle">',
-        *map(_box, regions, plan.stage_of_region),
+        *map(_box, shown, plan.stage_of_region),
         f'<rect width="{fabric.width}" height="{fabric.height}" fill="url(#grid)" stroke="{_INK}" '
         'stroke-width="2" pointer-events="none"/>',
-        *(_label(region, name, sizes) for region, name in zip(regions, names, strict=True)),
-        *_flow(regions),
+        *(_label(region, name, sizes) for region, name in zip(shown, labels, strict=True)),
+        *_flow(shown),
         f'</g><g transform="translate({fabric.width + 2 * _MARGIN} {_HEADER})">',
         *_legend(plan, placement, names),
         "</g></svg>",
@@ -141,12 +144,12 @@ def _legend(plan: Plan, placement: Placement, names: list[str]) -> Iterator[str]
     slowest = placement.slowest
     bound = "compute" if slowest.rate == slowest.compute_bound_rate else "transmission"
     yield _text(0, y + 78, 16, "Simulated wafer rate", 'font-weight="bold"')
-    yield _text(0, y + 108, 22, f"{slowest.rate:,.0f} samples/s")
+    yield _text(0, y + 108, 22, f"{placement.simulated_samples_per_sec:,.0f} samples/s")
     notes = [
         f"Bound by {bound} in",
         _ending(names[placement.regions.index(slowest)], 34),
         "",
-        "A region's area follows its work.",
+        "Each region uses the whole wafer." if placement.takes_turns else "A region's area follows its work.",
         "The wafer is a model: no figure",
         "in this picture is measured.",
     ]

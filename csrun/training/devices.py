@@ -5,14 +5,20 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 
+from csrun.engine.pipeline import Systems
 from csrun.errors import UserError
 from csrun.launch.job_context import JobContext
+from csrun.plan import host
+from csrun.plan.fabric import fabric_named
+from csrun.plan.plan import SYSTEM_COUNTS
 from csrun.training.config import CheckedParams, Config
 from csrun.training.executor import Executor, Workload
 from csrun.training.plain import PlainExecutor
 
 if TYPE_CHECKING:
     from csrun.training.pipeline import PipelineSettings
+
+STATE_PER_WEIGHT = 4  # itself, its gradient and Adam's two moments
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,21 @@ class Target:
         if device == "GPU" and not torch.cuda.is_available():
             raise UserError("GPU was asked for, but PyTorch finds no CUDA device here. Use CPU or CSX.")
         if device == "CSX" and not run.validate_only:
-            if run.execution_strategy != "pipeline":
-                raise UserError("Weight streaming is not implemented. Use --execution_strategy pipeline.")
-            if run.num_csx > 1:
-                raise UserError(f"num_csx is {run.num_csx}, but a job has one system. Use --num_csx 1.")
+            _check_systems(run.num_csx, job.nodes or 1)
         return cls(device, checked.config, job)
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Only training on CSX does. Anything else is left to node 0."""
+        run = self.config.runconfig
+        trains = run.trains and not (run.validate_only or run.compile_only or run.check_parity)
+        return bool(self.job.nodes) and self.device == "CSX" and trains
+
+    def weights_kept_in_memory(self) -> int:
+        """Past this many bytes, a model's weights are made in the store: a pipeline is unlikely to fit."""
+        if self.config.runconfig.execution_strategy == "weight_streaming":
+            return 0
+        return min(host.usable_memory(), fabric_named(self.job.fabric).memory_bytes) // STATE_PER_WEIGHT
 
     @property
     def torch_device(self) -> str:
@@ -55,27 +71,32 @@ class Target:
         wanted = self.config.model.mixed_precision and not self.config.runconfig.check_parity
         return torch.bfloat16 if wanted and self.has_bfloat16 else None
 
-    def executor(self, workload: Workload, resumed_plan: dict[str, Any] | None = None) -> Executor:
+    def executor(self, workload: Workload, systems: Systems, **plans: dict[str, Any] | None) -> Executor:
         if self.device != "CSX":
             return PlainExecutor(workload, self.torch_device)
         from csrun.training.pipeline import PipelineExecutor  # the compiler takes seconds to import
 
         mode = "train" if workload.update else "eval"
-        return PipelineExecutor(workload, self.pipeline_settings(mode, resumed_plan))
+        return PipelineExecutor(workload, self.pipeline_settings(mode, **plans), systems)
 
-    def pipeline_settings(self, mode: str, resumed_plan: dict[str, Any] | None = None) -> "PipelineSettings":
+    def pipeline_settings(self, mode: str, **plans: Any) -> "PipelineSettings":
         from csrun.training.pipeline import PipelineSettings
 
-        run = self.config.runconfig
+        run, trains = self.config.runconfig, mode == "train"
+        nodes = (self.job.nodes or 1) if trains and not run.check_parity else 1
         return PipelineSettings(
             compile_dir=run.compile_dir or run.model_dir,
             num_stages=run.num_stages,
             micro_batch_size=self._micro_batch_size(mode),
+            strategy=run.execution_strategy,
+            num_systems=max(run.num_csx, nodes) if trains else 1,
+            num_nodes=nodes,
+            multireplica=run.multireplica and trains,
             codegen=run.codegen,
             fabric=self.job.fabric,
             target_cores=self.job.target_cores,
             input_workers=run.num_workers_per_csx or self.job.input_workers,
-            resumed_plan=resumed_plan,
+            **plans,
         )
 
     def _micro_batch_size(self, mode: str) -> int | Literal["auto"]:
@@ -84,3 +105,14 @@ class Target:
         if size == "disable":
             size = getattr(section, "batch_size", None)
         return size if isinstance(size, int) else "auto"
+
+
+def _check_systems(systems: int, nodes: int) -> None:
+    if systems not in SYSTEM_COUNTS:
+        raise UserError(
+            f"num_csx is {systems}, but it should be one of {', '.join(map(str, SYSTEM_COUNTS))}."
+        )
+    if systems > nodes and systems % nodes:
+        raise UserError(
+            f"num_csx is {systems}, which {nodes} nodes cannot share evenly. Change it or --total-nodes."
+        )

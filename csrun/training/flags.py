@@ -78,7 +78,7 @@ _FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
         ("--load_checkpoint_states", {"type": _checkpoint_parts, "metavar": "A,B"}, "load only these parts"),
         ("--disable_strict_checkpoint_loading", _SWITCH, "leave out weights that do not fit"),
     ],
-    "the pipeline": [
+    "the compiler and its systems": [
         ("--validate_only", _SWITCH, "trace the model and match its kernels, then stop"),
         ("--compile_only", _SWITCH, "compile, then stop"),
         (
@@ -88,8 +88,14 @@ _FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
         ),
         ("-c --compile_dir", _FOLDER, "where compiled programs are kept; by default model_dir"),
         ("--num_workers_per_csx", _whole_number(0), "the number of input workers"),
-        ("--execution_strategy", {"type": _one_of(get_args(Strategy)), "metavar": "NAME"}, "only pipeline"),
-        ("--num_csx", _COUNT, "the number of systems; only 1"),
+        (
+            "--execution_strategy",
+            {"type": _one_of(get_args(Strategy)), "metavar": "NAME"},
+            "pipeline or weight_streaming; by default a pipeline if the model fits",
+        ),
+        ("--store_dir", _FOLDER, "where weight streaming keeps its store; by default model_dir"),
+        ("--num_csx", _COUNT, "train on this many data-parallel systems: 1, 2, 4, 8 or 16"),
+        ("--multireplica", _SWITCH, "let the planner run several copies of a small pipeline"),
     ],
     "the job that `run.py CSX` submits": [
         ("--mount_dirs", _LIST | {"metavar": "DIR"}, "more folders to mount; DIR:ro is read-only"),
@@ -105,7 +111,7 @@ _FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
 
 # Accepted so that existing commands run, left out of --help, and listed in the log as having no effect.
 _IDLE_FLAGS: list[tuple[str, dict[str, Any]]] = [
-    ("appliance disable_version_check multireplica", _SWITCH),
+    ("appliance disable_version_check", _SWITCH),
     ("debug_args ini wsc_log_level", {"nargs": "+"}),
     ("cs_ip debug_args_path dist_addr dist_backend fabric_config_file init_method", {}),
     ("job_priority num_act_servers num_wgt_servers transfer_processes", {}),
@@ -181,7 +187,7 @@ def _as_list(extra_parsers: ExtraParsers | None) -> list[argparse.ArgumentParser
 
 def _build_parser(extra_parsers: ExtraParsers | None) -> FlagParser:
     parser = FlagParser(
-        usage="%(prog)s [CPU | GPU | CSX [pipeline]] [flags]",
+        usage="%(prog)s [CPU | GPU | CSX [pipeline | weight_streaming]] [flags]",
         description="Train or evaluate this model. A flag overrides the runconfig key of the same name.",
         epilog="The Model Zoo's flags for Cerebras hardware are accepted and have no effect.",
         parents=_as_list(extra_parsers),
@@ -191,7 +197,7 @@ def _build_parser(extra_parsers: ExtraParsers | None) -> FlagParser:
         "device_words",
         nargs="*",
         metavar="DEVICE",
-        help="CPU or GPU for plain PyTorch, CSX for the pipeline. By default CSX under csrun_wse, "
+        help="CPU or GPU for plain PyTorch, CSX for the engine. By default CSX under csrun_wse, "
         "CPU under csrun_cpu, and otherwise a GPU if there is one",
     )
     for title, flags in _FLAGS.items():

@@ -12,10 +12,11 @@ from csrun.compiler.compilation import Compilation
 from csrun.compiler.request import PipelineSettings, Request
 from csrun.compiler.weightless import build_without_weights
 from csrun.engine.inputs import Route, first_layout
-from csrun.engine.pipeline import Feed, Pipeline, Programs, share_state
+from csrun.engine.pipeline import Feed, Pipeline, Programs, Systems
+from csrun.engine.store import Store
 from csrun.errors import UserError
 from csrun.plan.wiring import Wiring, program_folder
-from csrun.results.compile_files import layer_table
+from csrun.results.compile_files import forecast_table, layer_table
 from csrun.state.batch_layout import Layout, describe, take_apart, without_numbers
 from csrun.state.host_calls import HostCalls
 from csrun.training.executor import Measurements, StepResult, Workload
@@ -28,11 +29,13 @@ MANY_LAYOUTS, MAX_LAYOUTS = 8, 512
 
 
 class PipelineExecutor:
-    def __init__(self, workload: Workload, settings: PipelineSettings) -> None:
+    def __init__(
+        self, workload: Workload, settings: PipelineSettings, systems: Systems | None = None
+    ) -> None:
+        systems = systems or Systems(Store(settings.compile_dir), None)
         self._update = update = workload.update
         optimizer = update.optimizer if update else None
         source = workload.batches
-        share_state(workload.model, optimizer)
         layout = first_layout(source)
         start = time.perf_counter()
         self._compiled = compiled = Compilation(
@@ -40,6 +43,11 @@ class PipelineExecutor:
         )
         compiled.build()
         self.plan, self.plan_record = compiled.plan, compiled.plan_record
+        # Node 0 leads the others through training, if the plan has work for them.
+        nodes = systems.nodes
+        self._led = nodes if nodes and nodes.node == 0 and self.plan.num_nodes > 1 else None
+        if self._led:
+            self._led.tell(plan=self.plan_record)
         self._routes: dict[Layout, Route] = {}
         self._host_calls: list[HostCalls] = []  # by a route's layout number
         self._compile_time = time.perf_counter() - start
@@ -49,11 +57,13 @@ class PipelineExecutor:
         workers = (settings.input_workers or source.requested_workers or 1) if source.is_indexed else 1
         programs = Programs(compiled.folder, compiled.plan, compiled.key, self._route)
         feed = Feed(source, workload.start, workload.max_batches, workers)
-        self._pipeline = Pipeline(programs, workload.model, update, workload.seed, feed)
+        self._pipeline = Pipeline(programs, workload.model, update, workload.seed, feed, systems)
         self._programming_time = time.perf_counter() - start - self._compile_time
 
     def run(self, steps: range) -> Iterator[StepResult]:
         self._running = True
+        if self._led:
+            self._led.tell(steps=[steps.start, steps.stop])
         per_step = self._update.batches_per_step if self._update else 1
         loss, samples = 0.0, 0
         for count, batch in enumerate(self._pipeline.run(steps), start=1):
@@ -79,6 +89,9 @@ class PipelineExecutor:
             est_samples_per_sec=plan.est_samples_per_sec,
             details={
                 "simulated_wafer_samples_per_sec": self._compiled.simulated_samples_per_sec,
+                "execution_strategy": "weight_streaming" if plan.streams_weights else "pipeline",
+                "num_systems": plan.num_systems,
+                "num_nodes": plan.num_nodes,
                 "num_stages": plan.num_stages,
                 "num_micro_batches": plan.num_micro_batches,
                 "stages": [
@@ -111,9 +124,9 @@ class PipelineExecutor:
         spent = time.perf_counter() - start
         self._compile_time += spent
         self._stalled_time += spent * self._running
-        message = Wiring.read(program_folder(self._compiled.folder, programs.key)).batch
+        wiring = Wiring.read(program_folder(self._compiled.folder, programs.key))
         self._routes[programs.layout] = Route(
-            programs.key, len(self._host_calls), message, programs.layout == layout
+            programs.key, len(self._host_calls), wiring, programs.layout == layout
         )
         self._host_calls.append(programs.host_calls)
         return self._routes[programs.layout]
@@ -137,4 +150,6 @@ def compile_only(
         log.info(f"Validation passed: every op has a kernel. The log is {compiled.write_log()}")
     else:
         compiled.build()
+        if table := forecast_table(compiled.plan):
+            print(f"On other machines (a prediction; nothing here is measured):\n{table}", flush=True)
         log.info(f"Compile completed successfully! The report is {compiled.folder / 'compile_report.txt'}")

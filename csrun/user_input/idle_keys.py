@@ -9,7 +9,7 @@ _RUN = """
     allow_multireplica appliance autogen_policy credentials_path cs_ip debug_args debug_args_path
     disable_version_check dist_addr dist_backend experimental_api fabric_config_file ini init_method
     job_labels job_priority job_time_sec lazy_initialization main_process_id mgmt_address mgmt_namespace
-    mount_dirs multireplica num_act_servers num_replicas num_wgt_servers precision_opt_level python_paths
+    mount_dirs num_act_servers num_replicas num_wgt_servers precision_opt_level python_paths
     service_dir sync_batchnorm transfer_processes use_appliance_data use_cs_grad_accum wsc_log_level
 """
 _MODEL = """

@@ -189,6 +189,8 @@ def test_parity_always_holds_and_independent_rows_are_split(seed, tmp_path):
         num_stages=rng.randint(1, 3),
         micro_batch_size=size,
         codegen=seed % 8 == 7,
+        strategy=rng.choice([None, None, "weight_streaming"]),
+        num_systems=rng.choice([1, 1, 2]),
     )
     if odd_one is None:
         assert (plan.split_obstacle, plan.num_micro_batches) == (None, rows // size)

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, Dataset
 from csrun.state.checkpoint import load
 from csrun.state.metrics import AccuracyMetric
 from csrun.state.summaries import scalar_summary
-from csrun.training.run import UserCode, run_params
+from csrun.training.run import run_params
+from csrun.training.session import UserCode
 from modelzoo.common.pytorch.run_utils import run
 
 PARAMS = {

@@ -48,6 +48,10 @@ def _ops_on_logits(graph: Graph, loss: Op) -> dict[Op, Axes] | None:
             return None
         if any(makers[buffer].phase is Phase.BACKWARD for buffer in op.inputs if buffer in makers):
             return None
+        if axes is _WEIGHT_GRADIENT and any(
+            reader and reader.gathers for reader in readers.get(op.result, [])
+        ):
+            return None  # a micro-batch's own part, which must not grow from one to the next
         involved[op] = axes
     needed = {buffer for op in involved for buffer in op.inputs}
     later = graph.ops[graph.ops.index(loss) + 1 :]

@@ -8,6 +8,7 @@ from csrun.compiler.passes.chunked_logits import chunk_large_logits
 from csrun.compiler.passes.fused_loss import fuse_cross_entropy
 from csrun.compiler.passes.reordering import delay_weight_gradients, recompute_activations
 from csrun.compiler.passes.sparing import add_embedding_rows, drop_plain_copies
+from csrun.compiler.passes.streaming import layer_starts
 from csrun.compiler.splitting.split import split_batch
 from csrun.plan.cuts import balanced_cuts
 from csrun.plan.plan import Region
@@ -22,8 +23,14 @@ def lower(graph: Graph, batch_size: int, parts: int) -> Graph:
 
 
 def reorder(graph: Graph, regions: Sequence[Region], firsts: list[int], *, recomputes: bool) -> Graph:
-    """`firsts` holds each stage's first region."""
+    """For a pipeline. `firsts` holds each stage's first region."""
     if recomputes:  # runs of about the square root of the regions keep the least
         runs = balanced_cuts([r.activation_bytes for r in regions], math.isqrt(len(regions) - 1) + 1)
         return recompute_activations(graph, sorted({*firsts, *runs}))
     return delay_weight_gradients(graph) if len(firsts) > 1 else graph
+
+
+def reorder_for_streaming(graph: Graph) -> tuple[Graph, list[int]]:
+    """Also returns each layer's first region."""
+    starts = layer_starts(graph)
+    return recompute_activations(graph, starts), starts

@@ -4,8 +4,11 @@ import bisect
 from collections.abc import Sequence
 
 from csrun.compiler.graph import Buffer, Graph, Op, Phase
+from csrun.compiler.passes.streaming import stored_buffers, turns
 from csrun.plan.plan import Region
 from csrun.plan.schedule import backlog, lead
+
+UPDATE_COPIES = 6  # a weight, its gradient, two moments and the optimizer's own temporaries
 
 
 def stage_bytes(graph: Graph, regions: Sequence[Region], firsts: list[int], parts: int) -> list[int]:
@@ -34,6 +37,17 @@ def stage_bytes(graph: Graph, regions: Sequence[Region], firsts: list[int], part
         totals[stage] += (min(lead(stage, len(firsts)), parts) - 1) * held.get(Phase.BACKWARD, 0)
         totals[stage] += min(backlog(stage), parts - 1) * held.get(Phase.WEIGHTS, 0)
     return totals
+
+
+def streamed_bytes(graph: Graph, layer_starts: list[int]) -> int:
+    """What one system holds under weight streaming: its work, and what two turns use of the store."""
+    in_turns = turns(graph.ops, layer_starts)
+    stored = {*stored_buffers(in_turns, graph.results()), *graph.sources}
+    peak, _ = _footprint([op for turn in in_turns for op in turn], stored)
+    touched = [{b for op in turn for b in (*op.inputs, *op.outputs)} & stored for turn in in_turns]
+    window = 2 * max(sum(buffer.nbytes for buffer in buffers) for buffers in touched)
+    largest = max((view.buffer.nbytes for view in graph.gradients.values()), default=0)
+    return peak + max(window, UPDATE_COPIES * largest)
 
 
 def _footprint(ops: list[Op], ignored: set[Buffer]) -> tuple[int, dict[Phase, int]]:

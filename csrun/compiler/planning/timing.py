@@ -25,6 +25,10 @@ from csrun.state.heap import keeping_freed_memory
 MARGIN, MARGIN_SECONDS = 0.1, 10e-6
 ROUNDS, SAMPLE_SECONDS, ENOUGH_SECONDS = 7, 200e-6, 0.2
 CALL_SECONDS = 1e-6  # into generated code, which a program pays once for a whole run of kernels
+MAX_SECONDS, MAX_BYTES = (
+    2.0,
+    2**29,
+)  # a larger unit is only estimated, to keep compiling quick and small
 _SAFE_WITH_ZERO_INDICES = {*RULES, "embedding_dense_backward", "add_rows", "collect", "cross_entropy"}
 
 
@@ -67,6 +71,9 @@ def describe_timings(winners: Mapping[str, str], timings: Mapping[str, Timing]) 
 
 def _can_be_timed(unit: Unit) -> bool:
     op = unit.ops[0]
+    touched = {buffer for member in unit.ops for buffer in (*member.inputs, *member.outputs)}
+    if unit.rough_work > MAX_SECONDS or sum(buffer.nbytes for buffer in touched) > MAX_BYTES:
+        return False
     is_ours = not hasattr(op.target, "_schema") or op.target.namespace == "aten"
     is_safe = op.name in _SAFE_WITH_ZERO_INDICES or all(view.dtype.is_floating_point for view in op.operands)
     return unit.is_generated or (op.is_static and is_ours and is_safe)

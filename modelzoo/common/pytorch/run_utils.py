@@ -8,7 +8,8 @@ from typing import Any
 from csrun.state.run_context import half_dtype_instance
 from csrun.training.exits import reported_exits
 from csrun.training.flags import ExtraParsers, own_keys
-from csrun.training.run import DataFn, ModelFn, UserCode, run_params
+from csrun.training.run import run_params
+from csrun.training.session import DataFn, ModelFn, UserCode
 from csrun.training.submit import submit_if_asked
 from modelzoo.common.dataclass_config import as_section
 from modelzoo.common.registry import registry

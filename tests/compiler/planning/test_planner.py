@@ -43,9 +43,9 @@ def deep(*between):
     return Custom(lambda m, batch: m.layers(batch[0]).square().mean(), layers=layers)
 
 
-def plan_within(folder, monkeypatch, model, memory):
+def plan_within(folder, monkeypatch, model, memory, **settings):
     monkeypatch.setattr(host, "usable_memory", lambda: compilation.PROCESS_BYTES + memory)
-    return compile_model(folder, model, [torch.zeros(1024, 16)], target_cores=1).plan
+    return compile_model(folder, model, [torch.zeros(1024, 16)], target_cores=1, **settings).plan
 
 
 def test_less_memory_first_splits_the_batch_further(tmp_path, monkeypatch):
@@ -55,9 +55,39 @@ def test_less_memory_first_splits_the_batch_further(tmp_path, monkeypatch):
     assert tight.est_bytes <= roomy.est_bytes // 2
 
 
-def test_a_batch_that_cannot_be_split_is_recomputed_and_then_refused(tmp_path, monkeypatch):
-    roomy = plan_within(tmp_path, monkeypatch, deep(nn.BatchNorm1d(16)), 2**30)
-    assert not roomy.recomputes
-    assert plan_within(tmp_path, monkeypatch, deep(nn.BatchNorm1d(16)), roomy.est_bytes // 2).recomputes
-    with pytest.raises(UserError, match=r"needs at least [\d.]+ GiB .* weight streaming"):
-        plan_within(tmp_path, monkeypatch, deep(nn.BatchNorm1d(16)), roomy.est_bytes // 50)
+def test_a_batch_that_cannot_be_split_is_recomputed_then_streamed_and_then_refused(tmp_path, monkeypatch):
+    def within(memory, **settings):
+        return plan_within(tmp_path, monkeypatch, deep(nn.BatchNorm1d(16)), memory, **settings)
+
+    roomy = within(2**30)
+    assert not roomy.recomputes and not roomy.streams_weights
+    tight = within(roomy.est_bytes // 2)
+    assert tight.recomputes and not tight.streams_weights
+    assert within(roomy.est_bytes // 8).streams_weights
+    with pytest.raises(UserError, match=r"The pipeline needs at least \d+ MiB .* weight streaming"):
+        within(roomy.est_bytes // 8, strategy="pipeline")
+    with pytest.raises(UserError, match=r"Weight streaming needs at least \d+ MiB"):
+        within(roomy.est_bytes // 500)
+
+
+def test_streaming_that_was_only_a_way_out_is_not_reused_where_a_pipeline_fits(tmp_path, monkeypatch):
+    assert plan_within(tmp_path, monkeypatch, deep(), 2**17).overflow
+    assert not plan_within(tmp_path, monkeypatch, deep(), 2**30).streams_weights
+
+
+def test_more_cores_and_nodes_are_predicted_and_labelled(tmp_path):
+    layers = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
+    model = Custom(lambda m, batch: m.layers(batch[0]).square().mean(), layers=layers)
+    compiled = compile_model(tmp_path, model, [torch.zeros(64, 256, 256)], target_cores=1)
+    one_node = [forecast for forecast in compiled.plan.forecasts if forecast.nodes == 1]
+    assert [forecast.cores for forecast in one_node] == [2, 4, 8, 16, 32, 64]
+    for forecast in compiled.plan.forecasts:
+        speed_up = forecast.samples_per_sec / compiled.plan.est_samples_per_sec
+        assert 1 < speed_up < 2 * forecast.nodes * forecast.cores
+    assert "a prediction; nothing here is measured" in (compiled.folder / "compile_report.txt").read_text()
+
+
+def test_multireplica_lets_a_model_of_one_region_use_several_cores(tmp_path):
+    model = Custom(lambda m, batch: m.layer(batch[0]).square().mean(), layer=nn.Linear(64, 64))
+    plan = compile_model(tmp_path, model, [torch.zeros(2**14, 64)], target_cores=8, multireplica=True).plan
+    assert plan.num_systems > 1 and plan.num_micro_batches % plan.num_systems == 0

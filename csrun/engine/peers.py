@@ -1,0 +1,107 @@
+"""The stream between a stage and the same stage on the other nodes, on torch.distributed."""
+
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from csrun.engine.nodes import LOST_AFTER_SECONDS, Nodes
+from csrun.errors import UserError
+
+PIECE_BYTES = 2**25
+_PATIENCE = timedelta(days=30)  # a slow node is no fault, and the chiefs notice a lost one
+
+
+class Post(NamedTuple):
+    """Asks the chief to make a value known on all nodes."""
+
+    key: str
+    value: str
+
+
+class Lookup(NamedTuple):
+    """The chief answers once some node has posted the key."""
+
+    key: str
+
+
+class _Rendezvous(dist.Store):
+    """Gloo swaps its addresses through the chiefs. A TCPStore would open a port, and wait on the DNS."""
+
+    def __init__(self, chief: Connection, stage: int) -> None:
+        super().__init__()
+        self._chief, self._stage = chief, stage
+
+    def set(self, key: str, value: Any) -> None:
+        self._chief.send(Post(f"{self._stage}/{key}", value.hex()))
+
+    def get(self, key: str) -> bytes:
+        self._chief.send(Lookup(f"{self._stage}/{key}"))
+        return bytes.fromhex(self._chief.recv())
+
+    def wait(self, *_: Any) -> None:  # type: ignore[override]
+        """`get` does."""
+
+
+class Peers:
+    def __init__(self, nodes: Nodes, stage: int, chief: Connection) -> None:
+        self.node, self.waited = nodes.node, 0.0
+        self._rendezvous = _Rendezvous(chief, stage)
+        with self._waiting():
+            # Left to itself, gloo would listen wherever the host's name leads.
+            options = dist.ProcessGroupGloo._Options()
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=nodes.own_address)]
+            options._timeout = _PATIENCE
+            self._group = dist.ProcessGroupGloo(self._rendezvous, nodes.node, nodes.count, options)
+        self.waited = 0.0
+
+    def add_up(self, tensor: Tensor) -> None:
+        if tensor.dtype in (torch.bool, torch.int16):  # gloo lacks these, and only one node fills each row
+            tensor = tensor.view(torch.uint8)
+        with self._waiting():
+            self._group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor]).wait()
+
+    def first_nodes(self, number: int) -> int:
+        """The number that node 0 gave."""
+        self._broadcast(message := torch.tensor([number]))
+        return int(message)
+
+    def copy_from_first_node(self, tensor: Tensor) -> None:
+        for piece in _bytes_of(tensor).split(PIECE_BYTES):
+            self._broadcast(piece)
+
+    def check_batch(self, key: int, tensors: Iterable[Tensor]) -> None:
+        """Each node loads the whole batch for itself, so nothing but this would show that they differ."""
+        checksum = key % 2**32
+        for tensor in tensors:
+            checksum = zlib.crc32(_bytes_of(tensor).numpy(), checksum)  # type: ignore[arg-type]
+        if self.first_nodes(checksum) != checksum:
+            raise UserError(
+                f"Node {self.node} loaded another batch than node 0. Every node needs the same files in the "
+                "same order, and a data set must draw from torch's, NumPy's or Python's global generator."
+            )
+
+    def _broadcast(self, tensor: Tensor) -> None:
+        with self._waiting():
+            self._group.broadcast([tensor]).wait()
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        except RuntimeError as error:
+            time.sleep(LOST_AFTER_SECONDS + 5)  # the chief will know which node it was, and why
+            raise UserError(f"The link between node {self.node} and the others failed: {error}") from None
+        self.waited += time.perf_counter() - start
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())

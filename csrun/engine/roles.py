@@ -1,0 +1,143 @@
+"""A stage's process. In a node's first system it leads: it follows the steps, and updates its weights.
+
+In the other systems it only helps with the batches that it is handed.
+"""
+
+import itertools
+import resource
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from csrun.engine.link import sum_over_stages
+from csrun.engine.memory import SharedMemory
+from csrun.engine.nodes import Nodes
+from csrun.engine.peers import Peers
+from csrun.engine.program import naming_the_models_line, open_library
+from csrun.engine.reports import BatchReport, Idle, pack
+from csrun.engine.stage import Stage, StageSetup
+from csrun.engine.stream import DRAIN, END, Stream
+from csrun.engine.updater import Updater
+from csrun.plan.wiring import program_folder
+from csrun.state.batches import derive_seed
+from csrun.state.update import UpdateRule
+
+REPORT_SECONDS = 0.05  # results go to the chief in bundles, so that it does not wake for every step
+
+
+@dataclass(frozen=True)
+class Lead:
+    """What only the leading stages need."""
+
+    update: UpdateRule | None
+    seed: int
+    inputs: list[Stream]
+    optimizer_memories: list[SharedMemory]  # by stage
+    stopping: Any  # a shared byte
+    nodes: Nodes | None  # if the plan has several
+
+
+def run_helper(index: int, system: int, setup: StageSetup, _: Connection) -> None:
+    with naming_the_models_line(index), torch.no_grad():
+        stage, orders = Stage(index, system, setup), setup.seats[index][system].orders
+        while True:
+            header = orders.next_header()  # also says that the leader has updated the weights
+            if stage.before:
+                orders.release()
+                stage.before.down.next_header()
+            stage.take_batch(stage.before.down if stage.before else orders, header)
+
+
+def run_leader(index: int, setup: StageSetup, lead: Lead, chief: Connection) -> None:
+    with naming_the_models_line(index), torch.no_grad():
+        _Leader(index, setup, lead, Peers(lead.nodes, index, chief) if lead.nodes else None).serve(chief)
+
+
+class _Leader:
+    def __init__(self, index: int, setup: StageSetup, lead: Lead, peers: Peers | None) -> None:
+        self.stage, self.lead = Stage(index, 0, setup, peers), lead
+        self.before, self.after = self.stage.before, self.stage.after
+        self.peers = None if self.before else peers  # the first stages keep the nodes in step
+        self.sources = itertools.cycle([self.before.down] if self.before else lead.inputs)
+        self.latest_key = setup.key
+        self.updater: Updater | None = None
+        if lead.update:
+            library = open_library(program_folder(setup.compiled, setup.key))
+            memory = lead.optimizer_memories[index]
+            self.updater = Updater(
+                lead.update, setup.state, library, memory, self._sum_over_stages, setup.store
+            )
+
+    def serve(self, chief: Connection) -> None:
+        elapsed = 0.0
+        while True:
+            chief.send(self._idle(elapsed))
+            steps = chief.recv()
+            start = sent = time.perf_counter()
+            reports = []
+            for report in self._run(steps):
+                reports.append(report)
+                if time.perf_counter() - sent > REPORT_SECONDS:
+                    chief.send(reports)
+                    reports, sent = [], time.perf_counter()
+            chief.send(reports)
+            elapsed += time.perf_counter() - start
+
+    def _run(self, steps: range) -> Iterator[BatchReport]:
+        """The first stage decides where the steps end, and tells the others."""
+        lead, stage, peers = self.lead, self.stage, self.peers
+        per_step = lead.update.batches_per_step if lead.update else 1
+        if peers:  # so that neither an unseeded constructor nor rounding can let the nodes drift apart
+            for tensor in stage.setup.state.values():
+                peers.copy_from_first_node(tensor)
+                stage.let_go()
+        for number in itertools.count():
+            step, within = steps.start + number // per_step, number % per_step
+            if not self.before and not within and (step >= steps.stop or self._is_stopping()):
+                break
+            if (source := self._next_source()) is None:
+                break
+            header = source.header._replace(seed=derive_seed(lead.seed, step, within))
+            if peers:
+                batch = stage.program(header.key).wiring.batch
+                peers.check_batch(header.key, source.tensors(header.key, [batch])[0])
+            outputs, gradients = stage.take_batch(source, header) or ([], {})
+            norms = self.updater.take(gradients, step, within) if self.updater else None
+            del gradients
+            yield BatchReport(header, list(map(pack, outputs)), norms)
+        if self.after:
+            self.after.down.signal(END)
+
+    def _is_stopping(self) -> bool:
+        stopping = self.lead.stopping[0]
+        return bool(self.peers.first_nodes(stopping) if self.peers else stopping)
+
+    def _next_source(self) -> Stream | None:
+        """The stream that holds the next batch, if there is one."""
+        source = next(self.sources)
+        key = source.next_header().key
+        if key in (END, DRAIN):
+            source.release()
+        # Other programs may share out the model's state in another way, so the batch before must end first.
+        if key == DRAIN or (not self.before and key not in (END, self.latest_key)):
+            if self.after:
+                self.after.down.signal(DRAIN)
+            self._sum_over_stages(0.0)
+            self.latest_key = key
+        return None if key == END else self._next_source() if key == DRAIN else source
+
+    def _sum_over_stages(self, own: float) -> float:
+        return sum_over_stages(own, self.before, self.after)
+
+    def _idle(self, elapsed: float) -> Idle:
+        stage = self.stage
+        for_input = sum(stream.waited for stream in self.lead.inputs)
+        waiting = for_input + sum(link.down.waited + link.up.waited for link in stage.setup.links[0])
+        waiting += stage.crew.waited if stage.crew else 0.0
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        state = self.updater.share_state() if self.updater else {}
+        return Idle(state, elapsed - waiting, waiting, for_input, peak)

@@ -1,0 +1,237 @@
+"""One run of the user's code: build the model and its data, load a checkpoint, and train or evaluate."""
+
+import logging
+import random
+import secrets
+from collections.abc import Callable, Iterable
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from csrun.engine.nodes import Nodes
+from csrun.engine.pipeline import Systems
+from csrun.engine.store import Store
+from csrun.errors import UserError
+from csrun.results.model_dir import ModelDir, replace_text
+from csrun.state.batches import BatchSource, Position
+from csrun.state.optimizers import build_optimizer, build_update_rule
+from csrun.state.training_state import TrainingState
+from csrun.training import checkpoints
+from csrun.training.config import VERSION, CheckedParams
+from csrun.training.console import show_summary
+from csrun.training.devices import Target
+from csrun.training.executor import Workload
+from csrun.training.exits import on_sigterm
+from csrun.training.limits import Limits, find_limits, length_of
+from csrun.training.loop import TrainingLoop, evaluate
+from csrun.training.reporter import Reporter
+
+log = logging.getLogger(__name__)
+
+ModelFn = Callable[[dict[str, Any]], torch.nn.Module]
+DataFn = Callable[[dict[str, Any]], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class UserCode:
+    model_fn: ModelFn
+    train_data_fn: DataFn | None = None
+    eval_data_fn: DataFn | None = None
+    config_class: Any = None  # in place of the model's own
+
+
+class Session:
+    def __init__(
+        self, checked: CheckedParams, code: UserCode, target: Target, reporter: Reporter, nodes: Nodes | None
+    ) -> None:
+        self._params, self._code, self._target, self._reporter = checked.params, code, target, reporter
+        self._run, self._optimizer = checked.config.runconfig, checked.config.optimizer
+        self._seed = secrets.randbits(31) if self._run.seed is None else self._run.seed
+        self._systems = Systems(Store(self._run.store_dir or self._run.model_dir), nodes)
+
+    def compile(self) -> None:
+        from csrun.training.pipeline import compile_only
+
+        for mode in ["train"] * self._run.trains + ["eval"] * self._run.evaluates:
+            optimizer = self._optimizer if mode == "train" else None
+            self._reporter.metrics.clear()
+            compile_only(
+                self._build_model,
+                partial(self._example_batch, mode),
+                self._target.pipeline_settings(mode),
+                training=mode == "train",
+                autocast=self._target.autocast,
+                optimizer=partial(build_optimizer, optimizer) if optimizer else None,
+                validate_only=self._run.validate_only,
+            )
+
+    def execute(self, sources: list[Path]) -> None:
+        state = self._starting_state(sources[0] if sources else None)
+        if self._run.check_parity:
+            self._check_parity(state, self._run.check_parity)
+            return
+        if self._run.trains:
+            self._train(state, is_saved=bool(sources) and not self._run.checkpoint_path)
+        else:
+            self._evaluate_each(state, sources[1:])
+        show_summary({**self._reporter.closing_rows, "Results": str(self._run.model_dir.absolute())})
+
+    def help_first_node(self) -> None:
+        """Take the steps that node 0 takes, until it ends the job. It alone reports and saves."""
+        nodes = self._systems.nodes
+        assert nodes
+        with on_sigterm(partial(nodes.tell, stop=True)):
+            start = nodes.hear()
+            self._seed = start["seed"]
+            state = self._starting_state(start["checkpoint"] and Path(start["checkpoint"]))
+            workload, _ = self._training_workload(state)
+            plan = nodes.hear()["plan"]
+            with closing(self._target.executor(workload, self._systems, node_plan=plan)) as executor:
+                while True:
+                    for _ in executor.run(range(*nodes.hear()["steps"])):
+                        self._reporter.forget_model_reports()
+
+    def _starting_state(self, source: Path | None) -> TrainingState:
+        run = self._run
+        saved = checkpoints.read_checkpoint(source) if source else None
+        goes_on = "dataloader" in checkpoints.parts_to_load(run)
+        if saved and goes_on and run.seed is None and saved.seed is not None:
+            self._seed = saved.seed
+        self._params["runconfig"]["seed"] = self._seed
+        store, nodes = self._systems
+        if nodes and nodes.node == 0:
+            nodes.tell(seed=self._seed, checkpoint=source and str(source))
+        may_stream = self._target.device == "CSX" and run.execution_strategy != "pipeline"
+        with store.receiving_weights(self._target.weights_kept_in_memory()) if may_stream else nullcontext():
+            model = self._build_model()
+        optimizer = build_optimizer(self._optimizer, model) if self._optimizer and run.trains else None
+        state = TrainingState(
+            model, optimizer, self._seed, place=store.place if store.is_used else torch.clone
+        )
+        if saved:
+            checkpoints.restore(saved, state, run)
+        return state
+
+    def _train(self, state: TrainingState, is_saved: bool) -> None:
+        workload, limits = self._training_workload(state)
+        assert workload.update
+        evaluation = partial(self._evaluate, state, self._eval_batches()) if self._run.evaluates else None
+        self._copy_params()
+        with closing(self._target.executor(workload, self._systems, resumed_plan=state.plan)) as executor:
+            loop = TrainingLoop(executor, state, workload.update, limits, self._reporter)
+            loop.run(evaluation, save_first=self._run.save_initial_checkpoint and not is_saved)
+
+    def _training_workload(self, state: TrainingState) -> tuple[Workload, Limits]:
+        assert self._optimizer and state.optimizer
+        loader = self._build_loader("train")
+        update = build_update_rule(self._optimizer, state.optimizer, state.schedule_lead)
+        limits = find_limits(self._run, loader, update.batches_per_step, state.step, state.position)
+        workload = Workload(
+            state.model,
+            BatchSource(loader, state.seed, repeat=True, batches_per_epoch=limits.batches_per_epoch),
+            state.seed,
+            update,
+            self._target.autocast,
+            start=state.position,
+            max_batches=(limits.last_step - state.step) * update.batches_per_step,
+        )
+        return workload, limits
+
+    def _evaluate_each(self, state: TrainingState, further_checkpoints: list[Path]) -> None:
+        batches = self._eval_batches()
+        self._copy_params()
+        self._evaluate(state, batches)
+        for path in further_checkpoints:
+            if path.exists():  # a run that is still training may have pruned it
+                checkpoints.restore(checkpoints.read_checkpoint(path), state, self._run)
+                self._evaluate(state, batches)
+
+    def _eval_batches(self) -> BatchSource:
+        loader = self._build_loader("eval")
+        if length_of(loader) is None and not self._run.eval_steps:
+            log.warning("The evaluation loader has no length. If its data has no end, set eval_steps.")
+        return BatchSource(loader, self._seed, repeat=False)
+
+    def _evaluate(self, state: TrainingState, batches: BatchSource) -> None:
+        workload = Workload(
+            state.model, batches, state.seed, autocast=self._target.autocast, max_batches=self._run.eval_steps
+        )
+        with closing(self._target.executor(workload, self._systems)) as executor:
+            evaluate(executor, state.step, length_of(batches.loader), self._reporter)
+
+    def _check_parity(self, state: TrainingState, steps: int) -> None:
+        from csrun.training.parity import check_parity
+
+        mode = "train" if self._run.trains else "eval"
+        update = None
+        if self._optimizer and state.optimizer:
+            update = build_update_rule(self._optimizer, state.optimizer, state.step + state.schedule_lead)
+        batches = BatchSource(self._build_loader(mode), state.seed, repeat=self._run.trains)
+        workload = Workload(state.model, batches, state.seed, update, start=state.position)
+        if not check_parity(workload, self._target.pipeline_settings(mode), steps):
+            raise UserError("The pipeline differs from plain PyTorch by more than the tolerance.")
+
+    def _build_model(self) -> torch.nn.Module:
+        _seed_as_a_script_would(self._seed)
+        model = self._code.model_fn(self._params)
+        if not isinstance(model, torch.nn.Module):
+            raise UserError(f"model_fn(params) must return a torch.nn.Module, not {type(model).__name__}.")
+        if self._target.device == "GPU":
+            model.to(self._target.torch_device)
+        if retie := getattr(model, "_post_device_transfer", None):
+            retie()
+        return model
+
+    def _build_loader(self, mode: str) -> Iterable[Any]:
+        data_fn = self._code.train_data_fn if mode == "train" else self._code.eval_data_fn
+        if data_fn is None:
+            raise UserError(f"--mode {self._run.mode} needs data, but run.py passes no {mode}_data_fn.")
+        _seed_as_a_script_would(self._seed)
+        try:
+            loader = data_fn(self._params)
+        except KeyError as error:
+            if error.args != (f"{mode}_input",) or f"{mode}_input" in self._params:
+                raise
+            raise UserError(
+                f"--mode {self._run.mode} needs the section {mode}_input in the params."
+            ) from None
+        if not hasattr(loader, "__iter__"):
+            raise UserError(f"{mode}_data_fn(params) must return a DataLoader, not {type(loader).__name__}.")
+        return loader
+
+    def _example_batch(self, mode: str) -> Any:
+        if example_batch := getattr(self._code.model_fn, "example_batch", None):
+            return example_batch({**self._params, "runconfig": {**self._params["runconfig"], "mode": mode}})
+        _, batch = next(BatchSource(self._build_loader(mode), self._seed, repeat=False).read(Position()))
+        return batch
+
+    def _copy_params(self) -> None:
+        """The copy can be given to --params again, on any device."""
+        run = self._params["runconfig"]
+        kept = {
+            key: run[key] for key in run if run[key] is not None and key not in ("params", "target_device")
+        }
+        text = yaml.dump(
+            {"version": VERSION, **self._params, "runconfig": kept}, Dumper=_Dumper, sort_keys=False
+        )
+        replace_text(ModelDir(self._run.model_dir).params(self._run.mode), text)
+
+
+class _Dumper(yaml.SafeDumper):
+    """The user's code may put any object into the params."""
+
+
+_Dumper.add_multi_representer(dict, _Dumper.represent_dict)
+_Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(str(value)))
+
+
+def _seed_as_a_script_would(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
