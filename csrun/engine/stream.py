@@ -7,6 +7,7 @@ import mmap
 import os
 import select
 import struct
+import sys
 import time
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -45,7 +46,8 @@ class Semaphore:
     def take(self) -> None:
         if not self._collected:
             start = time.perf_counter()
-            self._collected = os.eventfd_read(self._descriptor)
+            # Unlike os.eventfd_read, this goes on waiting after a signal.
+            self._collected = int.from_bytes(os.read(self._descriptor, 8), sys.byteorder)
             self.waited += time.perf_counter() - start
         self._collected -= 1
 
