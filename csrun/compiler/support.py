@@ -27,7 +27,10 @@ def conform(result: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) ->
 
 
 def put(place: Tensor, result: Tensor) -> None:
-    (place.copy_ if result.shape == place.shape else place.set_)(result)
+    if result.shape == place.shape:
+        place.copy_(result)
+    else:  # a kernel's workspace
+        place.data = result
 
 
 def bind(library: ctypes.CDLL, name: str, pointers: int) -> Callable[..., int]:

@@ -46,7 +46,7 @@ class _Rendezvous(dist.Store):
         self._chief.send(Lookup(f"{self._stage}/{key}"))
         return bytes.fromhex(self._chief.recv())
 
-    def wait(self, *_: Any) -> None:  # type: ignore[override]
+    def wait(self, *_: Any) -> None:
         """`get` does."""
 
 
@@ -56,10 +56,11 @@ class Peers:
         self._rendezvous = _Rendezvous(chief, stage)
         with self._waiting():
             # Left to itself, gloo would listen wherever the host's name leads.
-            options = dist.ProcessGroupGloo._Options()
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname=nodes.own_address)]
+            gloo: Any = dist.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname=nodes.own_address)]
             options._timeout = _PATIENCE
-            self._group = dist.ProcessGroupGloo(self._rendezvous, nodes.node, nodes.count, options)
+            self._group = gloo(self._rendezvous, nodes.node, nodes.count, options)
         self.waited = 0.0
 
     def add_up(self, tensor: Tensor) -> None:

@@ -110,8 +110,9 @@ class Pipeline:
             seats = [[owned(Seat(new_memory())) for _ in local] for _ in plan.stages if plan.num_systems > 1]
             self._memories = [owned(new_memory()) for _ in plan.stages]
             owned(supervisor)
-            for line in nodes.lines if nodes else []:
-                supervisor.watch(line, partial(Nodes.read, nodes, line))
+            if nodes:
+                for line in nodes.lines:
+                    supervisor.watch(line, partial(nodes.read, line))
             for index, stream in enumerate(streams):
                 work = partial(feed, inputs.source, inputs.start, inputs.limit, index, len(streams), stream)
                 supervisor.start(f"input worker {index}", work)

@@ -73,7 +73,7 @@ class Store:
 
         usual_deep_copy = nn.Parameter.__deepcopy__  # which is how nn.TransformerEncoder makes its layers
         with (
-            register_module_parameter_registration_hook(lambda _, __, weight: receive(weight)),  # type: ignore[arg-type,return-value]
+            register_module_parameter_registration_hook(lambda _, __, weight: receive(weight)),  # type: ignore[arg-type]
             patch.object(nn.Parameter, "__deepcopy__", deep_copy),
         ):
             yield

@@ -114,13 +114,18 @@ class RunConfig(Section):
     codegen: bool = Field(default=True, description="false runs the pipeline without generated code")
     num_workers_per_csx: NonNegativeInt = 0
     execution_strategy: Annotated[Strategy, _LOWER] | None = Field(
-        None, description="Unset, a pipeline if the model fits the fabric and the job's memory"
+        default=None, description="Unset, a pipeline if the model fits the fabric and the job's memory"
     )
     store_dir: Annotated[Path, _PATH] | None = Field(
-        None, description="Where weight streaming keeps its store, best a local disk. Unset, `model_dir`"
+        default=None,
+        description="Where weight streaming keeps its store, best a local disk. Unset, `model_dir`",
     )
-    num_csx: PositiveInt = Field(1, description="Data-parallel systems for training: 1, 2, 4, 8 or 16")
-    multireplica: bool = Field(False, description="The planner may run several copies of the pipeline")
+    num_csx: PositiveInt = Field(
+        default=1, description="Data-parallel systems for training: 1, 2, 4, 8 or 16"
+    )
+    multireplica: bool = Field(
+        default=False, description="The planner may run several copies of the pipeline"
+    )
     enable_distributed: bool = False
 
     @model_validator(mode="before")

@@ -37,8 +37,7 @@ def test_the_device_follows_the_word_then_the_job(choose, settings, device):
     ("settings", "message"),
     [
         ({"target_device": "GPU"}, "no CUDA device"),
-        ({"job": "CSX", "execution_strategy": "weight_streaming"}, "not implemented"),
-        ({"job": "CSX", "num_csx": 2}, "num_csx is 2"),
+        ({"job": "CSX", "num_csx": 3}, "num_csx is 3, but it should be one of 1, 2, 4, 8, 16"),
     ],
 )
 def test_what_cannot_run_is_refused(choose, settings, message):
