@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from csrun.training.run import UserCode, run_params
+from csrun.training.run import run_params
+from csrun.training.session import UserCode
 from modelzoo.transformers.data_processing.text_to_csv import main as prepare_data
 from modelzoo.transformers.pytorch.bert import data
 from modelzoo.transformers.pytorch.bert.model import BertForPreTrainingModel

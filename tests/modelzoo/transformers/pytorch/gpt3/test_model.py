@@ -6,7 +6,8 @@ import yaml
 
 from csrun.errors import UserError
 from csrun.training.config import check_params
-from csrun.training.run import UserCode, run_params
+from csrun.training.run import run_params
+from csrun.training.session import UserCode
 from modelzoo.transformers.pytorch import gpt3
 from modelzoo.transformers.pytorch.gpt3.data import eval_input_dataloader, train_input_dataloader
 from modelzoo.transformers.pytorch.gpt3.model import Gpt3Model
