@@ -134,10 +134,7 @@ def read_hdf5(datasets: Datasets) -> Any:
         loaded[key] = loaded[stored_key] = _read_value(datasets, stored_key, record, loaded)
         return loaded[key]
 
-    try:
-        return unflatten(json.loads(attributes["__spec__"]), read_leaf)
-    finally:
-        loaded.clear()  # or the file would stay open until the next garbage collection
+    return unflatten(json.loads(attributes["__spec__"]), read_leaf)
 
 
 def _record(metadata: Record, key: str) -> tuple[str, Record]:

@@ -50,25 +50,26 @@ def flatten(state: Any) -> tuple[list[Any], list[tuple[str, Any]]]:
 
 def unflatten(spec: list[Any], read_leaf: Callable[[str], Any]) -> Any:
     """Rebuild the state, calling `read_leaf` with each dotted path in the order that `flatten` gave."""
-
-    def visit(node: Node, path: tuple[str, ...]) -> Any:
-        _check_depth(path)
-        if node["type"] is None:
-            return read_leaf(".".join(path))
-        container = _CONTAINERS.get(node["type"])
-        if container is None:
-            raise FormatError(
-                f"'{'.'.join(path)}' is a {node['type']}; only dicts, lists and tuples can be read."
-            )
-        children = node["children_spec"]
-        if container in (list, tuple):
-            return container(visit(child, (*path, str(index))) for index, child in enumerate(children))
-        pairs = zip(json.loads(node["context"]), children, strict=True)
-        return container((key, visit(child, (*path, str(key)))) for key, child in pairs)
-
     _preview, tree = spec
     _version, root = json.loads(tree)
-    return visit(root, ())
+    return _rebuild(root, (), read_leaf)
+
+
+def _rebuild(node: Node, path: tuple[str, ...], read_leaf: Callable[[str], Any]) -> Any:
+    _check_depth(path)
+    if node["type"] is None:
+        return read_leaf(".".join(path))
+    container = _CONTAINERS.get(node["type"])
+    if container is None:
+        raise FormatError(
+            f"'{'.'.join(path)}' is a {node['type']}; only dicts, lists and tuples can be read."
+        )
+    children, is_sequence = node["children_spec"], container in (list, tuple)
+    keys = range(len(children)) if is_sequence else json.loads(node["context"])
+    values = [
+        _rebuild(child, (*path, str(key)), read_leaf) for key, child in zip(keys, children, strict=True)
+    ]
+    return container(values if is_sequence else zip(keys, values, strict=True))
 
 
 def _check_depth(path: tuple[str, ...]) -> None:

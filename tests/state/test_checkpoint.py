@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import resource
@@ -309,5 +308,4 @@ def test_a_lazily_read_file_is_open_while_its_tensors_live(path):
     assert is_open()
     assert weight.read().tolist() == [1, 1]
     del weight
-    gc.collect()
     assert not is_open()
