@@ -84,7 +84,7 @@ class Conversion:
         _write({output: partial(save, state), params_output: partial(self._write_params, config.params)})
         if self.source == "hf":
             log.info(
-                "To train, put your data in train_input of the .yaml, and give run.py\n"
+                "To train, put your data where train_input in the .yaml says, and give run.py\n"
                 "  --params %s --checkpoint_path %s --is_pretrained_checkpoint",
                 params_output,
                 output,

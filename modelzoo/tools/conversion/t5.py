@@ -9,6 +9,7 @@ from modelzoo.tools.conversion.family import ACTIVATIONS, Config, Family, Settin
 from modelzoo.tools.conversion.names import Name, Weights
 
 _GATED = {"gelu": "geglu", "gelu_new": "geglu_new", "relu": "reglu", "silu": "swiglu", "linear": "liglu"}
+_SENTINELS = 100  # in T5's tokenizer. Their vocab_size includes them, and ours does not
 _PROJECTIONS = {"q": "q", "k": "k", "v": "v", "output": "o"}
 _ATTENTIONS = (("self_attn", "SelfAttention"), ("multihead_attn", "EncDecAttention"))
 
@@ -92,6 +93,8 @@ class T5(Family):
                     "scale_decoder_outputs or tie_word_embeddings contradicts the weights. csrun's T5 scales "
                     "the input of lm_head if that is the table of tokens, and otherwise does not."
                 )
+        if isinstance(size := ours["src_vocab_size"], int) and size > _SENTINELS:
+            ours |= {"src_vocab_size": size - _SENTINELS, "extra_ids": _SENTINELS}
         return ours | {
             "encoder_nonlinearity": _nonlinearity(theirs),
             "share_embedding_weights": is_scaled,

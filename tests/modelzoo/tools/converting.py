@@ -28,7 +28,9 @@ def tiny(architecture, **settings):
     """No two weights are alike, so that none can stand in for another."""
     kind = getattr(transformers, architecture)
     torch.manual_seed(0)
-    model = kind(kind.config_class(vocab_size=30, **TINY[kind.config_class.model_type] | settings)).eval()
+    model = kind(
+        kind.config_class(**{"vocab_size": 30, **TINY[kind.config_class.model_type], **settings})
+    ).eval()
     for weight in model.parameters():
         weight.data.normal_(std=0.5)
     return model

@@ -74,7 +74,7 @@ def edit_config(**settings):
         ("roberta", "RobertaForMaskedLM", {"hidden_act": "silu", "type_vocab_size": 1}),
         ("bert/classifier", "BertForSequenceClassification", {"num_labels": 3}),
         ("bert/classifier", "BertForSequenceClassification", {"num_labels": 1}),
-        ("t5", "T5ForConditionalGeneration", {"relative_attention_num_buckets": 4}),
+        ("t5", "T5ForConditionalGeneration", {"relative_attention_num_buckets": 4, "vocab_size": 130}),
         ("t5", "T5ForConditionalGeneration", {"feed_forward_proj": "gated-gelu"}),
     ],
 )
@@ -216,6 +216,7 @@ def test_a_setting_that_hugging_face_lacks(title, key, value, refusal):
         ("gpt2", {"n_embd": 12}, "[30, 8] in the checkpoint, [30, 12] in the model"),
         ("gpt2", {"n_layer": 3}, "only in the model: model.transformer_decoder.layers.2"),
         ("gpt2", {"n_layer": 1}, "--drop-unmatched-keys"),
+        ("gpt2", {"vocab_size": 10**30}, "more values than a tensor can have"),
         ("gpt2", {"n_head": "many"}, "num_heads is 'many'"),
         ("gpt2", {"tie_word_embeddings": True}, "their values differ"),
     ],
