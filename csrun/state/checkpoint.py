@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 import torch
 
 from csrun.errors import UserError
-from csrun.state.checkpoint_datasets import Datasets
+from csrun.state.checkpoint_datasets import Datasets, WaryFile
 from csrun.state.checkpoint_hdf5 import is_older, read_hdf5, write_hdf5
 from csrun.state.checkpoint_lazy import read_all
 from csrun.state.checkpoint_names import some
@@ -71,7 +71,7 @@ def load_lazily(path: str | os.PathLike[str]) -> Any:
 def _load(path: str | os.PathLike[str], lazily: bool) -> Any:
     with ExitStack() as opened:
         try:
-            file = opened.enter_context(Path(path).open("rb"))
+            file = opened.enter_context(WaryFile(io.FileIO(path)))
         except OSError as error:
             raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}. Check the path.") from None
         with _explained(path):

@@ -1,6 +1,8 @@
 """Tensors in HDF5 datasets. What a header claims is checked before any memory is set aside for it."""
 
+import io
 import math
+import os
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -25,7 +27,30 @@ STORED_AS: dict[torch.dtype, torch.dtype] = {
     torch.float8_e5m2: torch.int8,
 }
 DTYPE_NAMED = {str(dtype): dtype for dtype in STORED_AS}
+_HEAP_START = b"GCOL\x01"
 _BEST_COMPRESSION = 1100  # gzip reaches 1032 to 1, and LZ4 255
+
+
+class WaryFile(io.BufferedReader):
+    """Looks over each heap of strings before HDF5 does, which loops for ever on an entry of no size."""
+
+    def readinto(self, buffer: Any) -> int:
+        start, count = self.tell(), super().readinto(buffer)
+        if bytes(memoryview(buffer)[: len(_HEAP_START)]) == _HEAP_START:
+            self._check_heap(start)
+        return count
+
+    def _check_heap(self, start: int) -> None:
+        def header(place: int) -> tuple[int, int]:
+            return struct.unpack("<H6xQ", os.pread(self.fileno(), 16, place))
+
+        place, end = start + 16, start + header(start)[1]
+        while place + 16 <= end:
+            number, size = header(place)
+            step = 16 + -(-size // 8) * 8 if number else size  # entry 0 is the free space
+            if not 0 < step <= end - place:
+                raise ValueError("its table of strings is broken")
+            place += step
 
 
 class Datasets:

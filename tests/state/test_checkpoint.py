@@ -309,3 +309,13 @@ def test_a_lazily_read_file_is_open_while_its_tensors_live(path):
     assert weight.read().tolist() == [1, 1]
     del weight
     assert not is_open()
+
+
+def test_zeros_among_the_strings_do_not_hang_hdf5(path):
+    save({"w": torch.ones(2)}, path)
+    content = bytearray(path.read_bytes())
+    first_entry = content.index(b"GCOL") + 16
+    content[first_entry : first_entry + 512] = bytes(512)
+    path.write_bytes(content)
+    with pytest.raises(UserError, match="table of strings is broken"):
+        load(path)
