@@ -14,6 +14,7 @@ from torch import Tensor
 
 from csrun.errors import UserError
 from modelzoo.common.registry import registry
+from modelzoo.transformers.data_processing.description import check_version
 from modelzoo.transformers.data_processing.example_processor import (
     Example,
     ExampleInputConfig,
@@ -24,7 +25,6 @@ from modelzoo.transformers.data_processing.example_processor import (
 )
 from modelzoo.transformers.data_processing.masking import UNKNOWN, Masker
 from modelzoo.transformers.data_processing.meta_file import index_rows, read_meta
-from modelzoo.transformers.data_processing.pieces_writer import check_version
 from modelzoo.transformers.data_processing.tables import EMPTY_ROW, Header, Row, Table
 from modelzoo.transformers.data_processing.text_lines import read_lines
 

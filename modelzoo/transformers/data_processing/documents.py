@@ -69,9 +69,12 @@ class DocumentReader:
     encoding: str = "utf-8"
     keep_empty_lines: bool = False
 
+    def has_records(self, path: Path) -> bool:
+        return self.format == "jsonl" if self.format else _suffix(path) in JSON_SUFFIXES
+
     def pieces(self, path: Path, on_read: Callable[[int], None]) -> Iterator[Piece]:
         """`on_read` is told now and then how many more of the file's bytes have been read."""
-        if self.format == "jsonl" or (not self.format and _suffix(path) in JSON_SUFFIXES):
+        if self.has_records(path):
             lines = self._lines(path, MAX_JSON_LINE, on_read)
             documents: Iterable[Iterable[str]] = (
                 [self._text_of(line, f"{path}, line {number}")] for number, line in lines if line.strip()

@@ -11,6 +11,7 @@ from pydantic import Field
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from modelzoo.common.registry import registry
+from modelzoo.transformers.data_processing.description import check_version
 from modelzoo.transformers.data_processing.example_processor import (
     Example,
     ExampleInputConfig,
@@ -20,7 +21,6 @@ from modelzoo.transformers.data_processing.example_processor import (
     padded,
 )
 from modelzoo.transformers.data_processing.masking import END, START, UNKNOWN
-from modelzoo.transformers.data_processing.pieces_writer import check_version
 from modelzoo.transformers.data_processing.tables import EMPTY_ROW, Row, Table
 from modelzoo.transformers.data_processing.text_lines import IndexedLines
 from modelzoo.transformers.data_processing.vocabulary import Vocabulary

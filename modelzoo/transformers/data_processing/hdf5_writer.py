@@ -16,6 +16,7 @@ import numpy as np
 
 from csrun.errors import UserError
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, PARAMS_FILE, VERSION, data_files
+from modelzoo.transformers.data_processing.text_tool import is_held_out
 
 SAMPLES_PER_FILE = 50_000
 MAX_FILE_BYTES = 64 << 20  # a file is gathered in memory
@@ -54,9 +55,8 @@ def write_data_set(
         with ExitStack() as stack:
             folders = [output_dir / name for name in SPLITS] if eval_fraction else [output_dir]
             drafts = [stack.enter_context(closing(_Draft(path, samples_per_file))) for path in folders]
-            held_out, of = eval_fraction.as_integer_ratio()
             for count, example in enumerate((one for block in blocks for one in block), start=1):
-                drafts[count * held_out % of < held_out].add(example)  # evenly spaced through the data
+                drafts[is_held_out(count, eval_fraction)].add(example)
             if empty := [draft.folder for draft in drafts if not draft.size]:
                 raise UserError(
                     f"There is too little data: {empty[0]} would get no example. Give more"

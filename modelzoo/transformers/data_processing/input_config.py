@@ -6,7 +6,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from modelzoo.common.config import InputSection, ProcessorName, Section
+from modelzoo.common.config import ProcessorName, Section
+from modelzoo.transformers.data_processing.loading import Folders, LoaderConfig
 
 
 def parse_subset(text: str) -> list[tuple[Fraction, Fraction]]:
@@ -29,9 +30,6 @@ def _checked_subset(text: str) -> str:
 
 
 Subset = Annotated[str, AfterValidator(_checked_subset)]
-Folders = str | Annotated[list[str], Field(min_length=1)]
-
-
 Count = Annotated[int, Field(gt=0, lt=2**48)]
 
 _DATA_DIR = "A folder of HDF5 files or a list of them, relative to the working directory"
@@ -44,21 +42,12 @@ class Source(Section):
     data_subset: Subset | None = Field(None, description=_DATA_SUBSET)
 
 
-class LoaderConfig(InputSection):
-    """How examples become batches."""
-
-    # The whole data set is shuffled, and training repeats it.
-    no_effect = frozenset({"shuffle_buffer", "repeat"})
-
+class TokensConfig(LoaderConfig):
     shuffle: bool = Field(False, description="A new order in each epoch")
-    shuffle_seed: int | None = Field(None, description="The seed of that order; the run's seed if unset")
-    drop_last: bool | None = Field(
-        None, description="Leave out a short last batch. If unset, training does and evaluation does not"
-    )
     pad_last: bool = Field(False, description="Fill a short last batch with examples whose mask is 0")
-    num_workers: NonNegativeInt = Field(0, description="Processes that load batches")
-    prefetch_factor: PositiveInt | None = Field(10, description="Batches that each worker loads ahead")
-    persistent_workers: bool = Field(True, description="Keep the workers from one epoch to the next")
+
+    def drops_last(self, section: str) -> bool:
+        return not self.pad_last and super().drops_last(section)
 
     @model_validator(mode="after")
     def _check_last_batch(self) -> Self:
@@ -67,7 +56,7 @@ class LoaderConfig(InputSection):
         return self
 
 
-class GptInputConfig(LoaderConfig):
+class GptInputConfig(TokensConfig):
     """Data in the GPT HDF5 layout."""
 
     no_effect = frozenset({"vocab_size", "sort_files"})
@@ -104,7 +93,7 @@ class GptInputConfig(LoaderConfig):
         return self.mixture or [Source(data_dir=self.data_dir or "", weight=1, data_subset=self.data_subset)]
 
 
-class DummyInputConfig(LoaderConfig):
+class DummyInputConfig(TokensConfig):
     """Random tokens."""
 
     no_effect = frozenset({"data_dir"})  # so that changing data_processor is enough to try a real file

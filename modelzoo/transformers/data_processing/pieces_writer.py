@@ -1,30 +1,17 @@
 """Writes word pieces as text files with a meta.dat, a document a line."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from fractions import Fraction
 from pathlib import Path
 
-from csrun.errors import UserError
-from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
 from modelzoo.transformers.data_processing.meta_file import write_meta
 
-VERSION = 1
 TEXT_FILE = "text.pieces"  # not .txt, which a later search for input would take
 BLOCK = 2048  # word pieces that are held out together
 MAX_LINE = 1 << 16  # word pieces
 
 Run = list[str] | None  # word pieces of a document; None ends it
-
-
-def check_version(folder: Path) -> None:
-    """Data that csrun did not write has no such file, or another program's."""
-    with suppress(OSError, ValueError, AttributeError):
-        if (version := json.loads((folder / PARAMS_FILE).read_bytes()).get("version", VERSION)) != VERSION:
-            raise UserError(
-                f"{folder} has data of version {version}, but this csrun reads {VERSION}. Upgrade it."
-            )
 
 
 def write_pieces(runs: Iterable[Run], folders: Sequence[Path], eval_fraction: Fraction) -> list[int]:

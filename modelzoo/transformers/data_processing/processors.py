@@ -3,10 +3,8 @@
 import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -19,10 +17,11 @@ from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, VSL_FEAT
 from modelzoo.transformers.data_processing.input_config import (
     DummyInputConfig,
     GptInputConfig,
-    LoaderConfig,
     Source,
+    TokensConfig,
     parse_subset,
 )
+from modelzoo.transformers.data_processing.loading import make_loader, paths
 from modelzoo.transformers.data_processing.random_tokens import RandomTokens
 from modelzoo.transformers.data_processing.sampling import MixtureSampler, Pool
 
@@ -33,32 +32,14 @@ class _Processor:
     """Batches from a dataset whose `__getitems__` gives a dict of int32 [batch, sequence] tensors."""
 
     def __init__(
-        self, config: LoaderConfig, section: str, dataset: Any, pools: Sequence[Pool], size: int | None
+        self, config: TokensConfig, section: str, dataset: Any, pools: Sequence[Pool], size: int | None
     ) -> None:
         self.config, self._section, self.dataset = config, section, dataset
-        seed = torch.initial_seed() if config.shuffle_seed is None else config.shuffle_seed
-        self.sampler = MixtureSampler(pools, size, config.shuffle, seed)
+        self.sampler = MixtureSampler(pools, size, config.shuffle, config.order_seed)
 
     def create_dataloader(self) -> DataLoader[Any]:
-        config, section = self.config, self._section
-        drop_last = config.drop_last
-        if drop_last is None:
-            drop_last = section == "train_input" and not config.pad_last
-        if drop_last and len(self.sampler) < config.batch_size:
-            raise UserError(
-                f"{section}.batch_size is {config.batch_size}, but there are only {len(self.sampler)} "
-                "examples. Lower it, or set drop_last: false."
-            )
-        return DataLoader(
-            self.dataset,
-            batch_size=config.batch_size,
-            sampler=self.sampler,
-            drop_last=drop_last,
-            collate_fn=partial(_padded, config.batch_size if config.pad_last else 0),
-            num_workers=config.num_workers,
-            prefetch_factor=config.prefetch_factor if config.num_workers else None,
-            persistent_workers=config.persistent_workers and config.num_workers > 0,
-        )
+        collate = partial(_padded, self.config.batch_size if self.config.pad_last else 0)
+        return make_loader(self.config, self._section, self.dataset, self.sampler, collate)
 
 
 @registry.register_datasetprocessor("GptHDF5MapDataProcessor")
@@ -135,14 +116,14 @@ class DummyIterableDataProcessor(DummyDataProcessor):
 
 
 def _pool(dataset: HDF5Dataset, source: Source, section: str) -> Pool:
-    folders = [source.data_dir] if isinstance(source.data_dir, str) else source.data_dir
-    examples = dataset.add([Path(folder).expanduser() for folder in folders])
+    folders = paths(source.data_dir)
+    examples = dataset.add(folders)
     count = len(examples)
     spans = [examples[int(a * count) : int(b * count)] for a, b in parse_subset(source.data_subset or "0-1")]
     if not any(spans):
         raise UserError(
             f"{section}: data_subset {source.data_subset} takes none of the {count} examples in "
-            f"{', '.join(folders)}. Widen it."
+            f"{', '.join(map(str, folders))}. Widen it."
         )
     return Pool(spans, source.weight)
 

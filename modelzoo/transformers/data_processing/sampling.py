@@ -91,3 +91,22 @@ class MixtureSampler(Sampler[int]):
                 places = permute(places, len(pool), (derive_seed(self._seed, number, 0) << 30) + laps)
             examples[own] = pool[places]
         return examples
+
+
+class EpochSampler(Sampler[tuple[int, int]]):
+    """Gives the epoch with each index, because a loader's workers would not hear of `set_epoch`."""
+
+    def __init__(self, size: int, shuffle: bool, seed: int) -> None:
+        self._order = MixtureSampler([Pool([range(size)])], None, shuffle, seed)
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        self._order.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        epoch = self._epoch
+        return ((epoch, index) for index in self._order)

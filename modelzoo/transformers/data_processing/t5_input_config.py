@@ -1,24 +1,13 @@
 """The keys of `train_input` and `eval_input` for an encoder and a decoder that read word pieces."""
 
-from pathlib import Path
-from typing import Annotated
-
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from modelzoo.common.config import InputSection
+from modelzoo.transformers.data_processing.loading import Folders, LoaderConfig
 
 MAX_SEQUENCE_LENGTH = 1 << 20
 
-Folders = str | Annotated[list[str], Field(min_length=1)]
 
-
-def paths(folders: Folders | None) -> list[Path]:
-    return [Path(name).expanduser() for name in ([folders] if isinstance(folders, str) else folders or [])]
-
-
-class PiecesInputConfig(InputSection):
-    no_effect = frozenset({"shuffle_buffer", "repeat"})  # all the data is shuffled, and training repeats it
-
+class PiecesInputConfig(LoaderConfig):
     src_data_dir: Folders = Field(
         description="A folder with `meta.dat` and the files that it lists, or several"
     )
@@ -46,18 +35,10 @@ class PiecesInputConfig(InputSection):
         description="Give each batch a `loss_weight`: its examples divided by its labels. Unset, true in "
         "training with `mlm_loss_scaling: precomputed_num_masked`",
     )
-
-    shuffle: bool = Field(True, description="Take the examples in a new order in each epoch")
     shuffle_seed: int | None = Field(
         None,
         description="Seeds the order and the spans. Unset, the run's seed in training and 0 in evaluation",
     )
-    drop_last: bool | None = Field(
-        None, description="Leave out a short last batch. Unset, true in training and false in evaluation"
-    )
-    num_workers: NonNegativeInt = Field(0, description="Processes that load batches")
-    prefetch_factor: PositiveInt | None = Field(10, description="Batches that a worker loads ahead")
-    persistent_workers: bool = Field(True, description="Keep the workers from one epoch to the next")
 
     def gives_loss_weight(self, model_wants_it: bool) -> bool:
         return model_wants_it if self.dynamic_loss_weight is None else self.dynamic_loss_weight

@@ -15,16 +15,17 @@ from csrun.errors import UserError
 from csrun.state.batches import derive_seed
 from csrun.user_input.validation import validate
 from modelzoo.common.registry import registry
-from modelzoo.transformers.data_processing.example_processor import EpochSampler, padded
+from modelzoo.transformers.data_processing.description import check_version
+from modelzoo.transformers.data_processing.example_processor import padded
+from modelzoo.transformers.data_processing.loading import make_loader, paths
 from modelzoo.transformers.data_processing.passages import PassageIndex, cut_documents, pair_documents
 from modelzoo.transformers.data_processing.piece_ids import PieceIds
-from modelzoo.transformers.data_processing.pieces_writer import check_version
+from modelzoo.transformers.data_processing.sampling import EpochSampler
 from modelzoo.transformers.data_processing.span_corruption import corrupt, longest_text
 from modelzoo.transformers.data_processing.t5_input_config import (
     PiecesInputConfig,
     T5InputConfig,
     TransformerInputConfig,
-    paths,
 )
 
 log = logging.getLogger(__name__)
@@ -47,12 +48,12 @@ class _PiecesProcessor(Dataset[Example], ABC):
         extra_ids: int = 0,
         wants_loss_weight: bool = False,
     ) -> None:
-        self._section, self._trains = section, section == "train_input"
+        self._section = section
         self.config: Any = validate(self.config_class, params, section)
         config = self.config
         self._weighs = config.gives_loss_weight(wants_loss_weight)
-        default_seed = torch.initial_seed() if self._trains else 0  # so that any two evaluations compare
-        self._seed: int = default_seed if config.shuffle_seed is None else config.shuffle_seed
+        # Unseeded evaluations hide the same spans in every run, so that any two compare.
+        self._seed: int = config.order_seed if section == "train_input" else config.shuffle_seed or 0
         extra_ids = extra_ids if config.extra_ids is None else config.extra_ids
         target_file = getattr(config, "tgt_vocab_file", None)
         self._source = PieceIds(config.src_vocab_file, extra_ids, config)
@@ -87,23 +88,8 @@ class _PiecesProcessor(Dataset[Example], ABC):
         return self._example(*key) if isinstance(key, tuple) else self._example(0, key)
 
     def create_dataloader(self) -> DataLoader[Any]:
-        config = self.config
-        drop_last = self._trains if config.drop_last is None else config.drop_last
-        if drop_last and len(self) < config.batch_size:
-            raise UserError(
-                f"{self._section}.batch_size is {config.batch_size}, but there are only {len(self)} "
-                "examples. Lower it, or set drop_last: false."
-            )
-        return DataLoader(
-            self,
-            batch_size=config.batch_size,
-            sampler=EpochSampler(len(self), config.shuffle, self._seed),
-            drop_last=drop_last,
-            collate_fn=self._batch,
-            num_workers=config.num_workers,
-            prefetch_factor=config.prefetch_factor if config.num_workers else None,
-            persistent_workers=config.persistent_workers and config.num_workers > 0,
-        )
+        sampler = EpochSampler(len(self), self.config.shuffle, self._seed)
+        return make_loader(self.config, self._section, self, sampler, self._batch)
 
     def _batch(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         encoder, decoder = self._source, self._target

@@ -1,19 +1,16 @@
 """Writes a data set of CSV or TSV files that is whole or is refused."""
 
 import csv
-import json
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, TextIO
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
+from modelzoo.transformers.data_processing.description import describe
 from modelzoo.transformers.data_processing.meta_file import write_meta
-from modelzoo.transformers.data_processing.pieces_writer import VERSION
 
 ROWS_PER_FILE = 50_000
 
@@ -52,15 +49,6 @@ def replacing(output_dir: Path, patterns: Sequence[str], force: bool) -> Iterato
                 path.replace(target)
     except OSError as error:
         raise UserError(f"Cannot write to {output_dir}: {error.strerror}.") from None
-
-
-def is_held_out(count: int, fraction: Fraction) -> bool:
-    """True for that fraction of the numbers from 1 on, evenly spaced."""
-    return count * fraction.numerator % fraction.denominator < fraction.numerator
-
-
-def describe(folder: Path, **facts: Any) -> None:
-    (folder / PARAMS_FILE).write_text(json.dumps({"version": VERSION, **facts}, indent=2) + "\n")
 
 
 class CSVWriter:

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,13 +23,14 @@ from modelzoo.transformers.data_processing.masking import END, MASK, PAD, START,
 from modelzoo.transformers.data_processing.meta_file import META_FILE
 from modelzoo.transformers.data_processing.progress import progress_bar
 from modelzoo.transformers.data_processing.sentence_pairs import Sentence
-from modelzoo.transformers.data_processing.table_writer import CSVWriter, is_held_out, replacing
+from modelzoo.transformers.data_processing.table_writer import CSVWriter, replacing
 from modelzoo.transformers.data_processing.text_tool import (
-    add_text_flags,
+    add_corpus_flags,
     count,
     find_inputs,
     fraction,
     in_groups,
+    is_held_out,
     run_tool,
 )
 from modelzoo.transformers.data_processing.vocabulary import Vocabulary, build_vocabulary, read_vocabulary
@@ -148,10 +148,7 @@ class _Rows:
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = FlagParser(description=__doc__)
     flag = parser.add_argument
-    flag("inputs", nargs="+", type=Path, metavar="INPUT", help="files, or folders to search for them")
-    add_text_flags(parser)
-    flag("--eval_fraction", type=fraction, default="0", metavar="F", help="split into DIR/train and DIR/eval")
-    flag("--processes", type=count, metavar="N", help="default and most: one for each core")
+    add_corpus_flags(parser)
     flag("--vocab_file", type=Path, metavar="FILE", help="default: make DIR/vocab.txt from the text")
     flag("--vocab_size", type=count, metavar="N", help="the most tokens in that new one; default: 30522")
     flag("--do_lower", action="store_true", help="put the text in lower case, for an uncased vocabulary")
@@ -175,8 +172,6 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         raise UserError("--masked_lm_prob should be above 0.")
     if (options.max_predictions_per_seq or 0) > options.max_sequence_length:
         raise UserError("--max_predictions_per_seq should be at most --max_sequence_length.")
-    cores = len(os.sched_getaffinity(0))
-    options.processes = min(options.processes or cores, cores)
     options.vocab_size = options.vocab_size or 30522
     options.masked_lm_prob = options.masked_lm_prob or 0.15
     most = math.ceil(options.masked_lm_prob * options.max_sequence_length)

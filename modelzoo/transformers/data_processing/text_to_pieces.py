@@ -1,25 +1,23 @@
 """Turn text or JSON Lines files, plain or gzipped, into word pieces and a vocabulary for pre-training T5."""
 
 import argparse
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.user_input.flags import FlagParser
+from modelzoo.transformers.data_processing.description import describe
 from modelzoo.transformers.data_processing.documents import DocumentReader, Piece
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
 from modelzoo.transformers.data_processing.meta_file import META_FILE
 from modelzoo.transformers.data_processing.piece_ids import listed_sentinels
 from modelzoo.transformers.data_processing.pieces_writer import TEXT_FILE, Run, write_pieces
 from modelzoo.transformers.data_processing.progress import progress_bar
-from modelzoo.transformers.data_processing.table_writer import describe, replacing
+from modelzoo.transformers.data_processing.table_writer import replacing
 from modelzoo.transformers.data_processing.text_tool import (
-    add_text_flags,
-    count,
+    add_corpus_flags,
     find_inputs,
-    fraction,
     in_groups,
     run_tool,
 )
@@ -101,16 +99,9 @@ def _escaped(character: str) -> str:
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = FlagParser(description=__doc__)
-    flag = parser.add_argument
-    flag("inputs", nargs="+", type=Path, metavar="INPUT", help="files, or folders to search for them")
-    add_text_flags(parser)
-    flag("--tokenizer", default="bytes", help="a Hugging Face name or folder; default: bytes")
-    flag("--eval_fraction", type=fraction, default="0", metavar="F", help="split into DIR/train and DIR/eval")
-    flag("--processes", type=count, metavar="N", help="default and most: one for each core")
-    options = parser.parse_args(arguments)
-    cores = len(os.sched_getaffinity(0))
-    options.processes = min(options.processes or cores, cores)
-    return options
+    add_corpus_flags(parser)
+    parser.add_argument("--tokenizer", default="bytes", help="a Hugging Face name or folder; default: bytes")
+    return parser.parse_args(arguments)
 
 
 if __name__ == "__main__":

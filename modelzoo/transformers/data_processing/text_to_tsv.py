@@ -10,10 +10,17 @@ from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.user_input.flags import FlagParser
-from modelzoo.transformers.data_processing.documents import JSON_SUFFIXES, DocumentReader, _suffix
+from modelzoo.transformers.data_processing.description import describe
+from modelzoo.transformers.data_processing.documents import DocumentReader
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
-from modelzoo.transformers.data_processing.table_writer import describe, is_held_out, replacing
-from modelzoo.transformers.data_processing.text_tool import add_text_flags, find_inputs, fraction, run_tool
+from modelzoo.transformers.data_processing.table_writer import replacing
+from modelzoo.transformers.data_processing.text_tool import (
+    add_text_flags,
+    find_inputs,
+    fraction,
+    is_held_out,
+    run_tool,
+)
 
 FILES = ("train.tsv", "dev.tsv")
 MAX_EXAMPLE = 1 << 17  # characters; far more than a model reads
@@ -53,7 +60,7 @@ def _convert(options: argparse.Namespace) -> None:
 
 
 def _examples(reader: DocumentReader, path: Path) -> Iterator[str]:
-    held, has_records = "", reader.format == "jsonl" or (not reader.format and _suffix(path) in JSON_SUFFIXES)
+    held, has_records = "", reader.has_records(path)
     for piece in reader.pieces(path, lambda _: None):
         parts = ["", ""] if piece is None else [piece] if has_records else piece.split("\n")
         parts[0] = (held + parts[0])[:MAX_EXAMPLE]

@@ -6,7 +6,8 @@ from torch.utils.data import DataLoader
 
 from modelzoo.common.parts import create_processor
 from modelzoo.transformers.data_processing import bert_processors  # noqa: F401 (registers them)
-from modelzoo.transformers.data_processing.example_processor import batch_like, section_of
+from modelzoo.transformers.data_processing.example_processor import batch_like
+from modelzoo.transformers.data_processing.loading import section_of
 
 if __package__:
     from .config import DEFAULT_PROCESSOR, ModelConfig

@@ -12,6 +12,7 @@ from csrun.user_input.validation import validate
 from modelzoo.common.parts import create_processor
 from modelzoo.common.registry import registry
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, VSL_FEATURES
+from modelzoo.transformers.data_processing.loading import section_of
 from modelzoo.transformers.data_processing.processors import GptHDF5DataProcessor, GptHDF5MapDataProcessor
 
 if __package__:
@@ -37,8 +38,7 @@ def eval_input_dataloader(params: dict[str, Any]) -> DataLoader[Any]:
 
 def example_batch(params: dict[str, Any]) -> dict[str, Tensor]:
     """A batch like the loader's, so that the model can be compiled without its HDF5 files."""
-    mode = params.get("runconfig", {}).get("mode") or "train"
-    section = "eval_input" if mode.startswith("eval") else "train_input"
+    section = section_of(params)
     inputs = params.get(section) or {}
     kind = registry.get_datasetprocessor_class(inputs.get("data_processor") or DEFAULT_PROCESSOR)
     if not inputs or kind not in (GptHDF5DataProcessor, GptHDF5MapDataProcessor):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from csrun.user_input.validation import validate
 from modelzoo.common.parts import create_processor
-from modelzoo.transformers.data_processing.example_processor import section_of
+from modelzoo.transformers.data_processing.loading import section_of
 from modelzoo.transformers.data_processing.t5_processors import (
     T5DynamicDataProcessor,
     TransformerDynamicDataProcessor,
