@@ -7,12 +7,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from csrun.user_input.validation import validate
 from modelzoo.common.config import ByProcessor, InputSection, LossName, ModelSection, Section
+from modelzoo.transformers.pytorch.key_types import AttentionType, Depth, Factor, PositionType, Rate
 from modelzoo.transformers.pytorch.layers import Activation, Nonlinearity
-from modelzoo.transformers.spelling import any_case
-
-Rate = Annotated[float, Field(ge=0, lt=1)]
-Factor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Positions = Annotated[Literal["learned", "fixed", "relative", "rotary", "alibi"], any_case()]
 
 INPUTS = ("train_input", "eval_input")
 DEFAULT_PROCESSOR = "BertCSVDynamicMaskDataProcessor"
@@ -26,7 +22,7 @@ class EncoderConfig(ModelSection):
     name: str = Field("bert", description="The model's name")
     vocab_size: PositiveInt = Field(description="At least the number of lines in `vocab_file`")
     hidden_size: PositiveInt = Field(768, description="The width of the hidden state")
-    num_hidden_layers: int = Field(12, ge=1, le=10_000, description="Layers of attention and feed-forward")
+    num_hidden_layers: Depth = Field(12, description="Layers of attention and feed-forward")
     num_heads: PositiveInt = Field(12, description="Attention heads. It divides `hidden_size`")
     filter_size: PositiveInt = Field(3072, description="The width inside a feed-forward layer")
     encoder_nonlinearity: Nonlinearity = Field("gelu", description="The feed-forward layers' activation")
@@ -38,7 +34,7 @@ class EncoderConfig(ModelSection):
     max_position_embeddings: PositiveInt = Field(
         512, description="The longest sequence. If unset, the input's `max_sequence_length`"
     )
-    position_embedding_type: Positions | None = Field("learned", description="null gives no positions")
+    position_embedding_type: PositionType | None = Field("learned", description="null gives no positions")
     use_position_embedding: bool = Field(True, description="false gives no positions")
     mask_padding_in_positional_embed: bool = Field(
         False,
@@ -60,7 +56,7 @@ class EncoderConfig(ModelSection):
     attention_module: Literal["aiayn_attention"] = Field(
         "aiayn_attention", description="Each head has its own keys and values"
     )
-    attention_type: Annotated[Literal["scaled_dot_product", "dot_product"], any_case()] = Field(
+    attention_type: AttentionType = Field(
         "scaled_dot_product", description="Whether scores are divided by the root of a head's size"
     )
     use_projection_bias_in_attention: bool = Field(True, description="Biases for queries, keys and values")
@@ -87,9 +83,9 @@ class EncoderConfig(ModelSection):
             )
         if self.pad_token_id >= self.vocab_size:
             raise ValueError(f"pad_token_id ({self.pad_token_id}) should be below vocab_size")
-        if self.mask_padding_in_positional_embed and self.position_kind != "learned":
+        if self.mask_padding_in_positional_embed and self.position_type != "learned":
             raise ValueError("mask_padding_in_positional_embed needs position_embedding_type: learned")
-        if self.position_kind == "rotary" and not 0 < self.rotary_size <= self.head_size:
+        if self.position_type == "rotary" and not 0 < self.rotary_size <= self.head_size:
             raise ValueError(f"rotary_dim should be from 2 to the size of a head, {self.head_size}")
         return self
 
@@ -102,13 +98,13 @@ class EncoderConfig(ModelSection):
         return self.rotary_dim or self.head_size // 8 * 2
 
     @property
-    def position_kind(self) -> str | None:
+    def position_type(self) -> str | None:
         return self.position_embedding_type if self.use_position_embedding else None
 
     @property
     def positions(self) -> int | None:
         """The longest sequence that the model can take, or None if it has no table of positions."""
-        return self.max_position_embeddings if self.position_kind in ("learned", "fixed") else None
+        return self.max_position_embeddings if self.position_type in ("learned", "fixed") else None
 
     @property
     def segments(self) -> int:

@@ -33,7 +33,7 @@ def encoder_layer(config: "EncoderConfig", initializer: Initializer) -> layers.T
         output_bias=config.use_ffn_bias_in_attention,
         initializer=initializer,
         output_initializer=initializer,
-        rotate=rotary if config.position_kind == "rotary" else None,
+        rotate=rotary if config.position_type == "rotary" else None,
     )
     feed_forward = layers.feed_forward(
         config.hidden_size,
@@ -51,10 +51,10 @@ def encoder_layer(config: "EncoderConfig", initializer: Initializer) -> layers.T
 
 
 def position_bias(config: "EncoderConfig", initializer: Initializer) -> nn.Module | None:
-    if config.position_kind == "relative":
+    if config.position_type == "relative":
         buckets = config.num_relative_attention_buckets
         return layers.RelativePositionBias(config.num_heads, buckets, initializer, bidirectional=True)
-    if config.position_kind == "alibi":
+    if config.position_type == "alibi":
         slopes = initializer if config.alibi_trainable_slopes else None
         return layers.AlibiBias(config.num_heads, config.pos_scaling_factor, slopes)
     return None
@@ -84,7 +84,7 @@ class BertEncoder(nn.Module):
             config.hidden_size,
             config.positions and config.positions + spare_positions,
             initializer,
-            fixed_positions=config.position_kind == "fixed",
+            fixed_positions=config.position_type == "fixed",
             segments=config.segments,
             position_bias=position_bias(config, initializer),
         )

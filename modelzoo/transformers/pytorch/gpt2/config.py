@@ -8,14 +8,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from modelzoo.common.config import ByProcessor, InputSection, LossName, ModelSection, Section
 from modelzoo.transformers.pytorch.initializers import Initializer
+from modelzoo.transformers.pytorch.key_types import AttentionType, Depth, Factor, PositionType, Rate
 from modelzoo.transformers.pytorch.layers import Nonlinearity, NormType
 from modelzoo.transformers.spelling import any_case
 
 DEFAULT_PROCESSOR = "GptHDF5DataProcessor"
 
-Rate = Annotated[float, Field(ge=0, lt=1)]
-Factor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-PositionType = Annotated[Literal["learned", "fixed", "relative", "rotary", "alibi"], any_case()]
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +40,17 @@ class SparseAttention(Section):
         return self
 
 
+class MultiQuery(Section):
+    num_kv_groups: PositiveInt = Field(1, description="Groups of heads. It divides `num_heads`")
+
+
 class ModelConfig(ModelSection):
     no_effect = frozenset({"pad_rope"})
 
     name: str = Field("gpt2", description="A label")
     vocab_size: PositiveInt = Field(description="Tokens that the tokenizer has")
     hidden_size: PositiveInt = Field(768, description="The width of the hidden state")
-    num_hidden_layers: int = Field(12, ge=1, le=10_000, description="Transformer layers")
+    num_hidden_layers: Depth = Field(12, description="Transformer layers")
     num_heads: PositiveInt = Field(12, description="Attention heads, which share the hidden size")
     filter_size: PositiveInt = Field(3072, description="The inner width of the feed-forward network")
     nonlinearity: Nonlinearity = Field(
@@ -82,7 +84,7 @@ class ModelConfig(ModelSection):
     alibi_trainable_slopes: bool = Field(False, description="The slopes of `alibi` start at random and learn")
     pos_scaling_factor: Factor = Field(1.0, description="Divides the distances of `rotary` and `alibi`")
 
-    attention_type: Annotated[Literal["scaled_dot_product", "dot_product"], any_case()] = Field(
+    attention_type: AttentionType = Field(
         "scaled_dot_product", description="Whether scores are divided by the square root of a head's size"
     )
     scale_qk_dot_by_d: bool | None = Field(False, description="muP: divide by the size, not by its root")
@@ -93,12 +95,10 @@ class ModelConfig(ModelSection):
     fixed_sparse_attention: SparseAttention | None = Field(
         None, description="GPT-3's pattern, for every second layer"
     )
-    attention_module: Annotated[Literal["aiayn_attention"], any_case()] = Field(
-        "aiayn_attention", description="Multi-head attention. `multiquery_attention` is not implemented"
+    attention_module: Annotated[Literal["aiayn_attention", "multiquery_attention"], any_case()] = Field(
+        "aiayn_attention", description="Each head has its own keys and values, or groups of heads share them"
     )
-    extra_attention_params: Annotated[dict[str, Any], Field(max_length=0)] | None = Field(
-        None, description="Must be empty"
-    )
+    extra_attention_params: MultiQuery | None = Field(None, description="For `multiquery_attention`")
 
     use_projection_bias_in_attention: bool = Field(True, description="Biases for queries, keys and values")
     use_ffn_bias_in_attention: bool = Field(True, description="A bias for the attention's output")
@@ -142,7 +142,7 @@ class ModelConfig(ModelSection):
             return {**data, "loss_weight": 1.0}
         return {"loss_scaling": "batch_size", **data}
 
-    @field_validator("fixed_sparse_attention", mode="before")
+    @field_validator("fixed_sparse_attention", "extra_attention_params", mode="before")
     @classmethod
     def _empty_is_off(cls, value: Any) -> Any:
         return value or None
@@ -153,6 +153,10 @@ class ModelConfig(ModelSection):
             raise ValueError(
                 f"hidden_size ({self.hidden_size}) should be a multiple of num_heads ({self.num_heads})"
             )
+        if self.extra_attention_params and self.attention_module != "multiquery_attention":
+            raise ValueError("extra_attention_params is only for attention_module: multiquery_attention")
+        if self.num_heads % self.kv_groups:
+            raise ValueError(f"num_kv_groups ({self.kv_groups}) should divide num_heads ({self.num_heads})")
         if self.position_type == "rotary" and self.rotary_size > self.head_size:
             raise ValueError(
                 f"rotary_dim ({self.rotary_size}) should be at most a head's size ({self.head_size})"
@@ -175,6 +179,12 @@ class ModelConfig(ModelSection):
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_heads
+
+    @property
+    def kv_groups(self) -> int:
+        if self.attention_module != "multiquery_attention":
+            return self.num_heads
+        return self.extra_attention_params.num_kv_groups if self.extra_attention_params else 1
 
     @property
     def rotary_size(self) -> int:

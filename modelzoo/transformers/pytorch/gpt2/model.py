@@ -48,6 +48,7 @@ def decoder_layer(config: ModelConfig, index: int) -> layers.TransformerLayer:
         output_bias=config.use_ffn_bias_in_attention,
         initializer=initializer,
         output_initializer=output_initializer,
+        kv_groups=config.kv_groups,
         rotate=rotary if config.position_type == "rotary" else None,
     )
     ffn = layers.feed_forward(

@@ -36,7 +36,10 @@ def sparse_bias(length: int, block: int, band_width: int, bands_N: Tensor) -> Te
 
 
 class MultiheadAttention(nn.Module):
-    """`head_size` is width / num_heads unless it is given. `rotate` is applied to queries and keys."""
+    """`head_size` is width / num_heads unless it is given. `rotate` is applied to queries and keys.
+
+    With `kv_groups`, each of that many runs of neighbouring heads shares its keys and values.
+    """
 
     def __init__(
         self,
@@ -52,15 +55,17 @@ class MultiheadAttention(nn.Module):
         output_initializer: Initializer,
         query_initializer: Initializer | None = None,
         head_size: int | None = None,
+        kv_groups: int | None = None,
         rotate: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.num_heads, self.is_causal, self.scale = num_heads, is_causal, scale
         self.dropout_rate, self.rotate = dropout_rate, rotate
-        inner = num_heads * head_size if head_size else width
+        self.head_size = head_size or width // num_heads
+        inner, shared = num_heads * self.head_size, (kv_groups or num_heads) * self.head_size
         self.proj_q_dense_layer = linear(width, inner, projection_bias, query_initializer or initializer)
-        self.proj_k_dense_layer = linear(width, inner, projection_bias, initializer)
-        self.proj_v_dense_layer = linear(width, inner, projection_bias, initializer)
+        self.proj_k_dense_layer = linear(width, shared, projection_bias, initializer)
+        self.proj_v_dense_layer = linear(width, shared, projection_bias, initializer)
         self.proj_output_dense_layer = linear(inner, width, output_bias, output_initializer)
 
     def forward(
@@ -88,4 +93,7 @@ class MultiheadAttention(nn.Module):
         return self.proj_output_dense_layer(mixed_BNSD.transpose(1, 2).flatten(2))
 
     def _heads(self, hidden_BSH: Tensor) -> Tensor:
-        return hidden_BSH.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
+        groups_BGSD = hidden_BSH.unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+        if (sharers := self.num_heads // groups_BGSD.shape[1]) == 1:
+            return groups_BGSD
+        return groups_BGSD[:, :, None].expand(-1, -1, sharers, -1, -1).flatten(1, 2)

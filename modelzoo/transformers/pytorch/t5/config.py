@@ -1,6 +1,8 @@
 """The keys of params.yaml that belong to this model. Any other key in these sections is an error."""
 
+import logging
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
@@ -8,6 +10,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 from modelzoo.common.config import ByProcessor, InputSection, LossName, ModelSection, Section
 from modelzoo.losses.t5 import T5ForConditionalGenerationLoss
 from modelzoo.transformers.pytorch import layers
+from modelzoo.transformers.pytorch.key_types import Depth, Factor, Rate
 from modelzoo.transformers.spelling import any_case
 
 DEFAULT_PROCESSOR = "T5DynamicDataProcessor"
@@ -20,12 +23,17 @@ _SYNONYMS = {
 }
 _SYNONYM = BeforeValidator(lambda word: _SYNONYMS.get(word.lower(), word) if isinstance(word, str) else word)
 
-Rate = Annotated[float, Field(ge=0, lt=1)]
-Factor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Depth = Annotated[int, Field(ge=1, le=10_000)]
 Nonlinearity = Annotated[layers.Nonlinearity, _SYNONYM]
 Positions = Annotated[Literal["relative", "fixed", "learned_absolute", "alibi"], any_case(), _SYNONYM]
 Scaling = Annotated[Literal["batch_size", "num_masked", "precomputed_num_masked"], any_case()]
+
+
+@cache  # the section is checked several times in a run
+def _warn_of_release_1_7() -> None:
+    logging.getLogger(__name__).warning(
+        "model.use_pre_encoder_decoder_layer_norm: true puts the norm before each branch. If this file is "
+        "from release 1.7, which meant the opposite, set it to false."
+    )
 
 
 class ModelConfig(ModelSection):
@@ -54,7 +62,7 @@ class ModelConfig(ModelSection):
     use_pre_encoder_decoder_layer_norm: bool = Field(
         True,
         description="Normalise before each branch of a layer, and not after the sum. Release 1.7 means the "
-        "opposite, so flip the value in its files",
+        "opposite, so pass its files through `convert-config`",
     )
 
     position_embedding_type: Positions | None = Field(
@@ -104,6 +112,9 @@ class ModelConfig(ModelSection):
                     f"use_t5_layer_norm means {meant}, but norm_type is {self.norm_type}. Keep one"
                 )
             self.__dict__["norm_type"] = meant  # the section is frozen
+            is_given = "use_pre_encoder_decoder_layer_norm" in self.model_fields_set
+            if is_given and self.use_pre_encoder_decoder_layer_norm and self.use_transformer_initialization:
+                _warn_of_release_1_7()
         if self.share_encoder_decoder_embedding and self.source_tokens != self.target_tokens:
             raise ValueError(
                 f"src_vocab_size ({self.src_vocab_size}) and tgt_vocab_size ({self.tgt_vocab_size}) differ, "

@@ -151,7 +151,7 @@ def test_initial_weights():
         ({"position_embedding_type": "rotary", "rotary_dim": 6}, "at most a head's size"),
         ({"fixed_sparse_attention": {"local_attn_ctx": 4}}, "should have room"),
         ({"num_heads": 5}, "multiple of num_heads"),
-        ({"attention_module": "multiquery_attention"}, "should be 'aiayn_attention'"),
+        ({"extra_attention_params": {"num_kv_groups": 2}}, "only for attention_module: multiquery"),
         ({"initializer": {"name": "normal", "std": 1, "a": 0}}, "no use for a"),
         ({"pos_scaling_factor": 2}, "only for position_embedding_type: rotary or alibi"),
         ({"num_head": 2}, "num_heads"),

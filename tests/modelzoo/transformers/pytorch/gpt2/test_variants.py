@@ -57,6 +57,22 @@ def test_only_positions_tell_one_layer_the_order(positions):
     assert one.allclose(other, atol=1e-4) == (positions is None)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_heads_that_share_keys_and_values_are_heads_with_copies_of_them(groups):
+    shared = build(
+        attention_module="multiquery_attention",
+        extra_attention_params={"num_kv_groups": groups},
+        initializer_range=0.5,
+    ).model
+    plain, state = build().model, shared.state_dict()
+    for name in [name for name in state if "proj_k" in name or "proj_v" in name]:
+        copies = state[name].unflatten(0, (groups, -1)).repeat_interleave(plain.config.num_heads // groups, 0)
+        state[name] = copies.flatten(0, 1)
+    plain.load_state_dict(state)
+    ids = torch.tensor([[3, 1, 4, 1, 5]])
+    torch.testing.assert_close(shared(ids), plain(ids))
+
+
 def test_an_offset_skips_the_first_positions():
     plain, shifted = build(), build(position_embedding_offset=2)
     weights, name = plain.state_dict(), "model.embedding_layer.position_embeddings.embed.weight"

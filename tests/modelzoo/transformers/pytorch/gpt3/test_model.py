@@ -45,6 +45,7 @@ def test_the_standard_sizes(size, millions):
 def test_13b_is_refused_as_a_pipeline_with_the_numbers(tmp_path):
     params = read("params_gpt3_13b.yaml")
     params["runconfig"] |= {"target_device": "CSX", "compile_only": True, "model_dir": str(tmp_path)}
+    params["runconfig"]["execution_strategy"] = "pipeline"
     with pytest.raises(UserError, match=r"need \d{3}(,\d{3}){3} bytes, and the fabric has 37,059,231,744"):
         run_params(params, CODE)
 

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from modelzoo.common.config import ByProcessor, InputSection, LossName
-from modelzoo.transformers.pytorch.bert.config import EncoderConfig, EncoderSections, Rate
+from modelzoo.transformers.pytorch.bert.config import EncoderConfig, EncoderSections
+from modelzoo.transformers.pytorch.key_types import Rate
 from modelzoo.transformers.spelling import any_case
 
 DEFAULT_PROCESSOR = "SST2DataProcessor"
