@@ -91,6 +91,7 @@ def _scheduler_keys() -> Iterator[str]:
 
 def _idle() -> Iterator[str]:
     yield from ("| Section | Keys |", "|---|---|")
+    yield "| The top level | `csconfig`, `description` |"
     yield f"| `runconfig` | {_keys(IDLE_RUN_KEYS)}, and any that ends in `_memory_gi` |"
     yield f"| `optimizer` | {_keys(IDLE_OPTIMIZER_KEYS)} |"
     yield f"| `model` | {_keys(IDLE_MODEL_KEYS)} |"
@@ -127,8 +128,8 @@ def _models() -> Iterator[str]:
         yield from _table(
             section, [k for k in fields if k not in shared or repr(fields[k]) != repr(shared[k])]
         )
-        idle = getattr(section, "keys_without_effect", frozenset)() - IDLE_MODEL_KEYS - IDLE_INPUT_KEYS
-        if idle:
+        usual = IDLE_MODEL_KEYS if issubclass(section, ModelSection) else IDLE_INPUT_KEYS
+        if idle := getattr(section, "keys_without_effect", frozenset)() - usual:
             yield f"\nAlso accepted, with no effect: {_keys(idle)}."
 
 

@@ -20,6 +20,7 @@ from csrun.errors import UserError
 from csrun.state.optimizers import OptimizerConfig
 from csrun.training.config_class import MODELS_SECTIONS, apply_config_class
 from csrun.user_input.idle_keys import IDLE_RUN_KEYS
+from csrun.user_input.micro_batch_size import MicroBatchSize
 from csrun.user_input.validation import Section, validate
 
 VERSION = 1
@@ -178,7 +179,7 @@ class ModelSettings(_UsersSection):
 
 
 class InputSettings(_UsersSection):
-    micro_batch_size: PositiveInt | Literal["auto", "explore", "disable"] | None = "auto"
+    micro_batch_size: MicroBatchSize = "auto"
 
 
 class Config(Section):
@@ -190,7 +191,7 @@ class Config(Section):
     runconfig: RunConfig = Field(default_factory=RunConfig)
     sparsity: None = None
 
-    no_effect = frozenset({"description"})
+    no_effect = frozenset({"csconfig", "description"})
 
     @model_validator(mode="before")
     @classmethod
@@ -239,6 +240,7 @@ def check_params(
         )
     config = validate(Config, shown, source)
     params["runconfig"] = {**(params.get("runconfig") or {}), **config.runconfig.model_dump(mode="json")}
+    idle += ["csconfig"] * ("csconfig" in params)
     if config.optimizer:
         unused = [key for key in params["optimizer"] if key in OptimizerConfig.keys_without_effect()]
         idle += [f"optimizer.{key}" for key in [*config.optimizer.idle_keys(), *unused]]

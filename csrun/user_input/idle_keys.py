@@ -7,17 +7,19 @@ _TENSORFLOW = """
 # The rest are settings of the vendor's hardware and cluster, and of multi-GPU runs.
 _RUN = """
     allow_multireplica appliance autogen_policy credentials_path cs_ip debug_args debug_args_path
-    disable_version_check dist_addr dist_backend experimental_api fabric_config_file ini init_method
-    job_labels job_priority job_time_sec lazy_initialization main_process_id mgmt_address mgmt_namespace
-    mount_dirs num_act_servers num_replicas num_wgt_servers precision_opt_level python_paths
-    service_dir sync_batchnorm transfer_processes use_appliance_data use_cs_grad_accum wsc_log_level
+    disable_version_check dist_addr dist_backend dump_activations experimental experimental_api
+    fabric_config_file ini init_method job_labels job_priority job_time_sec lazy_initialization
+    legacy_event_dirs log_input_summaries main_process_id max_wgt_servers mgmt_address mgmt_namespace
+    mount_dirs num_act_servers num_replicas num_wgt_servers op_profiler_config precision_opt_level
+    python_paths retrace_every_iteration service_dir sync_batchnorm transfer_processes use_appliance_data
+    use_cs_grad_accum wsc_log_level
 """
 _MODEL = """
     allow_multireplica attention_kernel attention_softmax_fp32 boundary_casting enable_vts fp16_type
     precision_opt_level use_bfloat16 use_cs_grad_accum
 """
 _INPUT = """
-    buckets enable_vts fp16_type mixed_precision use_bfloat16 use_multiple_workers use_worker_cache
+    buckets enable_vts fp16_type mixed_precision to_float16 use_bfloat16 use_multiple_workers use_worker_cache
 """
 
 IDLE_OPTIMIZER_KEYS = frozenset(_TENSORFLOW.split())

@@ -107,16 +107,17 @@ class _Loader(yaml.SafeLoader):
 
 
 def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
-    first_lines: dict[str, int] = {}
-    for key, _ in mapping.value:
+    """A line that is merely repeated leaves no doubt, and some of the Model Zoo's own files have one."""
+    firsts: dict[str, tuple[int, Any]] = {}
+    for key, value in mapping.value:
         if not isinstance(key, yaml.ScalarNode):
             continue
-        if key.value in first_lines:
+        content = (value.tag, value.value) if isinstance(value, yaml.ScalarNode) else object()
+        line, first = firsts.setdefault(key.value, (key.start_mark.line + 1, content))
+        if first != content:
             raise _fault(
-                f"the key '{key.value}' is given twice, first on line {first_lines[key.value]}. Keep one",
-                key.start_mark,
+                f"the key '{key.value}' is given twice, first on line {line}. Keep one", key.start_mark
             )
-        first_lines[key.value] = key.start_mark.line + 1
 
 
 # YAML 1.1 wants both a dot and a signed exponent in a float, which nobody types in a learning rate.

@@ -16,18 +16,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, GetCoreSchemaHandler, PositiveInt
+from pydantic import AfterValidator, ConfigDict, Field, GetCoreSchemaHandler, PositiveInt
 from pydantic_core import core_schema
 
 from csrun.user_input.idle_keys import IDLE_INPUT_KEYS, IDLE_MODEL_KEYS
+from csrun.user_input.micro_batch_size import MicroBatchSize
 from csrun.user_input.validation import Section
 from modelzoo.common.registry import registry
 
 __all__ = ["ByProcessor", "InputSection", "LossName", "ModelSection", "Section"]
-
-_LOWER = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 
 LossName = Annotated[str, AfterValidator(lambda name: registry.spelling("loss", name))]
 ProcessorName = Annotated[str, AfterValidator(lambda name: registry.spelling("data processor", name))]
@@ -52,10 +51,10 @@ class InputSection(Section):
 
     data_processor: ProcessorName | None = Field(default=None, description="A registered data processor")
     batch_size: PositiveInt = Field(description="Examples in a batch")
-    micro_batch_size: PositiveInt | Annotated[Literal["auto", "explore", "disable"], _LOWER] | None = Field(
+    micro_batch_size: MicroBatchSize = Field(
         default="auto",
-        description="How the pipeline splits a batch: a number, `auto` (or `explore`), or `disable` for the "
-        "section's `batch_size`",
+        description="How the pipeline splits a batch: a number, `auto` (or `explore`, whose bounds are "
+        "ignored), or `disable` for the section's `batch_size`",
     )
 
 

@@ -37,6 +37,10 @@ def test_a_merged_key_may_be_overridden(read):
     assert read("a: &a {x: 1, y: 2}\nb: {<<: *a, y: 3}")["b"] == {"x": 1, "y": 3}
 
 
+def test_a_line_may_be_repeated(read):
+    assert read("steps: 150\nsteps: 150") == {"steps": 150}
+
+
 def doubling(template):
     return "k0: &k0 {x: 1}\n" + "".join(f"k{n + 1}: &k{n + 1} {template.format(n)}\n" for n in range(40))
 

@@ -93,3 +93,15 @@ def test_the_fallback_turns_faults_into_a_warning(monkeypatch, caplog):
     params = check(MNISTConfig, model={"hidden_sizes": [4], "odd": 1}).params
     assert "p.yaml: model.odd is not a known key" in caplog.text
     assert MNISTModel(params).model.last_layer.in_features == 4
+
+
+def test_the_hardware_settings_of_a_2_1_fc_mnist_file_are_idle():
+    checked = check(
+        MNISTConfig,
+        {"max_wgt_servers": 24},
+        model={"depth": 1, "hidden_size": 4},
+        train_input={"batch_size": 4, "to_float16": True, "micro_batch_size": {"explore": {"min": 2}}},
+        csconfig={"use_cbfloat16": False},
+    )
+    assert checked.idle_keys == ["runconfig.max_wgt_servers", "train_input.to_float16", "csconfig"]
+    assert checked.config.train_input.micro_batch_size == "explore"
