@@ -33,6 +33,8 @@ def submit(asked: dict[str, Any]) -> int:
         labels=asked["job_labels"],
         time_limit_sec=asked["job_time_sec"],
         detach=asked["detach"],
+        systems=asked["systems"],
+        allocation={"gpus": 0},  # CSX uses none
     )
     launch = Launch.prepare(order, _with_cluster(load_site_file(None), asked["cluster"]))
     for output in outputs:

@@ -36,6 +36,7 @@ class Allocation:
     cyclic: bool = False
     alloc_node: bool = True  # False: run where the launcher is
     exclude_gres: bool = False
+    gpus: int = 0  # on each node
 
     @property
     def cores_per_node(self) -> int | None:
@@ -57,6 +58,12 @@ class Job:
     grace_sec: int  # from SIGTERM to SIGKILL, after a cancel, a SIGTERM or the time limit
     labels: Mapping[str, str]
     detached: bool = False
+    nodes: int = 1  # on how many the scheduler runs the command, which can be fewer than it was asked for
+    systems: int = 0
+
+    @property
+    def systems_per_node(self) -> int:
+        return -(-self.systems // self.nodes)
 
     @property
     def needs_system(self) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from csrun.errors import UserError
@@ -34,10 +34,12 @@ class Order:
     labels: Mapping[str, str] = field(default_factory=dict)
     time_limit_sec: int | None = None
     detach: bool = False
+    systems: int = 1
 
 
 def allocate(site: Site, overrides: Mapping[str, int]) -> Allocation:
-    defaults = {key: getattr(site.scheduler, key) for key in ("nodes", "tasks_per_node", "cpus_per_task")}
+    keys = ("nodes", "tasks_per_node", "cpus_per_task", "gpus")
+    defaults = {key: getattr(site.scheduler, key) for key in keys}
     allocation = Allocation(**{**defaults, **overrides})
     if allocation.single_task_nodes >= allocation.nodes:
         raise UserError(
@@ -47,7 +49,9 @@ def allocate(site: Site, overrides: Mapping[str, int]) -> Allocation:
     return allocation
 
 
-def build_job(order: Order, site_file: SiteFile, allocation: Allocation, target_cores: int | None) -> Job:
+def build_job(
+    order: Order, site_file: SiteFile, allocation: Allocation, target_cores: int | None, nodes: int = 1
+) -> Job:
     site = site_file.site
     requested = parse_mounts(site.mount_dirs, f"{site_file.path}: mount_dirs", site_file.folder)
     python_paths = parse_mounts(site.python_paths, f"{site_file.path}: python_paths", site_file.folder)
@@ -64,6 +68,13 @@ def build_job(order: Order, site_file: SiteFile, allocation: Allocation, target_
     if libraries:
         environment["PYTHONPATH"] = _search_path(libraries, environment.get("PYTHONPATH"))
     context = JobContext(order.device, site.systems.fabric, target_cores, allocation.tasks_per_node)
+    if order.device == "CSX":
+        context = _among_nodes(context, nodes)
+    if context.nodes and not site.container.network:
+        raise UserError(
+            f"The job's {context.nodes} nodes must talk to each other, but container.network is false in "
+            f"{site_file.path}. Remove that key, or run on one node."
+        )
     return Job(
         id=new_job_id(),
         command=order.command,
@@ -78,7 +89,19 @@ def build_job(order: Order, site_file: SiteFile, allocation: Allocation, target_
         grace_sec=site.grace_sec,
         labels={**parse_labels(site.job_labels or (), f"{site_file.path}: job_labels"), **order.labels},
         detached=order.detach,
+        nodes=nodes,
+        systems=max(order.systems, nodes) if order.device == "CSX" else 0,
     )
+
+
+def _among_nodes(context: JobContext, nodes: int) -> JobContext:
+    """A scheduler's nodes learn their places when they meet. Without one, the user may have named them."""
+    if nodes > 1:
+        return replace(context, nodes=nodes)
+    if not os.environ.get("CSRUN_NODES"):
+        return context
+    named = JobContext.from_environment()
+    return replace(context, nodes=named.nodes, node=named.node, head=named.head)
 
 
 def working_directory() -> Mount:

@@ -12,6 +12,7 @@ from csrun.errors import UserError
 
 VISIBLE_PATHS_VARIABLE = "CSRUN_VISIBLE_PATHS"  # a JSON list, set only where other paths are hidden
 SUBMITTED_VARIABLE = "CSRUN_SUBMITTED"  # set in a job that `run.py CSX` started
+STRATEGY_VARIABLE = "CSRUN_STRATEGY"  # set by python-ws: the strategy where the user names none
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class JobContext:
         nodes, node, head = _count("CSRUN_NODES"), _count("CSRUN_NODE", least=0), os.environ.get("CSRUN_HEAD")
         if (nodes or 1) == 1:
             nodes = node = head = None
-        elif node is None or node >= (nodes or 1) or not re.fullmatch(r".+:\d{1,5}", head or ""):
+        elif node is None or node >= (nodes or 1) or not _is_address(head or ""):
             raise UserError(
                 f"CSRUN_NODES is {nodes}, so CSRUN_NODE should be this node's number, from 0, and CSRUN_HEAD "
                 "the HOST:PORT at which the others can reach node 0."
@@ -74,6 +75,11 @@ def mount_hint(path: str | os.PathLike[str]) -> str:
     linked = target != Path(os.path.abspath(path))  # noqa: PTH100 (resolve() would follow the link)
     subject = f"It links to {target}, which" if linked else "This path"
     return f" {subject} is not mounted in the container; add --mount-dirs {folder} to the launcher's flags."
+
+
+def _is_address(text: str) -> bool:
+    match = re.fullmatch(r".+:([0-9]{1,5})", text)
+    return bool(match and 0 < int(match[1]) < 1 << 16)
 
 
 def _count(variable: str, least: int = 1) -> int | None:

@@ -21,8 +21,11 @@ _PR_SET_CHILD_SUBREAPER = 36
 def main(command: list[str]) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)  # not every runtime passes the launcher's mask on
     # With no launcher, as when the request of a dry run is pasted into a shell, an idle pipe stands in.
-    lifeline = int(os.environ.pop(LIFELINE_VARIABLE, "") or os.pipe()[0])
+    given = os.environ.pop(LIFELINE_VARIABLE, "")
+    lifeline = int(given or os.pipe()[0])
     os.set_inheritable(lifeline, False)
+    if given:
+        _take_variables(lifeline)
     with no_process_left():
         try:
             ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -39,6 +42,18 @@ def main(command: list[str]) -> int:
         with contextlib.suppress(OSError):
             os.write(lifeline, bytes([-code]))
     return shell_status(code)
+
+
+def packed(variables: dict[str, str]) -> bytes:
+    """What a lifeline starts with: the variables that only the job's node could know."""
+    text = os.fsencode("\0".join(f"{name}={value}" for name, value in variables.items()))
+    return len(text).to_bytes(4) + text
+
+
+def _take_variables(lifeline: int) -> None:
+    if size := int.from_bytes(os.read(lifeline, 4)):
+        for name, _, value in (entry.partition(b"=") for entry in os.read(lifeline, size).split(b"\0")):
+            os.environb[name] = value
 
 
 def shell_status(code: int) -> int:

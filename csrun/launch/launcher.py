@@ -35,7 +35,12 @@ class Launch:
         site = site_file.site
         allocation = allocate(site, order.allocation)
         scheduler = choose_scheduler(site)
-        job = build_job(order, site_file, allocation, scheduler.cores_for(allocation))
+        # A terminal is on one node, and what is typed there could not start on the others.
+        spans = (
+            order.device == "CSX" and allocation.nodes > 1 and (order.detach or not is_session(order.command))
+        )
+        nodes = scheduler.nodes_for(allocation, order.detach) if spans else 1
+        job = build_job(order, site_file, allocation, scheduler.cores_for(allocation), nodes)
         check_limits(job, site_file)
         if not allocation.alloc_node:  # only now, so that it still compiles for the cluster's cores
             site = replace(site, scheduler=replace(site.scheduler, kind="local"))

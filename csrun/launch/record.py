@@ -47,7 +47,7 @@ class Record:
         return cls(
             job.id,
             scheduler,
-            systems=int(job.needs_system),
+            systems=job.systems,
             labels=dict(job.labels),
             grace_sec=job.grace_sec,
             detached=job.detached,

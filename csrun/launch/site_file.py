@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from csrun.errors import UserError
-from csrun.launch.site_values import labels, one_of, paths, positive, size, text, variables
+from csrun.launch.site_values import count, labels, network, one_of, paths, positive, size, text, variables
 from csrun.user_input.spelling import did_you_mean
 
 SITE_FILE_VARIABLE = "CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS"
@@ -45,6 +45,8 @@ class SchedulerSettings:
     nodes: int = _key(positive, 1)
     tasks_per_node: int | None = _key(positive)  # None: one task, and the params choose the input workers
     cpus_per_task: int | None = _key(positive)
+    gpus: int = _key(count, 0)
+    network: str | None = _key(network)  # None: the one that leads to Slurm's other nodes
     gres: str | None = _key(text)
     gres_node: str | None = _key(text)
     partition: str | None = _key(text)

@@ -24,6 +24,24 @@ def positive(value: Any) -> int:
     raise ValueError("a whole number from 1 to 999999999")
 
 
+def count(value: Any) -> int:
+    try:
+        return 0 if str(value) == "0" else positive(value)
+    except ValueError:
+        raise ValueError("a whole number, 0 or more") from None
+
+
+def network(value: Any) -> str:
+    from ipaddress import ip_network
+
+    try:
+        if re.fullmatch(r"[A-Za-z][\w.-]{0,14}", text(value)):
+            return str(value)
+        return str(ip_network(str(value), strict=False))
+    except ValueError:
+        raise ValueError("an interface, such as ib0, or a network, such as 10.1.0.0/16") from None
+
+
 def text(value: Any) -> str:
     # Other types are refused because YAML has changed them: `on` into True, 1.10 into 1.1.
     if type(value) in (str, int) and not re.search("[\0\ud800-\udfff]", str(value)):

@@ -15,7 +15,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from csrun.errors import UserError
 from csrun.launch import job_init
@@ -25,19 +25,27 @@ from csrun.launch.job import INTERRUPTED, TIMED_OUT, Job, Request
 # Stands for SIGTERM to the command alone. Slurm signals every process of a job, and the others ignore this.
 STOP = signal.SIGURG
 AWAITED = {*job_init.FORWARDED, signal.SIGCHLD, STOP}
+_POLL_SEC = 0.5
 
 
 def supervised_request(job: Job, container: Container) -> Request:
     return container.request(job, ["-I", "-S", job_init.__file__, *job.command])
 
 
-def supervise(request: Request, time_limit_sec: int | None, grace_sec: int) -> int:
-    """Call this with the signals held."""
+def supervise(
+    request: Request,
+    time_limit_sec: int | None,
+    grace_sec: int,
+    variables: dict[str, str] | None = None,
+    must_stop: Callable[[], bool] = lambda: False,
+) -> int:
+    """Call this with the signals held. The command gets `variables` besides those of the request."""
     lifeline, far_end = socket.socketpair()
+    lifeline.sendall(job_init.packed(variables or {}))
     with _terminal_returned(), job_init.no_process_left(), lifeline:
         with far_end:
             process = _start(request, far_end)
-        timed_out = _relay_signals(process, lifeline, time_limit_sec, grace_sec)
+        timed_out = _relay_signals(process, lifeline, time_limit_sec, grace_sec, must_stop)
         interrupted = _last_word(lifeline) == bytes([signal.SIGINT])
     if timed_out:
         return TIMED_OUT
@@ -78,21 +86,25 @@ def _start(request: Request, lifeline: socket.socket) -> subprocess.Popen[bytes]
 
 
 def _relay_signals(
-    process: subprocess.Popen[bytes], lifeline: socket.socket, time_limit_sec: int | None, grace_sec: int
+    process: subprocess.Popen[bytes],
+    lifeline: socket.socket,
+    time_limit_sec: int | None,
+    grace_sec: int,
+    must_stop: Callable[[], bool],
 ) -> bool:
     """Wait for the job to end, and return whether it met its time limit."""
     deadline = time.monotonic() + (time_limit_sec or math.inf)
     stopping = timed_out = False
     while process.poll() is None:
-        number = next_signal(deadline - time.monotonic())
+        number = next_signal(min(deadline - time.monotonic(), _POLL_SEC))
         if number not in (*job_init.FORWARDED, STOP) and time.monotonic() >= deadline:
             if stopping:
-                _say(f"Killing the job: it has used its grace_sec of {grace_sec}.")
+                say(f"Killing the job: it has used its grace_sec of {grace_sec}.")
                 number, deadline = signal.SIGKILL, math.inf
             else:
-                _say(f"Stopping the job: it has used its job_time_sec of {time_limit_sec}.")
+                say(f"Stopping the job: it has used its job_time_sec of {time_limit_sec}.")
                 number, timed_out = signal.SIGTERM, True
-        if number == STOP:
+        if number == STOP or (number is None and not stopping and must_stop()):
             number = signal.SIGTERM
         if number == signal.SIGTERM and not stopping:
             stopping, deadline = True, time.monotonic() + grace_sec
@@ -102,7 +114,7 @@ def _relay_signals(
     return timed_out
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     with contextlib.suppress(OSError):
         print(message, file=sys.stderr)
 

@@ -43,6 +43,7 @@ def flag_parser(wrapper: str) -> FlagParser:
         "--job-labels", metavar="K=V,K=V", action="append", default=[], help="labels for csctl to find it by"
     )
     parser.add_argument("--job-time-sec", metavar="N", type=_positive, help="stop the job after N seconds")
+    parser.add_argument("--gpus", metavar="N", type=_count, help="NVIDIA GPUs for the job, on each node")
     parser.add_argument("--detach", action="store_true", help="print the job's id and return at once")
     parser.add_argument(
         "--dry-run",
@@ -60,7 +61,7 @@ def flag_parser(wrapper: str) -> FlagParser:
 
     parser.set_defaults(logging=None)
     for flag, name, kind, text in (
-        ("--total-nodes", "nodes", _positive, "nodes to run on; the local scheduler has one"),
+        ("--total-nodes", "nodes", _positive, "run the command once on each of N nodes; locally, once"),
         ("--tasks-per-node", "tasks_per_node", _positive, "input workers on each node"),
         ("--cpus-per-task", "cpus_per_task", _positive, "the job is planned for tasks times this many cores"),
         (

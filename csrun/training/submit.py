@@ -10,7 +10,7 @@ from typing import Any
 from csrun.errors import UserError
 from csrun.launch import site_values
 from csrun.launch.job_builder import allocate
-from csrun.launch.job_context import SUBMITTED_VARIABLE, JobContext
+from csrun.launch.job_context import STRATEGY_VARIABLE, SUBMITTED_VARIABLE, JobContext
 from csrun.launch.labels import parse_labels
 from csrun.launch.python_environment import own_python
 from csrun.launch.schedulers.choice import choose_scheduler
@@ -26,15 +26,19 @@ _LAUNCH_KEYS = ("mount_dirs", "python_paths", "job_labels", "job_time_sec", *_CL
 def submit_if_asked(params: dict[str, Any], config_class: Any, extra_parsers: ExtraParsers | None) -> None:
     """Return only if the run belongs in this process."""
     flags = typed_flags(extra_parsers)
+    strategy = _interpreters_strategy(params)
     if not _names_a_system(flags) or JobContext.from_environment().device:
         if flags.get("detach") and not os.environ.get(SUBMITTED_VARIABLE):
             raise UserError("--detach is for `run.py CSX` outside a job. Otherwise give it to the launcher.")
+        if strategy:
+            params["runconfig"] = (params.get("runconfig") or {}) | strategy
         return
 
     site_file = load_site_file(None)
     check_params(params, config_class, own_keys(extra_parsers))  # a mistake should not wait in the queue
     given = params.get("runconfig") or {}
     defaults = {key: value for key, value in site_file.run_defaults.items() if given.get(key) in (None, "")}
+    defaults |= strategy
     params["runconfig"] = given | defaults
     checked = check_params(params, config_class, own_keys(extra_parsers))
     if Target.choose(checked).device != "CSX":
@@ -55,6 +59,7 @@ def submit_if_asked(params: dict[str, Any], config_class: Any, extra_parsers: Ex
         "command": ["python", *sys.orig_argv[1:], *(f"--{key}={value}" for key, value in defaults.items())],
         "device": "CPU" if needs_no_system else "CSX",
         "detach": flags.get("detach", False),
+        "systems": run.num_csx if run.trains else 1,
     }
     sys.stdout.flush()
     sys.stderr.flush()
@@ -67,6 +72,13 @@ def still_idle(keys: list[str]) -> list[str]:
     """Leave out the settings that took effect when this run submitted itself."""
     used = [f"runconfig.{key}" for key in (*_LAUNCH_KEYS, "appliance")]
     return [key for key in keys if not (os.environ.get(SUBMITTED_VARIABLE) and key in used)]
+
+
+def _interpreters_strategy(params: Mapping[str, Any]) -> dict[str, str]:
+    """That of python-ws, which yields to the command line and the params, but not to the site."""
+    run, strategy = params.get("runconfig") or {}, os.environ.get(STRATEGY_VARIABLE)
+    is_open = isinstance(run, dict) and not run.get("execution_strategy")
+    return {"execution_strategy": strategy} if strategy and is_open else {}
 
 
 def _names_a_system(flags: Mapping[str, Any]) -> bool:
@@ -106,6 +118,7 @@ def _needed_paths(run: RunConfig, params_file: str | None) -> dict[str, dict[str
         "model_dir": run.model_dir,
         "compile_dir": run.compile_dir,
         "summary_dir": run.summary_dir,
+        "store_dir": run.store_dir,
         "the script's folder": script and script.resolve().parent,
     }
     reads = {"params": params_file, "checkpoint_path": run.checkpoint_path, "script": script}

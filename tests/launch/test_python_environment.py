@@ -55,7 +55,9 @@ def test_an_installed_launcher_runs_its_own_python(wheel, tmp_path, kind):
     (work / "link").symlink_to(prefix / "bin/csrun_wse")
     (work / "site.yaml").write_text("container: {runtime: bubblewrap}")
 
-    script = "for p in python python3 python-pt; do $p -c 'import csrun; print(*csrun.__path__)'; done"
+    script = (
+        "for p in python python3 python-pt python-ws; do $p -c 'import csrun; print(*csrun.__path__)'; done"
+    )
     argv = ["./link", "--admin-defaults", "site.yaml", "sh", "-c", script]
     printed = subprocess.check_output(argv, cwd=work, env=environment, text=True)
-    assert printed.splitlines() == [str(packages / "csrun")] * 3
+    assert printed.splitlines() == [str(packages / "csrun")] * 4

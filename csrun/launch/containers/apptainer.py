@@ -56,6 +56,7 @@ class Apptainer:
         argv = [str(self.program), "--silent", "exec", *_ISOLATION, *_home_options(job, binds)]
         argv += ["--no-privs"] if self.is_root else []
         argv += [] if job.network else ["--net", "--network", "none"]
+        argv += ["--nv"] if job.allocation.gpus else []
         for bind in (*binds, image.helper(job_init.__file__)):
             argv += ["--mount", _mount_option(bind)]
         argv += ["--pwd", str(job.working_dir), self.image, image.PYTHON]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from csrun.launch.gpus import DEVICE_FILES
 from csrun.launch.job import Job, Request
 from csrun.launch.job_context import VISIBLE_PATHS_VARIABLE
 from csrun.launch.mounts import Mount, combine, is_inside
@@ -70,6 +71,8 @@ class Bubblewrap:
 
         argv = [*self.program, *(() if job.network else ("--unshare-net",))]
         argv += self._file_system(mounts, home, job.shm_bytes)
+        for path in DEVICE_FILES if job.allocation.gpus else ():  # the driver's libraries are in /usr
+            argv += ["--dev-bind-try", path, path]
         argv += ["--chdir", str(job.working_dir), "--", str(self.python.executable), *python_args]
         return Request(tuple(argv), environment)
 

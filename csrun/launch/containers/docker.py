@@ -25,6 +25,10 @@ _CLIENT_VARIABLES = (
     "DOCKER_TLS_VERIFY",
     "DOCKER_CERT_PATH",
 )
+_ALL_GPUS = {
+    "docker": {"Driver": "nvidia", "Count": -1, "Capabilities": [["gpu", "compute", "utility"]]},
+    "podman": {"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=all"]},
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class Docker:
             "tmpfs": {str(path): "exec,mode=1777" for path in image.scratch_folders(job, binds)},
             "shm_size": job.shm_bytes,
             **({} if job.network else {"network_mode": "none"}),
+            **({"network_mode": "host"} if job.context.nodes else {}),
+            **({"device_requests": [_ALL_GPUS[self.name]]} if job.allocation.gpus else {}),
             "auto_remove": True,
         }
 

@@ -58,6 +58,8 @@ def _container(runtime: str, arguments: dict[str, Any]) -> Iterator[socket.socke
                 bind.source.chmod(0o644 if bind.read_only else 0o666)
             arguments["mounts"] += map(mount_of, binds)
             with _explained(runtime, arguments["image"]):
+                if runtime == "podman" and "device_requests" in arguments:
+                    _require_cdi(client.version()["Version"])
                 container = client.containers.create(**arguments)  # unlike run(), this never pulls
                 stack.callback(_remove, container)
                 container.start()
@@ -81,6 +83,14 @@ def _connect(runtime: str) -> tuple[docker.DockerClient, bool]:
         ) from None
 
 
+def _require_cdi(version: str) -> None:
+    """An older Podman takes the request, and starts the container without the GPUs."""
+    if tuple(map(int, version.split(".")[:2])) < (5, 4):
+        raise UserError(
+            f"--gpus needs Podman 5.4 or newer, and this is {version}. Upgrade, or use Apptainer."
+        )
+
+
 @contextlib.contextmanager
 def _explained(runtime: str, image: str) -> Iterator[None]:
     try:
@@ -92,6 +102,10 @@ def _explained(runtime: str, image: str) -> Iterator[None]:
         ) from None
     except (DockerException, OSError) as error:
         said = " ".join(str(error.explanation if isinstance(error, APIError) else error).split())
+        if "device driver" in said or "CDI" in said:
+            raise UserError(
+                f"{runtime} cannot give the job GPUs: {said.rstrip('.')}. Set up NVIDIA's container toolkit."
+            ) from None
         if PYTHON in said and "not found" in said:
             raise UserError(
                 f"The image {image} has no {PYTHON}. Build one from containers/Dockerfile."

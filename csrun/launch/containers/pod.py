@@ -1,5 +1,6 @@
 """The container of a Kubernetes job. Run as a module in the image, it is the pod's process 1."""
 
+import json
 import os
 import sys
 import time
@@ -10,10 +11,15 @@ from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers import image
 from csrun.launch.containers.choice import is_image_file
-from csrun.launch.job import Job, Request, exit_code_of
+from csrun.launch.crew import Crew, exit_code_with
+from csrun.launch.job import Job, Request
+from csrun.launch.meeting import Meeting
 from csrun.launch.site_file import ContainerSettings
 from csrun.launch.supervisor import signals_held, supervise
 
+ADDRESS_VARIABLE = "CSRUN_POD_IP"
+_MEETING_FLAG = "--meeting="
+_PATIENCE_SEC = 600  # another pod may have to wait for a node, or to pull the image
 _DRAIN_SEC = 0.5  # containerd 1.6 drops the output that is still on its way when a container ends
 
 
@@ -46,15 +52,25 @@ class Pod:
 
 def supervised_args(job: Job) -> list[str]:
     """Kubernetes' own deadlines count the wait and the pull, so the pod keeps the time limit itself."""
-    return ["-I", "-m", __name__, str(job.time_limit_sec or 0), str(job.grace_sec), *job.command]
+    meeting = [_MEETING_FLAG + json.dumps(vars(Meeting.of(job, _PATIENCE_SEC)))] if job.nodes > 1 else []
+    return ["-I", "-m", __name__, *meeting, str(job.time_limit_sec or 0), str(job.grace_sec), *job.command]
 
 
-def main(time_limit_sec: str, grace_sec: str, *command: str) -> int:
+def main(*words: str) -> int:
+    meeting = None
+    if words[0].startswith(_MEETING_FLAG):
+        meeting, words = Meeting(**json.loads(words[0].removeprefix(_MEETING_FLAG))), words[1:]
+    time_limit_sec, grace_sec, command = int(words[0]), int(words[1]), words[2:]
+    rank = int(os.environ.get("JOB_COMPLETION_INDEX", 0))
     request = Request((sys.executable, "-I", "-S", job_init.__file__, *command), dict(os.environ))
     with signals_held():
-        status = supervise(request, int(time_limit_sec), int(grace_sec))
+        code = exit_code_with(
+            lambda: Crew.join(meeting, rank, os.uname().nodename, lambda: os.environ[ADDRESS_VARIABLE]),
+            lambda crew: supervise(request, time_limit_sec, grace_sec, crew.variables, crew.must_stop),
+            grace_sec,
+        )
         time.sleep(_DRAIN_SEC)
-    return exit_code_of(status)
+    return code
 
 
 if __name__ == "__main__":

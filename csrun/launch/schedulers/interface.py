@@ -40,6 +40,9 @@ class Scheduler(Protocol):
     def cores_for(self, allocation: Allocation) -> int | None:
         """The cores that this allocation gets on a node; None means all that its process finds."""
 
+    def nodes_for(self, allocation: Allocation, detached: bool) -> int:
+        """On how many of this allocation's nodes a command would run."""
+
     def notices(self, job: Job) -> list[str]:
         """Say what the job asks for and will not get, or raise UserError if it must not run without."""
 

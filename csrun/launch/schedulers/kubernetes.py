@@ -1,4 +1,4 @@
-"""Run a job as a Kubernetes batch Job of one pod."""
+"""Run a job as a Kubernetes batch Job, with one pod for each node."""
 
 import contextlib
 import os
@@ -19,7 +19,8 @@ from csrun.launch.schedulers.interface import Node, Status
 from csrun.launch.schedulers.kubernetes_api import Cluster, Unreachable
 from csrun.launch.schedulers.kubernetes_guard import guarded
 from csrun.launch.schedulers.kubernetes_manifest import manifest_of, system_resource
-from csrun.launch.schedulers.kubernetes_status import is_over, node_of, state_of, status_of
+from csrun.launch.schedulers.kubernetes_pods import look_up, output_of, stop
+from csrun.launch.schedulers.kubernetes_status import node_of
 from csrun.launch.site_file import Site
 from csrun.launch.supervisor import ends_the_wait, next_signal, signals_held
 
@@ -40,16 +41,27 @@ class KubernetesScheduler:
     def cores_for(self, allocation: Allocation) -> int | None:
         return allocation.cores_per_node
 
+    def nodes_for(self, allocation: Allocation, detached: bool) -> int:
+        """The pods of a Job are all alike, so each takes a system. With too few, they could never all run."""
+        if system := system_resource(self._site):
+            with contextlib.suppress(UserError):  # a dry run needs no cluster, and a real one will say so
+                if 0 < sum((node.systems or 0) // system[1] for node in self.nodes()) < allocation.nodes:
+                    return 1
+        return allocation.nodes
+
     def notices(self, job: Job) -> list[str]:
         if is_session(job.command) and not job.detached:
             raise UserError(f"A Kubernetes job has no terminal, so give {job.command[0]} a script to run.")
         notices = []
-        if job.needs_system and job.allocation.nodes > 1:
+        if job.needs_system and job.allocation.nodes > job.nodes:
             notices.append(
-                f"On Kubernetes the job runs once, in one pod, not on {job.allocation.nodes} nodes."
+                f"The cluster has too few of scheduler.gres for {job.allocation.nodes} pods, so the job "
+                "runs once, in one."
             )
         if unused := [
-            f"scheduler.{key}" for key in ("partition", "account") if getattr(self._site.scheduler, key)
+            f"scheduler.{key}"
+            for key in ("partition", "account", "network")
+            if getattr(self._site.scheduler, key)
         ]:
             notices.append(f"Kubernetes has no use for {' and '.join(unused)}.")
         return notices
@@ -75,7 +87,7 @@ class KubernetesScheduler:
         statuses = {}
         for record in records:
             cluster = self._cluster_of(record)
-            if status := _look_up(cluster, record.id):
+            if status := look_up(cluster, record.id):
                 statuses[record.id] = status
                 if (
                     status.ended
@@ -88,7 +100,7 @@ class KubernetesScheduler:
 
     def cancel(self, record: Record) -> None:
         if not record.signal_launcher(signal.SIGTERM):
-            _stop(self._cluster_of(record), record.id)
+            stop(self._cluster_of(record), record.id)
 
     def logs(self, record: Record, follow: bool) -> Iterator[bytes] | None:
         return self._detached_output(record, follow) if record.detached else None
@@ -110,10 +122,10 @@ class KubernetesScheduler:
 
     def _detached_output(self, record: Record, follow: bool) -> Iterator[bytes]:
         cluster = self._cluster_of(record)
-        while follow and (status := _look_up(cluster, record.id)) and not (status.started or status.ended):
+        while follow and (status := look_up(cluster, record.id)) and not (status.started or status.ended):
             time.sleep(1)
-        if (status := _look_up(cluster, record.id)) and status.started:
-            yield from cluster.output(record.id, follow)
+        if (status := look_up(cluster, record.id)) and status.started:
+            yield from output_of(cluster, record.id, follow)
 
 
 class _Attendant:
@@ -154,9 +166,9 @@ class _Attendant:
         self._pause_sec = min(self._pause_sec * 1.1, 3)
         try:
             if self._must_stop:
-                _stop(self._cluster, self._record.id)
+                stop(self._cluster, self._record.id)
                 self._must_stop = False
-            status = _look_up(self._cluster, self._record.id)
+            status = look_up(self._cluster, self._record.id)
         except Unreachable as error:  # the job runs on, so wait for the cluster to come back
             self._say(f"{error} Still trying.")
             return Status()
@@ -169,7 +181,7 @@ class _Attendant:
 
     def _copy_output(self) -> None:
         try:
-            for line in self._cluster.output(self._record.id, follow=True):
+            for line in output_of(self._cluster, self._record.id, follow=True):
                 write_all(1, line)
         except UserError as error:
             self._say(f"The job's output cannot be read. {error}")
@@ -186,21 +198,3 @@ class _Attendant:
             self._said.add(message)
             with contextlib.suppress(OSError):
                 print(message, file=sys.stderr)
-
-
-def _look_up(cluster: Cluster, job_id: str) -> Status | None:
-    pod = cluster.pod(job_id)
-    if pod and (is_over(pod) or state_of(pod).keys() & {"running", "terminated"}):
-        return status_of({}, pod, [], [])
-    if not (job := cluster.job(job_id)):
-        return None
-    is_unscheduled = pod and not pod["spec"].get("nodeName")
-    return status_of(job, pod, cluster.events(pod or job), cluster.nodes() if is_unscheduled else [])
-
-
-def _stop(cluster: Cluster, job_id: str) -> None:
-    pod = cluster.pod(job_id)
-    if pod and state_of(pod).keys() & {"running", "terminated"}:
-        cluster.stop(pod)
-    else:
-        cluster.delete(job_id)

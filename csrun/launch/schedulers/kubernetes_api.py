@@ -20,6 +20,7 @@ except ImportError:
         "Kubernetes needs its client. In csrun's source, run: pip install '.[kubernetes]'"
     ) from None
 
+INDEX = "batch.kubernetes.io/job-completion-index"
 _TIMEOUT_SEC = 20
 _QUIET_SEC = 300  # after so long without output, a stream may be a dead connection
 
@@ -94,11 +95,16 @@ class Cluster:
             return self._call(self._batch.read_namespaced_job, job_id, self.namespace)
         return None
 
-    def pod(self, job_id: str) -> Object | None:
+    def pods(self, job_id: str, patiently: bool = False) -> dict[int, Object]:
+        """By the number of their node."""
+        while patiently:
+            with contextlib.suppress(Unreachable):
+                return self.pods(job_id)
+            time.sleep(2)
         found = self._call(
             self._core.list_namespaced_pod, self.namespace, label_selector=f"{JOB_LABEL}={job_id}"
         )
-        return next(iter(found["items"]), None)
+        return {int(pod["metadata"].get("annotations", {}).get(INDEX, 0)): pod for pod in found["items"]}
 
     def events(self, subject: Object) -> list[Object]:
         selector = f"involvedObject.uid={subject['metadata']['uid']}"
@@ -118,10 +124,10 @@ class Cluster:
         selectors = {"label_selector": JOB_LABEL, "field_selector": "status.phase=Running"}
         return self._call(self._core.list_namespaced_pod, self.namespace, **selectors)["items"]
 
-    def output(self, job_id: str, follow: bool) -> Iterator[bytes]:
+    def output(self, job_id: str, node: int, follow: bool) -> Iterator[bytes]:
         """Streams break, so each line comes with its time, by which the next stream is joined on."""
         newest, heard_at = b"", 0.0
-        while pod := self._patiently(self.pod, job_id) if follow else self.pod(job_id):
+        while pod := self.pods(job_id, patiently=follow).get(node):
             is_last = not follow or pod["status"]["phase"] in ("Succeeded", "Failed")
             since = {"since_seconds": int(time.monotonic() - heard_at) + _QUIET_SEC} if heard_at else {}
             known = newest
@@ -147,12 +153,6 @@ class Cluster:
                 **options,
             )
             yield from response
-
-    def _patiently(self, ask: Callable[[str], Object | None], job_id: str) -> Object | None:
-        while True:
-            with contextlib.suppress(Unreachable):
-                return ask(job_id)
-            time.sleep(2)
 
     def _call(self, method: Callable[..., Any], *args: Any, **options: Any) -> Object:
         with self._explained():

@@ -7,23 +7,29 @@ from typing import Any
 
 from csrun.errors import UserError
 from csrun.launch.containers import image
+from csrun.launch.containers.pod import ADDRESS_VARIABLE
 from csrun.launch.job import Job, Request
 from csrun.launch.site_file import Site
 
 JOB_LABEL = "csrun/job"
 KEPT_SEC = 30 * 24 * 3600  # a detached job's result and output, after its end
 _EXIT_SEC = 5  # the pod kills its command at the end of the grace period, and then needs a moment itself
+_GPU = "nvidia.com/gpu"
 _HOST_NAME = "kubernetes.io/hostname"
 
 
 def manifest_of(job: Job, request: Request, site: Site, user: image.User) -> dict[str, Any]:
     volumes = list(_volumes(job))
+    own_address = {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     container = {
         "name": "job",
         "image": site.container.image,
         "imagePullPolicy": "IfNotPresent",
         "command": [_literal(word) for word in request.argv],
-        "env": [{"name": name, "value": _literal(value)} for name, value in request.environment.items()],
+        "env": [
+            *({"name": name, "value": _literal(value)} for name, value in request.environment.items()),
+            *([own_address] if job.nodes > 1 else []),
+        ],
         "workingDir": str(job.working_dir),
         "resources": _resources(job, site),
         "securityContext": {
@@ -45,6 +51,7 @@ def manifest_of(job: Job, request: Request, site: Site, user: image.User) -> dic
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         **_placement(job, site),
+        **({"tolerations": [{"key": _GPU, "operator": "Exists"}]} if job.allocation.gpus else {}),
         "containers": [container],
         "volumes": [{"name": f"v{number}", **source} for number, (_, source) in enumerate(volumes)],
     }
@@ -57,7 +64,7 @@ def manifest_of(job: Job, request: Request, site: Site, user: image.User) -> dic
         "kind": "Job",
         "metadata": {"name": job.id, "labels": labels},
         "spec": {
-            "backoffLimit": 0,  # a second try would train from the start, over the first one's results
+            **_pods_and_tries(job),
             "ttlSecondsAfterFinished": KEPT_SEC,
             "template": {"metadata": {"labels": labels, "annotations": accounts}, "spec": pod},
         },
@@ -74,6 +81,19 @@ def system_resource(site: Site) -> tuple[str, int] | None:
         f"scheduler.gres is {site.scheduler.gres!r}, but Kubernetes needs the name of an extended resource, "
         "such as example.com/cs:1."
     )
+
+
+def _pods_and_tries(job: Job) -> dict[str, Any]:
+    """A second try would train from the start, over the first one's results."""
+    if job.nodes == 1:
+        return {"backoffLimit": 0}
+    # With one limit for the whole Job, a failure would delete the other pods, and their output with them.
+    return {
+        "completionMode": "Indexed",
+        "completions": job.nodes,
+        "parallelism": job.nodes,
+        "backoffLimitPerIndex": 0,
+    }
 
 
 def _literal(text: str) -> str:
@@ -104,14 +124,20 @@ def _volumes(job: Job) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
 
 def _resources(job: Job, site: Site) -> dict[str, dict[str, str]]:
     cores, system = job.allocation.cores_per_node, system_resource(site)
+    limits = {system[0]: system[1] * job.systems_per_node} if system else {}
+    limits[_GPU] = limits.get(_GPU, 0) + job.allocation.gpus
     return {
         "requests": {"cpu": str(cores)} if cores else {},
-        "limits": {system[0]: str(system[1])} if system and job.needs_system else {},
+        "limits": {name: str(count) for name, count in limits.items() if count},
     }
 
 
 def _placement(job: Job, site: Site) -> dict[str, Any]:
     node = site.scheduler.gres_node
+    if job.nodes > 1:
+        fellows = {"labelSelector": {"matchLabels": {JOB_LABEL: job.id}}, "topologyKey": _HOST_NAME}
+        apart = [{"weight": 100, "podAffinityTerm": fellows}]
+        return {"affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}}}
     if node and job.needs_system and not site.scheduler.gres:
         return {"nodeSelector": {_HOST_NAME: node}}
     if node and job.allocation.exclude_gres:

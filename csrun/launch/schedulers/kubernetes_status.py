@@ -17,6 +17,7 @@ _HOPELESS = {
     **dict.fromkeys(("CreateContainerConfigError", "CreateContainerError"), "Check the image and the mounts"),
 }
 _TRIES = 5  # of what kubelet would try for ever
+_SILENT_NODE_SEC = 60  # a pod whose node has died is listed as running for minutes
 _UNSCHEDULABLE_SEC = 60  # time for an autoscaler to offer a node, or for one to come back
 
 
@@ -37,6 +38,28 @@ def status_of(job: Object, pod: Object | None, events: Sequence[Object], nodes: 
     if is_over(pod):
         return _lost(pod)
     return _waiting(pod, events) if pod["spec"].get("nodeName") else _unscheduled(pod, events, nodes)
+
+
+def status_of_all(statuses: Sequence[Status], pods: Sequence[Object | None], grace_sec: int) -> Status:
+    """Of a job with several pods, in order. It runs once all do, and pod 0 has its exit code."""
+    for status, pod in zip(statuses, pods, strict=True):
+        if status.ended and pod and not has_begun(pod):  # it never will
+            return status
+    failed = [status for status in statuses if status.ended and status.exit_code != 0]
+    if waiting := [status for status in statuses if not (status.started or status.ended)]:
+        return (failed or waiting)[0]
+    first, started = statuses[0], max(status.started or 0 for status in statuses) or None
+    now, ends = time.time(), [status.ended for status in statuses if status.ended]
+    is_overdue = any(now > (status.ended or now) + grace_sec + _SILENT_NODE_SEC for status in failed)
+    if len(ends) < len(statuses) and not is_overdue:
+        return Status(started)
+    result = first if first.ended else failed[0]
+    reason = next((status.reason for status in (result, *failed) if status.reason), "")
+    return Status(started, max(ends), result.exit_code, reason if result.exit_code != 0 else "")
+
+
+def has_begun(pod: Object) -> bool:
+    return is_over(pod) or bool(state_of(pod).keys() & {"running", "terminated"})
 
 
 def state_of(pod: Object) -> Object:
@@ -101,7 +124,9 @@ def _unscheduled(pod: Object, events: Sequence[Object], nodes: Sequence[Object])
     is_growing = any(event["reason"] in ("TriggeredScaleUp", "Nominated") for event in events)
     if is_busy or is_growing or time.time() < _seconds(condition["lastTransitionTime"]) + _UNSCHEDULABLE_SEC:
         return Status(reason=f"Waiting for a node: {said}")
-    return _cannot_start(said, "No node could take it even when idle, so check its cores and scheduler.gres")
+    return _cannot_start(
+        said, "No node could take it even when idle, so check its cores, --gpus and scheduler.gres"
+    )
 
 
 def _could_hold(node: Object, pod: Object) -> bool:

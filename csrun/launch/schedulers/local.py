@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from csrun.errors import UserError
 from csrun.launch import locks
 from csrun.launch.containers.interface import Container
+from csrun.launch.gpus import local_gpus
 from csrun.launch.job import Allocation, Job, Request, exit_code_of, status_after
 from csrun.launch.record import Record
 from csrun.launch.schedulers.interface import Node, Status
-from csrun.launch.schedulers.local_queue import Ticket, held_tickets
+from csrun.launch.schedulers.local_queue import Ticket, held_tickets, systems_of
 from csrun.launch.site_file import Site
 from csrun.launch.state_dir import find_state_dir
 from csrun.launch.supervisor import ends_the_wait, next_signal, signals_held, supervise, supervised_request
@@ -32,9 +33,16 @@ class LocalScheduler:
     def cores_for(self, allocation: Allocation) -> int | None:
         return allocation.cores_per_node and min(allocation.cores_per_node, self.cores)
 
+    def nodes_for(self, allocation: Allocation, detached: bool) -> int:
+        return 1
+
     def notices(self, job: Job) -> list[str]:
         if not job.needs_system:
             return []
+        if (count := self.site.systems.count) and job.systems > count:
+            raise UserError(
+                f"num_csx is {job.systems}, but the site's systems.count is {count}. Ask for fewer."
+            )
         notices = []
         if job.allocation.nodes > 1:
             notices.append(
@@ -50,14 +58,15 @@ class LocalScheduler:
         return supervised_request(job, container)
 
     def run(self, job: Job, request: Request, record: Record) -> int:
+        gpus = _gpus_for(job)
         with signals_held():
             if ticket := self._join_queue(job):
                 atexit.register(ticket.give_up)  # once the end is recorded: csctl never shows a job too many
-            return self._run(job, request, record, ticket)
+            return self._run(job, request, record, ticket, gpus)
 
     def detach(self, job: Job, request: Request, record: Record) -> None:
         """Go on in a child, which inherits the launcher's locks and so its place in the queue."""
-        ticket = self._join_queue(job)
+        gpus, ticket = _gpus_for(job), self._join_queue(job)
         sys.stdout.flush()
         with signals_held():
             if pid := os.fork():
@@ -65,7 +74,7 @@ class LocalScheduler:
                 return
             try:
                 _leave_the_caller(record)
-                record.finish(exit_code_of(self._run(job, request, record, ticket)))
+                record.finish(exit_code_of(self._run(job, request, record, ticket, gpus)))
             except Exception as error:
                 print(error, file=sys.stderr)
                 record.finish(None, "It could not be started; see its log")
@@ -94,28 +103,35 @@ class LocalScheduler:
     def nodes(self) -> list[Node]:
         count, in_use, state_dir = self.site.systems.count, 0, find_state_dir(self.site)
         with contextlib.suppress(OSError), locks.exclusively(state_dir):
-            in_use = len(held_tickets(state_dir))
+            in_use = systems_of(held_tickets(state_dir))
         return [Node(os.uname().nodename, "up", self.cores, count, count and min(in_use, count))]
 
     def _join_queue(self, job: Job) -> Ticket | None:
         queues = job.needs_system and self.site.systems.count
-        return Ticket(find_state_dir(self.site), job.id) if queues else None
+        return Ticket(find_state_dir(self.site), job.id, job.systems) if queues else None
 
-    def _run(self, job: Job, request: Request, record: Record, ticket: Ticket | None) -> int:
+    def _run(
+        self, job: Job, request: Request, record: Record, ticket: Ticket | None, gpus: dict[str, str]
+    ) -> int:
         if ticket and (number := self._wait(job, ticket)):
             return status_after(number)
         record.update(started=time.time())
-        return supervise(request, job.time_limit_sec, job.grace_sec)
+        return supervise(request, job.time_limit_sec, job.grace_sec, gpus)
 
     def _wait(self, job: Job, ticket: Ticket) -> int | None:
         """Return the signal that cut the wait short, if one did."""
         count = self.site.systems.count or 1
-        if (ahead := ticket.jobs_ahead()) >= count:
-            print(f"{job.id} is number {ahead - count + 1} in the queue for a system.", file=sys.stderr)
-        while ticket.jobs_ahead() >= count:
+        if place := ticket.place(count):
+            wanted = "a system" if job.systems == 1 else f"{job.systems} systems"
+            print(f"{job.id} is number {place} in the queue for {wanted}.", file=sys.stderr)
+        while ticket.place(count):
             if ends_the_wait(number := next_signal(_POLL_SEC)):
                 return number
         return None
+
+
+def _gpus_for(job: Job) -> dict[str, str]:
+    return local_gpus(job.allocation.gpus) if job.allocation.gpus else {}
 
 
 def _leave_the_caller(record: Record) -> None:

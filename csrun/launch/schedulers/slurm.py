@@ -4,17 +4,17 @@ import contextlib
 import json
 import os
 import shlex
-import shutil
 import signal
-import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.launch.containers.interface import Container
 from csrun.launch.job import Allocation, Job, Request
+from csrun.launch.meeting import Meeting
 from csrun.launch.output import is_session
 from csrun.launch.python_environment import own_python
 from csrun.launch.record import Record
@@ -22,20 +22,11 @@ from csrun.launch.schedulers import slurm_commands as commands
 from csrun.launch.schedulers import slurm_node
 from csrun.launch.schedulers.interface import Node, Status
 from csrun.launch.schedulers.slurm_attached import run_srun
+from csrun.launch.schedulers.slurm_client import ask, client_environment
 from csrun.launch.site_file import Site
 from csrun.launch.supervisor import STOP, supervised_request
 
-# Any other SLURM_* variable describes some earlier job, and srun would take it for an option.
-_CLIENT_VARIABLES = {
-    *("PATH", "LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "LANG", "TERM", "KRB5CCNAME"),
-    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"),
-    *(
-        f"{tool}_{key}"
-        for tool in ("SLURM", "SBATCH")
-        for key in ("ACCOUNT", "PARTITION", "QOS", "RESERVATION")
-    ),
-}
-_ANSWER_SEC = 60
+_PATIENCE_SEC = 120  # for the nodes to meet, once Slurm has started them
 
 
 @dataclass(frozen=True)
@@ -47,6 +38,10 @@ class SlurmScheduler:
         """Never None: csrun_cpu gets a whole node, and must compile for what csrun_wse gets."""
         return (allocation.tasks_per_node or 1) * (allocation.cpus_per_task or 1)
 
+    def nodes_for(self, allocation: Allocation, detached: bool) -> int:
+        is_step = not detached and self._own_allocation
+        return min(allocation.nodes, sum(self._own_allocation)) if is_step else allocation.nodes
+
     def notices(self, job: Job) -> list[str]:
         notices = []
         is_step = self._is_step(job)
@@ -54,10 +49,9 @@ class SlurmScheduler:
             notices.append(
                 f"SLURM_JOB_ID is {stale}, which is not a running job of yours, so this is a new one."
             )
-        if job.needs_system and job.allocation.nodes > 1 and not is_step:
-            notices.append(
-                f"The job holds {job.allocation.nodes} nodes, and the command runs once, on the first."
-            )
+        if job.needs_system and job.allocation.nodes > job.nodes:
+            cause = "A terminal is on one" if is_session(job.command) else f"Your allocation has {job.nodes}"
+            notices.append(f"{cause} of the {job.allocation.nodes} nodes, so the command runs only there.")
         if job.needs_system and self.site.systems.count and not self.site.scheduler.gres:
             notices.append("Slurm counts systems by scheduler.gres, so systems.count has no effect.")
         return notices
@@ -70,12 +64,27 @@ class SlurmScheduler:
             "paths": [str(path) for path in (job.working_dir, *(mount.path for mount in job.mounts))],
             "time_limit_sec": job.time_limit_sec,
             "grace_sec": job.grace_sec,
+            "meeting": vars(Meeting.of(job, _PATIENCE_SEC, Path.home())) if job.nodes > 1 else None,
+            "network": self.site.scheduler.network,
+            "gpus": job.allocation.gpus,
+            "through_daemon": container.name in ("docker", "podman"),
         }
         python = {name: value for name, value in own_python().variables.items() if name.startswith("PYTHON")}
-        environment = _client_environment() | python | {slurm_node.WORK_VARIABLE: json.dumps(work)}
+        environment = client_environment() | python | {slurm_node.WORK_VARIABLE: json.dumps(work)}
         on_the_node = [sys.executable, "-P", "-m", slurm_node.__name__]
         settings, common = self.site.scheduler, ["--export=ALL", "--chdir=/"]
+        # A node's tasks but its first exit at once. That must not end the job, or keep the first off their
+        # cores. Nor may a failed node get the others killed before they have saved, or said what was lost.
+        lenient = [*common, "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none", "--mpi=none"]
         if job.detached:
+            if job.nodes > 1:
+                sizes = list(filter(None, commands.part_sizes(job.allocation)))
+                on_the_node = [
+                    "srun",
+                    "--quiet",
+                    *commands.step_options(job, settings, lenient, sizes),
+                    *on_the_node,
+                ]
             options = commands.allocation_options(
                 job, settings, [*common, "--no-requeue", "--output=/dev/null"]
             )
@@ -83,13 +92,12 @@ class SlurmScheduler:
             script = f"exec {shlex.join(on_the_node)} >>{log} 2>&1"
             return Request(("sbatch", "--parsable", f"--wrap={script}", *options), environment)
 
-        # All tasks but the first exit at once. That must not end the job, or keep the first off their cores.
-        common += ["--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none", "--mpi=none"]
         streams = ["--quiet", "--pty" if is_session(job.command) else "--input=0"]
         if self._is_step(job):
-            options = [*common, *commands.step_options(job, settings, os.environ["SLURM_JOB_ID"])]
+            lenient.append(f"--jobid={os.environ['SLURM_JOB_ID']}")
+            options = commands.step_options(job, settings, lenient, self._own_allocation)
         else:
-            options = commands.allocation_options(job, settings, common)
+            options = commands.allocation_options(job, settings, lenient)
         return Request(("srun", *streams, *options, *on_the_node), environment)
 
     def run(self, job: Job, request: Request, record: Record) -> int:
@@ -118,7 +126,7 @@ class SlurmScheduler:
     def detach(self, job: Job, request: Request, record: Record) -> None:
         self._refuse_what_cannot_start(job)
         request = _naming_the_record(request, record)
-        record.update(handle={"job": _ask(*request.argv, environment=request.environment).strip()})
+        record.update(handle={"job": ask(*request.argv, environment=request.environment).strip()})
 
     def statuses(self, records: Sequence[Record]) -> dict[str, Status]:
         found = {row["Name"]: commands.status_of(row) for row in reversed(_jobs(records))}
@@ -132,19 +140,23 @@ class SlurmScheduler:
         if not record.detached and record.signal_launcher(signal.SIGTERM):
             os.kill(record.pid, signal.SIGCONT)  # after Ctrl-Z
         elif not _signal(record, STOP):
-            _ask("scancel", f"--name={record.id}")
+            ask("scancel", f"--name={record.id}")
 
     def logs(self, record: Record, follow: bool) -> None:
         return None
 
     def nodes(self) -> list[Node]:
+        return [commands.node_of(row, self.site.scheduler.gres) for row in self._node_rows]
+
+    @cached_property
+    def _node_rows(self) -> list[dict[str, str]]:
         settings = self.site.scheduler
         partition = [f"--partition={settings.partition}"] if settings.partition else []
-        printed = _ask(
+        printed = ask(
             "sinfo", "--noheader", "--Node", commands.format_option(commands.NODE_FIELDS), *partition
         )
         rows = {row["NodeList"]: row for row in commands.rows_in(printed, commands.NODE_FIELDS)}
-        return [commands.node_of(row, settings.gres) for row in rows.values()]
+        return list(rows.values())
 
     def _refuse_what_cannot_start(self, job: Job) -> None:
         """Slurm would keep some of these waiting for ever, and names no setting for the others."""
@@ -154,6 +166,17 @@ class SlurmScheduler:
         if job.needs_system and settings.gres and not any(node.systems for node in nodes):
             raise UserError(
                 f"No Slurm node offers scheduler.gres {settings.gres}. See `sinfo -N -O NodeList,Gres`."
+            )
+        if settings.gres and job.systems_per_node > (most := max(node.systems or 0 for node in nodes)):
+            raise UserError(
+                f"num_csx is {job.systems}, but no Slurm node has more than {most} of scheduler.gres "
+                f"{settings.gres}. Ask for fewer."
+            )
+        gpus = sorted((commands.count_of("gpu", row["Gres"]) for row in self._node_rows), reverse=True)
+        if job.allocation.gpus > (most := min(gpus[: job.nodes])):
+            raise UserError(
+                f"--gpus is {job.allocation.gpus}, but Slurm can give each of the job's nodes {most}. "
+                "See `sinfo -N -O NodeList,Gres`."
             )
         if job.needs_system and job.allocation.nodes > len(nodes):
             raise UserError(
@@ -167,76 +190,47 @@ class SlurmScheduler:
             )
 
     def _is_step(self, job: Job) -> bool:
-        return not job.detached and self._is_in_allocation
+        return not job.detached and bool(self._own_allocation)
 
     @cached_property
-    def _is_in_allocation(self) -> bool:
+    def _own_allocation(self) -> list[int]:
+        """The number of nodes in each part of the running job that we are in, if there is one."""
         if not (number := os.environ.get("SLURM_JOB_ID")):
-            return False
-        mine = _ask(
-            "squeue", "--noheader", "--all", f"--user={os.getuid()}", "--states=RUNNING", "--format=%A"
-        )
-        return number in mine.split()
+            return []
+        fields = ("JobID", "HetJobID", "NumNodes")
+        mine = (f"--user={os.getuid()}", "--states=RUNNING", "--sort=i", commands.format_option(fields))
+        rows = commands.rows_in(ask("squeue", "--noheader", "--all", *mine), fields)
+        return [int(row["NumNodes"]) for row in rows if number in (row["JobID"], row["HetJobID"])]
 
 
 def _jobs(records: Sequence[Record]) -> list[dict[str, str]]:
     """In order of number, so that a heterogeneous job's first part comes before its others."""
     names = f"--name={','.join(record.id for record in records)}"
     fields = commands.format_option(commands.JOB_FIELDS)
-    printed = _ask("squeue", "--noheader", "--all", "--states=all", "--sort=i", names, fields)
+    printed = ask("squeue", "--noheader", "--all", "--states=all", "--sort=i", names, fields)
     return commands.rows_in(printed, commands.JOB_FIELDS)
 
 
-def _steps() -> dict[str, str]:
-    """The number of every running step, by name."""
-    printed = _ask("squeue", "--noheader", "--all", "--steps", "--format=%i %j")
-    return {
-        name: number for number, _, name in (line.partition(" ") for line in reversed(printed.splitlines()))
-    }
+def _steps() -> dict[str, list[str]]:
+    """The numbers of the running steps, by name. A heterogeneous one has several."""
+    printed = ask("squeue", "--noheader", "--all", "--steps", "--format=%i %j")
+    steps: dict[str, list[str]] = {}
+    for number, _, name in (line.partition(" ") for line in printed.splitlines()):
+        steps.setdefault(name, []).append(number)
+    return steps
 
 
 def _signal(record: Record, number: int) -> bool:
     """Return whether the job was running, and so could get the signal."""
-    if record.detached:
+    target = _steps().get(record.id, [])
+    if record.detached and not target:  # on one node, the batch script is the job
         target = [row["JobID"] for row in _jobs([record]) if row["State"] == "RUNNING"][:1]
         target = target and ["--batch", *target]
-    else:
-        target = [step] if (step := _steps().get(record.id)) else []
     if target:
-        _ask("scancel", "--quiet", f"--signal={int(number)}", *target)
+        ask("scancel", "--quiet", f"--signal={int(number)}", *target)
     return bool(target)
 
 
 def _naming_the_record(request: Request, record: Record) -> Request:
     named = {slurm_node.RECORD_VARIABLE: str(record.folder)} if record.folder else {}
     return Request(request.argv, {**request.environment, **named})
-
-
-def _client_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name in _CLIENT_VARIABLES}
-
-
-def _ask(*argv: str, environment: Mapping[str, str] | None = None) -> str:
-    if not shutil.which(argv[0]):
-        raise UserError(
-            f"The scheduler is slurm, but {argv[0]} is not on PATH. Use a login node, or load Slurm's module."
-        )
-    try:
-        answer = subprocess.run(
-            argv,
-            env=environment or _client_environment() | {"SLURM_TIME_FORMAT": "%s"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_ANSWER_SEC,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        fault = getattr(error, "strerror", f"no answer in {_ANSWER_SEC} seconds")
-    else:
-        if answer.returncode == 0:
-            return answer.stdout
-        fault = (answer.stderr.strip().splitlines() or [f"exit status {answer.returncode}"])[-1]
-    raise UserError(
-        f"Slurm's {argv[0]} failed ({fault}). See that `scontrol ping` finds the controller, and that the "
-        "site file's scheduler settings suit this cluster."
-    )

@@ -5,7 +5,7 @@ import os
 import re
 
 from csrun.errors import UserError
-from csrun.launch.job import TIMED_OUT, Job
+from csrun.launch.job import TIMED_OUT, Allocation, Job
 from csrun.launch.schedulers.interface import Node, Status
 from csrun.launch.site_file import SchedulerSettings
 
@@ -29,13 +29,48 @@ def allocation_options(job: Job, settings: SchedulerSettings, common: list[str])
         # We stop the job ourselves, because Slurm's KillWait may be shorter than the grace period.
         common.append(f"--time={math.ceil((job.time_limit_sec + job.grace_sec + _STARTUP_SEC) / 60)}")
     first, *others = _wse_parts(job, settings) if job.needs_system else [_cpu_part(job, settings)]
-    return [*common, *first, *(word for part in others for word in (":", *common, *part))]
+    return _joined(common, [first + _gres(job, settings.gres), *(part + _gres(job, None) for part in others)])
 
 
-def step_options(job: Job, settings: SchedulerSettings, allocation_id: str) -> list[str]:
-    """The options of srun inside an allocation, which the caller may be running a step of already."""
-    options = [f"--jobid={allocation_id}", f"--job-name={job.id}", "--overlap", "--nodes=1", "--ntasks=1"]
-    return options + ([f"--gres={settings.gres}"] if job.needs_system and settings.gres else [])
+def step_options(job: Job, settings: SchedulerSettings, common: list[str], sizes: list[int]) -> list[str]:
+    """The options of srun inside an allocation, which the caller may be running a step of already.
+
+    `sizes` are the numbers of nodes in the allocation's parts. The step takes the first of them.
+    """
+    common = [f"--job-name={job.id}", "--overlap", *common]
+    if job.nodes == 1:
+        return [*common, "--nodes=1", "--ntasks=1", *_gres(job, settings.gres)]
+    parts, left = [], job.nodes
+    for group, size in enumerate(sizes):
+        if nodes := min(size, left):
+            left -= nodes
+            shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", *_gres(job, None)]
+            parts.append([f"--het-group={group}", *shape] if len(sizes) > 1 else shape)
+    return _joined(common, parts)
+
+
+def part_sizes(shape: Allocation) -> list[int]:
+    """The node with the system, the other full nodes, and the nodes with one task."""
+    return [1, shape.nodes - 1 - shape.single_task_nodes, shape.single_task_nodes]
+
+
+def system_gres(job: Job, gres: str) -> str:
+    """scheduler.gres is what one system takes."""
+    if job.systems_per_node == 1:
+        return gres
+    first, comma, rest = gres.partition(",")
+    name, _, count = first.rpartition(":") if re.search(r":\d+$", first) else (first, "", "1")
+    return f"{name}:{int(count) * job.systems_per_node}{comma}{rest}"
+
+
+def _gres(job: Job, system: str | None) -> list[str]:
+    wanted = [system_gres(job, system)] if system and job.needs_system else []
+    wanted += [f"gpu:{job.allocation.gpus}"] if job.allocation.gpus else []
+    return [f"--gres={','.join(wanted)}"] if wanted else []
+
+
+def _joined(common: list[str], parts: list[list[str]]) -> list[str]:
+    return [word for part in parts for word in (":", *common, *part)][1:]
 
 
 def _cpu_part(job: Job, settings: SchedulerSettings) -> list[str]:
@@ -48,10 +83,9 @@ def _cpu_part(job: Job, settings: SchedulerSettings) -> list[str]:
 
 
 def _wse_parts(job: Job, settings: SchedulerSettings) -> list[list[str]]:
-    """The node with the system, the other full nodes, and the nodes with one task."""
     shape = job.allocation
     tasks = shape.tasks_per_node or 1
-    counts = [(1, tasks), (shape.nodes - 1 - shape.single_task_nodes, tasks), (shape.single_task_nodes, 1)]
+    counts = zip(part_sizes(shape), (tasks, tasks, 1), strict=True)
     parts = [
         [
             f"--nodes={nodes}",
@@ -63,9 +97,7 @@ def _wse_parts(job: Job, settings: SchedulerSettings) -> list[list[str]]:
         for nodes, tasks in counts
         if nodes
     ]
-    if settings.gres:
-        parts[0].append(f"--gres={settings.gres}")
-    elif settings.gres_node:
+    if settings.gres_node and not settings.gres:
         parts[0].append(f"--nodelist={settings.gres_node}")
     return parts
 
@@ -98,11 +130,11 @@ def node_of(row: dict[str, str], gres: str | None) -> Node:
     if not gres:
         return Node(row["NodeList"], state, int(row["CPUs"]))
     return Node(
-        row["NodeList"], state, int(row["CPUs"]), _count(gres, row["Gres"]), _count(gres, row["GresUsed"])
+        row["NodeList"], state, int(row["CPUs"]), count_of(gres, row["Gres"]), count_of(gres, row["GresUsed"])
     )
 
 
-def _count(gres: str, listed: str) -> int:
+def count_of(gres: str, listed: str) -> int:
     """How many of the resource `name[:type][:count]` a list such as "gpu:a100:2(S:0-1),cs:1" holds."""
     wanted = re.sub(r":\d+$", "", gres.split(",")[0]).split(":")
     entries = [entry.split(":") for entry in re.sub(r"\([^)]*\)", "", listed).split(",")]

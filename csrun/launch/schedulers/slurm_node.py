@@ -9,44 +9,76 @@ import json
 import os
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from csrun.errors import UserError
-from csrun.launch.job import Request, exit_code_of
+from csrun.launch.addresses import address_in, address_towards
+from csrun.launch.crew import Crew, exit_code_with
+from csrun.launch.gpus import slurms_gpus
+from csrun.launch.job import Request
+from csrun.launch.meeting import Dropped, Meeting
 from csrun.launch.record import Record
+from csrun.launch.schedulers.slurm_client import ask
+from csrun.launch.schedulers.slurm_commands import format_option, rows_in
 from csrun.launch.supervisor import signals_held, supervise
 
 WORK_VARIABLE = "CSRUN_SLURM_WORK"
 RECORD_VARIABLE = "CSRUN_SLURM_RECORD"
+_NODE_LISTS = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")  # a heterogeneous job adds _HET_GROUP_n
 
 
 def main() -> int:
-    if os.environ.get("SLURM_PROCID", "0") != "0":  # the command runs once; these tasks only shape the job
+    work, rank = json.loads(os.environ[WORK_VARIABLE]), int(os.environ.get("SLURM_PROCID", 0))
+    meeting = Meeting(**work["meeting"]) if work.get("meeting") else None
+    if int(os.environ.get("SLURM_LOCALID", 0)) if meeting else rank:  # these tasks only shape the job
         return 0
-    work = json.loads(os.environ[WORK_VARIABLE])
+    name = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
     with signals_held():
         record = _record_if_visible()
-        try:
-            code = 143 if record.cancelled else _run(work, record)
-        except UserError as error:
-            print(error, file=sys.stderr)
-            code = 2
-        if record.detached:
+
+        def join() -> Crew:
+            if record.cancelled:
+                raise Dropped(143)
+            _require([Path(meeting.note).parent] if meeting else [])
+            return Crew.join(meeting, rank, name, lambda: _own_address(work["network"], name))
+
+        code = exit_code_with(join, lambda crew: _run(work, record, crew), work["grace_sec"])
+        if record.detached and rank == 0:
             record.finish(code)
-    return code
+    return 0 if rank else code  # srun returns the highest, and node 0 speaks for all
 
 
-def _run(work: dict, record: Record) -> int:
-    for path in work["paths"]:
+def _run(work: dict, record: Record, crew: Crew) -> int:
+    _require(work["paths"])
+    os.chdir(work["paths"][0])
+    gpus = slurms_gpus(work["gpus"], work["through_daemon"]) if work.get("gpus") else {}
+    if os.environ.get("SLURM_PROCID", "0") == "0":
+        record.update(started=time.time())
+    request = Request(tuple(work["argv"]), work["environment"])
+    return supervise(
+        request, work["time_limit_sec"], work["grace_sec"], crew.variables | gpus, crew.must_stop
+    )
+
+
+def _own_address(network: str | None, name: str) -> str:
+    if network:
+        return address_in(network)
+    lists = [value for key, value in os.environ.items() if key.startswith(_NODE_LISTS)]
+    fields = ("NodeList", "NodeAddr")
+    printed = ask(
+        "sinfo", "--noheader", "--all", "--Node", f"--nodes={','.join(lists)}", format_option(fields)
+    )
+    return address_towards([row["NodeAddr"] for row in rows_in(printed, fields) if row["NodeList"] != name])
+
+
+def _require(paths: Sequence[str | Path]) -> None:
+    for path in paths:
         if not os.access(path, os.F_OK):
             raise UserError(
                 f"The node {os.uname().nodename} has no {path}. "
                 "The working directory and the mounts must lie on a file system that the nodes share."
             )
-    os.chdir(work["paths"][0])
-    record.update(started=time.time())
-    request = Request(tuple(work["argv"]), work["environment"])
-    return exit_code_of(supervise(request, work["time_limit_sec"], work["grace_sec"]))
 
 
 def _record_if_visible() -> Record:

@@ -132,6 +132,7 @@ def _prepare(box, cluster):
     (folder / "tokens.csv").write_text(f"{cluster.token},admin,1,system:masters\n")
     box.run("openssl", "genrsa", "-out", "accounts.key", "2048")
     box.run("ip", "address", "add", "10.99.0.1/32", "dev", "lo")
+    box.run("sysctl", "net.ipv4.ip_forward=1")  # between pods, and only in this network
     for path in ("/var/lib", "/var/log"):
         box.run("mount", "-t", "tmpfs", "private", path)
     for name, value in _SYSCTLS.items():

@@ -1,4 +1,4 @@
-"""A real Slurm of two nodes on this machine: n1 has the one system, n2 has none."""
+"""A real Slurm of two nodes on this machine: n1 has the one system, and n2 has two make-believe GPUs."""
 
 import contextlib
 import os
@@ -42,9 +42,9 @@ MessageTimeout=5
 ReturnToService=2
 # Shorter than any grace period in the tests, which must not depend on it.
 KillWait=1
-GresTypes=cs
+GresTypes=cs,gpu
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4 Gres=cs:1
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
 
@@ -108,7 +108,10 @@ def _configure(folder):
     (folder / "slurm.conf").write_text(
         _CONFIGURATION.format(host=host, user=user, folder=folder, ports=ports)
     )
-    (folder / "gres.conf").write_text("NodeName=n1 Name=cs Count=1 Flags=CountOnly\n")
+    (folder / "gres.conf").write_text(
+        "NodeName=n1 Name=cs Count=1 Flags=CountOnly\n"
+        "NodeName=n2 Name=gpu File=/dev/null\nNodeName=n2 Name=gpu File=/dev/zero\n"
+    )
 
 
 @contextlib.contextmanager

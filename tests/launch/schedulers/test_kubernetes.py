@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.launch import gpt2
 from tests.launch.back_ends import eventually
 from tests.launch.clusters.images import IMAGE
 from tests.launch.clusters.kubernetes import ADDRESS, SYSTEM
@@ -48,6 +49,26 @@ def test_detached_jobs_queue_for_the_system_and_csctl_follows_them(site):
     assert not (site.cwd / "ran").exists()
 
 
+def test_gpt2_in_two_pods_has_the_result_of_one_node(site):
+    site.configure(scheduler={"gres": None})
+    gpt2.check_two_nodes_against_one(site)
+
+
+def test_a_failed_pod_ends_a_detached_job_whose_log_has_every_pods_output(site):
+    script = "echo pod $CSRUN_NODE; [ $CSRUN_NODE = 1 ] && exit 3; exec sleep 600"
+    assert "runs once" in site.run("csrun_wse", "--total-nodes=2", "--dry-run", "true").stderr
+    site.configure(scheduler={"gres": None})
+    name = site.detach("--total-nodes=2", "sh", "-c", script)
+    followed = site.output("csctl", "logs", "-f", name)
+    assert (
+        "pod 0\n" in followed
+        and "pod 1\n" in followed
+        and f"node 1 ({name}-1) ended with status 3" in followed
+    )
+    assert sorted(site.output("csctl", "logs", name).splitlines()) == sorted(followed.splitlines())
+    assert (site.phases(), site.job(name)["exit_code"]) == (["FAILED"], 3)
+
+
 def test_a_missing_image_is_reported(site):
     site.configure(container={"image": "localhost/missing:1"})
     result = site.run("csrun_cpu", "true")
@@ -87,11 +108,15 @@ def test_a_cluster_that_cannot_be_used(site, kubernetes):
 
 def test_a_dry_run_shows_a_job_that_the_cluster_accepts(site, kubernetes):
     site.configure(scheduler={"cpus_per_task": 2})
-    manifest = site.output("csrun_wse", "--dry-run", "--job-labels=team=a", "true").partition("REQUEST\n")[2]
+    flags = ("--dry-run", "--job-labels=team=a", "--gpus=2")
+    manifest = site.output("csrun_wse", *flags, "true").partition("REQUEST\n")[2]
     options = ("--header", "Content-Type: application/json", "--data", manifest)
     job = json.loads(
         kubernetes.ask("/apis/batch/v1/namespaces/default/jobs?dryRun=All&fieldValidation=Strict", *options)
     )
     assert job["metadata"]["labels"]["team"] == "a"
     [container] = job["spec"]["template"]["spec"]["containers"]
-    assert container["resources"] == {"requests": {"cpu": "2"}, "limits": {SYSTEM: "1"}}
+    assert container["resources"] == {
+        "requests": {"cpu": "2"},
+        "limits": {SYSTEM: "1", "nvidia.com/gpu": "2"},
+    }

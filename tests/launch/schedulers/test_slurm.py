@@ -2,9 +2,11 @@ import json
 import signal
 import subprocess
 
+import psutil
 import pytest
 
-from tests.launch.back_ends import eventually
+from tests.launch import gpt2
+from tests.launch.back_ends import eventually, is_alive
 from tests.launch.clusters.slurm import SCHEDULER
 from tests.launch.sites import WAIT_FOR, Site
 
@@ -37,18 +39,71 @@ def test_the_sites_settings_reach_slurm(site, slurm):
 
 
 @pytest.mark.parametrize("detach", [[], ["--detach"]])
-def test_on_two_nodes_the_command_runs_once(site, slurm, detach):
+def test_the_command_runs_once_on_each_node_and_a_cancel_reaches_each_once(site, slurm, detach):
     shape = ["--total-nodes=2", "--tasks-per-node=3", "--single-task-nodes=1", "--cyclic", *detach]
-    command = ["sh", "-c", "echo ran >> runs; trap 'exit 7' TERM; echo ready; sleep 600 & wait"]
-    with site.start("csrun_wse", *shape, *command):
-        assert eventually((site.cwd / "runs").exists)
-        assert sorted(slurm.ask("squeue", "-h", "--format=%N:%C").split()) == ["n1:3", "n2:1"]
+    script = "trap 'echo $CSRUN_NODE >> stops' TERM; echo ready $CSRUN_NODE/$CSRUN_NODES; sleep 600 & wait"
+    with site.start("csrun_wse", *shape, "sh", "-c", f"{script}; sleep 1; exit $((7 + CSRUN_NODE))"):
+        assert eventually(site.jobs)
         [job] = site.jobs()
-        assert site.prints(job["name"], "ready")
+        assert site.prints(job["name"], "ready 0/2") and site.prints(job["name"], "ready 1/2")
+        assert sorted(slurm.ask("squeue", "-h", "--format=%N:%C").split()) == ["n1:3", "n2:1"]
         site.output("csctl", "cancel", "job", job["name"])
-    assert site.job(job["name"])["exit_code"] == 7
-    assert (site.cwd / "runs").read_text() == "ran\n"
+    assert (site.job(job["name"])["exit_code"], job["systems"]) == (7, 2)
+    assert site.output("csctl", "logs", job["name"]).count("ready") == 2
+    assert sorted((site.cwd / "stops").read_text().split()) == ["0", "1"]
+    assert [path.name for path in site.cwd.iterdir()] == ["stops"]
     assert eventually(lambda: not slurm.jobs())
+
+
+def test_gpt2_on_two_nodes_has_the_result_of_one(site):
+    gpt2.check_two_nodes_against_one(site)
+
+
+def test_killing_a_nodes_processes_ends_the_training_on_both(site, slurm):
+    gpt2.write_params(site.cwd, max_steps=10**9)
+    with site.start("csrun_wse", "--total-nodes=2", *gpt2.TRAIN) as launcher:
+        assert any("| Train" in line for line in launcher.stdout), launcher.stderr.read()
+        processes = [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(site.cwd)]
+        [supervisor] = [each for each in processes if each.environ().get("SLURMD_NODENAME") == "n2"]
+        for process in (supervisor, *supervisor.children(recursive=True)):
+            process.kill()
+        assert "error: Lost node 1 (" in launcher.communicate()[1]
+    assert site.phases() == ["FAILED"]
+    assert eventually(lambda: not slurm.jobs() and not any(map(is_alive, processes)))
+
+
+def test_a_node_that_fails_stops_a_command_that_would_not_notice(site):
+    script = "[ $CSRUN_NODE = 1 ] && exit 3; exec sleep 600"
+    result = site.run("csrun_wse", "--total-nodes=2", "sh", "-c", script)
+    assert (result.returncode, site.phases()) == (3, ["FAILED"])
+    assert result.stderr == "Stopping the job on node 0: node 1 (n2) ended with status 3.\n"
+
+
+@pytest.mark.parametrize(
+    ("allocation", "places"),
+    [("--nodes=2", ["0/2", "1/2"]), ("--gres=cs:1 : --nodes=1", ["0/2", "1/2"]), ("--gres=cs:1", ["/"])],
+)
+def test_a_step_spreads_over_the_nodes_that_its_allocation_has(site, allocation, places):
+    site.configure(scheduler={"network": "lo"})
+    step = site.argv("csrun_wse", "--total-nodes=2", "sh", "-c", "echo $CSRUN_NODE/$CSRUN_NODES")
+    argv = ["salloc", *allocation.split(), *step]
+    assert (
+        sorted(subprocess.check_output(argv, cwd=site.cwd, env=site.environment, text=True).split()) == places
+    )
+
+
+def test_a_job_gets_the_gpus_that_slurm_gave_it(site):
+    with site.running("csrun_wse", "--admin-defaults", gpu_site(site), *WAIT_FOR, "never"):
+        shown = site.output(
+            "csrun_wse", "--admin-defaults", gpu_site(site), "printenv", "CUDA_VISIBLE_DEVICES"
+        )
+        assert shown == "1\n"
+    assert site.output("csrun_cpu", "--gpus=2", "printenv", "CUDA_VISIBLE_DEVICES") == "0,1\n"
+
+
+def gpu_site(site):
+    (path := site.file.with_name("gpus.yaml")).write_text("scheduler: {kind: slurm, gpus: 1}")
+    return path
 
 
 def test_where_csrun_cpu_runs(site, slurm):
@@ -103,6 +158,7 @@ def test_a_job_that_slurm_ends_shows_as_ended(site, slurm):
     [
         (["--total-nodes=3"], {}, "Slurm has 2"),
         (["--cpus-per-task=5"], {}, "has 4 CPUs"),
+        (["--gpus=3"], {}, "can give each of the job's nodes 2"),
         ([], {"partition": "mian"}, "scheduler.partition mian"),
     ],
 )
