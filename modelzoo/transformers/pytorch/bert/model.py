@@ -7,11 +7,11 @@ vocabulary.
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from modelzoo.common.parts import create_loss
 from modelzoo.common.pytorch.metrics import AccuracyMetric, PerplexityMetric
 from modelzoo.common.registry import registry
+from modelzoo.losses.language_model import summed_cross_entropy
 from modelzoo.transformers.pytorch import layers
 from modelzoo.transformers.pytorch.initializers import Initializer
 
@@ -110,8 +110,8 @@ class BertForPreTrainingModel(nn.Module):
         if nsp_logits is not None:
             extras |= {"nsp_logits": nsp_logits, "nsp_labels": batch["next_sentence_label"].flatten().long()}
         if self.config.compute_eval_metrics and not self.training:
-            losses = F.cross_entropy(logits_BPV.flatten(0, 1), labels_BP.flatten(), reduction="none")
-            self.perplexity(labels=labels_BP, loss=(losses * mask_BP.flatten()).sum(), weights=mask_BP)
+            total = summed_cross_entropy(logits_BPV, labels_BP, mask_BP)
+            self.perplexity(labels=labels_BP, loss=total, weights=mask_BP)
             self.accuracy(labels=labels_BP, predictions=logits_BPV.argmax(-1), weights=mask_BP)
             if nsp_logits is not None:
                 self.nsp_accuracy(labels=extras["nsp_labels"], predictions=nsp_logits.argmax(-1))

@@ -1,31 +1,31 @@
-# A T5 of 0.7 million weights on byte tokens, which shows learning on two cores in a few minutes.
+# A T5 of 0.2 million weights on byte tokens, which shows learning on two cores in a few minutes.
 # Make its data with `python prepare_data.py TEXT_FILES --output_dir data --eval_fraction 0.05`.
 train_input:
   data_processor: T5DynamicDataProcessor
   src_data_dir: ./data/train
   src_vocab_file: ./data/vocab.txt
-  src_max_sequence_length: 40
-  tgt_max_sequence_length: 10
+  src_max_sequence_length: 20
+  tgt_max_sequence_length: 5
   pack_sequences: true
-  batch_size: 32
+  batch_size: 64
   shuffle: true
 
 eval_input:
   data_processor: T5DynamicDataProcessor
   src_data_dir: ./data/eval
   src_vocab_file: ./data/vocab.txt
-  src_max_sequence_length: 40
-  tgt_max_sequence_length: 10
+  src_max_sequence_length: 20
+  tgt_max_sequence_length: 5
   pack_sequences: true
-  batch_size: 32
+  batch_size: 64
   shuffle: false
 
 model:
   src_vocab_size: 259  # 256 bytes, <pad>, </s> and <unk>
   extra_ids: 10
-  d_model: 128
-  d_ff: 256
-  d_kv: 32
+  d_model: 64
+  d_ff: 128
+  d_kv: 16
   num_heads: 4
   encoder_num_hidden_layers: 2
   decoder_num_hidden_layers: 2

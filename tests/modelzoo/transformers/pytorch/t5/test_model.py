@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from csrun.errors import UserError
 from csrun.training.config import check_params
 from modelzoo.transformers.pytorch import t5
+from modelzoo.transformers.pytorch.t5.config import _warn_of_release_1_7
 from modelzoo.transformers.pytorch.t5.model import T5ForConditionalGenerationModel as Model
 
 FOLDER = Path(t5.__file__).parent
@@ -179,7 +180,7 @@ def test_separate_vocabularies():
 @pytest.mark.parametrize(
     ("name", "weights"),
     [
-        ("params", 691_584),
+        ("params", 182_080),
         ("t5_small", 60_506_624),
         ("t5_base", 222_903_552),
         ("t5_large", 737_668_096),
@@ -226,3 +227,11 @@ def test_older_keys_are_read_and_the_result_can_be_read_again():
 def test_bad_params_are_named(model, inputs, message):
     with pytest.raises(UserError, match=message):
         checked(model, **inputs)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_transformer_of_release_1_7_gets_a_warning(norm_first, caplog):
+    _warn_of_release_1_7.cache_clear()
+    keys = {"use_t5_layer_norm": False, "use_pre_encoder_decoder_layer_norm": norm_first}
+    Model({"model": TINY | TRANSFORMER | keys})
+    assert ("release 1.7" in caplog.text) == norm_first
