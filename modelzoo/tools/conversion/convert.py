@@ -113,6 +113,8 @@ class Conversion:
                 content = self.family.params(self.family.to_ours(content, weights))
             elif not isinstance(content.get("model"), dict):
                 raise UserError("it has no `model` section, so it is not a params file. Check --src-fmt.")
+            else:
+                content = releases.current_params(self.source, content)
             model, wanted = self.family.check(content)
             theirs = self.family.to_theirs(model) if self.target == "hf" else {}
         return CheckedConfig(content, model, wanted, theirs)

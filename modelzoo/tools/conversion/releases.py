@@ -54,9 +54,23 @@ def name_in(target: str, name: str) -> str:
     return name.removeprefix("model.") if is_before(target, "cs-1.8") else name
 
 
+def current_params(source: str, params: Mapping[str, Any]) -> dict[str, Any]:
+    """The same settings, where that release gave a key another meaning or default than it has today."""
+    params = copy.deepcopy(dict(params))
+    if source == "cs-1.7":
+        _invert_norm_order(params["model"])
+    optimizer = params.get("optimizer")
+    is_adamw = isinstance(optimizer, dict) and str(optimizer.get("optimizer_type")).lower() == "adamw"
+    if is_adamw and is_before(source, "cs-1.9"):
+        params["optimizer"].setdefault("correct_bias", False)
+    return params
+
+
 def params_for(target: str, params: Mapping[str, Any]) -> dict[str, Any]:
     """The same settings, with the keys of releases 1.x respelled for a later one."""
     params = copy.deepcopy(dict(params))
+    if target == "cs-1.7":
+        _invert_norm_order(params["model"])
     if is_before(target, "cs-2.0"):
         return params
     model, optimizer = params["model"], params.get("optimizer")
@@ -74,6 +88,12 @@ def params_for(target: str, params: Mapping[str, Any]) -> dict[str, Any]:
             if isinstance(phase, dict):
                 _respell(phase, _SCHEDULER_KEYS)
     return params
+
+
+def _invert_norm_order(model: dict[str, Any]) -> None:
+    """Release 1.7 puts T5's norms first when this key is false. Its default is the opposite too."""
+    if isinstance(value := model.get(key := "use_pre_encoder_decoder_layer_norm"), bool):
+        model[key] = not value
 
 
 def _with_end(name: str, end: str, other: str) -> str:

@@ -162,6 +162,17 @@ def test_older_releases_and_back():
     assert params["optimizer"] == respelled
 
 
+def test_release_1_7_keeps_its_meaning():
+    save_ours("t5", use_pre_encoder_decoder_layer_norm=True)
+    with Path("params.yaml").open("a") as file:
+        yaml.safe_dump({"optimizer": {"optimizer_type": "adamw"}}, file)
+    run("convert-config params.yaml --model t5 --src-fmt cs-1.7 --tgt-fmt cs-2.2")
+    run("convert-config params_to_cs-2.2.yaml --model t5 --src-fmt cs-2.2 --tgt-fmt cs-1.7")
+    new, old = (yaml.safe_load(Path(f"params_to_cs-2.2{end}.yaml").read_text()) for end in ("", "_to_cs-1.7"))
+    assert [each["model"]["use_pre_encoder_decoder_layer_norm"] for each in (new, old)] == [False, True]
+    assert new["optimizer"]["correct_bias"] is False
+
+
 def test_from_an_older_hdf5_format(caplog):
     model = save_ours("gpt2")
     weights = {name.replace(".embed.", "."): weight for name, weight in model.state_dict().items()}
