@@ -20,5 +20,5 @@ scheduler:
   kind: kubernetes
   namespace: csrun # Without it, the namespace of the user's context.
   cpus_per_task: 8 # A pod requests tasks_per_node times this many CPUs, and its job is planned for them.
-  # gres: example.com/cs:1 # An extended resource. Each csrun_wse job takes one, so jobs queue for them.
+  # gres: example.com/cs:1 # An extended resource. Each pod of csrun_wse takes one, so jobs queue for them.
   # gres_node: node1 # Without gres, csrun_wse runs here. `csrun_cpu --exclude-gres True` keeps off it.

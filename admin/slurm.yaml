@@ -21,6 +21,7 @@ scheduler:
   # account: research
   gres: cs:1 # What csrun_wse asks for on its first node. Jobs queue for it.
   gres_node: node01 # The node that has it, which `csrun_cpu --exclude-gres True` keeps off.
+  # network: ib0 # Where a job's nodes talk: an interface, or a range such as 10.1.0.0/16.
   # A job gets, and is compiled for, tasks_per_node * cpus_per_task cores. Each is 1 unless set.
   tasks_per_node: 2 # Also the number of input workers.
   cpus_per_task: 8

@@ -31,10 +31,11 @@ scheduler:
   # Jobs are planned for tasks_per_node * cpus_per_task cores; without cpus_per_task, for all of them.
   # tasks_per_node: 1 # Also the number of input workers.
   # cpus_per_task: 8
+  gpus: 0 # The default for --gpus.
 
 systems:
   fabric: CS-2 # The simulated wafer: CS-1, CS-2 or CS-3.
-  # count: 2 # At most this many csrun_wse jobs run at once; the others wait in order.
+  # count: 2 # Jobs wait in order for these. Each takes one, or with `run.py CSX --num_csx N`, N.
 
 # Guard rails, checked before a job is queued. They are not security: users can name another site file.
 # limits:

@@ -267,6 +267,17 @@ def test_the_command_learns_its_context(launcher, wrapper, device):
     assert launcher.output("python-pt", "-c", code, wrapper=wrapper) == f"{device} CS-3 1 1 None None None\n"
 
 
+@only_on(*LOCAL)
+def test_hosts_with_no_scheduler_learn_their_places_and_share_the_hosts_network(launcher):
+    launcher.environment |= {"CSRUN_NODES": "2", "CSRUN_NODE": "1", "CSRUN_HEAD": "first:29400"}
+    script = ("sh", "-c", "echo $CSRUN_NODE/$CSRUN_NODES $CSRUN_HEAD")
+    assert launcher.output(*script, wrapper="csrun_wse") == "1/2 first:29400\n"
+    if launcher.back_end.name == "docker":
+        assert '--network_mode="host"' in launcher.output("--dry-run", "true", wrapper="csrun_wse")
+    launcher.configure(container={"network": False})
+    assert "2 nodes must talk to each other" in launcher.refusal("true", wrapper="csrun_wse")
+
+
 def test_the_job_is_the_user_and_has_scratch_space(launcher):
     script = "id -un && for d in /tmp /dev/shm ~; do rm $(mktemp -p $d) || exit; done && touch result"
     assert launcher.output("sh", "-c", script).strip() == pwd.getpwuid(os.getuid()).pw_name

@@ -1,12 +1,15 @@
 """run.py as a real process, which submits itself or is submitted."""
 
 import re
+import shutil
 
 import pytest
 
 from csrun.training.flags import read_params
+from csrun.training.submit import submit_if_asked
 from modelzoo.common.pytorch import cbtorch
-from tests.end_to_end.model_folder import ModelFolder, accuracy_in
+from tests.end_to_end.model_folder import ROOT, ModelFolder, accuracy_in
+from tests.launch import gpt2
 from tests.launch.back_ends import BUBBLEWRAP
 from tests.launch.clusters.slurm import SCHEDULER
 from tests.launch.sites import Site
@@ -96,3 +99,29 @@ def test_under_slurm_a_compile_is_reused_and_a_cancelled_job_resumes_exactly(fol
         states.append(cbtorch.load(folder.path / model_dir / f"checkpoint_{last}.mdl"))
     assert_identical(*states)
     assert accuracy_in(folder.output("csrun_wse python-pt run.py -p params.yaml --mode eval")) > 0.5
+
+
+def test_run_appliance_in_a_copied_folder_streams_weights_on_the_systems_that_it_takes(folder, tmp_path):
+    site = site_of(folder, systems={"count": 2}, execution_strategy="pipeline")
+    folder.path = shutil.copytree(ROOT / "modelzoo/transformers/pytorch/gpt2", tmp_path / "my gpt2")
+    gpt2.write_params(folder.path)
+    run = "python run-appliance.py -p params.yaml --store_dir ../store --num_csx"
+
+    refused = folder.run(f"{run} 4")
+    assert (refused.returncode, site.jobs("-a")) == (1, [])
+    assert "num_csx is 4, but the site's systems.count is 2" in refused.stderr
+
+    folder.output(f"{run} 2")
+    assert folder.performance()["execution_strategy"] == "weight_streaming"
+    job = site.job(site.jobs("-a")[0]["name"])
+    assert job["systems"] == 2 and str(tmp_path / "store") in job["mounts"]
+
+
+@pytest.mark.parametrize(("named", "used"), [(None, "weight_streaming"), ("pipeline", "pipeline")])
+def test_python_ws_gives_the_strategy_where_none_is_named(folder, monkeypatch, named, used):
+    code = "import os; print(os.environ['CSRUN_STRATEGY'])"
+    for launcher in ("", "csrun_wse"):
+        variable = folder.output(f'{launcher} python-ws -c "{code}"')
+        monkeypatch.setenv("CSRUN_STRATEGY", variable.strip())
+        submit_if_asked(params := {"runconfig": {"execution_strategy": named}}, None, None)
+        assert params["runconfig"]["execution_strategy"] == used

@@ -15,7 +15,7 @@ from csrun.launch import locks
 
 
 class Ticket:
-    def __init__(self, state_dir: Path, job_id: str, systems: int) -> None:
+    def __init__(self, state_dir: Path, job_id: str, systems: int = 1) -> None:
         self._path = state_dir / f"{_prefix()}{job_id}+{systems}"
         with locks.exclusively(state_dir):
             self._ahead = sorted(held_tickets(state_dir), key=_joined_at)

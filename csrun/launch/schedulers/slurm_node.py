@@ -41,7 +41,8 @@ def main() -> int:
             if record.cancelled:
                 raise Dropped(143)
             _require([Path(meeting.note).parent] if meeting else [])
-            return Crew.join(meeting, rank, name, lambda: _own_address(work["network"], name))
+            named = meeting and work["network"] and address_in(work["network"])  # a mistake ends every node
+            return Crew.join(meeting, rank, name, lambda: named or _address_towards_the_others(name))
 
         code = exit_code_with(join, lambda crew: _run(work, record, crew), work["grace_sec"])
         if record.detached and rank == 0:
@@ -61,9 +62,7 @@ def _run(work: dict, record: Record, crew: Crew) -> int:
     )
 
 
-def _own_address(network: str | None, name: str) -> str:
-    if network:
-        return address_in(network)
+def _address_towards_the_others(name: str) -> str:
     lists = [value for key, value in os.environ.items() if key.startswith(_NODE_LISTS)]
     fields = ("NodeList", "NodeAddr")
     printed = ask(

@@ -1,5 +1,7 @@
 import itertools
+from pathlib import Path
 
+from csrun.launch.schedulers.local_queue import Ticket, systems_of
 from tests.launch.sites import WAIT_FOR, Site
 
 
@@ -24,3 +26,11 @@ def test_first_come_first_served_and_csrun_cpu_does_not_wait(tmp_path):
         site.output("csrun_cpu", "touch", "go")
         assert site.reaches(*["SUCCEEDED"] * 7)
     assert (site.cwd / "order").read_text().split() == list("01234")
+
+
+def test_a_job_waits_for_all_of_its_systems_and_is_not_overtaken(tmp_path):
+    tickets = [Ticket(tmp_path, f"job{number}", systems) for number, systems in enumerate((2, 4, 1))]
+    for waiting in ([False, True, True], [False, True], [False]):
+        assert [bool(ticket.place(4)) for ticket in tickets] == waiting
+        tickets.pop(0).give_up()
+    assert systems_of([Path("ticket.host@wsjob-123"), Path("ticket.host@wsjob-456+4")]) == 5

@@ -159,6 +159,7 @@ def test_a_job_that_slurm_ends_shows_as_ended(site, slurm):
         (["--total-nodes=3"], {}, "Slurm has 2"),
         (["--cpus-per-task=5"], {}, "has 4 CPUs"),
         (["--gpus=3"], {}, "can give each of the job's nodes 2"),
+        (["--total-nodes=2"], {"network": "ib9"}, "scheduler.network is ib9"),
         ([], {"partition": "mian"}, "scheduler.partition mian"),
     ],
 )
