@@ -126,11 +126,11 @@ class Meeting:
         finally:
             Path(self.note).unlink(missing_ok=True)
 
-    def _read_note(self) -> dict[str, Any] | None:
+    def _read_note(self) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError):
             os.scandir(Path(self.note).parent).close()  # or NFS would remember that the file was missing
             return json.loads(Path(self.note).read_bytes())
-        return None
+        return {}
 
     def _waiting(self, failure: str) -> Iterator[None]:
         deadline = time.monotonic() + self.patience_sec

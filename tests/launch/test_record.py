@@ -119,7 +119,7 @@ def test_another_user_sees_the_job_and_none_of_its_secrets(tmp_path, monkeypatch
                     with pytest.raises(UserError, match="belongs to root"):
                         csctl(words)
                 ticket = Ticket(shared, "theirs")
-                assert ticket.jobs_ahead() == 1
+                assert ticket.place(count=1) == 1
                 ticket.give_up()
             finally:
                 os.seteuid(0)
