@@ -10,6 +10,7 @@ import torch
 class _Run(NamedTuple):
     use_cs: bool
     half_dtype: torch.dtype
+    is_main: bool = True
 
 
 # Not a ContextVar, which a loader's threads would not inherit.
@@ -17,9 +18,9 @@ _runs = [_Run(use_cs=False, half_dtype=torch.bfloat16)]
 
 
 @contextmanager
-def running(use_cs: bool, half_dtype: torch.dtype | None) -> Iterator[None]:
+def running(use_cs: bool, half_dtype: torch.dtype | None, is_main: bool = True) -> Iterator[None]:
     """Describe the run inside the block. A run without mixed precision has float32 as its half type."""
-    _runs.append(_Run(use_cs, half_dtype or torch.float32))
+    _runs.append(_Run(use_cs, half_dtype or torch.float32, is_main))
     try:
         yield
     finally:
@@ -29,6 +30,11 @@ def running(use_cs: bool, half_dtype: torch.dtype | None) -> Iterator[None]:
 def use_cs() -> bool:
     """Whether the model is compiled for the simulated wafer and not run by plain PyTorch."""
     return _runs[-1].use_cs
+
+
+def is_main_process() -> bool:
+    """False in those of torchrun's processes that neither log nor save."""
+    return _runs[-1].is_main
 
 
 def get_half_dtype() -> torch.dtype:

@@ -40,7 +40,7 @@ _PATH = BeforeValidator(lambda path: Path(str(path)).expanduser() if isinstance(
 
 
 def is_idle(key: object) -> bool:
-    """Whether a key of `runconfig` is accepted and has no effect."""
+    """Whether a key of `runconfig` is accepted and has no effect, unless `Target.keys_in_use` has it."""
     return key in IDLE_RUN_KEYS or str(key).endswith("_memory_gi")
 
 
@@ -127,7 +127,19 @@ class RunConfig(Section):
     multireplica: bool = Field(
         default=False, description="The planner may run several copies of the pipeline"
     )
-    enable_distributed: bool = False
+
+    enable_distributed: bool = Field(
+        default=False, description="Refuse to train on `GPU` without [torchrun](gpus.md#several-gpus)"
+    )
+    dist_backend: Annotated[str, _LOWER] | None = None
+    dist_addr: str | None = None
+    init_method: str | None = None
+    main_process_id: NonNegativeInt | None = Field(
+        default=None, description="Under torchrun, the rank that logs, saves and evaluates; unset, 0"
+    )
+    sync_batchnorm: bool | None = Field(
+        default=None, description="Under torchrun, BatchNorm takes its statistics from all GPUs' batches"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -135,7 +147,8 @@ class RunConfig(Section):
         if not isinstance(data, Mapping):
             return data
         unset = {key for key in cls.model_fields if data.get(key) in (None, "")}
-        return {key: value for key, value in data.items() if not is_idle(key) and key not in unset}
+        idle = {key for key in data if is_idle(key)} - cls.model_fields.keys()
+        return {key: value for key, value in data.items() if key not in idle | unset}
 
     @field_validator("load_checkpoint_states", mode="before")
     @classmethod
@@ -155,8 +168,6 @@ class RunConfig(Section):
             raise ValueError(
                 "eval_all takes every checkpoint in model_dir. For checkpoint_path use --mode eval"
             )
-        if self.enable_distributed:
-            raise ValueError("enable_distributed (training on several GPUs) is not implemented. Remove it")
         return self
 
     @property

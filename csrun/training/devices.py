@@ -11,9 +11,12 @@ from csrun.launch.job_context import JobContext
 from csrun.plan import host
 from csrun.plan.fabric import fabric_named
 from csrun.plan.plan import SYSTEM_COUNTS
+from csrun.training import loss_scaling
 from csrun.training.config import CheckedParams, Config
+from csrun.training.data_parallel import DataParallelExecutor
 from csrun.training.executor import Executor, Workload
 from csrun.training.plain import PlainExecutor
+from csrun.training.ranks import Ranks, Seat, has_meeting_place
 
 if TYPE_CHECKING:
     from csrun.training.pipeline import PipelineSettings
@@ -26,6 +29,7 @@ class Target:
     device: str  # CPU, GPU or CSX
     config: Config
     job: JobContext
+    seat: Seat | None = None  # under torchrun
 
     @classmethod
     def choose(cls, checked: CheckedParams) -> Self:
@@ -40,7 +44,31 @@ class Target:
             raise UserError("GPU was asked for, but PyTorch finds no CUDA device here. Use CPU or CSX.")
         if device == "CSX" and not run.validate_only:
             _check_systems(run.num_csx, job.nodes or 1)
-        return cls(device, checked.config, job)
+        seat = Seat.from_environment()
+        _check_seat(seat, device, run.enable_distributed and run.trains)
+        return cls(device, checked.config, job, seat)
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the process that logs, saves and evaluates."""
+        return not (self.seat.counted_from_main(self.config.runconfig) if self.seat else self.job.node)
+
+    @property
+    def spans_ranks(self) -> bool:
+        return bool(self.seat) and self.config.runconfig.trains
+
+    def keys_in_use(self) -> set[str]:
+        """The settings that have an effect on this run, though they have none on most."""
+        keys = set()
+        if self.device == "GPU" and self.autocast:
+            keys |= {"model.fp16_type", "model.use_bfloat16"}
+        if self.autocast is torch.float16:
+            keys |= {f"optimizer.{key}" for key in ("loss_scaling_factor", *loss_scaling.DEFAULTS)}
+        if self.seat:
+            keys |= {"runconfig.dist_backend", "runconfig.main_process_id", "runconfig.sync_batchnorm"}
+        if self.seat and not has_meeting_place():
+            keys |= {"runconfig.dist_addr", "runconfig.init_method"}
+        return keys
 
     @property
     def spans_nodes(self) -> bool:
@@ -69,11 +97,30 @@ class Target:
     @property
     def autocast(self) -> torch.dtype | None:
         wanted = self.config.model.mixed_precision and not self.config.runconfig.check_parity
+        if wanted and self.device == "GPU" and (self._asks_for_float16() or not self.has_bfloat16):
+            return torch.float16
         return torch.bfloat16 if wanted and self.has_bfloat16 else None
 
-    def executor(self, workload: Workload, systems: Systems, **plans: dict[str, Any] | None) -> Executor:
+    def _asks_for_float16(self) -> bool:
+        given = self.config.model.model_extra or {}
+        if (name := given.get("fp16_type")) is None:
+            return str(given.get("use_bfloat16")).lower() in ("false", "0")
+        if str(name).lower() not in ("float16", "bfloat16", "cbfloat16"):
+            raise UserError(f"model.fp16_type is {name!r}, but it should be float16 or bfloat16.")
+        return name.lower() == "float16"
+
+    def executor(
+        self,
+        workload: Workload,
+        systems: Systems,
+        scaler: loss_scaling.LossScaler | None = None,
+        ranks: Ranks | None = None,
+        **plans: dict[str, Any] | None,
+    ) -> Executor:
+        if ranks:
+            return DataParallelExecutor(workload, self.torch_device, scaler, ranks)
         if self.device != "CSX":
-            return PlainExecutor(workload, self.torch_device)
+            return PlainExecutor(workload, self.torch_device, scaler)
         from csrun.training.pipeline import PipelineExecutor  # the compiler takes seconds to import
 
         mode = "train" if workload.update else "eval"
@@ -105,6 +152,21 @@ class Target:
         if size == "disable":
             size = getattr(section, "batch_size", None)
         return size if isinstance(size, int) else "auto"
+
+
+def _check_seat(seat: Seat | None, device: str, is_needed: bool) -> None:
+    if seat and device == "CSX":
+        raise UserError(
+            "CSX and its compiler do not run under torchrun. Start run.py with python, and use --num_csx for "
+            "several systems; or give the word GPU or CPU."
+        )
+    if device == "GPU" and is_needed and not seat:
+        raise UserError(
+            "enable_distributed is set, so start the run with `torchrun --nproc-per-node gpu run.py GPU`. "
+            "To train on one GPU, remove the key."
+        )
+    if device == "GPU" and seat and seat.local_rank >= (count := torch.cuda.device_count()):
+        raise UserError(f"There are more processes on this node than GPUs ({count}). Lower --nproc-per-node.")
 
 
 def _check_systems(systems: int, nodes: int) -> None:

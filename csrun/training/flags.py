@@ -97,6 +97,11 @@ _FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
         ("--num_csx", _COUNT, "train on this many data-parallel systems: 1, 2, 4, 8 or 16"),
         ("--multireplica", _SWITCH, "let the planner run several copies of a small pipeline"),
     ],
+    "several GPUs, under torchrun": [
+        ("--dist_backend", {"metavar": "NAME"}, "for the gradients: nccl (the default on GPUs) or gloo"),
+        ("--dist_addr", {"metavar": "HOST:PORT"}, "where ranks meet that torchrun did not start"),
+        ("--init_method", {"metavar": "URL"}, "a tcp:// or file:// URL in place of dist_addr"),
+    ],
     "the job that `run.py CSX` submits": [
         ("--mount_dirs", _LIST | {"metavar": "DIR"}, "more folders to mount; DIR:ro is read-only"),
         ("--python_paths", _LIST | {"metavar": "DIR"}, "folders for the job's PYTHONPATH"),
@@ -113,7 +118,7 @@ _FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
 _IDLE_FLAGS: list[tuple[str, dict[str, Any]]] = [
     ("appliance disable_version_check", _SWITCH),
     ("debug_args ini wsc_log_level", {"nargs": "+"}),
-    ("cs_ip debug_args_path dist_addr dist_backend fabric_config_file init_method", {}),
+    ("cs_ip debug_args_path fabric_config_file", {}),
     ("job_priority num_act_servers num_wgt_servers transfer_processes", {}),
 ]
 

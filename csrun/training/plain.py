@@ -13,14 +13,16 @@ from csrun.state.batch_layout import count_samples, take_apart
 from csrun.state.batches import derive_seed, seed_generators
 from csrun.state.update import UpdateRule
 from csrun.training.executor import Measurements, StepResult, Workload
+from csrun.training.loss_scaling import LossScaler
 from csrun.training.read_ahead import read_batches
 
 _MODEL_STREAM = 1  # keeps the model's random numbers apart from those of the data
 
 
 class PlainExecutor:
-    def __init__(self, workload: Workload, device: str = "cpu") -> None:
-        self._workload = workload
+    def __init__(self, workload: Workload, device: str = "cpu", scaler: LossScaler | None = None) -> None:
+        self._workload, self._scaler = workload, scaler
+        self._module = workload.model  # what a batch is given to
         self._device = torch.device(device)
         self._batches = read_batches(workload.batches, workload.start, workload.max_batches)
         self._position = workload.start
@@ -51,15 +53,13 @@ class PlainExecutor:
         update.optimizer.zero_grad()
         losses, samples = [], 0
         for index, batch in enumerate(self._take(update.batches_per_step)):
-            loss = self._forward(batch, step, index)
-            if not loss.requires_grad:
-                raise UserError("The loss that the model returns depends on no trainable weight.")
-            (loss / update.batches_per_step).backward()
-            losses.append(loss.item())
+            losses.append(self._backward(batch, step, index, update.batches_per_step))
             samples += _count_samples(batch)
         if not losses:
             return None
 
+        if self._scaler:
+            self._scaler.unscale_(update.optimizer)
         weights = [weight for group in update.optimizer.param_groups for weight in group["params"]]
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         gradient_norm = _norm(gradients) if update.reports_norms else None
@@ -68,9 +68,21 @@ class PlainExecutor:
         if update.max_gradient_value is not None:
             torch.nn.utils.clip_grad_value_(weights, update.max_gradient_value)
         update.set_rate(step)
-        update.optimizer.step()
+        if self._scaler:
+            self._scaler.step_and_adapt(update.optimizer)
+        else:
+            update.optimizer.step()
         parameter_norm = _norm([w for w in weights if w.grad is not None]) if update.reports_norms else None
         return StepResult(sum(losses) / len(losses), samples, self._position, gradient_norm, parameter_norm)
+
+    def _backward(self, batch: Any, step: int, index: int, batches: int) -> float:
+        """Add this batch's part of the mean gradient of `batches`, and return its loss."""
+        loss = self._forward(batch, step, index)
+        if not loss.requires_grad:
+            raise UserError("The loss that the model returns depends on no trainable weight.")
+        part = loss / batches
+        (self._scaler.scale(part) if self._scaler else part).backward()
+        return loss.item()
 
     @torch.no_grad()
     def _evaluate(self, step: int) -> StepResult | None:
@@ -93,7 +105,7 @@ class PlainExecutor:
             torch.cuda.manual_seed(derive_seed(workload.seed, step, index, _MODEL_STREAM))
             batch = tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)
         with torch.autocast(device.type, workload.autocast, enabled=workload.autocast is not None):
-            loss = workload.model(batch)
+            loss = self._module(batch)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
             raise UserError(

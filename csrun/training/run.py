@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from csrun.engine.nodes import joined
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
@@ -17,6 +19,7 @@ from csrun.training.config import RunConfig, check_params
 from csrun.training.console import logging_to_file, logging_to_stdout
 from csrun.training.devices import Target
 from csrun.training.exits import on_sigterm, terminate
+from csrun.training.ranks import ranks_joined
 from csrun.training.reporter import Reporter
 from csrun.training.session import Session, UserCode
 from csrun.training.submit import still_idle
@@ -31,9 +34,11 @@ def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[s
     _refuse_unmounted_outputs(run)
     target = Target.choose(checked)
     job = target.job
-    if job.node and not target.spans_nodes:
+    if not (target.is_main or target.spans_nodes or target.spans_ranks):
         return
-    only_compiles, helps = run.validate_only or run.compile_only, bool(job.node)
+    if target.seat and target.device == "GPU":
+        torch.cuda.set_device(target.seat.local_rank)
+    only_compiles, helps = run.validate_only or run.compile_only, not target.is_main
     with ExitStack() as stack:
         stack.enter_context(on_sigterm(terminate))
         nodes = None
@@ -43,17 +48,26 @@ def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[s
         stack.enter_context(logging_to_stdout("ERROR" if helps else run.logging))
         if not only_compiles and not run.check_parity and not helps:
             stack.enter_context(logging_to_file(ModelDir(run.model_dir).log(run.mode)))
-        stack.enter_context(running(use_cs=target.device == "CSX", half_dtype=target.autocast))
+        ranks = None
+        if target.seat and target.spans_ranks:
+            ranks = stack.enter_context(ranks_joined(target.seat, run, target.device))
+            log.info("Training in %d processes, each with batches of batch_size.", ranks.count)
+        stack.enter_context(running(target.device == "CSX", target.autocast, is_main=not (ranks and helps)))
         reporter = Reporter(run, target.device, stack.enter_context(collect_metrics()))
         stack.enter_context(summaries_to(reporter.summaries.__setitem__))
 
-        if idle_keys := still_idle(checked.idle_keys):
+        if idle_keys := still_idle([key for key in checked.idle_keys if key not in target.keys_in_use()]):
             log.info("These settings have no effect here: %s.", ", ".join(idle_keys))
-        if checked.config.model.mixed_precision and not target.has_bfloat16:
+        if target.autocast is torch.float16:
+            reason = "as the params ask" if target.has_bfloat16 else "as this GPU has no bfloat16"
+            log.info("Mixed precision uses float16 with loss scaling, %s.", reason)
+        elif checked.config.model.mixed_precision and not target.has_bfloat16:
             log.info("mixed_precision is set, but this processor has no bfloat16, so float32 is used.")
-        session = Session(checked, code, target, reporter, nodes)
+        session = Session(checked, code, target, reporter, nodes, ranks)
         if only_compiles:
             session.compile()
+        elif helps and ranks:
+            session.help_main_rank()
         elif helps:
             session.help_first_node()
         else:

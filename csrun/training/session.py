@@ -3,9 +3,10 @@
 import logging
 import random
 import secrets
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,14 @@ from csrun.state.training_state import TrainingState
 from csrun.training import checkpoints
 from csrun.training.config import VERSION, CheckedParams
 from csrun.training.console import show_summary
+from csrun.training.data_parallel import DataParallelExecutor, undo_sharding, with_synced_batch_norm
 from csrun.training.devices import Target
 from csrun.training.executor import Workload
 from csrun.training.exits import on_sigterm
 from csrun.training.limits import Limits, find_limits, length_of
 from csrun.training.loop import TrainingLoop, evaluate
+from csrun.training.loss_scaling import LossScaler, ScaledState
+from csrun.training.ranks import Ranks
 from csrun.training.reporter import Reporter
 
 log = logging.getLogger(__name__)
@@ -48,8 +52,15 @@ class UserCode:
 
 class Session:
     def __init__(
-        self, checked: CheckedParams, code: UserCode, target: Target, reporter: Reporter, nodes: Nodes | None
+        self,
+        checked: CheckedParams,
+        code: UserCode,
+        target: Target,
+        reporter: Reporter,
+        nodes: Nodes | None,
+        ranks: Ranks | None = None,
     ) -> None:
+        self._ranks = ranks
         self._params, self._code, self._target, self._reporter = checked.params, code, target, reporter
         self._run, self._optimizer = checked.config.runconfig, checked.config.optimizer
         self._seed = secrets.randbits(31) if self._run.seed is None else self._run.seed
@@ -97,7 +108,20 @@ class Session:
                     for _ in executor.run(range(*nodes.hear()["steps"])):
                         self._reporter.forget_model_reports()
 
-    def _starting_state(self, source: Path | None) -> TrainingState:
+    def help_main_rank(self) -> None:
+        """The same under torchrun. A SIGTERM is passed on to the main process, which ends the run."""
+        assert self._ranks
+        terminated = threading.Event()
+        with on_sigterm(terminated.set):
+            start = self._ranks.hear()
+            self._seed = start["seed"]
+            state = self._starting_state(start["checkpoint"] and Path(start["checkpoint"]))
+            workload, _ = self._training_workload(state)
+            device = self._target.torch_device
+            with closing(DataParallelExecutor(workload, device, state.scaler, self._ranks)) as executor:
+                executor.follow(self._reporter.forget_model_reports, terminated.is_set)
+
+    def _starting_state(self, source: Path | None) -> ScaledState:
         run = self._run
         saved = checkpoints.read_checkpoint(source) if source else None
         goes_on = "dataloader" in checkpoints.parts_to_load(run)
@@ -107,23 +131,30 @@ class Session:
         store, nodes = self._systems
         if nodes and nodes.node == 0:
             nodes.tell(seed=self._seed, checkpoint=source and str(source))
+        if self._ranks and self._ranks.rank == 0:
+            self._ranks.tell(seed=self._seed, checkpoint=source and str(source))
         may_stream = self._target.device == "CSX" and run.execution_strategy != "pipeline"
         with store.receiving_weights(self._target.weights_kept_in_memory()) if may_stream else nullcontext():
             model = self._build_model()
         optimizer = build_optimizer(self._optimizer, model) if self._optimizer and run.trains else None
-        state = TrainingState(
-            model, optimizer, self._seed, place=store.place if store.is_used else torch.clone
-        )
+        state = ScaledState(model, optimizer, self._seed, place=store.place if store.is_used else torch.clone)
         if saved:
             checkpoints.restore(saved, state, run)
+        if self._optimizer and optimizer and self._target.autocast is torch.float16:
+            state.scaler = LossScaler(self._optimizer, self._target.torch_device)
+            if saved and "grad_scaler" in checkpoints.parts_to_load(run):
+                state.scaler.restore(saved)
         return state
 
-    def _train(self, state: TrainingState, is_saved: bool) -> None:
+    def _train(self, state: ScaledState, is_saved: bool) -> None:
         workload, limits = self._training_workload(state)
         assert workload.update
         evaluation = partial(self._evaluate, state, self._eval_batches()) if self._run.evaluates else None
         self._copy_params()
-        with closing(self._target.executor(workload, self._systems, resumed_plan=state.plan)) as executor:
+        executor = self._target.executor(
+            workload, self._systems, state.scaler, self._ranks, resumed_plan=state.plan
+        )
+        with closing(executor):
             loop = TrainingLoop(executor, state, workload.update, limits, self._reporter)
             loop.run(evaluation, save_first=self._run.save_initial_checkpoint and not is_saved)
 
@@ -131,6 +162,8 @@ class Session:
         assert self._optimizer and state.optimizer
         loader = self._build_loader("train")
         update = build_update_rule(self._optimizer, state.optimizer, state.schedule_lead)
+        if self._ranks:
+            update = replace(update, batches_per_step=update.batches_per_step * self._ranks.count)
         limits = find_limits(self._run, loader, update.batches_per_step, state.step, state.position)
         workload = Workload(
             state.model,
@@ -182,6 +215,8 @@ class Session:
         model = self._code.model_fn(self._params)
         if not isinstance(model, torch.nn.Module):
             raise UserError(f"model_fn(params) must return a torch.nn.Module, not {type(model).__name__}.")
+        if self._ranks and self._run.sync_batchnorm:
+            model = with_synced_batch_norm(model, self._target.device)
         if self._target.device == "GPU":
             model.to(self._target.torch_device)
         if retie := getattr(model, "_post_device_transfer", None):
@@ -203,6 +238,8 @@ class Session:
             ) from None
         if not hasattr(loader, "__iter__"):
             raise UserError(f"{mode}_data_fn(params) must return a DataLoader, not {type(loader).__name__}.")
+        if self._ranks:
+            undo_sharding(loader)
         return loader
 
     def _example_batch(self, mode: str) -> Any:

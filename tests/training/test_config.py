@@ -50,7 +50,7 @@ def test_settings_without_effect_are_listed():
         ({"is_pretrained_checkpoint": True}, "needs --checkpoint_path"),
         ({"mode": "eval_all", "checkpoint_path": "x"}, "eval_all takes every checkpoint"),
         ({"load_checkpoint_states": "model,optimiser"}, "'optimiser'"),
-        ({"enable_distributed": True}, "not implemented"),
+        ({"main_process_id": -1}, "runconfig.main_process_id is -1"),
         ({"train_input": {"micro_batch_size": 0}}, "train_input.micro_batch_size is 0"),
         ({"model": {"mixed_precision": "maybe"}}, "model.mixed_precision is 'maybe'"),
     ],

@@ -38,7 +38,7 @@ def test_flags_lie_over_the_file(read, line, expected):
 def test_flags_for_hardware_are_accepted_and_listed(read):
     run = read("CSX -m eval -p other.yaml --config small --job_labels a=b c=d -dist_addr x --multireplica")
     listed = check_params({"runconfig": run}).idle_keys
-    assert listed == ["runconfig.job_labels", "runconfig.dist_addr", "runconfig.multireplica"]
+    assert listed == ["runconfig.job_labels", "runconfig.dist_addr"]
 
 
 def test_the_users_flags_win_over_the_file_and_their_defaults_do_not(read):

@@ -1,14 +1,14 @@
 """Questions that 1.x models and loaders ask about their run.
 
-csrun shares a loader's batches among its input workers itself. Every loader is therefore told that it is
-the only streamer, so that one which shards its own data does not leave any out.
+csrun shares a loader's batches among its input workers and ranks itself. Every loader is therefore told
+that it is the only streamer, so that one which shards its own data does not leave any out.
 """
 
 import functools
 from collections.abc import Callable
 
 from csrun.state.host_calls import call_on_host
-from csrun.state.run_context import use_cs
+from csrun.state.run_context import is_main_process, use_cs
 
 __all__ = [
     "get_streaming_rank",
@@ -26,7 +26,7 @@ def is_appliance() -> bool:
 
 
 def is_master_ordinal(local: bool = False) -> bool:
-    return True
+    return is_main_process()
 
 
 def is_streamer() -> bool:
