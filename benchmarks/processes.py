@@ -1,11 +1,13 @@
 """Run the processes of one job, and watch their memory."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -29,6 +31,7 @@ _ENVIRONMENT = {
 class Finished:
     stdout: str
     peak_bytes: int
+    peak_anonymous_bytes: int  # with shared memory: all that the kernel cannot drop or write to a file
 
 
 def run_together(commands: Sequence[Sequence[str]], folder: Path) -> Finished:
@@ -44,24 +47,31 @@ def run_together(commands: Sequence[Sequence[str]], folder: Path) -> Finished:
             stack.callback(process.kill)
             running.append(process)
 
-        peak = 0
+        peak = anonymous = 0
         while None in (codes := [process.poll() for process in running]) and not any(codes):
-            peak = max(peak, sum(_tree_bytes(each.pid) for each in running if each.returncode is None))
+            sizes = sum(
+                (_tree_bytes(each.pid) for each in running if each.returncode is None), Counter[str]()
+            )
+            peak = max(peak, sizes["Pss"])
+            anonymous = max(anonymous, sizes["Pss_Anon"] + sizes["Pss_Shmem"])
             time.sleep(SAMPLE_SECONDS)
         stdout.seek(0)
         stderr.seek(0)
         for command, code in zip(commands, codes, strict=True):
             if code:
                 sys.exit(f"{stderr.read()}\nExit status {code} from: {shlex.join(command)}")
-        return Finished(stdout.read(), peak)
+        return Finished(stdout.read(), peak, anonymous)
 
 
-def _tree_bytes(pid: int) -> int:
+def _tree_bytes(pid: int) -> Counter[str]:
     """PSS divides each shared page among its users, so that the sum counts it once."""
-    total = 0
+    total = Counter[str]()
     with suppress(psutil.Error):
         root = psutil.Process(pid)
         for process in (root, *root.children(recursive=True)):
-            with suppress(psutil.Error):
-                total += process.memory_full_info().pss
+            with suppress(OSError):
+                sizes = re.findall(
+                    r"(Pss\w*): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                )
+                total.update({name: 1024 * int(size) for name, size in sizes})
     return total

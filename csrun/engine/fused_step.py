@@ -50,6 +50,13 @@ class FusedStep:
             self._function(len(members), *tables, scale, settings["lr"], settings["weight_decay"], *numbers)
         return True
 
+    def blank_state(self, weight: Tensor) -> dict[str, Tensor]:
+        """Adam's state before its first step, in no memory. Torch would make it with large temporaries."""
+        if self._kernel != "adam" or weight.dtype != torch.float32 or not weight.is_contiguous():
+            return {}
+        moment = torch.zeros(()).expand(weight.shape)
+        return {"step": torch.zeros(()), "exp_avg": moment, "exp_avg_sq": moment}
+
     def forget_addresses(self) -> None:
         self._groups.clear()
 

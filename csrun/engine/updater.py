@@ -96,6 +96,11 @@ class Updater:
             for gradient in gradients.values():
                 gradient.mul_(scale).clamp_(-rule.max_gradient_value, rule.max_gradient_value)
             scale = 1.0
+        if self._store:
+            for name in gradients.keys() - self._owned.keys():
+                if not (state := rule.optimizer.state[self._weights[name]]):
+                    state.update(self._fused.blank_state(self._weights[name]))
+                    self._move_state([name])
         if not self._fused.step(gradients, scale):
             for name, gradient in gradients.items():
                 self._weights[name].grad = gradient if scale == 1 else gradient.mul_(scale)

@@ -49,7 +49,8 @@ def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[
     loaded = ctypes.CDLL(str(library.build(scratch, with_update=False))) if segments else None
     timings = {}
     with torch.random.fork_rng(devices=[]), torch.no_grad(), keeping_freed_memory():
-        for key, unit in distinct.items():
+        # The largest go first, so that the rest fit into the memory that they free.
+        for key, unit in sorted(distinct.items(), key=lambda item: -_bytes_of(item[1])):
             # The numbers may not suit an op, as they would not a matrix's inverse.
             with suppress(RuntimeError, IndexError, ValueError):
                 timings[key] = _time(unit, key[1], segments.get(key), loaded)
@@ -69,10 +70,13 @@ def describe_timings(winners: Mapping[str, str], timings: Mapping[str, Timing]) 
     return lines if winners else []
 
 
+def _bytes_of(unit: Unit) -> int:
+    return sum(buffer.nbytes for buffer in {b for op in unit.ops for b in (*op.inputs, *op.outputs)})
+
+
 def _can_be_timed(unit: Unit) -> bool:
     op = unit.ops[0]
-    touched = {buffer for member in unit.ops for buffer in (*member.inputs, *member.outputs)}
-    if unit.rough_work > MAX_SECONDS or sum(buffer.nbytes for buffer in touched) > MAX_BYTES:
+    if unit.rough_work > MAX_SECONDS or _bytes_of(unit) > MAX_BYTES:
         return False
     is_ours = not hasattr(op.target, "_schema") or op.target.namespace == "aten"
     is_safe = op.name in _SAFE_WITH_ZERO_INDICES or all(view.dtype.is_floating_point for view in op.operands)
@@ -126,12 +130,14 @@ def _made_up(buffer: Buffer) -> Tensor:
     return flat.as_strided(buffer.shape, buffer.strides)
 
 
-def _run(ops: tuple[Op, ...], kernel: Kernel, index: int, tensors: dict[Buffer, Tensor]) -> None:
-    def value(argument: Any) -> Any:
-        if isinstance(argument, View):
-            return support.view(tensors[argument.buffer], argument.shape, argument.strides, argument.offset)
-        return list(map(value, argument)) if isinstance(argument, list) else argument
+def _value(tensors: dict[Buffer, Tensor], argument: Any) -> Any:
+    if isinstance(argument, View):
+        return support.view(tensors[argument.buffer], argument.shape, argument.strides, argument.offset)
+    return [_value(tensors, item) for item in argument] if isinstance(argument, list) else argument
 
+
+def _run(ops: tuple[Op, ...], kernel: Kernel, index: int, tensors: dict[Buffer, Tensor]) -> None:
+    value = partial(_value, tensors)  # a recursive closure would keep the tensors until a collection
     for op in ops:
         named = op.keyword_only
         args = [value(argument) for name, argument in op.args.items() if name not in named]
