@@ -18,6 +18,7 @@ from torch import Tensor
 
 from csrun.engine.memory import SharedMemory, span
 from csrun.engine.peers import PIECE_BYTES, Peers
+from csrun.engine.stopwatch import Stopwatch
 from csrun.engine.stream import Header, Semaphore, Stream
 from csrun.plan.wiring import Message, Slot
 
@@ -62,20 +63,23 @@ class Crew:
             piece.zero_()
             self._let_go()
 
-    def add_up(self, key: int) -> None:
+    def add_up(self, key: int, watch: Stopwatch) -> None:
         """Makes the leader's totals those of the whole batch. Rows that a system did not take are zero."""
         own, of_children = self._pieces[key]
         for child, theirs in zip(self._children, of_children, strict=True):
             child.done.take()
+            watch.resume()
             for piece, other in zip(own, theirs, strict=True):
                 piece.add_(other)
                 self._let_go()
+            watch.lap("add up")
         if not self._leads:
             self.seat.done.give()
         elif self._peers:
             for piece in own:
                 self._peers.add_up(piece)
                 self._let_go()
+                watch.lap("add up")
 
     @property
     def waited(self) -> float:

@@ -6,6 +6,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from csrun.engine.processes import Failure, Supervisor
+from csrun.engine.stalls import note_progress
 from csrun.engine.stream import END, Header, Stream
 from csrun.errors import UserError
 from csrun.plan.wiring import Wiring
@@ -32,14 +33,14 @@ class BadBatch(NamedTuple):
     text: str
 
 
-def first_layout(source: BatchSource) -> Layout:
+def first_layout(source: BatchSource, stall_seconds: float) -> Layout:
     """Read in a process of its own, which leaves the loader's state and open files as they were."""
 
     def peek(chief: Connection) -> None:
         _, batch = next(source.read(Position()))
         chief.send(NewLayout(take_apart(batch)[0]))
 
-    with closing(Supervisor()) as supervisor:
+    with closing(Supervisor(stall_seconds)) as supervisor:
         supervisor.start("input worker 0", peek)
         _, message = next(supervisor.listen())
     return message.layout
@@ -57,7 +58,7 @@ def feed(
     routes: dict[Layout, Route] = {}
     count = None if limit is None else len(range(share, limit, shares))
     try:
-        for position, batch in itertools.islice(source.read(start, share, shares), count):
+        for position, batch in itertools.islice(source.read(start, share, shares, note_progress), count):
             layout, tensors = take_apart(batch)
             route = routes.get(layout) or routes.get(without_numbers(layout))
             if route is None:

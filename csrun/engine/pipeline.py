@@ -22,17 +22,20 @@ from csrun.engine.processes import Failure, Supervisor, Worker
 from csrun.engine.reports import BatchReport, Idle, unpack
 from csrun.engine.roles import Lead, run_helper, run_leader
 from csrun.engine.stage import StageSetup
+from csrun.engine.stopwatch import Timed
 from csrun.engine.store import Store
 from csrun.engine.stream import Stream
 from csrun.engine.updater import adopt_state
 from csrun.errors import UserError
 from csrun.plan.plan import Plan
+from csrun.results.timeline import Span, Timeline
 from csrun.state.batch_layout import Layout
 from csrun.state.batches import BatchSource, Position
 from csrun.state.model_state import named_state
 from csrun.state.update import UpdateRule
 
 INPUT_DEPTH = 4  # batches that each input worker may load ahead
+STALL_SECONDS, STALL_BATCHES = 900, 10
 
 _Closable = TypeVar("_Closable", Stream, Link, Seat, SharedMemory, Supervisor)
 
@@ -61,10 +64,15 @@ class BatchResult(NamedTuple):
 
 
 class Systems(NamedTuple):
-    """What a plan may need besides this node's memory."""
+    """What the job gives a pipeline besides its plan."""
 
     store: Store
     nodes: Nodes | None
+    stall_seconds: int | None = None  # None follows the plan, and 0 waits for ever
+
+    def patience(self, plan: Plan | None = None) -> float:
+        usual = max(STALL_SECONDS, STALL_BATCHES * plan.batch_size / plan.est_samples_per_sec if plan else 0)
+        return usual if self.stall_seconds is None else self.stall_seconds
 
 
 def _share_state(model: torch.nn.Module, update: UpdateRule | None, store: Store | None) -> None:
@@ -93,6 +101,7 @@ class Pipeline:
         self._routes: dict[int, Route] = {}
         self._nodes = nodes if plan.num_nodes > 1 else None
         self._lookups: dict[Worker, str] = {}
+        self._timed: dict[int, dict[str, list[Span]]] = {}  # by step and worker; a few dozen steps at most
         self._bad_batch: str | None = None
         self._stopping = mmap.mmap(-1, 1)
         self._reports: list[deque[BatchReport]] = [deque() for _ in plan.stages]
@@ -104,7 +113,7 @@ class Pipeline:
 
             new_memory = store.new_file if store else SharedMemory
             local = range(plan.num_systems // plan.num_nodes)
-            self._supervisor = supervisor = Supervisor()
+            self._supervisor = supervisor = Supervisor(systems.patience(plan))
             streams = [owned(Stream(INPUT_DEPTH)) for _ in range(inputs.workers)]
             links = [[owned(Link()) for _ in plan.stages[1:]] for _ in local]
             seats = [[owned(Seat(new_memory())) for _ in local] for _ in plan.stages if plan.num_systems > 1]
@@ -152,12 +161,23 @@ class Pipeline:
     def stop_early(self) -> None:
         self._stopping[0] = 1
 
+    @property
+    def timeline(self) -> Timeline | None:
+        """Of the latest step that was timed in the most workers."""
+        if not self._timed:
+            return None
+        step = max(self._timed, key=lambda step: (len(self._timed[step]), step))
+        order = [worker.name for worker in self._supervisor.workers]
+        return Timeline(step, {name: self._timed[step][name] for name in order if name in self._timed[step]})
+
     def _listen(self) -> None:
         for worker, message in self._supervisor.listen():
             if isinstance(message, NewLayout):
                 worker.send(self._route(message.layout))
             elif isinstance(message, BadBatch):
                 self._bad_batch = self._bad_batch or message.text
+            elif isinstance(message, Timed):
+                self._timed.setdefault(message.step, {}).setdefault(worker.name, []).extend(message.spans)
             elif isinstance(message, Lookup):
                 self._lookups[worker] = message.key
             elif isinstance(message, Post) and self._nodes:
@@ -188,7 +208,7 @@ class Pipeline:
         return route
 
     def _combine(self, reports: list[BatchReport]) -> BatchResult:
-        key, layout, epoch, batch, _ = reports[0].header
+        key, layout, epoch, batch, *_ = reports[0].header
         wiring = self._routes[key].wiring
         outputs = {
             number: packed

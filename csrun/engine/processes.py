@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from csrun.engine.stalls import StackReader, Suspect, find_holdups, has_progressed
 from csrun.errors import UserError
 from csrun.state.heap import keeping_freed_memory
 
@@ -26,6 +27,10 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _OMP_PAUSE_HARD = 2
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _POLL_SECONDS = 1.0
+
+
+class WorkerLost(UserError):
+    """It died or stalled, which may not happen again, unlike an exception."""
 
 
 class Failure(NamedTuple):
@@ -43,6 +48,7 @@ class Worker:
     name: str
     process: BaseProcess
     connection: Connection
+    stack: StackReader
 
     def send(self, message: object) -> None:
         with suppress(OSError):  # its death is reported when the supervisor next listens
@@ -50,8 +56,10 @@ class Worker:
 
 
 class Supervisor:
-    def __init__(self) -> None:
-        self._workers: list[Worker] = []
+    def __init__(self, stall_seconds: float = 0) -> None:
+        """With `stall_seconds`, that long a silence with no progress in any worker is an error."""
+        self._stall_seconds = stall_seconds
+        self.workers: list[Worker] = []
         self._selector = selectors.PollSelector()
         # A stage for each layer of a deep model takes more descriptors than the usual soft limit.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -62,15 +70,16 @@ class Supervisor:
     ) -> Worker:
         context = multiprocessing.get_context("fork")
         ours, theirs = context.Pipe()
+        stack = StackReader()
         process = context.Process(
-            target=_live, args=(name, work, theirs, threads, heap_bytes, os.getpid()), name=name
+            target=_live, args=(name, work, theirs, stack, threads, heap_bytes, os.getpid()), name=name
         )
         # A forked child would wait for ever on the OpenMP threads that it did not inherit.
         _libc.omp_pause_resource_all(_OMP_PAUSE_HARD)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
             process.start()
-            self._workers.append(worker := Worker(name, process, ours))
+            self.workers.append(worker := Worker(name, process, ours, stack))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
@@ -83,10 +92,16 @@ class Supervisor:
 
     def listen(self) -> Iterator[tuple[Worker, Any]]:
         """Wait for messages. A worker's failure or death is raised."""
+        still = 0.0  # counted in polls, so that a job that was suspended whole has not stalled
         while not (ready := self._selector.select(_POLL_SECONDS)):
             # A dead worker's own children may hold its connection open.
-            if dead := next((worker for worker in self._workers if not worker.process.is_alive()), None):
+            if dead := next((worker for worker in self.workers if not worker.process.is_alive()), None):
                 raise _death_of(dead)
+            still = 0.0 if has_progressed() else still + _POLL_SECONDS
+            if 0 < self._stall_seconds <= still < self._stall_seconds + _POLL_SECONDS:
+                self._raise_stall(waits_for_others=True)
+            elif 0 < 2 * self._stall_seconds <= still:
+                self._raise_stall(waits_for_others=False)
         for key, _ in ready:
             if not isinstance(key.data, Worker):
                 key.data()
@@ -99,19 +114,30 @@ class Supervisor:
                 raise UserError(message.text)
             yield key.data, message
 
+    def _raise_stall(self, *, waits_for_others: bool) -> None:
+        """If no worker here is at fault, one on another node may be, and that node should speak first."""
+        findings = find_holdups([Suspect(w.name, w.process.pid or 0, w.stack) for w in self.workers])
+        if findings or not waits_for_others:
+            raise WorkerLost(
+                f"The job has made no progress for {self._stall_seconds:,.0f} s. "
+                + ("\n".join(findings) or "Every worker here waits for another, or for another node.")
+                + "\nIf it is only slow, raise runconfig.stall_timeout_sec."
+            )
+
     def close(self) -> None:
         """Workers keep nothing that is not in shared memory, so none needs time to stop."""
-        for worker in self._workers:
+        for worker in self.workers:
             if worker.process.is_alive():
                 for descendant in _descendants(worker):
                     with suppress(psutil.Error):
                         descendant.kill()
                 worker.process.kill()
-        for worker in self._workers:
+        for worker in self.workers:
             worker.process.join()
             worker.process.close()
             worker.connection.close()
-        self._workers.clear()
+            worker.stack.close()
+        self.workers.clear()
 
 
 def _descendants(worker: Worker) -> list[psutil.Process]:
@@ -120,18 +146,19 @@ def _descendants(worker: Worker) -> list[psutil.Process]:
     return []
 
 
-def _death_of(worker: Worker) -> UserError:
+def _death_of(worker: Worker) -> WorkerLost:
     worker.process.join(_POLL_SECONDS)
     code = worker.process.exitcode or 0
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
     hint = " If nobody killed it, the job ran out of memory." if code == -signal.SIGKILL else ""
-    return UserError(f"{worker.name.capitalize()} (process {worker.process.pid}) {how}.{hint}")
+    return WorkerLost(f"{worker.name.capitalize()} (process {worker.process.pid}) {how}.{hint}")
 
 
 def _live(
     name: str,
     work: Callable[[Connection], None],
     chief: Connection,
+    stack: StackReader,
     threads: int,
     heap_bytes: int,
     parent: int,
@@ -140,6 +167,7 @@ def _live(
     if os.getppid() != parent:
         return
     _libc.prctl(_PR_SET_NAME, name.encode())
+    stack.answer()
     # The chief decides how the job ends, whichever of its processes is signalled.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os.kill(parent, signal.SIGTERM))

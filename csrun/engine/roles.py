@@ -20,7 +20,7 @@ from csrun.engine.peers import Peers
 from csrun.engine.program import naming_the_models_line, open_library
 from csrun.engine.reports import BatchReport, Idle, pack
 from csrun.engine.stage import Stage, StageSetup
-from csrun.engine.stream import DRAIN, END, Stream
+from csrun.engine.stream import DRAIN, END, Header, Stream
 from csrun.engine.updater import Updater
 from csrun.plan.wiring import program_folder
 from csrun.state.batches import derive_seed
@@ -41,25 +41,28 @@ class Lead:
     nodes: Nodes | None  # if the plan has several
 
 
-def run_helper(index: int, system: int, setup: StageSetup, _: Connection) -> None:
+def run_helper(index: int, system: int, setup: StageSetup, chief: Connection) -> None:
     with naming_the_models_line(index), torch.no_grad():
-        stage, orders = Stage(index, system, setup), setup.seats[index][system].orders
+        stage, orders = Stage(index, system, setup, chief), setup.seats[index][system].orders
         while True:
             header = orders.next_header()  # also says that the leader has updated the weights
             if stage.before:
                 orders.release()
                 stage.before.down.next_header()
             stage.take_batch(stage.before.down if stage.before else orders, header)
+            stage.watch.end()
 
 
 def run_leader(index: int, setup: StageSetup, lead: Lead, chief: Connection) -> None:
     with naming_the_models_line(index), torch.no_grad():
-        _Leader(index, setup, lead, Peers(lead.nodes, index, chief) if lead.nodes else None).serve(chief)
+        _Leader(index, setup, lead, chief).serve()
 
 
 class _Leader:
-    def __init__(self, index: int, setup: StageSetup, lead: Lead, peers: Peers | None) -> None:
-        self.stage, self.lead = Stage(index, 0, setup, peers), lead
+    def __init__(self, index: int, setup: StageSetup, lead: Lead, chief: Connection) -> None:
+        peers = Peers(lead.nodes, index, chief) if lead.nodes else None
+        self.stage, self.lead, self.chief = Stage(index, 0, setup, chief, peers), lead, chief
+        self.steps_begun = 0
         self.before, self.after = self.stage.before, self.stage.after
         self.peers = None if self.before else peers  # the first stages keep the nodes in step
         self.sources = itertools.cycle([self.before.down] if self.before else lead.inputs)
@@ -72,8 +75,8 @@ class _Leader:
                 lead.update, setup.state, library, memory, self._sum_over_stages, setup.store
             )
 
-    def serve(self, chief: Connection) -> None:
-        elapsed = 0.0
+    def serve(self) -> None:
+        chief, elapsed = self.chief, 0.0
         while True:
             chief.send(self._idle(elapsed))
             steps = chief.recv()
@@ -101,12 +104,19 @@ class _Leader:
                 break
             if (source := self._next_source()) is None:
                 break
-            header = source.header._replace(seed=derive_seed(lead.seed, step, within))
+            self.steps_begun += not within
+            is_timed = self.steps_begun.bit_count() == 1  # ever more seldom, so that it costs nothing
+            seed = derive_seed(lead.seed, step, within)
+            header = Header(*source.header[:4], seed, (step + 1) * is_timed)
             if peers:
                 batch = stage.program(header.key).wiring.batch
                 peers.check_batch(header.key, source.tensors(header.key, [batch])[0])
             outputs, gradients = stage.take_batch(source, header) or ([], {})
-            norms = self.updater.take(gradients, step, within) if self.updater else None
+            norms = None
+            if self.updater:
+                norms = self.updater.take(gradients, step, within)
+                stage.watch.lap("update")
+            stage.watch.end()
             del gradients
             yield BatchReport(header, list(map(pack, outputs)), norms)
         if self.after:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from csrun.engine.crew import Crew, Seat
 from csrun.engine.link import Link
 from csrun.engine.peers import Peers
 from csrun.engine.program import load_program
+from csrun.engine.stopwatch import Stopwatch
 from csrun.engine.store import Store
 from csrun.engine.stream import Header, Stream
 from csrun.plan.plan import Plan
@@ -43,8 +45,11 @@ class _Program(NamedTuple):
 
 
 class Stage:
-    def __init__(self, index: int, system: int, setup: StageSetup, peers: Peers | None = None) -> None:
+    def __init__(
+        self, index: int, system: int, setup: StageSetup, chief: Connection, peers: Peers | None = None
+    ) -> None:
         self.index, self.system, self.setup = index, system, setup
+        self.watch = Stopwatch(chief)
         links = setup.links[system]
         self.before = links[index - 1] if index else None
         self.after = links[index] if index < len(links) else None
@@ -75,6 +80,7 @@ class Stage:
             after.up.open()
             to_after, from_after = after.down_tensors(key, far, count), after.up_tensors(key, far, count)
             after.down.header = header
+        self.watch.begin(header.timed_step)
         if crew := self.crew if wiring.num_micro_batches > 1 else None:
             batch = ((), []) if before else (wiring.batch, from_before[-1])
             crew.start(header, wiring.totals[self.index], *batch)
@@ -86,14 +92,17 @@ class Stage:
             micro_batch(j, from_before[n], to_after[n], from_after[n], to_before[n])
             for n, j in enumerate(share)
         ]
-        self._take_passes(passes, actions)
+        self.watch.lap("setup")
+        self._take_passes(passes, actions, share)
         if crew:
-            crew.add_up(key)
+            crew.add_up(key, self.watch)
         results = None
         if leads:
             if after and far.finish is not None:
                 after.up.receive()
+                self.watch.resume()
             results = finish(from_after[-1], to_before[-1])
+            self.watch.lap("finish")
             if before and near.finish is not None:
                 before.up.send()
 
@@ -102,14 +111,16 @@ class Stage:
             after.up.release()
         return results
 
-    def _take_passes(self, passes: list[Iterator[None]], actions: list[Action]) -> None:
+    def _take_passes(self, passes: list[Iterator[None]], actions: list[Action], share: range) -> None:
         """When weight gradients are taken depends on timing, but their order, and so their sum, does not."""
         before, after, most = self.before, self.after, backlog(self.index)
-        delayed: deque[Iterator[None]] = deque()
+        watch, delayed = self.watch, deque[int]()
 
         def take_a_weight_gradient() -> None:
-            if next(delayed[0], "ended") == "ended":
+            if next(passes[delayed[0]], "ended") == "ended":
                 delayed.popleft()
+            else:
+                watch.lap("weight gradient", share[delayed[0]])
 
         for backward, n in actions:
             incoming = (after and after.up) if backward else (before and before.down)
@@ -118,11 +129,13 @@ class Stage:
                 take_a_weight_gradient()
             if incoming:
                 incoming.receive()
+                watch.resume()
             next(passes[n])
+            watch.lap("backward" if backward else "forward", share[n])
             if outgoing:
                 outgoing.send()
             if backward:
-                delayed.append(passes[n])
+                delayed.append(n)
             elif self.setup.plan.mode != "train":
                 passes[n] = iter(())  # frees its tensors
         while delayed:

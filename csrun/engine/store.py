@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from csrun.engine.memory import SharedMemory, is_shared, share
+from csrun.engine.stalls import note_progress
 
 _libc = ctypes.CDLL(None)
 
@@ -44,6 +45,7 @@ class Store:
 
     def let_go(self, coming: Iterable[Tensor] = ()) -> None:
         """This process is done with what it has touched. What is `coming` is read from the disk meanwhile."""
+        note_progress()
         for memory in self._files:
             memory.let_go()
         for tensor in coming:

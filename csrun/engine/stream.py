@@ -24,10 +24,11 @@ class Header(NamedTuple):
     epoch: int = 0  # the position after this batch
     batch: int = 0
     seed: int = 0  # of the model's random numbers
+    timed_step: int = 0  # the step's number from 1, if it is measured for the timeline
 
 
 END, DRAIN = -1, -2
-_HEADER = struct.Struct("5q")
+_HEADER = struct.Struct("6q")
 
 
 class Semaphore:

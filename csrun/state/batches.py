@@ -64,14 +64,16 @@ class BatchSource:
         """How many of our workers the loader asks for. A loader that is not indexed starts its own."""
         return getattr(self.loader, "num_workers", 0) if self.is_indexed else 0
 
-    def read(self, start: Position, share: int = 0, shares: int = 1) -> Iterator[tuple[Position, Any]]:
+    def read(
+        self, start: Position, share: int = 0, shares: int = 1, on_skip: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[Position, Any]]:
         """Yield every `shares`-th batch from `start` on, each with the position that follows it."""
         load = self._indexed_loader(share, shares) if self.is_indexed else lambda batch: batch
-        for position, item in itertools.islice(self._items(start), share, None, shares):
+        for position, item in itertools.islice(self._items(start, on_skip), share, None, shares):
             seed_generators(self.seed, position.epoch, position.batch)
             yield Position(position.epoch, position.batch + 1), load(item)
 
-    def _items(self, start: Position) -> Iterator[tuple[Position, Any]]:
+    def _items(self, start: Position, on_skip: Callable[[], None]) -> Iterator[tuple[Position, Any]]:
         for generator, initial in self._generators.items():
             generator.set_state(initial)
         # An order that carries state from one epoch to the next is rebuilt by replaying the earlier ones.
@@ -82,6 +84,8 @@ class BatchSource:
                 position = Position(epoch, batch)
                 if position >= start:
                     yield position, item
+                else:
+                    on_skip()
             if position is None:
                 raise UserError(
                     f"The data loader gave no batch in epoch {epoch + 1}. Check that the data set is not "

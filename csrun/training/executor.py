@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from csrun.results.timeline import Timeline
 from csrun.state.batches import BatchSource, Position
 from csrun.state.update import UpdateRule
 
@@ -43,6 +44,7 @@ class Measurements:
     stalled_time: float = 0.0  # the part of `compile_time` that fell inside `run`
     input_wait_time: float = 0.0
     est_samples_per_sec: float | None = None
+    timeline: Timeline | None = None
     details: dict[str, Any] = field(default_factory=dict)  # further keys, written as they are
 
 

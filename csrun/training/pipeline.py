@@ -36,7 +36,7 @@ class PipelineExecutor:
         self._update = update = workload.update
         optimizer = update.optimizer if update else None
         source = workload.batches
-        layout = first_layout(source)
+        layout = first_layout(source, systems.patience())
         start = time.perf_counter()
         self._compiled = compiled = Compilation(
             workload.model, layout, Request(settings, optimizer, workload.autocast)
@@ -87,6 +87,7 @@ class PipelineExecutor:
             stalled_time=stalled,
             input_wait_time=waited - stalled,
             est_samples_per_sec=plan.est_samples_per_sec,
+            timeline=self._pipeline.timeline,
             details={
                 "simulated_wafer_samples_per_sec": self._compiled.simulated_samples_per_sec,
                 "execution_strategy": "weight_streaming" if plan.streams_weights else "pipeline",

@@ -1,0 +1,41 @@
+"""Times the parts of a batch that was chosen for the timeline. For any other it costs one call each."""
+
+import time
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from csrun.engine.stalls import note_progress
+from csrun.results.timeline import Span
+
+
+class Timed(NamedTuple):
+    step: int
+    spans: list[Span]
+
+
+class Stopwatch:
+    def __init__(self, chief: Connection) -> None:
+        self._chief = chief
+        self._step, self._since = 0, 0.0
+        self._spans: list[Span] = []
+
+    def begin(self, timed_step: int) -> None:
+        """0 means that this batch is not timed."""
+        self._step = timed_step
+        self.resume()
+
+    def resume(self) -> None:
+        """A wait has ended."""
+        if self._step:
+            self._since = time.monotonic()
+
+    def lap(self, kind: str, micro_batch: int | None = None) -> None:
+        note_progress()
+        if self._step:
+            self._spans.append(Span(kind, micro_batch, self._since, time.monotonic()))
+            self._since = self._spans[-1].end
+
+    def end(self) -> None:
+        if self._step:
+            self._chief.send(Timed(self._step, self._spans))
+            self._spans = []
