@@ -128,7 +128,7 @@ class Session:
         if saved and goes_on and run.seed is None and saved.seed is not None:
             self._seed = saved.seed
         self._params["runconfig"]["seed"] = self._seed
-        store, nodes = self._systems
+        store, nodes = self._systems.store, self._systems.nodes
         if nodes and nodes.node == 0:
             nodes.tell(seed=self._seed, checkpoint=source and str(source))
         if self._ranks and self._ranks.rank == 0:
