@@ -6,8 +6,8 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Self
 
+from csrun import locks
 from csrun.errors import UserError
-from csrun.launch import locks
 from csrun.launch.containers.interface import Container
 from csrun.launch.job import INTERRUPTED, Job, Request, exit_code_of
 from csrun.launch.job_builder import Order, allocate, build_job

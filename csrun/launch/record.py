@@ -15,8 +15,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
+from csrun import locks
 from csrun.errors import UserError
-from csrun.launch import locks
 from csrun.launch.job import Job
 
 VERSION = 1

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from csrun import locks
 from csrun.errors import UserError
-from csrun.launch import locks
 from csrun.launch.csctl import views
 from csrun.launch.csctl.check import check_site
 from csrun.launch.csctl.flags import parse

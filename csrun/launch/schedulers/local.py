@@ -9,8 +9,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from csrun import locks
 from csrun.errors import UserError
-from csrun.launch import locks
 from csrun.launch.containers.interface import Container
 from csrun.launch.gpus import local_gpus
 from csrun.launch.job import Allocation, Job, Request, exit_code_of, status_after
