@@ -17,9 +17,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 MAX_LOG_BYTES = 256 << 20  # `csrun_cpu cat huge > copy` must not fill the state folder
+END_BYTES = 1 << 20  # what a full log still keeps of the latest output
 
 _PROMPTS = re.compile(r"(ba|da|z|k|c|tc|fi)?sh|i?python[-.\w]*")
 _FULL_SCREEN = {"emacs", "htop", "less", "man", "more", "nano", "screen", "tmux", "top", "vi", "vim", "watch"}
+_APPENDING = threading.Lock()  # output and errors each have a thread
 
 
 def is_session(command: Sequence[str]) -> bool:
@@ -53,7 +55,7 @@ def write_all(descriptor: int, data: bytes) -> None:
 def logged_to(path: Path) -> Iterator[None]:
     is_one_stream = os.path.sameopenfile(1, 2)  # as after 2>&1: one way for both keeps their order
     with contextlib.ExitStack() as stack:
-        log = os.open(path, os.O_WRONLY | os.O_APPEND)
+        log = os.open(path, os.O_RDWR | os.O_APPEND)
         stack.callback(os.close, log)
         for streams in [(1, 2)] if is_one_stream else [(1,), (2,)]:
             stack.enter_context(_diverted(streams, log))
@@ -108,7 +110,9 @@ def _relay(source: int, destination: int, log: int, finished: int) -> None:
 
 
 def _append(log: int, data: bytes) -> None:
-    with contextlib.suppress(OSError):  # a full disk costs the log, not the job
-        room = MAX_LOG_BYTES - os.fstat(log).st_size
-        if room > 0:
-            os.write(log, data if len(data) < room else data + b"\n[The log is full, and ends here.]\n")
+    with _APPENDING, contextlib.suppress(OSError):  # a full disk costs the log, not the job
+        os.write(log, data)
+        if (size := os.fstat(log).st_size) > MAX_LOG_BYTES + 2 * END_BYTES:
+            end = os.pread(log, END_BYTES, size - END_BYTES)
+            os.ftruncate(log, MAX_LOG_BYTES)
+            os.write(log, b"\n[The log is full, so output is left out here.]\n" + end)

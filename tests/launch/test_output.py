@@ -6,6 +6,7 @@ import termios
 
 import pytest
 
+from csrun.launch import output
 from tests.launch.clusters.slurm import SCHEDULER
 from tests.launch.sites import Site
 
@@ -55,6 +56,19 @@ def test_one_stream_keeps_its_order_and_its_bytes(tmp_path):
     argv = site.argv("csrun_cpu", "sh", "-c", script)
     printed = subprocess.check_output(argv, cwd=site.cwd, env=site.environment, stderr=subprocess.STDOUT)
     assert printed == log_of_last_job(site) == b"o\xffe" * 200
+
+
+def test_a_full_log_keeps_its_start_and_its_end(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(output, "MAX_LOG_BYTES", 1000)
+    monkeypatch.setattr(output, "END_BYTES", 100)
+    (log := tmp_path / "output.log").touch()
+    with output.logged_to(log):
+        subprocess.run(["seq", "100000"], check=True)
+    printed = capfd.readouterr().out
+    start, end = log.read_text().split("\n[The log is full, so output is left out here.]\n")
+    assert printed.split() == [str(number + 1) for number in range(100000)]
+    assert start == printed[:1000]
+    assert printed.endswith(end) and 100 <= len(end) <= 200
 
 
 def test_a_closed_pipe_ends_the_command(tmp_path):
