@@ -9,6 +9,7 @@ launcher      locked for as long as the launcher lives, and removed once the end
 import contextlib
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
@@ -21,6 +22,7 @@ from csrun.launch.job import Job
 
 VERSION = 1
 _MAX_BYTES = 1 << 20
+_END_OF_TIME = 1e11  # every float in a record is a time, and must make a date
 
 
 @dataclass
@@ -152,9 +154,15 @@ def _load(folder: Path) -> dict[str, Any]:
 
 def _fits(item: tuple[str, Any]) -> bool:
     """A key from a later release fits, and is kept."""
-    kind: Any = _STORED.get(item[0], object)
-    kind = getattr(kind, "__origin__", kind)
-    return isinstance(item[1], kind) or (isinstance(item[1], int) and isinstance(0.0, kind))
+    key, value = item
+    if key not in _STORED:
+        return True
+    kind: Any = getattr(_STORED[key], "__origin__", _STORED[key])
+    if isinstance(value, dict) and not all(isinstance(each, str) for each in value.values()):
+        return False
+    if isinstance(value, int | float) and isinstance(0.0, kind):
+        return 0 <= value < _END_OF_TIME
+    return isinstance(value, kind) and not (key == "systems" and abs(value) > sys.maxsize)
 
 
 def _write(folder: Path, stored: dict[str, Any]) -> None:

@@ -47,9 +47,10 @@ def test_the_first_format_is_read_and_later_keys_are_kept(tmp_path):
         ("", "damaged"),
         ("[]", "damaged"),
         (FIRST_RELEASE.replace("101.5", '"soon"'), "damaged"),
+        (FIRST_RELEASE.replace("101.5", "1e99"), "damaged"),
         (FIRST_RELEASE.replace('"version": 1', '"version": 2'), "newer csrun"),
     ],
-    ids=["empty", "list", "type", "version"],
+    ids=["empty", "list", "type", "time", "version"],
 )
 def test_a_bad_record_is_named_and_hides_no_other(tmp_path, text, message):
     site = Site(tmp_path)
