@@ -22,7 +22,7 @@ grace_sec: 30
 container:
   runtime: auto # bubblewrap where it can run, else host. Name bubblewrap to insist on isolation.
   # image: csrun:latest # With an image, auto means Docker, or Apptainer for a .sif file.
-  shm_size: 2g # The most that /dev/shm, where the stages' streams lie, may hold.
+  shm_size: 2g # The most that /dev/shm may hold.
   network: true
   env: {} # Jobs start from a clean environment. Add to it here, as in {HF_HOME: /data/hf}.
 

@@ -24,9 +24,7 @@ def check_limits(job: Job, site_file: SiteFile) -> None:
 
 def check_job_count(site_file: SiteFile, state_dir: Path) -> None:
     limit = site_file.site.limits.max_jobs_per_user
-    records = [
-        record for record in read_records(state_dir, _ignore, ended_too=False) if record.uid == os.getuid()
-    ]
+    records = [record for record in read_records(state_dir, _ignore) if record.uid == os.getuid()]
     count = sum(not state.is_over for state in observe(records, site_file.site, _ignore))
     if limit and count >= limit:
         raise UserError(

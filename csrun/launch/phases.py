@@ -10,13 +10,15 @@ from csrun.launch.schedulers.choice import choose_scheduler
 from csrun.launch.schedulers.interface import Status
 from csrun.launch.site_file import Site
 
+# UNKNOWN is for as long as the scheduler does not answer.
+PHASES = ("QUEUED", "RUNNING", "SUCCEEDED", "FAILED", "CANCELLED", "UNKNOWN")
 _STOPPED_BY = {130: "Stopped by SIGINT", 143: "Stopped by SIGTERM"}
 
 
 @dataclass(frozen=True)
 class JobState:
     record: Record
-    phase: str  # QUEUED, RUNNING, SUCCEEDED, FAILED, CANCELLED; UNKNOWN while the scheduler does not answer
+    phase: str
     status: Status
 
     @property

@@ -1,5 +1,6 @@
 """The folder of job records. It is one user's own, or shared by all with the sticky bit, like /tmp."""
 
+import math
 import os
 import re
 from collections.abc import Callable
@@ -38,12 +39,12 @@ def job_folders(state_dir: Path) -> list[Path]:
         ) from None
 
 
-def read_records(state_dir: Path, warn: Callable[[str], None], *, ended_too: bool) -> list[Record]:
-    """Oldest first. Without `ended_too`, a long history costs one stat call a job."""
+def read_records(state_dir: Path, warn: Callable[[str], None], ended_since: float = math.inf) -> list[Record]:
+    """Oldest first. A job that ended before `ended_since` costs only stat calls, and may be left out."""
     records = []
     for folder in job_folders(state_dir):
         try:
-            if ended_too or os.access(folder / "launcher", os.F_OK):
+            if os.access(folder / "launcher", os.F_OK) or folder.lstat().st_mtime >= ended_since:
                 records.append(Record.read(folder))
         except FileNotFoundError:
             pass

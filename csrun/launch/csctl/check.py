@@ -182,7 +182,7 @@ class _Site:
     def _check_its_record(self, pid: int) -> None:
         state_dir = find_state_dir(self._site)
         with contextlib.suppress(IndexError):
-            records = read_records(state_dir, self._notes.append, ended_too=True)
+            records = read_records(state_dir, self._notes.append, ended_since=0)
             record = [each for each in records if each.pid == pid][-1]
             if record.scheduler == "slurm" and record.started is None:
                 raise UserError(

@@ -1,6 +1,7 @@
 """What each csctl command does. None of them knows which scheduler a job has."""
 
 import contextlib
+import math
 import os
 import sys
 import time
@@ -15,6 +16,7 @@ from csrun.errors import UserError
 from csrun.launch.csctl import views
 from csrun.launch.csctl.check import check_site
 from csrun.launch.csctl.flags import parse
+from csrun.launch.csctl.metrics import collect
 from csrun.launch.labels import parse_labels
 from csrun.launch.phases import JobState, observe
 from csrun.launch.record import Record
@@ -55,7 +57,7 @@ class Csctl:
         wanted = parse_labels(flags.selector, "-l").items()
         records = [
             record
-            for record in read_records(self._state_dir, self._warn, ended_too=flags.all)
+            for record in read_records(self._state_dir, self._warn, 0 if flags.all else math.inf)
             if wanted <= record.labels.items() and not (flags.my_jobs and record.uid != os.getuid())
         ]
         states = [
@@ -73,6 +75,9 @@ class Csctl:
         else:
             data = {"scheduler": self._site.scheduler.kind, "nodes": [vars(node) for node in nodes]}
             print(views.as_text(data, self._flags.output))
+
+    def metrics(self) -> None:
+        sys.stdout.buffer.write(collect(self._site, self._state_dir, self._warn))
 
     def cancel(self) -> None:
         records = [find_record(self._state_dir, name) for name in self._flags.ids]

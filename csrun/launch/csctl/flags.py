@@ -47,6 +47,7 @@ def parse(words: Sequence[str]) -> Namespace:
     export.add_argument("id", metavar="ID")
     export.add_argument("-p", "--path", default=".", metavar="DIR", help="where to put it (default: here)")
 
+    _command(verbs, "metrics", "print the jobs, their progress and the systems for Prometheus", "metrics")
     _command(
         verbs, "check", "test the site file, runtime, image, scheduler and mounts with a tiny job", "check"
     )

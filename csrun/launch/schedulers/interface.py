@@ -66,4 +66,7 @@ class Scheduler(Protocol):
     def logs(self, record: Record, follow: bool) -> Iterator[bytes] | None:
         """Return the job's output, or None if it is all in the record's log file."""
 
+    def end_of_logs(self, record: Record) -> bytes | None:
+        """The same for its last lines, in a time that does not depend on how many came before."""
+
     def nodes(self) -> list[Node]: ...

@@ -105,6 +105,9 @@ class KubernetesScheduler:
     def logs(self, record: Record, follow: bool) -> Iterator[bytes] | None:
         return self._detached_output(record, follow) if record.detached else None
 
+    def end_of_logs(self, record: Record) -> bytes | None:
+        return self._cluster_of(record).last_lines(record.id) if record.detached else None
+
     def nodes(self) -> list[Node]:
         cluster, system = Cluster(**self._handle), system_resource(self._site)
         pods = cluster.running_pods()

@@ -22,6 +22,7 @@ except ImportError:
 
 INDEX = "batch.kubernetes.io/job-completion-index"
 _TIMEOUT_SEC = 20
+_LAST_LINES = 1000
 _QUIET_SEC = 300  # after so long without output, a stream may be a dead connection
 
 Object = dict[str, Any]
@@ -140,6 +141,13 @@ class Cluster:
             if is_last:
                 return
             time.sleep(0.5)
+
+    def last_lines(self, job_id: str) -> bytes:
+        """Those of the first pod, which reports for all."""
+        if pod := self.pods(job_id).get(0):
+            with _ignoring(400, 404):
+                return b"".join(self._lines(pod, tail_lines=_LAST_LINES))
+        return b""
 
     def _lines(self, pod: Object, **options: Any) -> Iterator[bytes]:
         with self._explained():

@@ -100,6 +100,9 @@ class LocalScheduler:
     def logs(self, record: Record, follow: bool) -> None:
         return None
 
+    def end_of_logs(self, record: Record) -> None:
+        return None
+
     def nodes(self) -> list[Node]:
         count, in_use, state_dir = self.site.systems.count, 0, find_state_dir(self.site)
         with contextlib.suppress(OSError), locks.exclusively(state_dir):

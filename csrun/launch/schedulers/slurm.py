@@ -145,6 +145,9 @@ class SlurmScheduler:
     def logs(self, record: Record, follow: bool) -> None:
         return None
 
+    def end_of_logs(self, record: Record) -> None:
+        return None
+
     def nodes(self) -> list[Node]:
         return [commands.node_of(row, self.site.scheduler.gres) for row in self._node_rows]
 
