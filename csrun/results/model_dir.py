@@ -1,12 +1,14 @@
 """Every path in a model_dir."""
 
 import re
+import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from csrun import leftovers, locks
 from csrun.errors import UserError
 
 _CHECKPOINT_NAME = re.compile(r"checkpoint_(\d+)((?:_\d+)*)\.mdl")
@@ -29,6 +31,16 @@ class ModelDir:
     @property
     def performance(self) -> Path:
         return self.root / "performance" / "performance.json"
+
+    @property
+    def lock(self) -> Path:
+        return self.root / ".lock"
+
+    def clear_leftovers(self) -> None:
+        """Of the saves and other writes that were killed."""
+        for pattern in (".saving-*.tmp", ".writing-*.tmp", "*/.writing-*.tmp"):
+            with suppress(OSError):
+                leftovers.clear(self.root.glob(pattern))
 
     def checkpoints(self) -> list[Path]:
         """All of them, oldest first: by step, then by the time in the name."""
@@ -63,7 +75,13 @@ def writing(path: Path) -> Iterator[None]:
 
 def replace_text(path: Path, text: str) -> None:
     """Readers see the old text or the new, never a part."""
+    draft = path.with_name(f".writing-{secrets.token_hex(6)}.tmp")  # another job may be writing it too
     with writing(path):
-        partial = path.with_name(f".{path.name}.partial")
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
+        try:
+            with draft.open("x", encoding="utf-8") as file:
+                locks.hold(file.fileno())
+                file.write(text)
+                file.flush()
+                draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,4 +1,6 @@
-from csrun.results.model_dir import ModelDir
+from concurrent.futures import ThreadPoolExecutor
+
+from csrun.results.model_dir import ModelDir, replace_text
 
 
 def test_checkpoints_sort_by_step_then_time_and_other_files_are_passed_over(tmp_path):
@@ -14,3 +16,14 @@ def test_a_new_name_is_free_and_sorts_last(tmp_path):
         made.append(model_dir.new_checkpoint(5))
         made[-1].touch(exist_ok=False)
     assert model_dir.checkpoints() == made
+
+
+def test_jobs_that_write_one_file_at_once_leave_one_whole_text(tmp_path):
+    def write(text):
+        replace_text(tmp_path / "report.html", text)
+        ModelDir(tmp_path).clear_leftovers()
+
+    texts = [letter * 10**5 for letter in "abcd"]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, texts * 25))
+    assert [path.read_text() in texts for path in tmp_path.iterdir()] == [True]
