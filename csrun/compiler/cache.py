@@ -1,4 +1,7 @@
-"""The folders in a compile_dir. Each appears whole or not at all, and is checked before it is trusted."""
+"""The folders in a compile_dir. Each appears whole or not at all, and is checked before it is trusted.
+
+Jobs share them without waiting for each other, so nothing that a job may be using is ever taken away.
+"""
 
 import hashlib
 import json
@@ -11,6 +14,7 @@ from functools import cache
 from pathlib import Path
 
 import csrun
+from csrun import leftovers, locks
 from csrun.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -44,30 +48,32 @@ def cache_folder(compile_dir: Path, inputs: Mapping[str, str]) -> Path:
 def is_intact(folder: Path) -> bool:
     if not folder.exists():
         return False
-    with suppress(OSError, ValueError):
-        if json.loads((folder / _CHECKSUMS_FILE).read_bytes()) == _checksums(folder):
-            return True
-    log.warning("%s is damaged, so it is compiled again.", folder)
-    shutil.rmtree(folder, ignore_errors=True)
-    return False
+    if not (intact := _matches_checksums(folder)):
+        log.warning("%s is damaged, so it is compiled again.", folder)
+    return intact
 
 
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """Yield a folder that becomes `folder` once it is complete, unless another job got there first."""
-    draft = folder.with_name(f".building-{secrets.token_hex(8)}")
+    draft = folder.with_name(f".building-{_machine()}-{secrets.token_hex(8)}")
     try:
         with writing_to(folder.parent):
             draft.mkdir(parents=True)
-            yield draft
-            (draft / _CHECKSUMS_FILE).write_text(json.dumps(_checksums(draft), indent=1))
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not is_intact(folder):
-                    raise
+            with locks.exclusively(draft):
+                yield draft
+                (draft / _CHECKSUMS_FILE).write_text(json.dumps(_checksums(draft), indent=1))
+                _publish(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def clear_leftovers(compile_dir: Path) -> None:
+    """On a shared file system, a lock on a folder may be seen only on the machine that took it."""
+    for place in (".", "cs_*/programs"):
+        with suppress(OSError):
+            leftovers.clear(compile_dir.glob(f"{place}/.building-{_machine()}-*"))
+            leftovers.clear(compile_dir.glob(f"{place}/.building-*"), trust_locks=False)
 
 
 @contextmanager
@@ -83,9 +89,11 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 def explain_miss(compile_dir: Path, inputs: Mapping[str, str]) -> str:
     """How the inputs differ from those of the nearest earlier compile."""
+    if cache_folder(compile_dir, inputs).exists():
+        return "the cached compile is damaged"
     candidates = []
     for path in compile_dir.glob(f"cs_*/{INPUTS_FILE}"):
-        with suppress(OSError, ValueError, TypeError):
+        with suppress(OSError, ValueError, TypeError, RecursionError):
             earlier = dict(json.loads(path.read_bytes()))
             changed = [name for name in inputs if earlier.get(name) != inputs[name]]
             if changed and "mode" not in changed:
@@ -102,6 +110,51 @@ def explain_miss(compile_dir: Path, inputs: Mapping[str, str]) -> str:
     return f"changed since {name}: {', '.join(changes)}"
 
 
-def _checksums(folder: Path) -> dict[str, int]:
+def _publish(draft: Path, folder: Path) -> None:
+    """A damaged folder is mended file by file, with its checksums last. Its other programs stay."""
+    if not folder.is_dir():
+        with suppress(OSError):
+            folder.unlink()
+    try:
+        draft.rename(folder)
+        return
+    except OSError:
+        if not folder.is_dir():
+            raise
+    if _matches_checksums(folder):
+        return
+    for name in {path.name for path in _checked_files(folder)} - {path.name for path in draft.iterdir()}:
+        with suppress(OSError):
+            (folder / name).unlink()
+    for path in sorted(draft.iterdir(), key=lambda path: path.name == _CHECKSUMS_FILE):
+        target = folder / path.name
+        if path.is_dir():
+            _publish(path, target)
+        else:
+            if target.is_dir():
+                shutil.rmtree(target, ignore_errors=True)
+            path.replace(target)
+
+
+@cache
+def _machine() -> str:
+    """The same in every container on it, unlike the host's name."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    return secrets.token_hex(4)
+
+
+def _matches_checksums(folder: Path) -> bool:
+    try:
+        return json.loads((folder / _CHECKSUMS_FILE).read_bytes()) == _checksums(folder)
+    except (OSError, ValueError, RecursionError):
+        return False
+
+
+def _checked_files(folder: Path) -> list[Path]:
     files = (path for path in folder.iterdir() if path.is_file() and path.suffix not in _FOR_READERS)
-    return {path.name: digest(path.read_bytes()) for path in files if path.name != _CHECKSUMS_FILE}
+    return [path for path in files if path.name != _CHECKSUMS_FILE and not path.name.startswith(".")]
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    return {path.name: digest(path.read_bytes()) for path in _checked_files(folder)}

@@ -92,12 +92,15 @@ class Compilation:
         return self._write_log(self._settings.compile_dir / "cs_validated")
 
     def build(self) -> None:
+        cache.clear_leftovers(self._settings.compile_dir)
         memory = host.usable_memory() - PROCESS_BYTES
         given = self._first_nodes_plan() or self._resumed_plan(memory)
         self.plan = self._reuse(given, memory) or self._compile(given, memory)
-        if not cache.is_intact(programs := program_folder(self.folder, self.key)):
+        self.program_key = _program_key(self.key, self.plan)
+        if not cache.is_intact(programs := program_folder(self.folder, self.program_key)):
             with self._logging_failure():
                 self._build_programs(programs, self._trace, self.plan)
+        self._owners = Wiring.read(programs).owners
         announce(self.plan, self._settings)
 
     @property
@@ -111,7 +114,7 @@ class Compilation:
     def specialise(self, layout: Layout) -> Specialised:
         """Build programs for another shape of batch, on the same stages."""
         if layout == self._layout:
-            return Specialised(self.key, layout, self._trace.host_calls)
+            return Specialised(self.program_key, layout, self._trace.host_calls)
         if (general := without_numbers(layout)) != layout:
             with suppress(UserError):  # numbers that the model leaves alone, such as indices, may vary
                 trace(self._model, general, self._request)
@@ -119,10 +122,10 @@ class Compilation:
         try:
             with self._logging_failure():
                 traced, regions = self._analyse(layout)
-                key = _fingerprint(traced)
+                key = _program_key(_fingerprint(traced), self.plan)
                 if not cache.is_intact(folder := program_folder(self.folder, key)):
                     log.info("Compiling for another shape of batch: %s", describe(layout))
-                    first = Wiring.read(program_folder(self.folder, self.key)).owners
+                    first = self._owners
                     owners = {name: first.get(name, 0) for name in traced.graph.parameters if first}
                     plan = adapt(self.plan, traced.graph, regions, count_samples(layout), owners)
                     self._build_programs(folder, traced, plan, owners)
@@ -166,7 +169,7 @@ class Compilation:
         log.info("Compiling for %s; %s.", self._request.mode, reason)
         with self._logging_failure(), cache.building(self.folder) as draft:
             self._build_all(draft, given, memory)
-        return self._read_plan()  # which is another job's, if that got there first
+        return given or self._read_plan()  # which is another job's, if that got there first
 
     def _placement(self, plan: Plan) -> Placement:
         return (place_in_turns if plan.streams_weights else place)(self.regions, self._settings.fabric)
@@ -181,7 +184,7 @@ class Compilation:
         placement = self._placement(plan)
         self._note(f"placed the regions on a {placement.fabric.name} fabric")
         self._note(f"planned {plan.num_stages} stage(s) and {plan.num_micro_batches} micro-batch(es)")
-        self._build_programs(program_folder(folder, self.key), self._trace, plan)
+        self._build_programs(program_folder(folder, _program_key(self.key, plan)), self._trace, plan)
         self._note("built the stage programs")
         (folder / PLAN_FILE).write_text(json.dumps(plan.to_record(), indent=1))
         (folder / cache.INPUTS_FILE).write_text(json.dumps(self._inputs, indent=1))
@@ -262,6 +265,12 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _program_key(graph: int, plan: Plan) -> int:
+    """Another job may plan a damaged cache afresh, and its programs must never be taken for this plan's."""
+    on_every_node = replace(Plan.from_record(plan.to_record()), generated_code=False)
+    return cache.digest(str(graph), json.dumps(on_every_node.to_record(), sort_keys=True))
 
 
 def _fingerprint(traced: Trace) -> int:

@@ -55,7 +55,7 @@ class PipelineExecutor:
         self._running = False
 
         workers = (settings.input_workers or source.requested_workers or 1) if source.is_indexed else 1
-        programs = Programs(compiled.folder, compiled.plan, compiled.key, self._route)
+        programs = Programs(compiled.folder, compiled.plan, compiled.program_key, self._route)
         feed = Feed(source, workload.start, workload.max_batches, workers)
         self._pipeline = Pipeline(programs, workload.model, update, workload.seed, feed, systems)
         self._programming_time = time.perf_counter() - start - self._compile_time
