@@ -29,6 +29,19 @@ class _StdoutHandler(logging.Handler):
             sys.stdout.flush()
 
 
+class _FileHandler(logging.FileHandler):
+    """A full disk costs lines of the log, not the job."""
+
+    _has_warned = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(error := sys.exception(), OSError):
+            super().handleError(record)
+        elif not self._has_warned:
+            self._has_warned = True
+            logging.warning("Cannot write %s: %s. It will lack lines.", self.baseFilename, error.strerror)
+
+
 @contextmanager
 def logging_to_stdout(level: str) -> Iterator[None]:
     """Takes over the root logger, so that the user's own `logging.info` calls appear too, once."""
@@ -49,7 +62,7 @@ def logging_to_stdout(level: str) -> Iterator[None]:
 def logging_to_file(path: Path) -> Iterator[None]:
     """Appends, and also records why the run ended if it did not finish."""
     with writing(path):
-        handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_FORMAT)
     logging.getLogger().addHandler(handler)
     try:
