@@ -7,7 +7,7 @@ from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.launch.job import Allocation, Job, new_job_id
-from csrun.launch.job_context import JobContext
+from csrun.launch.job_context import JOB_VARIABLE, JobContext
 from csrun.launch.labels import parse_labels
 from csrun.launch.mounts import Mount, combine, parse_mounts
 from csrun.launch.site_file import Site, SiteFile
@@ -75,8 +75,9 @@ def build_job(
             f"The job's {context.nodes} nodes must talk to each other, but container.network is false in "
             f"{site_file.path}. Remove that key, or run on one node."
         )
+    environment[JOB_VARIABLE] = job_id = new_job_id()
     return Job(
-        id=new_job_id(),
+        id=job_id,
         command=order.command,
         working_dir=order.here.path,
         mounts=combine([*requested, *order.mounts], [order.here, *order.implied_mounts, *libraries]),

@@ -11,6 +11,7 @@ from typing import Self
 from csrun.errors import UserError
 
 VISIBLE_PATHS_VARIABLE = "CSRUN_VISIBLE_PATHS"  # a JSON list, set only where other paths are hidden
+JOB_VARIABLE = "CSRUN_JOB_ID"
 SUBMITTED_VARIABLE = "CSRUN_SUBMITTED"  # set in a job that `run.py CSX` started
 STRATEGY_VARIABLE = "CSRUN_STRATEGY"  # set by python-ws: the strategy where the user names none
 
