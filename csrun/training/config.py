@@ -105,6 +105,17 @@ class RunConfig(Section):
     load_checkpoint_states: list[CheckpointPart] | None = None
     disable_strict_checkpoint_loading: bool = False
 
+    max_restarts: NonNegativeInt = Field(
+        default=0,
+        description="How often a worker that dies or stalls is [started again](reliability.md) from the "
+        "last checkpoint. For CSX on one node",
+    )
+    stall_timeout_sec: NonNegativeInt | None = Field(
+        default=None,
+        description="On CSX, this long with no progress is a stall. Unset, 900 or the time of ten batches; "
+        "0 waits for ever",
+    )
+
     validate_only: bool = False
     compile_only: bool = False
     check_parity: PositiveInt | None = None

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
+from csrun.engine.processes import WorkerLost
 from csrun.errors import UserError
 from csrun.state.training_state import TrainingState
 from csrun.state.update import UpdateRule
@@ -24,11 +25,17 @@ class TrainingLoop:
     """The executor runs freely through each stretch of steps between checkpoints and evaluations."""
 
     def __init__(
-        self, executor: Executor, state: TrainingState, update: UpdateRule, limits: Limits, reporter: Reporter
+        self,
+        executor: Executor,
+        state: TrainingState,
+        update: UpdateRule,
+        limits: Limits,
+        reporter: Reporter,
+        writer: CheckpointWriter,
     ) -> None:
         self._executor, self._state, self._update = executor, state, update
         self._limits, self._reporter, self._run = limits, reporter, reporter.run
-        self._writer = CheckpointWriter(self._run)
+        self._writer = writer
         self._bar = ProgressBar("Training", state.step, limits.last_step)
         self._meter = Meter("train", reporter.device)
         self._loss = 0.0
@@ -44,7 +51,12 @@ class TrainingLoop:
             while state.step < limits.last_step and not self._terminated:
                 checkpoint_at = self._next_multiple(checkpoint_steps)
                 evaluation_at = self._next_multiple(limits.eval_interval)
-                self._run_until(min(checkpoint_at, evaluation_at))
+                try:
+                    self._run_until(min(checkpoint_at, evaluation_at))
+                except WorkerLost:
+                    if self._terminated:  # a job that was told to stop must not be restarted
+                        raise Terminated from None
+                    raise
                 if state.step == checkpoint_at and checkpoint_steps != 0:
                     self._save()
                 if evaluate and state.step == evaluation_at and not self._terminated:

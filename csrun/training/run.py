@@ -15,14 +15,15 @@ from csrun.state.metrics import collect_metrics
 from csrun.state.run_context import running
 from csrun.state.summaries import summaries_to
 from csrun.training import checkpoints
-from csrun.training.config import RunConfig, check_params
+from csrun.training.config import CheckedParams, RunConfig, check_params
 from csrun.training.console import logging_to_file, logging_to_stdout
 from csrun.training.devices import Target
 from csrun.training.exits import on_sigterm, terminate
 from csrun.training.ranks import ranks_joined
 from csrun.training.reporter import Reporter
-from csrun.training.session import Session, UserCode
+from csrun.training.session import Session
 from csrun.training.submit import still_idle
+from csrun.training.user_code import UserCode
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +57,7 @@ def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[s
         reporter = Reporter(run, target.device, stack.enter_context(collect_metrics()))
         stack.enter_context(summaries_to(reporter.summaries.__setitem__))
 
-        if idle_keys := still_idle([key for key in checked.idle_keys if key not in target.keys_in_use()]):
-            log.info("These settings have no effect here: %s.", ", ".join(idle_keys))
-        if target.autocast is torch.float16:
-            reason = "as the params ask" if target.has_bfloat16 else "as this GPU has no bfloat16"
-            log.info("Mixed precision uses float16 with loss scaling, %s.", reason)
-        elif checked.config.model.mixed_precision and not target.has_bfloat16:
-            log.info("mixed_precision is set, but this processor has no bfloat16, so float32 is used.")
+        _explain_settings(checked, target)
         session = Session(checked, code, target, reporter, nodes, ranks)
         if only_compiles:
             session.compile()
@@ -74,9 +69,22 @@ def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[s
             session.execute(sources)
 
 
+def _explain_settings(checked: CheckedParams, target: Target) -> None:
+    idle_keys = still_idle([key for key in checked.idle_keys if key not in target.keys_in_use()])
+    if checked.config.runconfig.max_restarts and (target.device != "CSX" or target.spans_nodes):
+        idle_keys.append("runconfig.max_restarts")
+    if idle_keys:
+        log.info("These settings have no effect here: %s.", ", ".join(idle_keys))
+    if target.autocast is torch.float16:
+        reason = "as the params ask" if target.has_bfloat16 else "as this GPU has no bfloat16"
+        log.info("Mixed precision uses float16 with loss scaling, %s.", reason)
+    elif checked.config.model.mixed_precision and not target.has_bfloat16:
+        log.info("mixed_precision is set, but this processor has no bfloat16, so float32 is used.")
+
+
 def _refuse_unmounted_outputs(run: RunConfig) -> None:
     """A container's own /tmp and home can be written, but they end with the job."""
-    for key in ("model_dir", "compile_dir", "summary_dir"):
+    for key in ("model_dir", "compile_dir", "summary_dir", "store_dir"):
         if (folder := getattr(run, key)) and (hint := mount_hint(folder)):
             raise UserError(
                 f"{key} is {folder}, where the results would be lost when the job ends.{hint} "

@@ -1,30 +1,28 @@
 """One run of the user's code: build the model and its data, load a checkpoint, and train or evaluate."""
 
 import logging
-import random
 import secrets
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import yaml
 
 from csrun.engine.nodes import Nodes
 from csrun.engine.pipeline import Systems
 from csrun.engine.store import Store
 from csrun.errors import UserError
-from csrun.results.model_dir import ModelDir, replace_text
-from csrun.state.batches import BatchSource, Position
+from csrun.results.model_dir import ModelDir
+from csrun.state.batches import BatchSource
 from csrun.state.optimizers import build_optimizer, build_update_rule
 from csrun.state.training_state import TrainingState
 from csrun.training import checkpoints
-from csrun.training.config import VERSION, CheckedParams
+from csrun.training.checkpoints import CheckpointWriter
+from csrun.training.config import CheckedParams
 from csrun.training.console import show_summary
 from csrun.training.data_parallel import DataParallelExecutor, undo_sharding, with_synced_batch_norm
 from csrun.training.devices import Target
@@ -33,21 +31,13 @@ from csrun.training.exits import on_sigterm
 from csrun.training.limits import Limits, find_limits, length_of
 from csrun.training.loop import TrainingLoop, evaluate
 from csrun.training.loss_scaling import LossScaler, ScaledState
+from csrun.training.params_copy import write_params
 from csrun.training.ranks import Ranks
 from csrun.training.reporter import Reporter
+from csrun.training.restarts import Restarts, going_on
+from csrun.training.user_code import UserCode
 
 log = logging.getLogger(__name__)
-
-ModelFn = Callable[[dict[str, Any]], torch.nn.Module]
-DataFn = Callable[[dict[str, Any]], Iterable[Any]]
-
-
-@dataclass(frozen=True)
-class UserCode:
-    model_fn: ModelFn
-    train_data_fn: DataFn | None = None
-    eval_data_fn: DataFn | None = None
-    config_class: Any = None  # in place of the model's own
 
 
 class Session:
@@ -60,21 +50,22 @@ class Session:
         nodes: Nodes | None,
         ranks: Ranks | None = None,
     ) -> None:
-        self._ranks = ranks
+        self._nodes, self._ranks = nodes, ranks
         self._params, self._code, self._target, self._reporter = checked.params, code, target, reporter
         self._run, self._optimizer = checked.config.runconfig, checked.config.optimizer
         self._seed = secrets.randbits(31) if self._run.seed is None else self._run.seed
-        self._systems = Systems(Store(self._run.store_dir or self._run.model_dir), nodes)
+        self._restarts = Restarts(0 if nodes else self._run.max_restarts)
+        self._writer = CheckpointWriter(self._run)
+        self._last_step = 0
 
     def compile(self) -> None:
         from csrun.training.pipeline import compile_only
 
         for mode in ["train"] * self._run.trains + ["eval"] * self._run.evaluates:
             optimizer = self._optimizer if mode == "train" else None
-            self._reporter.metrics.clear()
             compile_only(
                 self._build_model,
-                partial(self._example_batch, mode),
+                partial(self._code.example_batch, self._params, self._seed, mode),
                 self._target.pipeline_settings(mode),
                 training=mode == "train",
                 autocast=self._target.autocast,
@@ -83,25 +74,22 @@ class Session:
             )
 
     def execute(self, sources: list[Path]) -> None:
-        state = self._starting_state(sources[0] if sources else None)
+        source = sources[0] if sources else None
         if self._run.check_parity:
-            self._check_parity(state, self._run.check_parity)
+            self._check_parity(self._starting_state(source), self._run.check_parity)
             return
         if self._run.trains:
-            self._train(state, is_saved=bool(sources) and not self._run.checkpoint_path)
+            self._restarts.run(partial(self._train, source))
         else:
-            self._evaluate_each(state, sources[1:])
+            self._evaluate_each(self._starting_state(source), sources[1:])
         show_summary({**self._reporter.closing_rows, "Results": str(self._run.model_dir.absolute())})
 
     def help_first_node(self) -> None:
         """Take the steps that node 0 takes, until it ends the job. It alone reports and saves."""
-        nodes = self._systems.nodes
+        nodes = self._nodes
         assert nodes
         with on_sigterm(partial(nodes.tell, stop=True)):
-            start = nodes.hear()
-            self._seed = start["seed"]
-            state = self._starting_state(start["checkpoint"] and Path(start["checkpoint"]))
-            workload, _ = self._training_workload(state)
+            workload, _ = self._training_workload(self._state_told(nodes.hear()))
             plan = nodes.hear()["plan"]
             with closing(self._target.executor(workload, self._systems, node_plan=plan)) as executor:
                 while True:
@@ -113,13 +101,15 @@ class Session:
         assert self._ranks
         terminated = threading.Event()
         with on_sigterm(terminated.set):
-            start = self._ranks.hear()
-            self._seed = start["seed"]
-            state = self._starting_state(start["checkpoint"] and Path(start["checkpoint"]))
+            state = self._state_told(self._ranks.hear())
             workload, _ = self._training_workload(state)
             device = self._target.torch_device
             with closing(DataParallelExecutor(workload, device, state.scaler, self._ranks)) as executor:
                 executor.follow(self._reporter.forget_model_reports, terminated.is_set)
+
+    def _state_told(self, start: dict[str, Any]) -> ScaledState:
+        self._seed = start["seed"]
+        return self._starting_state(start["checkpoint"] and Path(start["checkpoint"]))
 
     def _starting_state(self, source: Path | None) -> ScaledState:
         run = self._run
@@ -128,11 +118,10 @@ class Session:
         if saved and goes_on and run.seed is None and saved.seed is not None:
             self._seed = saved.seed
         self._params["runconfig"]["seed"] = self._seed
-        store, nodes = self._systems.store, self._systems.nodes
-        if nodes and nodes.node == 0:
-            nodes.tell(seed=self._seed, checkpoint=source and str(source))
-        if self._ranks and self._ranks.rank == 0:
-            self._ranks.tell(seed=self._seed, checkpoint=source and str(source))
+        if self._target.is_main and (others := self._nodes or self._ranks):
+            others.tell(seed=self._seed, checkpoint=source and str(source))
+        store = Store(run.store_dir or run.model_dir)
+        self._systems = Systems(store, self._nodes, run.stall_timeout_sec)
         may_stream = self._target.device == "CSX" and run.execution_strategy != "pipeline"
         with store.receiving_weights(self._target.weights_kept_in_memory()) if may_stream else nullcontext():
             model = self._build_model()
@@ -146,16 +135,21 @@ class Session:
                 state.scaler.restore(saved)
         return state
 
-    def _train(self, state: ScaledState, is_saved: bool) -> None:
+    def _train(self, source: Path | None) -> None:
+        is_saved = bool(self._writer.written or (source and not self._run.checkpoint_path))
+        if self._writer.written:  # this is a restart
+            source, self._run = self._writer.written[-1], going_on(self._run, self._last_step)
+        state = self._starting_state(source)
         workload, limits = self._training_workload(state)
         assert workload.update
+        self._last_step = limits.last_step
         evaluation = partial(self._evaluate, state, self._eval_batches()) if self._run.evaluates else None
         self._copy_params()
         executor = self._target.executor(
             workload, self._systems, state.scaler, self._ranks, resumed_plan=state.plan
         )
         with closing(executor):
-            loop = TrainingLoop(executor, state, workload.update, limits, self._reporter)
+            loop = TrainingLoop(executor, state, workload.update, limits, self._reporter, self._writer)
             loop.run(evaluation, save_first=self._run.save_initial_checkpoint and not is_saved)
 
     def _training_workload(self, state: TrainingState) -> tuple[Workload, Limits]:
@@ -195,8 +189,12 @@ class Session:
         workload = Workload(
             state.model, batches, state.seed, autocast=self._target.autocast, max_batches=self._run.eval_steps
         )
-        with closing(self._target.executor(workload, self._systems)) as executor:
-            evaluate(executor, state.step, length_of(batches.loader), self._reporter)
+
+        def attempt() -> None:
+            with closing(self._target.executor(workload, self._systems)) as executor:
+                evaluate(executor, state.step, length_of(batches.loader), self._reporter)
+
+        self._restarts.run(attempt)
 
     def _check_parity(self, state: TrainingState, steps: int) -> None:
         from csrun.training.parity import check_parity
@@ -211,10 +209,8 @@ class Session:
             raise UserError("The pipeline differs from plain PyTorch by more than the tolerance.")
 
     def _build_model(self) -> torch.nn.Module:
-        _seed_as_a_script_would(self._seed)
-        model = self._code.model_fn(self._params)
-        if not isinstance(model, torch.nn.Module):
-            raise UserError(f"model_fn(params) must return a torch.nn.Module, not {type(model).__name__}.")
+        self._reporter.metrics.clear()  # those of a model built before
+        model = self._code.model(self._params, self._seed)
         if self._ranks and self._run.sync_batchnorm:
             model = with_synced_batch_norm(model, self._target.device)
         if self._target.device == "GPU":
@@ -224,51 +220,10 @@ class Session:
         return model
 
     def _build_loader(self, mode: str) -> Iterable[Any]:
-        data_fn = self._code.train_data_fn if mode == "train" else self._code.eval_data_fn
-        if data_fn is None:
-            raise UserError(f"--mode {self._run.mode} needs data, but run.py passes no {mode}_data_fn.")
-        _seed_as_a_script_would(self._seed)
-        try:
-            loader = data_fn(self._params)
-        except KeyError as error:
-            if error.args != (f"{mode}_input",) or f"{mode}_input" in self._params:
-                raise
-            raise UserError(
-                f"--mode {self._run.mode} needs the section {mode}_input in the params."
-            ) from None
-        if not hasattr(loader, "__iter__"):
-            raise UserError(f"{mode}_data_fn(params) must return a DataLoader, not {type(loader).__name__}.")
+        loader = self._code.loader(self._params, self._seed, mode)
         if self._ranks:
             undo_sharding(loader)
         return loader
 
-    def _example_batch(self, mode: str) -> Any:
-        if example_batch := getattr(self._code.model_fn, "example_batch", None):
-            return example_batch({**self._params, "runconfig": {**self._params["runconfig"], "mode": mode}})
-        _, batch = next(BatchSource(self._build_loader(mode), self._seed, repeat=False).read(Position()))
-        return batch
-
     def _copy_params(self) -> None:
-        """The copy can be given to --params again, on any device."""
-        run = self._params["runconfig"]
-        kept = {
-            key: run[key] for key in run if run[key] is not None and key not in ("params", "target_device")
-        }
-        text = yaml.dump(
-            {"version": VERSION, **self._params, "runconfig": kept}, Dumper=_Dumper, sort_keys=False
-        )
-        replace_text(ModelDir(self._run.model_dir).params(self._run.mode), text)
-
-
-class _Dumper(yaml.SafeDumper):
-    """The user's code may put any object into the params."""
-
-
-_Dumper.add_multi_representer(dict, _Dumper.represent_dict)
-_Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(str(value)))
-
-
-def _seed_as_a_script_would(seed: int) -> None:
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+        write_params(self._params, ModelDir(self._run.model_dir).params(self._run.mode))

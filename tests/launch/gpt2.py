@@ -4,7 +4,7 @@ import torch
 import yaml
 
 from csrun.training.run import run_params
-from csrun.training.session import UserCode
+from csrun.training.user_code import UserCode
 from modelzoo.common.pytorch import cbtorch
 from modelzoo.transformers.pytorch.gpt2.data import train_input_dataloader
 from modelzoo.transformers.pytorch.gpt2.model import Gpt2Model

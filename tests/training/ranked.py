@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from csrun.training.devices import Target
 from csrun.training.exits import reported_exits
 from csrun.training.run import run_params
-from csrun.training.session import UserCode
+from csrun.training.user_code import UserCode
 from modelzoo.common.pytorch import cb_model
 from tests.training import toy
 

@@ -15,7 +15,7 @@ from torch import nn
 from csrun.errors import UserError
 from csrun.state.checkpoint import load
 from csrun.training.devices import Target
-from csrun.training.session import UserCode
+from csrun.training.user_code import UserCode
 from modelzoo.common.pytorch import cb_model
 from modelzoo.common.pytorch.metrics import CBMetric, DeviceOutputs, FBetaScoreMetric
 from modelzoo.common.pytorch.PyTorchBaseModel import PyTorchBaseModel

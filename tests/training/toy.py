@@ -12,7 +12,7 @@ from csrun.state.checkpoint import load
 from csrun.state.metrics import AccuracyMetric
 from csrun.state.summaries import scalar_summary
 from csrun.training.run import run_params
-from csrun.training.session import UserCode
+from csrun.training.user_code import UserCode
 from modelzoo.common.pytorch.run_utils import run
 
 PARAMS = {

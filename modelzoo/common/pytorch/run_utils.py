@@ -9,8 +9,8 @@ from csrun.state.run_context import half_dtype_instance
 from csrun.training.exits import reported_exits
 from csrun.training.flags import ExtraParsers, own_keys
 from csrun.training.run import run_params
-from csrun.training.session import DataFn, ModelFn, UserCode
 from csrun.training.submit import submit_if_asked
+from csrun.training.user_code import DataFn, ModelFn, UserCode
 from modelzoo.common.dataclass_config import as_section
 from modelzoo.common.registry import registry
 from modelzoo.common.run_utils.cli_pytorch import get_params_from_args

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from csrun.training.run import run_params
-from csrun.training.session import UserCode
+from csrun.training.user_code import UserCode
 from modelzoo.transformers.data_processing.text_to_csv import main as prepare_data
 from modelzoo.transformers.pytorch.bert import data
 from modelzoo.transformers.pytorch.bert.model import BertForPreTrainingModel

@@ -3,7 +3,7 @@
 import pytest
 
 from csrun.training.run import run_params
-from csrun.training.session import UserCode
+from csrun.training.user_code import UserCode
 from modelzoo.transformers.data_processing.text_to_hdf5 import main as prepare_data
 from modelzoo.transformers.pytorch.gpt2.data import eval_input_dataloader, train_input_dataloader
 from modelzoo.transformers.pytorch.gpt2.model import Gpt2Model

@@ -7,7 +7,7 @@ import yaml
 from csrun.errors import UserError
 from csrun.training.config import check_params
 from csrun.training.run import run_params
-from csrun.training.session import UserCode
+from csrun.training.user_code import UserCode
 from modelzoo.transformers.pytorch import gpt3
 from modelzoo.transformers.pytorch.gpt3.data import eval_input_dataloader, train_input_dataloader
 from modelzoo.transformers.pytorch.gpt3.model import Gpt3Model

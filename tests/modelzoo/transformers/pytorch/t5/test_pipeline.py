@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from csrun.training.run import run_params
-from csrun.training.session import UserCode
+from csrun.training.user_code import UserCode
 from modelzoo.transformers.data_processing.text_to_pieces import main as prepare_data
 from modelzoo.transformers.pytorch.t5.data import eval_input_dataloader, example_batch, train_input_dataloader
 from tests.modelzoo.transformers.pytorch.t5.test_model import (
