@@ -1,35 +1,40 @@
 """Saving and loading nested state. A file is whole or absent, and reading one never runs its code."""
 
+import errno
 import io
 import logging
 import os
-import pickle
-import re
 import secrets
 import weakref
-import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import torch
-
 from csrun.errors import UserError
-from csrun.state.checkpoint_datasets import Datasets, WaryFile
-from csrun.state.checkpoint_hdf5 import is_older, read_hdf5, write_hdf5
+from csrun.state.checkpoint_datasets import Datasets
+from csrun.state.checkpoint_hdf5 import is_older, read_attributes, read_hdf5, write_hdf5
 from csrun.state.checkpoint_lazy import read_all
 from csrun.state.checkpoint_names import some
 from csrun.state.checkpoint_old_hdf5 import read_old_hdf5
-from csrun.state.checkpoint_tree import FormatError
+from csrun.state.checkpoint_torch import OLD_MARK, ZIP_START, read_torch
+from csrun.state.checkpoint_tree import Damage, FormatError, cause_of
+from csrun.state.checkpoint_trial import try_out
+from csrun.user_input.files import regular
+from csrun.user_input.hdf5_file import Refused, WaryFile
 
 log = logging.getLogger(__name__)
 
 _HDF5_START = b"\x89HDF\r\n\x1a\n"
-_ZIP_START = b"PK\x03\x04"
-_OLD_TORCH_MARK = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # torch's magic number, as pickle writes it
+# From these versions on, HDF5 keeps checksums of its own structures, and so survives damage to them.
+_GUARDED_HDF5_STARTS = (_HDF5_START + b"\x02", _HDF5_START + b"\x03")
+_NOT_THE_FILES_FAULT = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOENT, errno.ENOMEM, errno.ESTALE)
 _ELSEWHERE = "Copy it again, or use another checkpoint."
+
+
+class DamagedCheckpoint(UserError):
+    """The file is empty, truncated, corrupt or unfinished, so an earlier one may serve in its place."""
 
 
 def save(state: Any, path: str | os.PathLike[str]) -> None:
@@ -63,32 +68,43 @@ def load(path: str | os.PathLike[str]) -> Any:
 def load_lazily(path: str | os.PathLike[str]) -> Any:
     """The same state, whose tensors are `LazyTensor`s or views of the mapped file.
 
-    The file stays open as long as one of them lives. Reading a damaged one raises UserError.
+    The file stays open as long as one of them lives. Reading a damaged one raises DamagedCheckpoint.
     """
     return _load(path, lazily=True)
 
 
 def _load(path: str | os.PathLike[str], lazily: bool) -> Any:
-    with ExitStack() as opened:
-        try:
-            file = opened.enter_context(WaryFile(io.FileIO(path)))
-        except OSError as error:
-            raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}. Check the path.") from None
-        with _explained(path):
-            start = file.read(64)
-            file.seek(0)
-            if start.startswith(_ZIP_START) or _OLD_TORCH_MARK in start:
-                mapped = lazily and start.startswith(_ZIP_START) and _is_uncompressed(file)
-                return _read_torch(path if mapped else file, mapped)
-            if not start.startswith(_HDF5_START):
-                raise FormatError(_what_else(start))
-            datasets = Datasets(file, guard=partial(_reading, path, file, os.fstat(file.fileno()).st_size))
-            opened.enter_context(datasets.file)
-            state = _read_any_hdf5(datasets, path)
-            if not lazily:
-                return read_all(state)
-            weakref.finalize(datasets, opened.pop_all().close)
-            return state
+    try:
+        with regular(path).open("rb") as file:
+            start, size = file.read(64), os.fstat(file.fileno()).st_size
+    except OSError as error:
+        raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}. Check the path.") from None
+    with _explained(path), ExitStack() as opened:
+        if start.startswith(ZIP_START) or OLD_MARK in start:
+            return read_torch(path, start.startswith(ZIP_START), lazily)
+        if not start.startswith(_HDF5_START):
+            raise _what_else(start)
+        if not start.startswith(_GUARDED_HDF5_STARTS):
+            try_out(lambda: _read_any_hdf5(_open(path, size, opened)), size)
+        datasets = _open(path, size, opened)
+        state, left_out = _read_any_hdf5(datasets)
+        if left_out is not None:
+            log.warning(
+                "%s is in an older HDF5 format, so only its weights and its step are read. Left out: %s.",
+                path,
+                some(left_out, limit=12) or "nothing",
+            )
+        if not lazily:
+            return read_all(state)
+        weakref.finalize(datasets, opened.pop_all().close)
+        return state
+
+
+def _open(path: str | os.PathLike[str], size: int, opened: ExitStack) -> Datasets:
+    file = opened.enter_context(WaryFile(io.FileIO(path)))
+    datasets = Datasets(file, guard=partial(_reading, path, file, size))
+    opened.enter_context(datasets.file)
+    return datasets
 
 
 @contextmanager
@@ -97,67 +113,52 @@ def _explained(path: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except FormatError as error:
+    except Damage as error:
+        raise DamagedCheckpoint(f"Cannot load {path}: {error}") from None
+    except (FormatError, Refused) as error:
         raise UserError(f"Cannot load {path}: {error}") from None
     except MemoryError:
         raise UserError(f"Cannot load {path}: it needs more memory than this job has.") from None
     except Exception as error:  # h5py and torch raise a dozen kinds for damaged bytes
-        cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
-        raise UserError(f"Cannot load {path}: it is truncated or damaged ({cause}). {_ELSEWHERE}") from None
+        if isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT:
+            raise UserError(f"Cannot load {path}: {os.strerror(error.errno)}. Try again.") from None
+        raise DamagedCheckpoint(
+            f"Cannot load {path}: it is truncated or damaged ({cause_of(error)}). {_ELSEWHERE}"
+        ) from None
 
 
 @contextmanager
 def _reading(path: str | os.PathLike[str], file: BinaryIO, size: int) -> Iterator[None]:
     """HDF5 looks at a file's size only on opening it, and later takes missing bytes for zeros."""
     with _explained(path):
-        yield
-        if os.fstat(file.fileno()).st_size != size:
-            raise FormatError("it was truncated or rewritten while it was being read. Try again.")
+        try:
+            yield
+        finally:
+            if os.fstat(file.fileno()).st_size != size:
+                raise Damage("it was truncated or rewritten while it was being read. Try again.")
 
 
-def _read_any_hdf5(datasets: Datasets, path: str | os.PathLike[str]) -> Any:
-    if not is_older(datasets.file.attrs):
-        return read_hdf5(datasets)
-    state, left_out = read_old_hdf5(datasets)
-    log.warning(
-        "%s is in an older HDF5 format, so only its weights and its step are read. Left out: %s.",
-        path,
-        some(left_out, limit=12) or "nothing",
-    )
-    return state
+def _read_any_hdf5(datasets: Datasets) -> tuple[Any, list[str] | None]:
+    """The state and, if it is in an older format, the entries that are left out."""
+    attributes = read_attributes(datasets.file)
+    return read_old_hdf5(datasets) if is_older(attributes) else (read_hdf5(datasets, attributes), None)
 
 
-def _what_else(start: bytes) -> str:
+def _what_else(start: bytes) -> FormatError:
     if not start:
-        return f"it is empty. {_ELSEWHERE}"
-    if any(mark.startswith(start) for mark in (_HDF5_START, _ZIP_START)):
-        return f"it is truncated. {_ELSEWHERE}"
+        return Damage(f"it is empty. {_ELSEWHERE}")
+    if any(mark.startswith(start) for mark in (_HDF5_START, ZIP_START)):
+        return Damage(f"it is truncated. {_ELSEWHERE}")
     if start.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer. Fetch the real file with `git lfs pull`."
+        return FormatError("it is a Git LFS pointer. Fetch the real file with `git lfs pull`.")
     if start[8:10] == b'{"':
-        return "it is a safetensors file. Convert it with convert_checkpoint.py and --src-fmt hf."
-    return (
-        f"it is not a checkpoint: it starts with {start[:16]!r}, which is neither HDF5 nor a torch.save file."
+        return FormatError(
+            "it is a safetensors file. Convert it with convert_checkpoint.py and --src-fmt hf."
+        )
+    return Damage(
+        f"it is damaged or not a checkpoint: it starts with {start[:16]!r}, which is neither HDF5 nor a "
+        f"torch.save file. {_ELSEWHERE}"
     )
-
-
-def _is_uncompressed(file: BinaryIO) -> bool:
-    """torch.save never compresses, but a file that was zipped again cannot be mapped."""
-    with zipfile.ZipFile(file) as archive:
-        stored = all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
-    file.seek(0)
-    return stored
-
-
-def _read_torch(source: BinaryIO | str | os.PathLike[str], mapped: bool) -> Any:
-    try:
-        return torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
-    except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        raise FormatError(
-            f"it is damaged or holds a pickled Python object{f' ({found[1]})' if found else ''}, which could "
-            "run code. If you trust it, load it with torch.load and save only its tensors and plain values."
-        ) from None
 
 
 class _PatientFile(io.FileIO):

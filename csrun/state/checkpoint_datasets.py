@@ -1,20 +1,17 @@
 """Tensors in HDF5 datasets. What a header claims is checked before any memory is set aside for it."""
 
-import io
-import math
-import os
-import struct
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
 
 import h5py
-import hdf5plugin  # also registers LZ4, with which the vendor compresses
 import numpy as np
 import torch
 
 from csrun.state.checkpoint_lazy import LazyTensor, require_memory
-from csrun.state.checkpoint_tree import FormatError
+from csrun.state.checkpoint_tree import Damage
+from csrun.user_input.hdf5_file import MAX_COMPRESSION, Chunks, own_item
 
 _NUMPY_DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
 # NumPy has no bfloat16 or float8, so their bits are stored as integers.
@@ -27,30 +24,15 @@ STORED_AS: dict[torch.dtype, torch.dtype] = {
     torch.float8_e5m2: torch.int8,
 }
 DTYPE_NAMED = {str(dtype): dtype for dtype in STORED_AS}
-_HEAP_START = b"GCOL\x01"
-_BEST_COMPRESSION = 1100  # gzip reaches 1032 to 1, and LZ4 255
+CHECKSUMS = "__csrun_crc32__"  # a root attribute
 
 
-class WaryFile(io.BufferedReader):
-    """Looks over each heap of strings before HDF5 does, which loops for ever on an entry of no size."""
-
-    def readinto(self, buffer: Any) -> int:
-        start, count = self.tell(), super().readinto(buffer)
-        if bytes(memoryview(buffer)[: len(_HEAP_START)]) == _HEAP_START:
-            self._check_heap(start)
-        return count
-
-    def _check_heap(self, start: int) -> None:
-        def header(place: int) -> tuple[int, int]:
-            return struct.unpack("<H6xQ", os.pread(self.fileno(), 16, place))
-
-        place, end = start + 16, start + header(start)[1]
-        while place + 16 <= end:
-            number, size = header(place)
-            step = 16 + -(-size // 8) * 8 if number else size  # entry 0 is the free space
-            if not 0 < step <= end - place:
-                raise ValueError("its table of strings is broken")
-            place += step
+def changed(what: str) -> Damage:
+    return Damage(
+        f"it is damaged or was edited: the checksum of {what} does not match. Copy it again, or use another "
+        "checkpoint. To keep an edit that you made with h5py, remove the checksums: "
+        f"del file.attrs['{CHECKSUMS}']"
+    )
 
 
 class Datasets:
@@ -61,22 +43,11 @@ class Datasets:
         self._guard = guard
 
     def own(self, key: str) -> h5py.Dataset:
-        """The dataset, if no step to its bytes leaves this file. A soft link could lead to one that does."""
-        outside = FormatError(
-            f"'{key}' is a link, which could lead to another file. Store the values themselves."
-        )
-        item = self.file
-        for part in filter(None, key.split("/")):
-            if item.id.links.get_info(part.encode()).type != h5py.h5l.TYPE_HARD:
-                raise outside
-            item = item[part]
-        if not isinstance(item, h5py.Dataset):
+        if not isinstance(item := own_item(self.file, key), h5py.Dataset):
             raise ValueError(f"'{key}' is not a dataset")
-        if item.external or item.is_virtual:
-            raise outside
         return item
 
-    def tensor(self, key: str, dtype: torch.dtype | None = None) -> LazyTensor:
+    def tensor(self, key: str, dtype: torch.dtype | None = None, checksum: int | None = None) -> LazyTensor:
         dataset = self.own(key)
         stored = dtype_of(dataset)
         dtype = dtype or stored
@@ -88,7 +59,10 @@ class Datasets:
 
         def read() -> torch.Tensor:
             with self._guard():
-                return _read(self.own(key)).view(dtype)
+                values = _read(self.own(key))
+                if checksum is not None and checksum != zlib.crc32(values):
+                    raise changed(f"'{key}'")
+                return torch.from_numpy(values).view(dtype)
 
         return LazyTensor(dataset.shape, dtype, read)
 
@@ -112,42 +86,21 @@ class Datasets:
             return False
         if not dataset.chunks:
             return stored == dataset.nbytes
-        count = math.prod(-(-size // step) for size, step in zip(dataset.shape, dataset.chunks, strict=True))
-        unpacked = count * math.prod(dataset.chunks) * dataset.dtype.itemsize
-        return unpacked <= stored * _BEST_COMPRESSION and dataset.id.get_num_chunks() == count
+        chunks = Chunks(dataset)
+        is_possible = chunks.count * chunks.nbytes <= stored * MAX_COMPRESSION
+        return is_possible and dataset.id.get_num_chunks() == chunks.count
 
 
 def dtype_of(dataset: h5py.Dataset) -> torch.dtype:
-    return DTYPE_NAMED[f"torch.{dataset.dtype.name}"]
+    if (name := f"torch.{dataset.dtype.name}") not in DTYPE_NAMED:
+        raise ValueError(f"'{dataset.name[1:]}' holds no numbers")
+    return DTYPE_NAMED[name]
 
 
-def _read(dataset: h5py.Dataset) -> torch.Tensor:
-    filters = dataset.id.get_create_plist()
-    if (last := filters.get_nfilters() - 1) >= 0 and filters.get_filter(last)[0] == hdf5plugin.LZ4_ID:
-        _check_lz4(dataset, skipped_bit=1 << last)
+def _read(dataset: h5py.Dataset) -> np.ndarray:
+    require_memory(dataset.nbytes)
     values = np.empty(dataset.shape, dataset.dtype.newbyteorder("="))
     if values.size:
+        Chunks(dataset).check()
         dataset.read_direct(values)
-    return torch.from_numpy(values)
-
-
-def _check_lz4(dataset: h5py.Dataset, skipped_bit: int) -> None:
-    """The filter believes the sizes inside a chunk, and a false one can crash the process."""
-    places: list[tuple[int, ...]] = []
-    dataset.id.chunk_iter(lambda chunk: places.append(chunk.chunk_offset))
-    size = math.prod(dataset.chunks) * dataset.dtype.itemsize
-    for place in places:
-        skipped, chunk = dataset.id.read_direct_chunk(place)
-        if not (len(chunk) == size if skipped & skipped_bit else _adds_up(chunk, size)):
-            raise ValueError(f"a compressed part of '{dataset.name[1:]}' has the wrong size")
-
-
-def _adds_up(chunk: bytes, size: int) -> bool:
-    """A chunk is its unpacked size, that of a block, and then each block after its length."""
-    claimed, block = struct.unpack_from(">QI", chunk)
-    if claimed != size or not block:
-        return False
-    end = 12
-    for _ in range(0, size, block):
-        end += 4 + struct.unpack_from(">I", chunk, end)[0]
-    return end <= len(chunk)
+    return values

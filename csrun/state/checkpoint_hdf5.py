@@ -3,7 +3,8 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Hashable
+import zlib
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, BinaryIO
 
 import h5py
@@ -11,9 +12,9 @@ import numpy as np
 import torch
 
 import csrun
-from csrun.state.checkpoint_datasets import DTYPE_NAMED, STORED_AS, Datasets
+from csrun.state.checkpoint_datasets import CHECKSUMS, DTYPE_NAMED, STORED_AS, Datasets, changed
 from csrun.state.checkpoint_lazy import AnyTensor, LazyTensor, identity, read
-from csrun.state.checkpoint_tree import FormatError, flatten, unflatten
+from csrun.state.checkpoint_tree import Damage, FormatError, flatten, unflatten
 
 VERSION = 0.5
 _VENDOR_RELEASE = "2.6.0"  # whose files ours are laid out like
@@ -28,9 +29,10 @@ def write_hdf5(state: Any, target: BinaryIO, after_leaf: Callable[[], None]) -> 
     leaves = [_storable(path, value) for path, value in paths_and_values]
     renamed = _rename_clashes([path for path, _ in paths_and_values])
     first_key: dict[Hashable, str] = {}
+    texts: dict[str, str] = {}
+    checksums: dict[str, int] = {}
     # From file version 1.8 attributes are indexed; before it, each new one scans all the others.
     with h5py.File(target, "w", libver=("v108", "v108")) as file:
-        attributes = file.attrs
         for index, (path, _) in enumerate(paths_and_values):
             key, value = renamed.get(str(index), path), leaves[index]
             if not isinstance(value, AnyTensor):
@@ -38,19 +40,31 @@ def write_hdf5(state: Any, target: BinaryIO, after_leaf: Callable[[], None]) -> 
             elif (first := first_key.setdefault(identity(value), key)) != key:
                 record = {"__TYPE__": "LinkedObject", "__NONE__": True, "__LINKED__": True, "key": first}
             else:
-                record = _write_tensor(file, key, read(value).detach().to_dense())
+                record, checksums[key] = _write_tensor(file, key, read(value).detach().to_dense())
             name = f"{key}.__metadata__"
-            attributes[name] = json.dumps(
-                {"__spec__": flatten({key: 0})[0], "__objects__": [key], name: record}
-            )
+            texts[name] = json.dumps({"__spec__": flatten({key: 0})[0], "__objects__": [key], name: record})
             after_leaf()
         if renamed:
-            attributes[_RENAMED] = json.dumps(renamed)
-        attributes["__spec__"] = json.dumps(spec)
+            texts[_RENAMED] = json.dumps(renamed)
+        texts["__spec__"] = json.dumps(spec)
+        attributes = file.attrs
+        attributes.update(texts)
+        attributes[CHECKSUMS] = json.dumps({"attributes": _checksum(texts), "datasets": checksums})
         attributes["__version__"] = VERSION
         attributes["__cstorch_version__"] = _VENDOR_RELEASE
         attributes["__csrun_version__"] = csrun.__version__
         attributes["__SUCCESS__"] = True
+
+
+def _holds_state(name: str) -> bool:
+    return name in ("__spec__", _RENAMED) or name.endswith(".__metadata__")
+
+
+def _checksum(attributes: Mapping[str, Any]) -> int:
+    checksum = 0
+    for name in sorted(filter(_holds_state, attributes)):
+        checksum = zlib.crc32(f"{name}\0{attributes[name]}\0".encode(errors="surrogateescape"), checksum)
+    return checksum
 
 
 def _storable(path: str, value: Any) -> Any:
@@ -93,7 +107,7 @@ def _plain_record(value: str | float | None) -> Record:
     return {"__TYPE__": "ScalarSerializer", "__NONE__": True, "scalar_value": value}
 
 
-def _write_tensor(file: h5py.File, key: str, tensor: torch.Tensor) -> Record:
+def _write_tensor(file: h5py.File, key: str, tensor: torch.Tensor) -> tuple[Record, int]:
     record = {
         "__TYPE__": "TorchTensorSerializer",
         "__TORCH__": True,
@@ -101,15 +115,30 @@ def _write_tensor(file: h5py.File, key: str, tensor: torch.Tensor) -> Record:
         "shapes": [list(tensor.shape)],
         "dtypes": [str(tensor.dtype)],
     }
-    values = tensor.cpu().resolve_conj().resolve_neg().view(STORED_AS[tensor.dtype]).numpy()
+    values = tensor.cpu().resolve_conj().resolve_neg().contiguous().view(STORED_AS[tensor.dtype]).numpy()
     file.create_dataset(key, data=values).attrs.update(record)
-    return record
+    return record, zlib.crc32(values)
 
 
-def is_older(attributes: h5py.AttributeManager) -> bool:
+def read_attributes(file: h5py.File) -> dict[str, Any]:
+    """The root attributes that say what the file holds. Each is one text or one number."""
+    stored, room = file.attrs, file.id.get_filesize()
+    attributes = {}
+    for name in stored:
+        if _holds_state(name) or name in (CHECKSUMS, "__version__", "__SUCCESS__"):
+            if (entry := stored.get_id(name)).shape != () or entry.dtype.kind == "V":
+                raise ValueError(f"{name} is not one text or number")
+            value = stored[name]
+            attributes[name] = value = value.decode() if isinstance(value, bytes) else value
+            if isinstance(value, str) and (room := room - len(value)) < 0:  # they can all name the same one
+                raise ValueError("its attributes are larger than the file")
+    return attributes
+
+
+def is_older(attributes: Mapping[str, Any]) -> bool:
     """Whether the file is in a format before this one. Any other file is refused."""
     if "__spec__" not in attributes:
-        raise FormatError("it is HDF5, but has no __spec__: it is not a checkpoint, or was never finished.")
+        raise Damage("it is HDF5, but has no __spec__: it is not a checkpoint, or was never finished.")
     version = float(attributes.get("__version__", 0))
     if version > VERSION:
         raise FormatError(f"it is in format {version}, and csrun reads up to {VERSION}. Upgrade csrun.")
@@ -117,21 +146,26 @@ def is_older(attributes: h5py.AttributeManager) -> bool:
     if version < VERSION and attributes["__spec__"][:1] != "[":
         return True
     if not attributes.get("__SUCCESS__"):
-        raise FormatError("the program that wrote it did not finish. Use an earlier checkpoint.")
+        raise Damage("the program that wrote it did not finish. Use an earlier checkpoint.")
     return False
 
 
-def read_hdf5(datasets: Datasets) -> Any:
-    """The state, with lazy tensors."""
-    attributes = datasets.file.attrs
+def read_hdf5(datasets: Datasets, attributes: dict[str, Any]) -> Any:
+    """The state, with lazy tensors. Other programs and csrun's first release write no checksums."""
+    checksums = None
+    if CHECKSUMS in attributes:
+        written = json.loads(attributes[CHECKSUMS])
+        if written["attributes"] != _checksum(attributes):
+            raise changed("its names and plain values")
+        checksums = written["datasets"]
     renamed = json.loads(attributes.get(_RENAMED, "{}"))
     numbers = itertools.count()
     loaded: dict[str, Any] = {}
 
     def read_leaf(path: str) -> Any:
         key = renamed.get(str(next(numbers)), path)
-        stored_key, record = _record(json.loads(attributes[f"{key}.__metadata__"]), key)
-        loaded[key] = loaded[stored_key] = _read_value(datasets, stored_key, record, loaded)
+        stored_key, record = _record(json.loads(attributes.pop(f"{key}.__metadata__")), key)
+        loaded[key] = loaded[stored_key] = _read_value(datasets, stored_key, record, loaded, checksums)
         return loaded[key]
 
     return unflatten(json.loads(attributes["__spec__"]), read_leaf)
@@ -148,7 +182,9 @@ def _record(metadata: Record, key: str) -> tuple[str, Record]:
     return key, record
 
 
-def _read_value(datasets: Datasets, key: str, record: Record, loaded: dict[str, Any]) -> Any:
+def _read_value(
+    datasets: Datasets, key: str, record: Record, loaded: dict[str, Any], checksums: dict[str, int] | None
+) -> Any:
     match kind := record.get("__TYPE__"):
         case "DeferredFullTensor":
             return datasets.constant(record["shape"], DTYPE_NAMED[record["dtype"]], record["fill_value"])
@@ -161,7 +197,7 @@ def _read_value(datasets: Datasets, key: str, record: Record, loaded: dict[str, 
         case "NoneSerializer":
             return None
         case _ if kind in ("TorchTensorSerializer", "DeferredTorchTensor") or record.get("__NUMPY__"):
-            return _tensor(datasets, key, record)
+            return _tensor(datasets, key, record, None if checksums is None else checksums[key])
     what = "a pickled object, which could run code" if kind == "ObjectSerializer" else f"stored as {kind}"
     raise FormatError(
         f"'{key}' is {what}. Load the file with the program that wrote it, and save only its tensors and "
@@ -169,10 +205,19 @@ def _read_value(datasets: Datasets, key: str, record: Record, loaded: dict[str, 
     )
 
 
-def _tensor(datasets: Datasets, key: str, record: Record) -> LazyTensor:
+def _tensor(datasets: Datasets, key: str, record: Record, checksum: int | None) -> LazyTensor:
     """The record of a NumPy array names no torch dtype."""
     named = str(record.get("dtypes", [""])[0])
-    tensor = datasets.tensor(key, DTYPE_NAMED[named] if named.startswith("torch.") else None)
-    if [list(tensor.shape)] != record.get("shapes", [list(tensor.shape)]):
-        raise ValueError(f"'{key}' does not hold the values that its record describes")
+    dtype = DTYPE_NAMED[named] if named.startswith("torch.") else None
+    try:
+        tensor = datasets.tensor(key, dtype, checksum)
+        if [list(tensor.shape)] != record.get("shapes", [list(tensor.shape)]):
+            raise ValueError(f"'{key}' does not hold the values that its record describes")
+    except ValueError as error:
+        if checksum is None:
+            raise
+        raise Damage(
+            f"it is damaged or was edited: {error}. Use another checkpoint. To change a tensor's shape or "
+            "type, use cbtorch.load and cbtorch.save."
+        ) from None
     return tensor

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import psutil
@@ -40,8 +41,13 @@ def read_all(state: Any) -> Any:
 
 def require_memory(size: int) -> None:
     """The kernel would grant more than it has, and kill the process later."""
-    if size > psutil.virtual_memory().total + psutil.swap_memory().total:
+    if size > _all_memory():
         raise MemoryError
+
+
+@cache
+def _all_memory() -> int:
+    return psutil.virtual_memory().total + psutil.swap_memory().total
 
 
 def _map_lazy(change: Callable[[LazyTensor], Any], state: Any) -> Any:

@@ -21,6 +21,15 @@ class FormatError(Exception):
     """State that the format cannot hold, or a file that is not in it. The text follows the file's name."""
 
 
+class Damage(FormatError):
+    """A file that is not as its writer meant it to be."""
+
+
+def cause_of(error: Exception) -> str:
+    """The first sentence of a library's complaint."""
+    return str(error).partition("\n")[0].partition(". ")[0][:300] or type(error).__name__
+
+
 def flatten(state: Any) -> tuple[list[Any], list[tuple[str, Any]]]:
     """The spec, and each leaf with its dotted path, depth first. Two leaves may have the same path."""
     leaves: list[tuple[str, Any]] = []

@@ -1,6 +1,7 @@
 """All that a run needs in order to go on, and its form as the dict in a checkpoint."""
 
 import math
+import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from csrun.state.checkpoint_names import match_weights, some, weights_in
 from csrun.state.update import sample_state
 
 VERSION = 1  # of the `csrun` and `dataloader` entries; the others have the Model Zoo's layout
+_FACTORED = ("row_var", "col_var")  # Adafactor's, whose axis of length 1 a writer may leave out
 
 
 @dataclass
@@ -67,20 +69,18 @@ class SavedState:
 
     @property
     def seed(self) -> int | None:
-        return self._entry("csrun", "seed", int, None)
+        return self._count("csrun", "seed", None)
 
     @property
     def step(self) -> int:
         step = self._content.get("global_step")
         step = read(step).item() if shape_of(step) in ([], [1]) else 0 if step is None else step
-        if not isinstance(step, int | float) or step < 0 or step % 1:
-            raise UserError(f"{self.path}: global_step is {step!r}, but it should be a whole number.")
-        return int(step)
+        return self._whole("global_step", step)
 
     def restore(self, state: TrainingState, parts: Collection[str], *, strict: bool) -> list[str]:
         """Load these parts into `state`, and return remarks on whatever was left out.
 
-        Values that turn out to be damaged raise UserError, after which `state` must not be used.
+        Values that turn out to be damaged raise DamagedCheckpoint, after which `state` must not be used.
         """
         fine_tunes = state.optimizer is not None and "optimizer" not in parts
         remarks = self._restore_model(state.model, strict, fine_tunes) if "model" in parts else []
@@ -89,13 +89,16 @@ class SavedState:
         if state.optimizer is None:
             return remarks
         if "optimizer" in parts and self._content.get("optimizer"):
-            self._restore_optimizer(state.optimizer, state)
+            try:
+                self._restore_optimizer(state.optimizer, state)
+            except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
+                raise self._misfit(f"it is not laid out as torch's state_dict is ({error})") from None
         elif "optimizer" in parts:
             remarks.append(f"{self.path} holds no optimizer state, so the optimizer starts afresh.")
-        updates = self._entry("lr_scheduler", "last_epoch", int, self.step) if "lr_scheduler" in parts else 0
+        updates = self._count("lr_scheduler", "last_epoch", self.step) if "lr_scheduler" in parts else 0
         state.schedule_lead = updates - state.step
         if "dataloader" in parts and self.seed is not None:
-            state.position = Position(*(self._entry("dataloader", key, int, 0) for key in ("epoch", "batch")))
+            state.position = Position(*(self._count("dataloader", key, 0) for key in ("epoch", "batch")))
         elif "dataloader" in parts and self.step:
             remarks.append(f"{self.path} holds no place in the data, so the data starts from its beginning.")
         if "global_step" in parts:
@@ -106,6 +109,15 @@ class SavedState:
         entries = self._content.get(part)
         value = entries.get(key) if isinstance(entries, Mapping) else None
         return value if isinstance(value, kind) else default
+
+    def _count(self, part: str, key: str, default: Any) -> Any:
+        value = self._entry(part, key, int, None)
+        return default if value in (None, -1) else self._whole(f"{part}.{key}", value)  # torch's "not yet"
+
+    def _whole(self, name: str, value: Any) -> int:
+        if not isinstance(value, int | float) or not 0 <= value < 2**63 or value % 1:
+            raise UserError(f"{self.path}: {name} is {reprlib.repr(value)}, but it should be a whole number.")
+        return int(value)
 
     def _restore_model(self, model: torch.nn.Module, strict: bool, fine_tunes: bool) -> list[str]:
         wanted, saved = model.state_dict(keep_vars=True), self._content["model"]
@@ -121,6 +133,10 @@ class SavedState:
         remarks = [f"Some weights were not loaded from {self.path}:{report}"] if report else []
         if moves := [f"{old} as {new}" for old, new in match.moved.items()]:
             remarks.append(f"{self.path} has older names. Loaded {some(moves)}.")
+        if odd := [name for name, value in match.fitting.items() if not _can_fill(wanted[name], value)]:
+            raise UserError(
+                f"{self.path} has no ordinary values for {some(odd)}. Save them as dense tensors."
+            )
         if clashes := _copy_weights(match.fitting, model, wanted):
             remarks.append(
                 f"The model ties weights that differ in {self.path}. It has taken {some(clashes)}."
@@ -146,7 +162,7 @@ class SavedState:
             id(owner): saved_state.get(number) for owner, number in zip(owners, saved_ids, strict=True)
         }
         names = {id(weight): name for name, weight in model.named_parameters()}
-        keys_by_rank = {rank: list(sample_state(optimizer, rank)) for rank in {w.dim() for w in weights}}
+        samples = {rank: sample_state(optimizer, rank) for rank in {w.dim() for w in weights}}
 
         state = {}
         for index, weight in enumerate(weights):
@@ -155,14 +171,16 @@ class SavedState:
                 continue
             if "step" not in entry:
                 entry["step"] = self._updates_behind(entry, groups[0])
-            for key in keys_by_rank[weight.dim()]:
+            for key, sample in samples[weight.dim()].items():
                 if key not in entry:
                     raise self._misfit(f"it has no {key}, which {type(optimizer).__name__} needs")
-                shape = shape_of(entry[key])
-                if shape and shape != shape_of(weight) and key not in ("row_var", "col_var"):
-                    raise self._misfit(f"{key} of {names[id(weight)]} is {shape}, not {shape_of(weight)}")
+                shape = shape_of(entry[key]) or []
+                sizes = zip(shape_of(sample) or [], weight.shape, strict=False)
+                wanted = [size if probe > 1 else 1 for probe, size in sizes]
+                if shape != wanted and not (key in _FACTORED and math.prod(shape) == math.prod(wanted)):
+                    raise self._misfit(f"{key} of {names[id(weight)]} is {shape}, not {wanted}")
             state[index] = {
-                key: target.place(_cast(key, entry[key], weight)) for key in keys_by_rank[weight.dim()]
+                key: target.place(_cast(key, entry[key], weight)) for key in samples[weight.dim()]
             }
         optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
@@ -191,6 +209,13 @@ class SavedState:
             f"The optimizer state in {self.path} does not fit: {reason}. To go on with a fresh optimizer, "
             "add --load_checkpoint_states model,global_step,lr_scheduler,dataloader."
         )
+
+
+def _can_fill(tensor: Any, value: Any) -> bool:
+    """torch.save also keeps sparse and quantized tensors, and meta ones, which have no values."""
+    if not isinstance(value, torch.Tensor):
+        return True
+    return not value.is_meta and (value.layout, value.is_quantized) == (tensor.layout, tensor.is_quantized)
 
 
 @torch.no_grad()

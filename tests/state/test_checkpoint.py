@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from csrun.errors import UserError
-from csrun.state.checkpoint import load_lazily
+from csrun.state.checkpoint import DamagedCheckpoint, load_lazily
 from modelzoo.common.pytorch.cbtorch import load, save
 
 VENDOR_FILE = Path(__file__).parent / "samples" / "vendor-format-0.5.mdl"
@@ -36,6 +36,13 @@ def assert_same(actual, expected):
     assert repr(describe(actual)) == repr(describe(expected))
 
 
+def save_without_checksums(state, path):
+    """As the first release did."""
+    save(state, path)
+    with h5py.File(path, "r+") as file:
+        del file.attrs["__csrun_crc32__"]
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "checkpoint_1.mdl"
@@ -50,7 +57,7 @@ def test_reads_the_vendors_file():
 def test_writes_the_vendors_layout(path):
     save(load(VENDOR_FILE), path)
     with h5py.File(VENDOR_FILE) as theirs, h5py.File(path) as ours:
-        assert set(ours.attrs) - set(theirs.attrs) == {"__csrun_version__"}
+        assert set(ours.attrs) - set(theirs.attrs) == {"__csrun_version__", "__csrun_crc32__"}
         assert set(theirs.attrs) <= set(ours.attrs)
         assert json.loads(ours.attrs["__spec__"])[1] == json.loads(theirs.attrs["__spec__"])[1]
         assert set(ours) == set(theirs)
@@ -126,7 +133,7 @@ def test_thousands_of_leaves(path):
 
 
 def test_reads_lz4(path):
-    save({"w": torch.ones(1000)}, path)
+    save_without_checksums({"w": torch.ones(1000)}, path)
     with h5py.File(path, "r+") as file:
         del file["w"]
         file.create_dataset("w", data=np.full(1000, 2, "float32"), **hdf5plugin.LZ4())
@@ -189,7 +196,7 @@ def test_missing_paths(tmp_path):
 def test_truncated_files(path, write, fraction):
     write({"w": torch.ones(10_000)}, path)
     os.truncate(path, int(path.stat().st_size * fraction))
-    with pytest.raises(UserError, match=r"checkpoint_1\.mdl: it is truncated"):
+    with pytest.raises(DamagedCheckpoint, match=r"checkpoint_1\.mdl: it is truncated"):
         load(path)
 
 
@@ -199,8 +206,9 @@ def test_truncated_files(path, write, fraction):
 )
 def test_foreign_files(path, content, cause):
     path.write_bytes(content)
-    with pytest.raises(UserError, match=cause):
+    with pytest.raises(UserError, match=cause) as caught:
         load(path)
+    assert isinstance(caught.value, DamagedCheckpoint) == ("LFS" not in cause)
 
 
 @pytest.mark.parametrize(
@@ -213,11 +221,34 @@ def test_foreign_files(path, content, cause):
     ],
 )
 def test_hdf5_files_that_cannot_be_read(path, name, value, cause):
-    save({"w": torch.ones(1)}, path)
+    save_without_checksums({"w": torch.ones(1)}, path)
     with h5py.File(path, "r+") as file:
         file.attrs[name] = value
-    with pytest.raises(UserError, match=cause):
+    with pytest.raises(UserError, match=cause) as caught:
         load(path)
+    assert isinstance(caught.value, DamagedCheckpoint) == (cause in ("did not finish", "damaged"))
+
+
+@pytest.mark.parametrize("write", [save, torch.save])
+@pytest.mark.parametrize("place", [b"0.123456", b"a note", b"\x07" * 8])
+def test_a_flipped_bit_is_noticed(path, write, place):
+    write({"note": "a note", "rate": "0.123456", "w": torch.full((8,), 7, dtype=torch.uint8)}, path)
+    content = bytearray(path.read_bytes())
+    content[content.index(place) + 3] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(DamagedCheckpoint, match=r"checksum|CRC"):
+        load_lazily(path)["w"].read()
+
+
+def test_an_edit_with_h5py_gets_a_remedy_that_works(path):
+    save({"w": torch.ones(2)}, path)
+    with h5py.File(path, "r+") as file:
+        file["w"][0] = 5
+    with pytest.raises(DamagedCheckpoint, match=r"checksum of 'w'.* del file.attrs\['__csrun_crc32__'\]"):
+        load(path)
+    with h5py.File(path, "r+") as file:
+        del file.attrs["__csrun_crc32__"]
+    assert load(path)["w"].tolist() == [5, 1]
 
 
 def test_pickled_code_is_not_run(path, tmp_path):
@@ -265,14 +296,14 @@ def constant(shape):
 
 @pytest.mark.parametrize("wrap", [lambda record: record, lambda record: [{"__TYPE__": "Outer"}, record]])
 def test_deferred_constants(path, wrap):
-    save({"w": None}, path)
+    save_without_checksums({"w": None}, path)
     replace_record(path, wrap(constant([2, 3])))
     assert_same(load(path), {"w": torch.full((2, 3), 0.5, dtype=torch.bfloat16)})
 
 
 @pytest.mark.parametrize(("shape", "cause"), [([10**7, 10**7], "more memory"), ([-1], "damaged")])
 def test_constants_of_impossible_sizes(path, shape, cause):
-    save({"w": None}, path)
+    save_without_checksums({"w": None}, path)
     replace_record(path, constant(shape))
     with pytest.raises(UserError, match=cause):
         load(path)

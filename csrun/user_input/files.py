@@ -1,0 +1,38 @@
+"""What holds for any file that a user names, and for the small JSON files that describe larger ones."""
+
+import errno
+import json
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from csrun.errors import UserError
+
+MAX_JSON_BYTES = 32 << 20
+
+
+def regular(path: str | os.PathLike[str]) -> Path:
+    """The path, or an OSError if it is not a file's. Opening a pipe can block, and a device has no end."""
+    mode = Path(path).stat().st_mode
+    if stat.S_ISDIR(mode):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EINVAL, "It is a pipe, a socket or a device, and not a file")
+    return Path(path)
+
+
+def read_json(path: Path, remedy: str = "Copy it again.") -> dict[str, Any]:
+    try:
+        if regular(path).stat().st_size > MAX_JSON_BYTES:
+            raise UserError(f"{path} is larger than {MAX_JSON_BYTES >> 20} MiB, the limit for a JSON file.")
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. {remedy}") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). {remedy}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold a JSON object, in braces. {remedy}")
+    return content
