@@ -23,6 +23,7 @@ from csrun.engine.stage import Stage, StageSetup
 from csrun.engine.stream import DRAIN, END, Header, Stream
 from csrun.engine.updater import Updater
 from csrun.plan.wiring import program_folder
+from csrun.results.timeline import INPUT, WAIT
 from csrun.state.batches import derive_seed
 from csrun.state.update import UpdateRule
 
@@ -45,10 +46,12 @@ def run_helper(index: int, system: int, setup: StageSetup, chief: Connection) ->
     with naming_the_models_line(index), torch.no_grad():
         stage, orders = Stage(index, system, setup, chief), setup.seats[index][system].orders
         while True:
+            asked = time.monotonic()
             header = orders.next_header()  # also says that the leader has updated the weights
             if stage.before:
                 orders.release()
                 stage.before.down.next_header()
+            stage.watch.begin(header.timed_step, WAIT, asked)
             stage.take_batch(stage.before.down if stage.before else orders, header)
             stage.watch.end()
 
@@ -102,12 +105,14 @@ class _Leader:
             step, within = steps.start + number // per_step, number % per_step
             if not self.before and not within and (step >= steps.stop or self._is_stopping()):
                 break
+            asked = time.monotonic()
             if (source := self._next_source()) is None:
                 break
             self.steps_begun += not within
             is_timed = self.steps_begun.bit_count() == 1  # ever more seldom, so that it costs nothing
             seed = derive_seed(lead.seed, step, within)
             header = Header(*source.header[:4], seed, (step + 1) * is_timed)
+            stage.watch.begin(header.timed_step, WAIT if self.before else INPUT, asked)
             if peers:
                 batch = stage.program(header.key).wiring.batch
                 peers.check_batch(header.key, source.tensors(header.key, [batch])[0])
@@ -141,7 +146,10 @@ class _Leader:
         return None if key == END else self._next_source() if key == DRAIN else source
 
     def _sum_over_stages(self, own: float) -> float:
-        return sum_over_stages(own, self.before, self.after)
+        self.stage.watch.lap("update")  # of which this is a part, if the batch is timed
+        total = sum_over_stages(own, self.before, self.after)
+        self.stage.watch.resume()
+        return total
 
     def _idle(self, elapsed: float) -> Idle:
         stage = self.stage

@@ -80,7 +80,7 @@ class Stage:
             after.up.open()
             to_after, from_after = after.down_tensors(key, far, count), after.up_tensors(key, far, count)
             after.down.header = header
-        self.watch.begin(header.timed_step)
+        self.watch.resume()
         if crew := self.crew if wiring.num_micro_batches > 1 else None:
             batch = ((), []) if before else (wiring.batch, from_before[-1])
             crew.start(header, wiring.totals[self.index], *batch)

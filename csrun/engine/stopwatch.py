@@ -19,10 +19,10 @@ class Stopwatch:
         self._step, self._since = 0, 0.0
         self._spans: list[Span] = []
 
-    def begin(self, timed_step: int) -> None:
-        """0 means that this batch is not timed."""
-        self._step = timed_step
-        self.resume()
+    def begin(self, timed_step: int, wait: str, since: float) -> None:
+        """The batch has come, after a wait of that kind. Step 0 means that it is not timed."""
+        self._step, self._since = timed_step, since
+        self.lap(wait)
 
     def resume(self) -> None:
         """A wait has ended."""
@@ -38,4 +38,4 @@ class Stopwatch:
     def end(self) -> None:
         if self._step:
             self._chief.send(Timed(self._step, self._spans))
-            self._spans = []
+            self._step, self._spans = 0, []
