@@ -33,6 +33,16 @@ class ModelDir:
         return self.root / "performance" / "performance.json"
 
     @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    def last_run(self, mode: str) -> Path:
+        return self.folder(mode) / "last_run.json"
+
+    def trace(self, mode: str) -> Path:
+        return self.folder(mode) / "trace.json"
+
+    @property
     def lock(self) -> Path:
         return self.root / ".lock"
 
