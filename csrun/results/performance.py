@@ -25,6 +25,7 @@ class Performance:
     input_wait_time: float
     est_samples_per_sec: float | None
     details: dict[str, Any] = field(default_factory=dict)
+    checkpoint_time: float = 0.0  # the part of `total_time`
 
     @property
     def samples_per_sec(self) -> float:
@@ -33,6 +34,12 @@ class Performance:
     @property
     def suspected_input_bottleneck(self) -> bool:
         return self.input_wait_time > INPUT_BOUND_SHARE * self.total_time
+
+    @property
+    def busy_shares(self) -> tuple[float, ...]:
+        """Of each stage's time, if the stages have given their totals."""
+        times = [(stage["busy_time"], stage["waiting_time"]) for stage in self.details.get("stages", [])]
+        return tuple(busy / (busy + waiting) if busy > 0 else 0.0 for busy, waiting in times)
 
     def write(self, model_dir: ModelDir) -> None:
         """The mode's own folder gets a copy, so that evaluating does not erase the figures of training."""

@@ -18,40 +18,58 @@ _MAX_LEGEND_STAGES = 8
 
 
 def draw_placement(plan: Plan, placement: Placement) -> str:
-    fabric, regions = placement.fabric, placement.regions
+    fabric = placement.fabric
     width, height = fabric.width + _LEGEND_WIDTH + 3 * _MARGIN, fabric.height + _HEADER + _MARGIN
-    names = _without_common_prefix([region.name for region in regions])
-    shown, labels = regions, names
-    if placement.takes_turns:
-        shown, labels = (placement.slowest,), ["Weight streaming: each region in turn"]
-    sizes = [size for size in _FONT_SIZES if size <= max(11, 100 / len(shown) ** 0.5)]
     subtitle = (
-        f"{fabric.width} \N{MULTIPLICATION SIGN} {fabric.height} tiles · {_count(len(regions), 'region')} · "
-        f"{_count(sum(region.parameters for region in plan.regions), 'parameter')} · {plan.mode}"
+        f"{fabric.width} \N{MULTIPLICATION SIGN} {fabric.height} tiles · "
+        f"{count(len(plan.regions), 'region')} · "
+        f"{count(sum(region.parameters for region in plan.regions), 'parameter')} · {plan.mode}"
     )
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" font-family="Helvetica, Arial, sans-serif" fill="{_INK}">',
-        '<pattern id="grid" width="10" height="10" patternUnits="userSpaceOnUse">'
-        '<path d="M0 0.5H10M0.5 0V10" stroke="white" stroke-opacity="0.22"/></pattern>',
         f'<rect width="{width}" height="{height}" fill="white"/>',
         _text(_MARGIN, 50, 26, f"Placement on a simulated {fabric.name}", 'font-weight="bold"'),
         _text(_MARGIN, 78, 15, subtitle, f'fill="{_FAINT_INK}"'),
-        f'<g transform="translate({_MARGIN} {_HEADER})" font-family="DejaVu Sans Mono, Menlo, monospace" '
-        'text-anchor="middle">',
+        f'<g transform="translate({_MARGIN} {_HEADER})">',
+        _fabric(plan, placement),
+        f'</g><g transform="translate({fabric.width + 2 * _MARGIN} {_HEADER})">',
+        *_legend(plan, placement, short_names(plan)),
+        "</g></svg>",
+    ]
+    return "\n".join(parts)
+
+
+def draw_fabric(plan: Plan, placement: Placement) -> str:
+    """With no title or legend, for a page that has its own."""
+    box = f"-1 -20 {placement.fabric.width + 2} {placement.fabric.height + 21}"
+    return f'<svg viewBox="{box}" fill="{_INK}" role="img">{_fabric(plan, placement)}</svg>'
+
+
+def _fabric(plan: Plan, placement: Placement) -> str:
+    fabric, shown, labels = placement.fabric, placement.regions, short_names(plan)
+    if placement.takes_turns:
+        shown, labels = (placement.slowest,), ["Weight streaming: each region in turn"]
+    sizes = [size for size in _FONT_SIZES if size <= max(11, 100 / len(shown) ** 0.5)]
+    parts = [
+        '<pattern id="grid" width="10" height="10" patternUnits="userSpaceOnUse">'
+        '<path d="M0 0.5H10M0.5 0V10" stroke="white" stroke-opacity="0.22"/></pattern>',
+        '<g font-family="DejaVu Sans Mono, Menlo, monospace" text-anchor="middle">',
         *map(_box, shown, plan.stage_of_region),
         f'<rect width="{fabric.width}" height="{fabric.height}" fill="url(#grid)" stroke="{_INK}" '
         'stroke-width="2" pointer-events="none"/>',
         *(_label(region, name, sizes) for region, name in zip(shown, labels, strict=True)),
         *_flow(shown),
-        f'</g><g transform="translate({fabric.width + 2 * _MARGIN} {_HEADER})">',
-        *_legend(plan, placement, names),
-        "</g></svg>",
+        "</g>",
     ]
     return "\n".join(filter(None, parts))
 
 
-def _count(number: int, noun: str) -> str:
+def stage_colour(stage: int) -> str:
+    return _COLOURS[stage % len(_COLOURS)]
+
+
+def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -60,9 +78,9 @@ def span(names: Sequence[str], stage: Stage) -> str:
     return first if stage.num_regions == 1 else f"{first} to {last}"
 
 
-def _without_common_prefix(names: list[str]) -> list[str]:
+def short_names(plan: Plan) -> list[str]:
     """Drop what every name starts with, such as "model.", but leave more than a layer's number."""
-    paths = [name.split(".") for name in names]
+    paths = [region.name.split(".") for region in plan.regions]
     while all(len(path) > 1 and path[0] == paths[0][0] and not path[1].isdigit() for path in paths):
         paths = [path[1:] for path in paths]
     return [".".join(path) for path in paths]
@@ -72,8 +90,8 @@ def _box(region: PlacedRegion, stage: int) -> str:
     tip = f"{region.name}: stage {stage}, {region.tiles:,} tiles, {region.rate:,.0f} simulated samples/s"
     return (
         f'<rect x="{region.x}" y="{region.y}" width="{region.width}" height="{region.height}" '
-        f'fill="{_COLOURS[stage % len(_COLOURS)]}" stroke="white" '
-        f'stroke-width="{min(2.5, region.tiles**0.5 / 25):.2f}"><title>{_escaped(tip)}</title></rect>'
+        f'fill="{stage_colour(stage)}" stroke="white" '
+        f'stroke-width="{min(2.5, region.tiles**0.5 / 25):.2f}"><title>{escaped(tip)}</title></rect>'
     )
 
 
@@ -126,11 +144,11 @@ def _flow(regions: Sequence[PlacedRegion]) -> Iterator[str]:
 
 def _legend(plan: Plan, placement: Placement, names: list[str]) -> Iterator[str]:
     faint = f'fill="{_FAINT_INK}"'
-    yield _text(0, 14, 16, f"{_count(plan.num_stages, 'stage')} on this host", 'font-weight="bold"')
+    yield _text(0, 14, 16, f"{count(plan.num_stages, 'stage')} on this host", 'font-weight="bold"')
     y = 32
     for number, stage in enumerate(plan.stages[:_MAX_LEGEND_STAGES]):
-        yield f'<rect y="{y}" width="30" height="30" rx="4" fill="{_COLOURS[number % len(_COLOURS)]}"/>'
-        yield _text(42, y + 12, 14, f"Stage {number} · {_count(stage.num_regions, 'region')}")
+        yield f'<rect y="{y}" width="30" height="30" rx="4" fill="{stage_colour(number)}"/>'
+        yield _text(42, y + 12, 14, f"Stage {number} · {count(stage.num_regions, 'region')}")
         limit = 34 if stage.num_regions == 1 else 16
         yield _text(42, y + 28, 12, span([_ending(name, limit) for name in names], stage), faint)
         y += 42
@@ -165,9 +183,9 @@ def _arrow(x: float, y: float, angle: int, size: float) -> str:
 
 
 def _text(x: float, y: float, size: int, text: str, attributes: str = "") -> str:
-    return f'<text x="{x:g}" y="{y:g}" font-size="{size}" {attributes}>{_escaped(text)}</text>'
+    return f'<text x="{x:g}" y="{y:g}" font-size="{size}" {attributes}>{escaped(text)}</text>'
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """XML has no way to write most control characters."""
     return escape("".join(letter if letter.isprintable() else "?" for letter in text))

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from csrun.results.run_record import Compiled
 from csrun.results.timeline import Timeline
 from csrun.state.batches import BatchSource, Position
 from csrun.state.update import UpdateRule
@@ -37,7 +38,7 @@ class StepResult:
 
 @dataclass(frozen=True)
 class Measurements:
-    """An executor's part of performance.json. Times are seconds."""
+    """An executor's part of performance.json and of the report. Times are seconds."""
 
     compile_time: float = 0.0  # all of it, also for batch shapes that were met on the way
     programming_time: float = 0.0
@@ -45,6 +46,7 @@ class Measurements:
     input_wait_time: float = 0.0
     est_samples_per_sec: float | None = None
     timeline: Timeline | None = None
+    compiled: Compiled | None = None
     details: dict[str, Any] = field(default_factory=dict)  # further keys, written as they are
 
 
@@ -61,6 +63,7 @@ class Executor(Protocol):
     def stop_early(self) -> None:
         """Make `run` end after the steps under way. Safe in a signal handler."""
 
-    def measurements(self) -> Measurements: ...
+    def measurements(self) -> Measurements:
+        """So far. It may be called between any two results, and after a failure."""
 
     def close(self) -> None: ...

@@ -14,7 +14,7 @@ from csrun.training.console import ProgressBar
 from csrun.training.executor import Executor, StepResult
 from csrun.training.exits import Terminated, on_sigterm, terminate
 from csrun.training.limits import Limits
-from csrun.training.reporter import Meter, Reporter
+from csrun.training.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +37,14 @@ class TrainingLoop:
         self._limits, self._reporter, self._run = limits, reporter, reporter.run
         self._writer = writer
         self._bar = ProgressBar("Training", state.step, limits.last_step)
-        self._meter = Meter("train", reporter.device)
+        self._meter = reporter.meter("train")
         self._loss = 0.0
         self._terminated = False
 
     def run(self, evaluate: Callable[[], None] | None = None, *, save_first: bool = False) -> None:
         state, limits = self._state, self._limits
         checkpoint_steps = self._run.checkpoint_steps
-        with on_sigterm(self._stop):
+        with on_sigterm(self._stop), self._reporter.following(self._meter, self._executor, state.step):
             if save_first:
                 with self._meter.paused():
                     self._save()
@@ -114,7 +114,8 @@ class TrainingLoop:
             log.warning("Not saving step %d: its loss is %s.", self._state.step, self._loss)
             return
         self._state.plan = getattr(self._executor, "plan_record", None)
-        self._writer.save(self._state)
+        with self._meter.saving():
+            self._writer.save(self._state)
 
     def _evaluate(self, evaluate: Callable[[], None]) -> None:
         # SIGTERM cuts an evaluation short at once: it changes no state, and the time to save may be short.
@@ -140,8 +141,8 @@ def evaluate(executor: Executor, global_step: int, length: int | None, reporter:
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     total = min(filter(None, [run.eval_steps, length]), default=None)
-    with ProgressBar("Evaluating", 0, total) as bar:
-        meter = Meter("eval", reporter.device)
+    meter = reporter.meter("eval")
+    with reporter.following(meter, executor, global_step), ProgressBar("Evaluating", 0, total) as bar:
         for result in executor.run(range(run.eval_steps or _ENDLESS)):
             meter.count(result.samples)
             if not math.isfinite(result.loss) and run.check_loss_values:

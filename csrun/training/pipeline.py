@@ -17,6 +17,7 @@ from csrun.engine.store import Store
 from csrun.errors import UserError
 from csrun.plan.wiring import Wiring, program_folder
 from csrun.results.compile_files import forecast_table, layer_table
+from csrun.results.run_record import Compiled
 from csrun.state.batch_layout import Layout, describe, take_apart, without_numbers
 from csrun.state.host_calls import HostCalls
 from csrun.training.executor import Measurements, StepResult, Workload
@@ -43,6 +44,7 @@ class PipelineExecutor:
         )
         compiled.build()
         self.plan, self.plan_record = compiled.plan, compiled.plan_record
+        self._fabric = settings.fabric
         # Node 0 leads the others through training, if the plan has work for them.
         nodes = systems.nodes
         self._led = nodes if nodes and nodes.node == 0 and self.plan.num_nodes > 1 else None
@@ -78,8 +80,10 @@ class PipelineExecutor:
 
     def measurements(self) -> Measurements:
         plan, stages = self.plan, self._pipeline.latest
+        if len(stages) < plan.num_stages:  # they are at work or lost, and give their totals only when idle
+            stages = {}
         # Compiling runs beside the stages, and holds them up only for as long as they wait for input.
-        waited = stages[0].waiting_for_input
+        waited = stages[0].waiting_for_input if stages else self._stalled_time
         stalled = min(self._stalled_time, waited)
         return Measurements(
             compile_time=self._compile_time,
@@ -88,6 +92,7 @@ class PipelineExecutor:
             input_wait_time=waited - stalled,
             est_samples_per_sec=plan.est_samples_per_sec,
             timeline=self._pipeline.timeline,
+            compiled=Compiled(str(self._compiled.folder.absolute()), self._fabric, plan),
             details={
                 "simulated_wafer_samples_per_sec": self._compiled.simulated_samples_per_sec,
                 "execution_strategy": "weight_streaming" if plan.streams_weights else "pipeline",

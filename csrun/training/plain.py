@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from csrun.errors import UserError
+from csrun.results.timeline import INPUT, Span, Timeline
 from csrun.state.batch_layout import count_samples, take_apart
 from csrun.state.batches import derive_seed, seed_generators
 from csrun.state.update import UpdateRule
@@ -28,6 +29,9 @@ class PlainExecutor:
         self._position = workload.start
         self._input_wait_time = 0.0
         self._stopping = False
+        self._steps_begun, self._since = 0, 0.0
+        self._spans: list[Span] | None = None  # of a step that is timed
+        self._timeline: Timeline | None = None
 
     def run(self, steps: range) -> Iterator[StepResult]:
         update = self._workload.update
@@ -35,16 +39,21 @@ class PlainExecutor:
         for step in steps:
             if self._stopping:
                 return
+            self._steps_begun += 1
+            self._spans = [] if self._steps_begun.bit_count() == 1 else None  # ever more seldom
+            self._since = time.monotonic()
             result = self._train(step, update) if update else self._evaluate(step)
             if result is None:
                 return
+            if self._spans:
+                self._timeline = Timeline(step + 1, {"PyTorch": self._spans})
             yield result
 
     def stop_early(self) -> None:
         self._stopping = True
 
     def measurements(self) -> Measurements:
-        return Measurements(input_wait_time=self._input_wait_time)
+        return Measurements(input_wait_time=self._input_wait_time, timeline=self._timeline)
 
     def close(self) -> None:
         self._batches.close()
@@ -73,6 +82,7 @@ class PlainExecutor:
         else:
             update.optimizer.step()
         parameter_norm = _norm([w for w in weights if w.grad is not None]) if update.reports_norms else None
+        self._lap("update")
         return StepResult(sum(losses) / len(losses), samples, self._position, gradient_norm, parameter_norm)
 
     def _backward(self, batch: Any, step: int, index: int, batches: int) -> float:
@@ -82,6 +92,7 @@ class PlainExecutor:
             raise UserError("The loss that the model returns depends on no trainable weight.")
         part = loss / batches
         (self._scaler.scale(part) if self._scaler else part).backward()
+        self._lap("backward")
         return loss.item()
 
     @torch.no_grad()
@@ -95,6 +106,7 @@ class PlainExecutor:
         for position, batch in itertools.islice(self._batches, count):
             self._position = position
             self._input_wait_time += time.perf_counter() - asked
+            self._lap(INPUT)
             yield batch
             asked = time.perf_counter()
 
@@ -112,7 +124,15 @@ class PlainExecutor:
                 f"{type(workload.model).__name__}.forward(batch) must return the loss as a tensor with one "
                 f"element, but it returned {got}."
             )
+        self._lap("forward")
         return loss
+
+    def _lap(self, kind: str) -> None:
+        if self._spans is not None:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()
+            self._spans.append(Span(kind, None, self._since, time.monotonic()))
+            self._since = self._spans[-1].end
 
 
 def _count_samples(batch: Any) -> int:

@@ -1,17 +1,20 @@
-"""Turns the results of steps into log lines, TensorBoard events and performance figures."""
+"""Turns the results of steps into log lines, TensorBoard events, performance figures and the report."""
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from csrun.results.diagnosis import INPUT_ADVICE
 from csrun.results.events import EventFile
 from csrun.results.model_dir import ModelDir
 from csrun.results.performance import Performance
+from csrun.results.run_record import RunRecord
 from csrun.state.metrics import Metric
 from csrun.training.config import RunConfig
-from csrun.training.executor import Measurements
+from csrun.training.executor import Executor, Measurements
+from csrun.training.report_keeper import ReportKeeper
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +24,11 @@ NOTICEABLE_SECONDS = 1.0
 class Meter:
     """The steps, samples and time of one stream of training or evaluation."""
 
-    def __init__(self, mode: str, device: str) -> None:
-        self.mode, self.device = mode, device
+    def __init__(self, mode: str, device: str, after_step: Callable[[], None]) -> None:
+        self.mode, self.device, self._after_step = mode, device, after_step
         self.steps = self.samples = 0
-        self.seconds = 0.0  # up to the latest step
+        self.seconds = self._checkpoint_time = 0.0  # up to the latest step
+        self._saving_time = 0.0
         self._origin = time.perf_counter()
         self._logged = (0, 0.0)
 
@@ -32,12 +36,21 @@ class Meter:
         self.steps += 1
         self.samples += samples
         self.seconds = time.perf_counter() - self._origin
+        self._checkpoint_time = self._saving_time
+        self._after_step()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        start = time.perf_counter()
+        start, saving_time = time.perf_counter(), self._saving_time
         yield
         self._origin += time.perf_counter() - start
+        self._saving_time = saving_time
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._saving_time += time.perf_counter() - start
 
     def log_step(self, step: int, loss: float) -> dict[str, float]:
         """Write the step's line, and return the rates in it under their TensorBoard tags."""
@@ -67,6 +80,7 @@ class Meter:
             input_wait_time=measured.input_wait_time,
             est_samples_per_sec=measured.est_samples_per_sec,
             details=measured.details,
+            checkpoint_time=self._checkpoint_time,
         )
 
 
@@ -77,7 +91,30 @@ class Reporter:
         self.run, self.device, self.metrics = run, device, metrics
         self.summaries: dict[str, float] = {}  # the latest value of each `scalar_summary`
         self.closing_rows: dict[str, str] = {}
+        self.report = ReportKeeper(run)
         self._events: dict[str, EventFile] = {}
+
+    def meter(self, mode: str) -> Meter:
+        return Meter(mode, self.device, self.report.refresh_if_due)
+
+    @contextmanager
+    def following(self, meter: Meter, executor: Executor, first_step: int) -> Iterator[None]:
+        """Meanwhile the report shows what these have measured."""
+
+        def record() -> RunRecord:
+            measured = executor.measurements()
+            return RunRecord(
+                meter.mode,
+                step=first_step + meter.steps * (meter.mode == "train"),
+                performance=meter.performance(measured) if meter.steps else None,
+                compiled=measured.compiled,
+                timeline=measured.timeline,
+            )
+
+        with self.report.following(meter.mode, record):
+            with meter.paused():
+                self.report.refresh_if_due()
+            yield
 
     def add_scalars(self, mode: str, step: int, scalars: Mapping[str, float]) -> None:
         if mode not in self._events:
@@ -117,7 +154,6 @@ class Reporter:
         if performance.suspected_input_bottleneck and performance.input_wait_time > NOTICEABLE_SECONDS:
             share = min(performance.input_wait_time / performance.total_time, 1)
             self.closing_rows[f"{meter.mode.title()} input"] = advice = (
-                f"{share:.0%} of the time went to waiting for batches. Raise the loader's num_workers if "
-                "there are cores to spare, fetch whole batches with __getitems__, or prepare the data ahead."
+                f"{share:.0%} of the time went to waiting for batches. {INPUT_ADVICE.replace('`', '')}"
             )
             log.info(advice)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from csrun.state.metrics import collect_metrics
 from csrun.state.run_context import running
 from csrun.state.summaries import summaries_to
 from csrun.training import checkpoints
+from csrun.training.claim import claimed
 from csrun.training.config import CheckedParams, RunConfig, check_params
 from csrun.training.console import logging_to_file, logging_to_stdout
 from csrun.training.devices import Target
@@ -45,9 +47,9 @@ def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[s
         nodes = None
         if target.spans_nodes:
             nodes = stack.enter_context(joined(job.node or 0, job.nodes or 1, *job.head_address))
-        sources = [] if only_compiles or helps else checkpoints.find_checkpoints(run)
         stack.enter_context(logging_to_stdout("ERROR" if helps else run.logging))
-        if not only_compiles and not run.check_parity and not helps:
+        sources = [] if only_compiles or helps else _open_model_dir(run, stack)
+        if leaves_results := not (only_compiles or run.check_parity or helps):
             stack.enter_context(logging_to_file(ModelDir(run.model_dir).log(run.mode)))
         ranks = None
         if target.seat and target.spans_ranks:
@@ -56,6 +58,8 @@ def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[s
         stack.enter_context(running(target.device == "CSX", target.autocast, is_main=not (ranks and helps)))
         reporter = Reporter(run, target.device, stack.enter_context(collect_metrics()))
         stack.enter_context(summaries_to(reporter.summaries.__setitem__))
+        if leaves_results:
+            stack.enter_context(reporter.report.keeping())
 
         _explain_settings(checked, target)
         session = Session(checked, code, target, reporter, nodes, ranks)
@@ -67,6 +71,15 @@ def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[s
             session.help_first_node()
         else:
             session.execute(sources)
+
+
+def _open_model_dir(run: RunConfig, stack: ExitStack) -> list[Path]:
+    """Return the checkpoints to start from. A run that is refused here has written nothing."""
+    checkpoints.check_checkpoint_path(run)
+    if run.trains and not run.check_parity:
+        stack.enter_context(claimed(model_dir := ModelDir(run.model_dir)))
+        model_dir.clear_leftovers()
+    return checkpoints.find_checkpoints(run)
 
 
 def _explain_settings(checked: CheckedParams, target: Target) -> None:

@@ -1,0 +1,153 @@
+"""The cards of the page. Each says whether its figures are measured, predicted or simulated."""
+
+from collections.abc import Iterator
+
+from csrun.plan.plan import Plan
+from csrun.results.curves import Curves
+from csrun.results.diagnosis import Figures, diagnose
+from csrun.results.performance import Performance
+from csrun.results.placement_picture import count, draw_fabric, short_names, span
+from csrun.results.report.charts import Line, line_chart, timeline_chart
+from csrun.results.report.markup import Markup, duration, number, prose, swatch, table, tag
+from csrun.results.run_record import Compiled, RunRecord
+
+ACTIVITY = {"train": "training", "eval": "evaluation"}
+SHORT_STEPS, SHORT_SECONDS = 10, 1.0
+GOOD_PREDICTION = 0.25
+
+
+def card(name: str, title: str, source: str, *content: str | None) -> Markup:
+    return tag(f"section.card.{name}", tag("h3", title, tag(f"span.badge.{source}", source)), *content)
+
+
+def limits(record: RunRecord, figures: Figures) -> Markup:
+    items = [
+        tag(
+            "li",
+            tag("h4", title, None if share is None else tag("span.share", f"{share:.0%} of the time")),
+            None if share is None else _bar("measured", share),
+            tag("p", prose(cause)),
+            tag("p.advice", prose(advice)),
+        )
+        for title, share, cause, advice in diagnose(figures)
+    ]
+    caveat, measured = None, record.performance
+    if measured and (measured.total_steps < SHORT_STEPS or measured.total_time < SHORT_SECONDS):
+        caveat = tag("p.note", "This run was short, so its first steps, which are slower, weigh heavily.")
+    return card("limits", f"What limits {ACTIVITY[record.mode]}", "measured", tag("ol", *items), caveat)
+
+
+def rate(measured: Performance | None, plan: Plan | None, figures: Figures | None) -> Markup:
+    rates = {
+        "measured": measured and measured.samples_per_sec,
+        "predicted": plan and plan.est_samples_per_sec,
+    }
+    known = {name: value for name, value in rates.items() if value}
+    parts = []
+    for name, value in known.items():
+        label = tag("h4", name.title(), tag("span.share", f"{number(value)} samples/s"))
+        parts += [label, _bar(name, value / max(known.values()))]
+    if len(known) == 2:
+        ratio = known["measured"] / known["predicted"]
+        text = f"The job ran at {ratio:.0%} of the rate that the compiler predicted for this host."
+        if abs(ratio - 1) > GOOD_PREDICTION:
+            text += (
+                " It timed the kernels alone, on the machine as it was then, with no input or checkpoints."
+            )
+        parts.append(tag("p", text))
+    if plan:
+        parts.append(_stage_table(plan, figures))
+    if measured:
+        times = {
+            f"{count(measured.total_samples, 'sample')} in": measured.total_time,
+            "of which checkpoints took": measured.checkpoint_time,
+            "after compiling for": measured.compile_time,
+        }
+        sentence = ", ".join(f"{words} {duration(time)}" for words, time in times.items() if time)
+        parts.append(tag("p.note", f"{sentence}."))
+    return card("rate", "Rate on this host", "measured" if measured else "predicted", *parts)
+
+
+def _stage_table(plan: Plan, figures: Figures | None) -> Markup:
+    names = short_names(plan)
+    rows = [
+        [
+            tag("span", swatch(index), str(index)),
+            span(names, stage),
+            str(stage.threads),
+            *([f"{figures.busy[index]:.0%}"] if figures else []),
+        ]
+        for index, stage in enumerate(plan.stages)
+    ]
+    return table(["Stage", "Layers", "Threads", *["Busy"] * bool(figures)], rows)
+
+
+def _bar(style: str, share: float) -> Markup:
+    return tag("div.bar", tag(f"i.{style}", style=f"width:{share:.1%}"))
+
+
+def wafer(compiled: Compiled) -> Markup:
+    plan, placement = compiled.plan, compiled.placement()
+    simulated = placement.simulated_samples_per_sec * plan.num_systems
+    systems = f" on {plan.num_systems} systems" * (plan.num_systems > 1)
+    layout = "has the whole fabric in turn" if placement.takes_turns else "has an area that follows its work"
+    return card(
+        "wafer",
+        f"On a simulated {placement.fabric.name}",
+        "simulated",
+        Markup(draw_fabric(plan, placement)),
+        tag("div.legend", *(tag("span", swatch(n), f"stage {n}") for n in range(plan.num_stages))),
+        tag("h4", f"Simulated rate{systems}", tag("span.share", f"{number(simulated)} samples/s")),
+        tag(
+            "p.note",
+            f"Each layer {layout}, and the colour of the stage that runs it on this host. "
+            "The wafer is a model: nothing in this box is measured.",
+        ),
+    )
+
+
+def step(record: RunRecord) -> Markup | None:
+    if not (timeline := record.timeline):
+        return None
+    text = "Time runs to the right, and a hatched part is a wait."
+    if len(timeline.rows) > 1:
+        text += (
+            " Numbers are micro-batches. Where a row is blank, its process is on the step before or after."
+        )
+    if record.compiled and record.compiled.plan.num_nodes > 1:
+        text += " These are the processes of node 0."
+    return card(
+        "step",
+        f"One {'step' if record.mode == 'train' else 'batch'}: number {timeline.step:,}, "
+        f"in {duration(timeline.seconds)}",
+        "measured",
+        timeline_chart(timeline),
+        tag("p.note", prose(f"{text} Perfetto opens the same from `{record.mode}/trace.json`.")),
+    )
+
+
+def training_curves(training: Curves, evaluation: Curves, predicted: float | None) -> Iterator[Markup]:
+    note = None
+    if training.stride > 1:
+        note = tag("p.note", f"Drawn from one logged step in {training.stride:,}. TensorBoard has the rest.")
+    losses = [
+        Line("training", "measured", training.by_tag.get("loss", {})),
+        Line("evaluation", "evaluated", evaluation.by_tag.get("loss", {})),
+    ]
+    yield card("loss", "Loss", "measured", line_chart(losses, training.resumes), note)
+    rates = [Line("measured", "measured", training.by_tag.get("local_samples_per_sec", {}))]
+    level = Line("predicted for the latest run", "predicted", {0: predicted}) if predicted else None
+    chart = line_chart(rates, training.resumes, from_zero=True, level=level)
+    yield card("speed", "Samples a second", "measured", chart, note)
+
+
+def metrics(evaluation: Curves) -> Markup | None:
+    """A column for each of the latest steps."""
+    if not (by_tag := evaluation.by_tag):
+        return None
+    steps = sorted({step for points in by_tag.values() for step in points})[-4:]
+    rows = [
+        [name, *(number(points[step]) if step in points else "" for step in steps)]
+        for name, points in sorted(by_tag.items())
+    ]
+    return card("metrics", "Results", "measured", table(["Step", *(f"{step:,}" for step in steps)], rows))
