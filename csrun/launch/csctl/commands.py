@@ -33,6 +33,11 @@ def csctl(words: Sequence[str]) -> int:
     flags = parse(words)
     if flags.action == "check":
         return check_site(flags.admin_defaults)
+    if flags.action == "report":
+        from csrun.results.report.page import report_on  # slow to import, and no other command needs it
+
+        sys.stdout.buffer.write(os.fsencode(report_on(flags.model_dir, flags.path)) + b"\n")
+        return 0
     try:
         getattr(Csctl(flags), flags.action)()
         sys.stdout.flush()

@@ -47,6 +47,10 @@ def parse(words: Sequence[str]) -> Namespace:
     export.add_argument("id", metavar="ID")
     export.add_argument("-p", "--path", default=".", metavar="DIR", help="where to put it (default: here)")
 
+    report = _command(verbs, "report", "write MODEL_DIR/report.html, on what its runs did", "report")
+    report.add_argument("model_dir", metavar="MODEL_DIR")
+    report.add_argument("-p", "--path", metavar="DIR", help="where to put it (default: MODEL_DIR)")
+
     _command(verbs, "metrics", "print the jobs, their progress and the systems for Prometheus", "metrics")
     _command(
         verbs, "check", "test the site file, runtime, image, scheduler and mounts with a tiny job", "check"
