@@ -8,6 +8,7 @@ from pathlib import Path
 
 from csrun import locks
 
+NEW_SECONDS = 2  # an empty draft this young may be about to be locked
 FORGOTTEN_SECONDS = 24 * 3600
 
 
@@ -21,9 +22,9 @@ def clear(drafts: Iterable[Path], *, trust_locks: bool = True) -> None:
 
 def _is_abandoned(draft: Path, trust_locks: bool) -> bool:
     status = draft.stat()
-    is_forgotten = time.time() - status.st_mtime > FORGOTTEN_SECONDS
-    has_content = any(draft.iterdir()) if draft.is_dir() else status.st_size > 0
+    age = time.time() - status.st_mtime
+    was_locked = age > NEW_SECONDS or (any(draft.iterdir()) if draft.is_dir() else status.st_size > 0)
     try:
-        return not locks.is_held(draft) and (is_forgotten or (trust_locks and has_content))
+        return not locks.is_held(draft) and (was_locked if trust_locks else age > FORGOTTEN_SECONDS)
     except OSError:  # no locks here
-        return is_forgotten
+        return age > FORGOTTEN_SECONDS

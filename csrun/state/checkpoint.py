@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from csrun import locks
 from csrun.errors import UserError
 from csrun.state.checkpoint_datasets import Datasets
 from csrun.state.checkpoint_hdf5 import is_older, read_attributes, read_hdf5, write_hdf5
@@ -43,10 +44,11 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     draft = target.with_name(f".saving-{secrets.token_hex(6)}.tmp")
     try:
         with _PatientFile(draft, "x+") as file:
+            locks.hold(file.fileno())  # so that no job takes it for the leftover of a killed save
             write_hdf5(state, file, after_leaf=file.raise_fault)
             file.raise_fault()
             os.fsync(file.fileno())
-        draft.replace(target)
+            draft.replace(target)
     except FormatError as error:
         raise UserError(f"Cannot save {path}: {error}") from None
     except OSError as error:

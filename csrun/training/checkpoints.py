@@ -2,30 +2,39 @@
 
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
+
+from torch.utils._pytree import tree_leaves
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.results.model_dir import ModelDir, writing
 from csrun.state import checkpoint
+from csrun.state.checkpoint import DamagedCheckpoint
+from csrun.state.checkpoint_lazy import read
 from csrun.state.training_state import SavedState, TrainingState
 from csrun.training.config import CHECKPOINT_PARTS, RunConfig
 
 log = logging.getLogger(__name__)
 
 
+def check_checkpoint_path(run: RunConfig) -> None:
+    if (path := run.checkpoint_path) and not os.path.isfile(path):  # noqa: PTH113 (is_file may raise)
+        inside = ModelDir(path).checkpoints()
+        hint = f" Did you mean {inside[-1]}?" if inside else mount_hint(path)
+        raise UserError(f"--checkpoint_path {path}: there is no such file.{hint}")
+
+
 def find_checkpoints(run: RunConfig) -> list[Path]:
-    """All of them for eval_all, otherwise one; none only for training that starts afresh."""
-    if path := run.checkpoint_path:
-        if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where permission is lacking)
-            inside = ModelDir(path).checkpoints()
-            hint = f" Did you mean {inside[-1]}?" if inside else mount_hint(path)
-            raise UserError(f"--checkpoint_path {path}: there is no such file.{hint}")
-        return [path]
+    """Those to evaluate in turn, or to train from in order of choice; none to train afresh."""
+    if run.checkpoint_path:
+        return [run.checkpoint_path]
     found = ModelDir(run.model_dir).checkpoints()
     if run.mode != "eval_all":
-        found = found[-1:] if run.autoload_last_checkpoint else []
+        found = found[::-1][: None if run.trains else 1] if run.autoload_last_checkpoint else []
     if not found and not run.trains:
         if run.mode == "eval" and not run.autoload_last_checkpoint:
             raise UserError("autoload_last_checkpoint is false, so evaluation needs --checkpoint_path.")
@@ -36,9 +45,31 @@ def find_checkpoints(run: RunConfig) -> list[Path]:
     return found
 
 
+def without_damaged(paths: list[Path]) -> Iterator[Path]:
+    """Each is read through when it is asked for. Nothing could stand in for a lone one, so it is not."""
+    if len(paths) < 2:
+        yield from paths
+        return
+    has_any = False
+    for path in filter(Path.exists, paths):  # a run that is still training may have pruned some
+        try:
+            _read_through(path)
+        except DamagedCheckpoint as error:
+            log.warning("Passing over a damaged checkpoint, which stays where it is. %s", error)
+        else:
+            has_any = True
+            yield path
+    if not has_any:
+        raise UserError(
+            f"All {len(paths)} checkpoints in {paths[0].parent} are damaged. Copy one there again, or start "
+            "afresh with another --model_dir."
+        )
+
+
 def read_checkpoint(path: Path) -> SavedState:
     log.info("Loading weights from checkpoint %s", path)
-    return SavedState(checkpoint.load_lazily(path), path)
+    with _naming_an_earlier_one(path):
+        return SavedState(checkpoint.load_lazily(path), path)
 
 
 def parts_to_load(run: RunConfig) -> Collection[str]:
@@ -50,8 +81,32 @@ def parts_to_load(run: RunConfig) -> Collection[str]:
 
 def restore(saved: SavedState, state: TrainingState, run: RunConfig) -> None:
     lenient = run.disable_strict_checkpoint_loading or (run.is_pretrained_checkpoint and run.trains)
-    for remark in saved.restore(state, parts_to_load(run), strict=not lenient):
-        log.warning("%s", remark)
+    with _naming_an_earlier_one(saved.path):
+        for remark in saved.restore(state, parts_to_load(run), strict=not lenient):
+            log.warning("%s", remark)
+
+
+@contextmanager
+def _naming_an_earlier_one(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except DamagedCheckpoint as error:
+        earlier = takewhile(lambda other: other != path, ModelDir(path.parent).checkpoints())
+        if sound := next(filter(_is_sound, reversed(list(earlier))), None):
+            raise DamagedCheckpoint(f"{error} An earlier one is sound: --checkpoint_path {sound}") from None
+        raise
+
+
+def _is_sound(path: Path) -> bool:
+    with suppress(UserError):
+        _read_through(path)
+        return True
+    return False
+
+
+def _read_through(path: Path) -> None:
+    for value in tree_leaves(checkpoint.load_lazily(path)):
+        read(value)
 
 
 class CheckpointWriter:
@@ -69,13 +124,31 @@ class CheckpointWriter:
                 raise self.divergence(f"At step {state.step}, {name} is not finite")
             log.warning("Not saving step %d: %s is not finite.", state.step, name)
             return
-        path = ModelDir(self._run.model_dir).new_checkpoint(state.step)
+        model_dir = ModelDir(self._run.model_dir)
+        model_dir.clear_leftovers()
+        path = model_dir.new_checkpoint(state.step)
         log.info("Saving checkpoint at step %d", state.step)
         checkpoint.save(state.to_checkpoint(), path)
         log.info("Saved checkpoint %s", path)
         self._step = state.step
         self.written.append(path)
-        if self._run.max_checkpoints and len(self.written) > self._run.max_checkpoints:
+        self._prune()
+
+    def go_back(self) -> Path:
+        """For a restart: the newest of this run's that is sound. Later steps will be saved again."""
+        sound = next(without_damaged(self.written[::-1]))
+        if sound != self.written[-1]:
+            self._step, self.written = None, self.written[: self.written.index(sound) + 1]
+        return sound
+
+    def _prune(self) -> None:
+        most = self._run.max_checkpoints
+        if not most or len(self.written) <= most:
+            return
+        if not _is_sound(self.written[-1]):
+            log.warning("%s cannot be read back, so no earlier checkpoint is deleted.", self.written[-1])
+            return
+        while len(self.written) > most:
             with writing(oldest := self.written.pop(0)):
                 oldest.unlink(missing_ok=True)
 

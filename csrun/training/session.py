@@ -73,15 +73,16 @@ class Session:
                 validate_only=self._run.validate_only,
             )
 
-    def execute(self, sources: list[Path]) -> None:
-        source = sources[0] if sources else None
+    def execute(self, found: list[Path]) -> None:
+        sources = checkpoints.without_damaged(found)
+        source = next(sources, None)
         if self._run.check_parity:
             self._check_parity(self._starting_state(source), self._run.check_parity)
             return
         if self._run.trains:
             self._restarts.run(partial(self._train, source))
         else:
-            self._evaluate_each(self._starting_state(source), sources[1:])
+            self._evaluate_each(self._starting_state(source), sources)
         show_summary({**self._reporter.closing_rows, "Results": str(self._run.model_dir.absolute())})
 
     def help_first_node(self) -> None:
@@ -138,7 +139,7 @@ class Session:
     def _train(self, source: Path | None) -> None:
         is_saved = bool(self._writer.written or (source and not self._run.checkpoint_path))
         if self._writer.written:  # this is a restart
-            source, self._run = self._writer.written[-1], going_on(self._run, self._last_step)
+            source, self._run = self._writer.go_back(), going_on(self._run, self._last_step)
         state = self._starting_state(source)
         workload, limits = self._training_workload(state)
         assert workload.update
@@ -170,14 +171,13 @@ class Session:
         )
         return workload, limits
 
-    def _evaluate_each(self, state: TrainingState, further_checkpoints: list[Path]) -> None:
+    def _evaluate_each(self, state: TrainingState, further_checkpoints: Iterable[Path]) -> None:
         batches = self._eval_batches()
         self._copy_params()
         self._evaluate(state, batches)
         for path in further_checkpoints:
-            if path.exists():  # a run that is still training may have pruned it
-                checkpoints.restore(checkpoints.read_checkpoint(path), state, self._run)
-                self._evaluate(state, batches)
+            checkpoints.restore(checkpoints.read_checkpoint(path), state, self._run)
+            self._evaluate(state, batches)
 
     def _eval_batches(self) -> BatchSource:
         loader = self._build_loader("eval")

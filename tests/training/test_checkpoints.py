@@ -1,7 +1,15 @@
+import os
+import shutil
+
+import h5py
 import pytest
 import torch
 
 from csrun.errors import UserError
+from csrun.state import checkpoint
+from csrun.state.training_state import TrainingState
+from csrun.training.checkpoints import CheckpointWriter
+from csrun.training.config import RunConfig
 from tests.training.toy import assert_identical, run_toy, saved, saved_steps, scalars
 
 FALLING = {"scheduler": "Linear", "initial_learning_rate": 0.1, "end_learning_rate": 0.0, "steps": 10}
@@ -54,3 +62,92 @@ def test_evaluation_needs_a_checkpoint_and_creates_nothing_without_one(tmp_path,
 def test_a_folder_given_as_the_checkpoint_suggests_its_newest(trained, tmp_path):
     with pytest.raises(UserError, match=r"Did you mean .*checkpoint_6\.mdl"):
         run_toy(tmp_path, checkpoint_path=trained)
+
+
+def truncate(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def flip_a_bit(path, name="model.head.weight"):
+    with h5py.File(path) as file:
+        place = file[name].id.get_offset()
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.fixture
+def copied(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    "damage", [truncate, lambda path: flip_a_bit(path, "optimizer.state.0.momentum_buffer")]
+)
+def test_training_goes_on_from_the_newest_sound_checkpoint_and_deletes_nothing(trained, copied, damage):
+    damage(damaged := copied / "checkpoint_6.mdl")
+    content = damaged.read_bytes()
+    run_toy(copied, checkpoint_steps=1, max_checkpoints=1)
+    assert f"Cannot load {damaged}" in (copied / "train/run.log").read_text()
+    assert (saved_steps(copied), damaged.read_bytes()) == ([3, 6, 6], content)
+    [again] = copied.glob("checkpoint_6_*.mdl")
+    assert_identical(checkpoint.load(again), saved(trained, 6))
+
+
+def test_training_does_not_start_afresh_when_every_checkpoint_is_damaged(copied):
+    for path in copied.glob("*.mdl"):
+        truncate(path)
+    with pytest.raises(UserError, match=r"All 2 checkpoints in .* are damaged"):
+        run_toy(copied)
+
+
+@pytest.mark.parametrize("damage", [truncate, flip_a_bit])
+def test_a_damaged_checkpoint_that_was_asked_for_names_a_sound_one(copied, damage):
+    damage(damaged := copied / "checkpoint_6.mdl")
+    shutil.copy(damaged, copied / "checkpoint_5.mdl")
+    for asking in ({"mode": "eval"}, {"checkpoint_path": damaged, "max_steps": 9}):
+        with pytest.raises(UserError, match=r"checkpoint_6\.mdl: .* --checkpoint_path .*checkpoint_3\.mdl$"):
+            run_toy(copied, **asking)
+
+
+def test_eval_all_passes_over_a_damaged_checkpoint(copied, capsys):
+    flip_a_bit(copied / "checkpoint_3.mdl")
+    run_toy(copied, mode="eval_all")
+    assert list(scalars(copied / "eval")["loss"]) == [6]
+    assert "Passing over a damaged checkpoint" in capsys.readouterr().out
+
+
+def test_the_last_sound_checkpoint_is_not_pruned(tmp_path, monkeypatch):
+    def save_on_a_failing_disk(state, path, save=checkpoint.save):
+        save(state, path)
+        if state["global_step"] > 4:
+            flip_a_bit(path)
+
+    monkeypatch.setattr(checkpoint, "save", save_on_a_failing_disk)
+    run_toy(tmp_path, checkpoint_steps=1, max_checkpoints=1)
+    assert saved_steps(tmp_path) == [4, 5, 6]
+
+
+def test_a_restart_goes_back_past_a_damaged_checkpoint_and_saves_its_step_again(tmp_path):
+    writer = CheckpointWriter(RunConfig(model_dir=tmp_path))
+    model = torch.nn.Linear(2, 2)
+    state = TrainingState(model, torch.optim.SGD(model.parameters()), seed=0)
+    for state.step in (1, 2):
+        writer.save(state)
+    truncate(tmp_path / "checkpoint_2.mdl")
+    assert writer.go_back() == tmp_path / "checkpoint_1.mdl"
+    writer.save(state)
+    assert saved_steps(tmp_path) == [1, 2, 2]
+
+
+def test_a_killed_save_is_cleared_and_one_under_way_is_not(tmp_path, monkeypatch):
+    (tmp_path / ".saving-0.tmp").write_text("half")
+
+    def train_meanwhile(_):
+        monkeypatch.undo()
+        run_toy(tmp_path)
+
+    monkeypatch.setattr(os, "fsync", train_meanwhile)
+    checkpoint.save({"step": 1}, tmp_path / "edited.pt")
+    assert checkpoint.load(tmp_path / "edited.pt") == {"step": 1}
+    assert (saved_steps(tmp_path), list(tmp_path.glob(".saving-*"))) == ([6], [])
