@@ -6,11 +6,12 @@ INSTALLED := $(VENV)/.csrun-installed
 MODEL := modelzoo/fc_mnist/pytorch
 ACTIVATE := export PATH="$(abspath $(VENV))/bin:$$PATH"
 
-.PHONY: help install demo test lint docs bench
+.PHONY: help install demo test chaos lint docs bench
 
 help:
 	@echo "make demo     validate, compile, train and evaluate a small model in $(DEMO)"
 	@echo "make test     run the tests; ARGS='...' goes to pytest"
+	@echo "make chaos    kill jobs at random, then try every other fault; ARGS='--seed 1 --kills 20'"
 	@echo "make lint     run ruff, mypy and import-linter"
 	@echo "make docs     rewrite the tables of docs/params.md from the config classes"
 	@echo "make bench    compare with stock PyTorch; ARGS=--help lists the flags"
@@ -42,6 +43,10 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	"$(VENV)/bin/python" -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+chaos: $(INSTALLED)
+	"$(VENV)/bin/python" -m tests.chaos.kills $(ARGS)
+	"$(VENV)/bin/python" -m pytest --numprocesses 2 --verbose tests/chaos/faults.py
 
 lint: $(INSTALLED)
 	"$(VENV)/bin/ruff" check
