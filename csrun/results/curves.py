@@ -7,21 +7,32 @@ from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
 MAX_EVENTS_READ = 20_000
+RATE_SECONDS = 0.5  # the least that a rate is taken over
+_PACE = "avg_steps_per_sec"  # every logged step of training has it
 _LENGTH = struct.Struct("<Q")
 _HEAD, _TAIL = 12, 4  # around each record: its length with a checksum, and its own checksum
 
 Points = dict[int, float]  # by step
 
 
+class _Logged(NamedTuple):
+    step: int
+    time: float
+    scalars: dict[str, float]
+
+
 @dataclass
 class Curves:
     by_tag: dict[str, Points] = field(default_factory=dict)
+    rates: Points = field(default_factory=dict)  # of training, in samples a second by the clock
     resumes: list[int] = field(default_factory=list)  # the last step that is kept from each earlier run
     stride: int = 1  # one event in so many was read
 
@@ -35,19 +46,40 @@ def read_curves(folder: Path, *, rewinds: bool) -> Curves:
     curves = Curves(stride=max(1, math.ceil(sum(map(len, files.values())) / MAX_EVENTS_READ)))
     for path, starts in files.items():
         # The first record only names the format. The next and the last are where the run began and ended.
+        events = list(_read_events(path, sorted({*starts[1 :: curves.stride], *starts[-1:]})))
         logged: dict[str, Points] = {}
-        with suppress(OSError):
-            for step, tag, value in _scalars(path, [*starts[1 :: curves.stride], *starts[-1:]]):
+        for step, _, scalars in events:
+            for tag, value in scalars.items():
                 logged.setdefault(tag, {})[step] = value
         for tag, points in logged.items():
-            first = min(points) if rewinds else math.inf
-            kept = {step: value for step, value in curves.by_tag.get(tag, {}).items() if step < first}
-            curves.by_tag[tag] = dict(sorted((kept | points).items()))
-            if rewinds and tag == "local_samples_per_sec":  # which every run logs
-                curves.resumes = [
-                    step for step in {*curves.resumes, max(kept, default=first)} if step < first
-                ]
+            curves.by_tag[tag] = _joined(curves.by_tag.get(tag, {}), points, rewinds)
+        if rates := _rates(events):
+            curves.rates = _joined(curves.rates, rates, rewinds)
+            first = min(rates)
+            last_kept = max((step for step in curves.by_tag[_PACE] if step < first), default=first)
+            curves.resumes = [step for step in sorted({*curves.resumes, last_kept}) if step < first]
     return curves
+
+
+def _joined(earlier: Points, later: Points, rewinds: bool) -> Points:
+    first = min(later) if rewinds else math.inf
+    return dict(sorted(({step: value for step, value in earlier.items() if step < first} | later).items()))
+
+
+def _rates(events: list[_Logged]) -> Points:
+    """The logged rates will not do: a fast pipeline's results come in bundles, and only some are read."""
+    ours = [event for event in events if event.scalars.get(_PACE, 0) > 0]
+    windows = ours[:1]
+    for event in ours[1:]:
+        if event.time - windows[-1].time >= RATE_SECONDS:
+            windows.append(event)
+    if len(windows) > 1:
+        windows[-1] = ours[-1]
+    rates = {step: scalars.get("avg_samples_per_sec", 0.0) for step, _, scalars in [*ours[:1], *ours[-1:]]}
+    for before, (step, time, scalars) in pairwise(windows):
+        step_size = scalars.get("avg_samples_per_sec", 0.0) / scalars[_PACE]
+        rates[step] = step_size * (step - before.step) / max(time - before.time, RATE_SECONDS)
+    return rates
 
 
 def _record_starts(path: Path) -> "array[int]":
@@ -61,13 +93,14 @@ def _record_starts(path: Path) -> "array[int]":
     return starts
 
 
-def _scalars(path: Path, starts: list[int]) -> Iterator[tuple[int, str, float]]:
-    with path.open("rb") as file:
+def _read_events(path: Path, starts: list[int]) -> Iterator[_Logged]:
+    with suppress(OSError), path.open("rb") as file:
         for start in starts:
             file.seek(start)
             (length,) = _LENGTH.unpack_from(file.read(_HEAD))
             with suppress(DecodeError):
                 event = Event.FromString(file.read(length))
-                for value in event.summary.value:
-                    if value.HasField("simple_value"):
-                        yield event.step, value.tag, value.simple_value
+                values = [value for value in event.summary.value if value.HasField("simple_value")]
+                yield _Logged(
+                    event.step, event.wall_time, {value.tag: value.simple_value for value in values}
+                )

@@ -126,9 +126,8 @@ def _imbalance(figures: Figures, share: float) -> Finding:
         stage = plan.stages[slowest]
         layers = f" ({layers_of([region.name for region in plan.regions], stage)})"
         if stage.num_regions == 1:
-            advice = (
-                "One layer cannot be cut. Lower `runconfig.num_stages`, and use the cores with `--num_csx`."
-            )
+            advice = "One layer cannot be cut, so lower `runconfig.num_stages`."
+            advice += " `--num_csx` can use the spare cores." * (plan.mode == "train")
     cause = (
         f"Stage {slowest}{layers} sets the pace. It works {busy[slowest]:.0%} of the time, "
         f"and stage {idlest} only {busy[idlest]:.0%}."
@@ -138,15 +137,16 @@ def _imbalance(figures: Figures, share: float) -> Finding:
 
 def _bubbles(figures: Figures, share: float) -> Finding:
     plan = figures.plan
-    if plan and plan.split_obstacle:
+    if plan and plan.split_obstacle and plan.mode == "train":
         return _whole_batch(plan, share)
-    cause = "Even the busiest stage waits while the pipeline fills and drains"
-    advice = "Raise `batch_size` or lower `runconfig.num_stages`."
-    if plan:
+    cause = "Even the busiest stage waits for the others"
+    advice = "Raise `batch_size`, or lower `runconfig.num_stages`."
+    if plan and plan.mode == "train":
         parts = -(-plan.num_micro_batches // plan.num_systems)
-        cause += f", with {parts} micro-batch{'es' * (parts > 1)} for {plan.num_stages} stages"
+        cause += f" as the pipeline fills and drains, with {parts} micro-batch{'es' * (parts > 1)} "
+        cause += f"for {plan.num_stages} stages"
         if plan.num_micro_batches < plan.batch_size and parts < 4 * plan.num_stages:
-            advice = f"Lower `{plan.mode}_input.micro_batch_size`, or {advice[0].lower()}{advice[1:]}"
+            advice = "Lower `train_input.micro_batch_size` or `runconfig.num_stages`, or raise `batch_size`."
     cause += ". Stages also wait like this when other programs take their cores."
     return Finding("Pipeline bubbles", share, cause, advice)
 
@@ -195,7 +195,7 @@ def _notes(figures: Figures) -> Iterator[Finding]:
     elif plan and plan.recomputes:
         cause = "To fit in memory, the backward pass repeats the forward one."
         yield Finding("Activations are computed twice", None, cause, "Give the job more memory.")
-    if plan and plan.split_obstacle:
+    if plan and plan.split_obstacle and plan.mode == "train":  # whole batches follow each other in evaluation
         yield _whole_batch(plan, None)
     if figures.update >= HEAVY_UPDATE:
         cause = (

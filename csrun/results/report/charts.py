@@ -26,8 +26,10 @@ class Axis(NamedTuple):
 
     def ticks(self, least_gap: float = 0) -> list[float]:
         if self.logarithmic:
-            powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
-            return [10.0**power for power in powers[:: len(powers) // 6 + 1]]
+            powers = range(math.floor(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
+            factors = (1, 3) if len(powers) < 5 else (1,)
+            ticks = (factor * 10.0**power for power in powers[:: len(powers) // 8 + 1] for factor in factors)
+            return [tick for tick in ticks if self.low <= tick <= self.high]
         rough = max((self.high - self.low) / 5, least_gap)
         power = 10 ** math.floor(math.log10(rough))
         gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
@@ -80,8 +82,10 @@ def _value_axis(values: list[float], from_zero: bool) -> Axis:
     low, high = min(values), max(values)
     if not from_zero and 0 < low < high / LOG_RATIO:
         return Axis(low / 1.2, high * 1.2, logarithmic=True)
-    margin = 0.08 * (high if from_zero else high - low) or 0.1 * abs(high) or 1
-    return Axis(min(low, 0) if from_zero else low - margin, high + margin)
+    if from_zero and low >= 0:
+        return Axis(0, 1.08 * high or 1)
+    margin = 0.08 * (high - low) or 0.1 * abs(high) or 1
+    return Axis(low - margin, high + margin)
 
 
 def _curve(style: str, points: Points, x: Axis, y: Axis) -> Iterator[Markup]:

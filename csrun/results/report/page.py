@@ -47,8 +47,8 @@ def report_on(folder: str, destination: str | None) -> Path:
             raise UserError(f"{folder} is not a folder. Name a run's --model_dir.")
         next(source.root.iterdir(), None)  # without permission it would only look empty
         if not any(read_run(source, mode) for mode in MODES):
-            inside = [path.parent.parent for path in source.root.glob("*/train/run.log")]
-            hint = f"Did you mean {min(inside)}?" if inside else "Name a run's --model_dir."
+            logs = [*source.root.glob("*/train/run.log"), *source.root.absolute().glob("run.log")]
+            hint = f"Did you mean {min(logs).parent.parent}?" if logs else "Name a run's --model_dir."
             raise UserError(f"{folder} is no model_dir: no run or compile has left results in it. {hint}")
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
@@ -99,8 +99,8 @@ def _page(root: Path, runs: dict[str, _Run]) -> str:
 
 
 def _tiles(runs: dict[str, _Run]) -> Iterator[Markup]:
-    def tile(label: str, value: str, detail: str) -> Markup:
-        return tag("div.tile", tag("small", label), tag("b", value), tag("small", detail))
+    def tile(label: str, value: str, detail: str, style: str = "figure") -> Markup:
+        return tag(f"div.tile.{style}", tag("small", label), tag("b", value), tag("small", detail))
 
     for mode, run in runs.items():
         if losses := run.curves.by_tag.get("loss"):
@@ -110,7 +110,7 @@ def _tiles(runs: dict[str, _Run]) -> Iterator[Markup]:
         assert record.performance and figures
         activity, first = sections.ACTIVITY[record.mode], diagnose(figures)[0]
         yield tile("Measured rate", number(record.performance.samples_per_sec), f"samples/s in {activity}")
-        yield tile("Limited by", first.title, f"{first.share:.0%} of the time")
+        yield tile("Limited by", first.title, f"{first.share:.0%} of the time", "words")
 
 
 def _part(mode: str, runs: dict[str, _Run]) -> Iterator[str | None]:
@@ -118,22 +118,24 @@ def _part(mode: str, runs: dict[str, _Run]) -> Iterator[str | None]:
     compiled, measured = record.compiled, record.performance
     plan = compiled.plan if compiled else None
     yield from _heading(record)
-    if mode == "eval":
-        yield sections.metrics(curves)
     cards = [sections.limits(record, figures)] if figures else []
     if measured or plan:
         cards.append(sections.rate(measured, plan, figures))
     # The wafer is shown once, as evaluation's differs little from training's.
-    if compiled and mode == next(name for name, run in runs.items() if run.record.compiled):
+    if compiled and mode == next(name for name in runs if runs[name].record.compiled):
         cards = [tag("div", *cards), sections.wafer(compiled)]
-    yield tag("div.columns", *cards)
-    yield sections.step(record)
+    parts = [tag("div.columns", *cards), sections.step(record)]
     if mode == "train" and curves.by_tag:
         evaluated = runs["eval"].curves if "eval" in runs else Curves()
         predicted = measured.est_samples_per_sec if measured else None
-        yield tag("div.columns", *sections.training_curves(curves, evaluated, predicted))
+        parts.append(tag("div.columns", *sections.training_curves(curves, evaluated, predicted)))
     if compiled:
-        yield tag("p.note", "Compiled in ", tag("code", compiled.folder))
+        parts.append(tag("p.note.folder", "Compiled in ", tag("code", compiled.folder)))
+    if mode == "eval":
+        yield sections.metrics(curves)
+        if "train" in runs and cards:
+            parts = [tag("details", tag("summary", "The speed of evaluation"), *parts)]
+    yield from parts
 
 
 def _heading(record: RunRecord) -> Iterator[Markup]:

@@ -109,7 +109,7 @@ def wafer(compiled: Compiled) -> Markup:
 def step(record: RunRecord) -> Markup | None:
     if not (timeline := record.timeline):
         return None
-    text = "Time runs to the right, and a hatched part is a wait."
+    text = "A hatched part is a wait. One step can differ from the average."
     if len(timeline.rows) > 1:
         text += (
             " Numbers are micro-batches. Where a row is blank, its process is on the step before or after."
@@ -135,9 +135,10 @@ def training_curves(training: Curves, evaluation: Curves, predicted: float | Non
         Line("evaluation", "evaluated", evaluation.by_tag.get("loss", {})),
     ]
     yield card("loss", "Loss", "measured", line_chart(losses, training.resumes), note)
-    rates = [Line("measured", "measured", training.by_tag.get("local_samples_per_sec", {}))]
+    rates = [Line("measured", "measured", training.rates)]
     level = Line("predicted for the latest run", "predicted", {0: predicted}) if predicted else None
     chart = line_chart(rates, training.resumes, from_zero=True, level=level)
+    note = tag("p.note", "By the clock, so checkpoints and evaluations show as dips.")
     yield card("speed", "Samples a second", "measured", chart, note)
 
 
