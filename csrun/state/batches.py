@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import random
-import signal
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from torch.utils.data._utils import fetch, worker
 
 from csrun.errors import UserError
+from csrun.state.own_workers import start_loader
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -100,7 +100,7 @@ class BatchSource:
         seed_generators(self.seed, epoch)
         loader: Any = self.loader
         if not self.is_indexed:
-            return _in_seeded_blocks(_start_shielded(loader), 1, self.seed, epoch)
+            return _in_seeded_blocks(start_loader(loader), 1, self.seed, epoch)
         # A DataLoader makes this draw first; making it too keeps the order that its own generator gives.
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
         return _in_seeded_blocks(iter(loader._index_sampler), 64, self.seed, epoch)
@@ -142,17 +142,6 @@ class BatchSource:
             as_worker(loader.worker_init_fn, share)
         # In a worker, the default collate function would put every batch in /dev/shm.
         return lambda indices: loader.collate_fn(as_worker(fetcher.fetch, indices))
-
-
-def _start_shielded(loader: Iterable[Any]) -> Iterator[Any]:
-    """A SIGTERM to the whole job must leave the loader's own workers time to finish the step."""
-    if not getattr(loader, "num_workers", 0):
-        return iter(loader)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # they inherit it
-    try:
-        return iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _in_seeded_blocks(items: Iterator[Any], size: int, *seed: int) -> Iterator[Any]:
