@@ -1,11 +1,14 @@
 """Jobs that end badly: each leaves one message, a true exit code and nothing else."""
 
+import json
 import os
 import signal
 from pathlib import Path
 
 import pytest
 
+from csrun.results.model_dir import ModelDir
+from csrun.state.checkpoint import load
 from tests.launch.back_ends import BUBBLEWRAP, descendants, eventually, is_alive
 
 TRAIN = "csrun_wse --admin-defaults=site.yaml python-pt run.py --params params.yaml"
@@ -29,7 +32,7 @@ def shared_files_of(processes):
 def test_a_death_ends_the_whole_job(folder, victim, runtime, status, message):
     # Under `host` no container cleans up after the job, and its /dev/shm is ours.
     (folder.path / "site.yaml").write_text(f"container: {{runtime: {runtime}}}")
-    folder.configure(runconfig={"max_steps": 10**9, "checkpoint_steps": 0})
+    folder.configure(runconfig={"max_steps": 10**9, "checkpoint_steps": 10, "max_checkpoints": 2})
     with folder.training(TRAIN) as job:
         processes = descendants(job)
         named = {process.name(): process for process in processes}
@@ -46,6 +49,9 @@ def test_a_death_ends_the_whole_job(folder, victim, runtime, status, message):
     assert "Traceback" not in errors
     assert eventually(lambda: not any(map(is_alive, processes)))
     assert [path for path in shared_files if path.exists()] == []
+    [record] = json.loads(folder.output("csctl get jobs -a -o json --admin-defaults=site.yaml"))["jobs"]
+    assert record["phase"] == ("CANCELLED" if victim == "Ctrl-C" else "FAILED")
+    assert load(ModelDir(folder.path / "model_dir").checkpoints()[-1])["global_step"] >= 10
 
 
 def only_message(result, status):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from csrun.engine.updater import Updater
+from csrun.plan.wiring import Wiring
 from modelzoo.fc_mnist.pytorch.model import MNISTModel
 from tests.models import TiedLanguageModel, classifier, rows, tokens, with_layers
 from tests.parity import assert_parity, assert_same_losses, sgd, start_pipeline
@@ -194,6 +195,20 @@ SHAPES_OF_GRAPH = {
 def test_shapes_of_graph(tmp_path, name, size):
     model, rule = with_layers(SHAPES_OF_GRAPH[name]), {"max_gradient_norm": 0.5}
     assert_parity(model, rows(), tmp_path, rule=rule, num_stages="per_layer", micro_batch_size=size)
+
+
+@pytest.mark.parametrize("codegen", [False, True])
+def test_a_transposed_tensor_crosses_a_boundary(tmp_path, codegen):
+    class Transposing(nn.Linear):
+        def forward(self, features):
+            return super().forward(features).t().tanh()
+
+    model = with_layers(
+        lambda m, b: m.b(m.a(b[0])).square().mean(), 0, a=Transposing(6, 5), b=nn.Linear(8, 3)
+    )
+    assert_parity(model, rows(), tmp_path, num_stages=2, codegen=codegen)
+    (boundary,) = Wiring.read(next(tmp_path.glob("cs_*/programs/*/wiring.json")).parent).boundaries
+    assert [(slot.shape, slot.strides) for slot in boundary.forward] == [((5, 8), (1, 5))]
 
 
 def test_a_frozen_first_stage(tmp_path):
