@@ -65,12 +65,15 @@ def systems(scratch: Path, steps: int, rounds: int = 3) -> None:
     for _ in range(rounds):
         for count, earlier in runs.items():
             folder = scratch / f"systems_{count}"
-            earlier.append(train(folder, MINI, 32, cores=count, num_csx=count, num_steps=2 * steps * count))
+            earlier.append(train(folder, MINI, 32, cores=count, num_csx=count, num_steps=4 * steps * count))
     one, two = (statistics.median(run.samples_per_sec for run in runs[count]) for count in runs)
     forecast = next(f for f in runs[1][0].plan["forecasts"] if (f["nodes"], f["cores"]) == (1, 2))
     print(f"One system on one core: {one:.2f} samples/s. Two on two cores: {two:.2f}, {two / one:.2f} times.")
-    predicted = forecast["samples_per_sec"]
-    print(f"The one-core compile predicted {predicted:.2f} for two cores ({predicted / two - 1:+.0%}).")
+    alone, predicted = runs[1][0].plan["est_samples_per_sec"], forecast["samples_per_sec"]
+    print(
+        f"The one-core compile predicted {alone:.2f} ({alone / one - 1:+.0%}) and {predicted:.2f} "
+        f"({predicted / two - 1:+.0%}), {predicted / alone:.2f} times."
+    )
 
 
 def main() -> None:

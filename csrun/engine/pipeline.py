@@ -31,6 +31,7 @@ from csrun.plan.plan import Plan
 from csrun.results.timeline import Span, Timeline
 from csrun.state.batch_layout import Layout
 from csrun.state.batches import BatchSource, Position
+from csrun.state.heap import return_freed_memory
 from csrun.state.model_state import named_state
 from csrun.state.update import UpdateRule
 
@@ -97,6 +98,7 @@ class Pipeline:
         plan, nodes = programs.plan, systems.nodes
         self._store = store = systems.store if plan.streams_weights else None
         _share_state(model, update, store)
+        return_freed_memory()  # or every worker would inherit it
         self._programs, self._update, self._state = programs, update, named_state(model)
         self._routes: dict[int, Route] = {}
         self._nodes = nodes if plan.num_nodes > 1 else None

@@ -19,6 +19,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from csrun.engine.memory import SharedMemory, is_shared, share
 from csrun.engine.stalls import note_progress
+from csrun.state.heap import return_freed_memory
 
 _libc = ctypes.CDLL(None)
 
@@ -41,6 +42,7 @@ class Store:
     def place(self, tensor: Tensor) -> Tensor:
         """A copy in the store. Only the chief calls this."""
         self._state.let_go()
+        return_freed_memory()
         return self._state.append(tensor)
 
     def let_go(self, coming: Iterable[Tensor] = ()) -> None:

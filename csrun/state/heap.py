@@ -21,7 +21,12 @@ def keeping_freed_memory(expected_bytes: int = 0) -> Iterator[None]:
     finally:
         for setting, value in _USUAL.items():
             _libc.mallopt(setting, value)
-        _libc.malloc_trim(0)
+        return_freed_memory()
+
+
+def return_freed_memory() -> None:
+    """By itself malloc returns only the heap's end, and small objects pin what large tensors have freed."""
+    _libc.malloc_trim(0)
 
 
 def _prefer_huge_pages(size: int) -> None:

@@ -182,9 +182,8 @@ class OptimizerConfig(UpdateConfig):
     # Loss scaling guards float16's narrow range. csrun computes in float32 and bfloat16, which need none.
     loss_scaling_factor: PositiveFloat | Annotated[Literal["dynamic", "tf_dynamic"], _LOWER] | None = Field(
         None,
-        description="No effect: csrun computes in float32 and bfloat16, which need no loss scaling. Nor "
-        "have `initial_loss_scale`, `steps_per_increase`, `min_loss_scale` and "
-        "`max_loss_scale`",
+        description="Only for [float16 on a GPU](gpus.md), as are `initial_loss_scale`, "
+        "`steps_per_increase`, `min_loss_scale` and `max_loss_scale`. Unset, `dynamic`",
     )
     initial_loss_scale: float | None = None
     steps_per_increase: int | None = None

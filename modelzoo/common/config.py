@@ -40,7 +40,7 @@ class ModelSection(Section):
     mixed_precision: bool = Field(
         default=False,
         description="Autocast to bfloat16 where the hardware has it, else float32 with a notice. Weights "
-        "stay float32, and no loss scaling is needed",
+        "stay float32. A [GPU](gpus.md) may use float16",
     )
 
 

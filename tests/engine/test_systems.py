@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.models import TiedLanguageModel, classifier, rows, tokens
+from csrun.engine.store import Store
+from tests.models import Custom, TiedLanguageModel, classifier, rows, tokens
 from tests.parity import assert_parity, assert_same_losses, sgd, start_pipeline
 from tests.training import toy
 
@@ -61,6 +62,23 @@ def test_dropout_draws_the_same_masks_in_any_mode_and_on_any_systems(tmp_path):
     expected = losses(num_stages=1)
     for settings in (STREAMING, {**STREAMING, "num_systems": 2}, {**PIPELINE, "num_systems": 4}):
         assert losses(**settings) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_streaming_system_holds_no_more_of_a_deeper_model(tmp_path):
+    def growth(depth):
+        with Store(tmp_path).receiving_weights(0):
+            layers = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(depth)))
+        model = Custom(lambda m, batch: m.layers(batch[0]).square().mean(), layers=layers)
+        optimizer = adamw(model.parameters())
+        with start_pipeline(
+            model, rows(8, width=1024), tmp_path, optimizer=optimizer, **STREAMING
+        ) as pipeline:
+            before = pipeline.measurements().details["stages"][0]["peak_memory"]
+            assert len(list(pipeline.run(range(2)))) == 2
+            return pipeline.measurements().details["stages"][0]["peak_memory"] - before
+
+    state_of_a_layer = 16 * 2**20
+    assert growth(24) - growth(4) < 3 * state_of_a_layer
 
 
 def test_checkpoints_move_among_modes_and_systems_with_the_metrics_of_one(tmp_path):
