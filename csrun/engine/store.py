@@ -41,13 +41,13 @@ class Store:
 
     def place(self, tensor: Tensor) -> Tensor:
         """A copy in the store. Only the chief calls this."""
-        self.let_go()
+        self._state.let_go()
+        return_freed_memory()
         return self._state.append(tensor)
 
     def let_go(self, coming: Iterable[Tensor] = ()) -> None:
         """This process is done with what it has touched. What is `coming` is read from the disk meanwhile."""
         note_progress()
-        return_freed_memory()  # or the heap would grow with the model's depth
         for memory in self._files:
             memory.let_go()
         for tensor in coming:

@@ -12,6 +12,7 @@ from csrun.engine.fused_step import FusedStep
 from csrun.engine.memory import SharedMemory, is_shared, slot_for
 from csrun.engine.store import Store
 from csrun.plan.wiring import Slot
+from csrun.state.heap import return_freed_memory
 from csrun.state.update import UpdateRule
 
 
@@ -109,6 +110,8 @@ class Updater:
         if not gradients.keys() <= self._owned.keys():
             self._owned |= {name: self._weights[name] for name in gradients}
             self._move_state(gradients)  # now, so that the heap that it frees serves what comes next
+            if self._store:
+                return_freed_memory()
 
     def _move_state(self, names: Iterable[str]) -> None:
         for name in names:

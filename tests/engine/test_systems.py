@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch import nn
 
-from csrun.engine.store import Store
 from tests.models import Custom, TiedLanguageModel, classifier, rows, tokens
 from tests.parity import assert_parity, assert_same_losses, sgd, start_pipeline
 from tests.training import toy
@@ -66,8 +65,7 @@ def test_dropout_draws_the_same_masks_in_any_mode_and_on_any_systems(tmp_path):
 
 def test_a_streaming_system_holds_no_more_of_a_deeper_model(tmp_path):
     def growth(depth):
-        with Store(tmp_path).receiving_weights(0):
-            layers = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(depth)))
+        layers = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(depth)))
         model = Custom(lambda m, batch: m.layers(batch[0]).square().mean(), layers=layers)
         optimizer = adamw(model.parameters())
         with start_pipeline(
