@@ -14,6 +14,7 @@ from csrun.results.timeline import INPUT, WAIT, Span, Timeline, share_of, with_w
 NOTICEABLE = 0.1  # a smaller share of the time is not worth a change
 LIMITING = INPUT_BOUND_SHARE  # a loss of this share comes before the arithmetic
 HEAVY_UPDATE = 0.25
+SLOW = 2  # times the predicted work; the prediction itself can be off by half
 INPUT_ADVICE = (
     "Raise the loader's `num_workers` if there are cores to spare, fetch whole batches with `__getitems__`, "
     "or prepare the data ahead."
@@ -29,7 +30,7 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Figures:
-    """All but `checkpoints` are shares of the time between checkpoints."""
+    """`checkpoints` is a share of the whole time, and the other shares are of the rest."""
 
     device: str
     plan: Plan | None
@@ -39,6 +40,7 @@ class Figures:
     adding_up: float = 0.0  # the stages' mean, which is part of `busy`
     awaiting_sums: float = 0.0  # and this is not
     update: float = 0.0
+    slowness: float = 1.0  # no share, but the busiest stage's work over the predicted time for it
 
     @classmethod
     def of(cls, performance: Performance, plan: Plan | None, timeline: Timeline | None) -> Self | None:
@@ -56,6 +58,9 @@ class Figures:
             waited, busy = share_of(rows[0], {INPUT}), tuple(1 - share_of(row, {INPUT, WAIT}) for row in rows)
         saving = performance.checkpoint_time / performance.total_time
         figures = cls(performance.device, plan, busy, waited, saving)
+        if plan and performance.total_samples:
+            predicted = performance.total_samples / plan.est_samples_per_sec
+            figures = replace(figures, slowness=max(busy) * running / predicted)
         if not rows:
             return figures
         return replace(
@@ -178,6 +183,13 @@ def _arithmetic(figures: Figures) -> Finding:
 def _notes(figures: Figures) -> Iterator[Finding]:
     """Why the arithmetic is slower than it could be."""
     plan = figures.plan
+    if figures.slowness >= SLOW:
+        yield Finding(
+            "Slower than when compiled",
+            None,
+            f"The stages' own work took {figures.slowness:.1f} times as long as predicted.",
+            "See whether other programs share the job's cores, or its memory is short.",
+        )
     if plan and not plan.generated_code:
         yield Finding(
             "No generated code",

@@ -78,6 +78,12 @@ def test_what_slows_the_arithmetic_follows_it(changes, title, words):
     assert words in note.cause + note.advice
 
 
+def test_work_that_is_slow_for_other_reasons_is_noted():
+    _, slow, small = diagnose(Figures("CSX", ONE, (1.0,), update=0.4, slowness=3))
+    assert "3.0 times" in slow.cause
+    assert (small.title, "40%" in small.cause) == ("A small batch", True)
+
+
 SHARES = st.floats(0, 1)
 
 
@@ -105,3 +111,4 @@ def test_until_the_stages_give_their_totals_the_timed_step_speaks():
     ended = replace(running, input_wait_time=2.0, details={"stages": [{"busy_time": 6, "waiting_time": 2}]})
     figures = Figures.of(ended, ONE, Timeline(4, rows))
     assert (figures.input, figures.busy, figures.checkpoints) == (0.25, (0.75,), 0.2)
+    assert figures.slowness == pytest.approx(6 / (100 / ONE.est_samples_per_sec))

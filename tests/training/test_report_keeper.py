@@ -30,7 +30,7 @@ def acting_in_batch(number, action):
 
 
 def test_an_evaluation_keeps_what_training_showed(tmp_path):
-    folder, events = tmp_path / "run", tmp_path / "events"
+    folder, events = tmp_path / "run", tmp_path / "events\udcff"
     run_toy(folder, optimizer={"grad_accum_steps": 2}, checkpoint_steps=2, summary_dir=str(events))
     trained = read_run(ModelDir(folder), "train")
     assert (trained.outcome, trained.step, trained.timeline.step) == ("finished", 6, 4)

@@ -35,6 +35,11 @@ class Axis(NamedTuple):
         gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
         return [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
 
+    def label(self, tick: float) -> str:
+        if tick and not self.logarithmic and 1e4 <= self.high < 1e10:
+            return f"{tick / 1e6:.7g}M" if abs(tick) >= 1e6 else f"{tick / 1e3:.7g}k"
+        return f"{tick:,.7g}"
+
 
 class Line(NamedTuple):
     name: str
@@ -69,8 +74,8 @@ def line_chart(
             tag(
                 "div.plot",
                 tag("svg", *marks, viewBox="0 0 100 100", preserveAspectRatio="none", role="img"),
-                *(tag("span.y", _short(tick), style=f"bottom:{y.percent(tick)}%") for tick in y.ticks()),
-                *_x_labels(x, x.ticks(least_gap=1), _short),
+                *(tag("span.y", y.label(tick), style=f"bottom:{y.percent(tick)}%") for tick in y.ticks()),
+                *_x_labels(x, x.ticks(least_gap=1), x.label),
             ),
             tag("p.axis", "step" + " (the vertical axis is logarithmic)" * y.logarithmic),
             tag("p.note", f"The value at step {min(ruined):,} is not finite.") if ruined else None,
@@ -114,13 +119,6 @@ def _x_labels(axis: Axis, ticks: list[float], text: Callable[[float], str]) -> I
     return (tag("span.x", text(tick), style=f"left:{axis.percent(tick)}%") for tick in ticks)
 
 
-def _short(value: float) -> str:
-    for size, letter in (1e6, "M"), (1e3, "k"):
-        if 1e4 <= abs(value) < 1e10 and abs(value) >= size:
-            return f"{value / size:.7g}{letter}"
-    return f"{value:,.7g}"
-
-
 def timeline_chart(timeline: Timeline) -> Markup:
     axis = Axis(0, timeline.seconds or 1)
     rows = {name: with_waits(row) for name, row in timeline.rows.items()}
@@ -135,7 +133,7 @@ def timeline_chart(timeline: Timeline) -> Markup:
             tag("div.process", colour, name, waits),
             tag("div.track", *_bars(row, timeline.start, axis)),
         ]
-    labels = _x_labels(axis, axis.ticks(), lambda seconds: duration(seconds) if seconds else "0")
+    labels = _x_labels(axis, axis.ticks(), lambda seconds: duration(seconds, axis.high) if seconds else "0")
     return joined([tag("div.legend", *keys), tag("div.timeline", *cells, tag("div.ticks", *labels))])
 
 

@@ -1,8 +1,17 @@
 """HTML in which a string is text unless it is marked as markup, and the ways that figures are written."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from csrun.results.placement_picture import escaped, stage_colour
+
+_UNITS = {  # by the least time that is given in each
+    7200: (3600, "h"),
+    300: (60, "min"),
+    1: (1, "s"),
+    1e-3: (1e-3, "ms"),
+    -math.inf: (1e-6, "\N{MICRO SIGN}s"),
+}
 
 
 class Markup(str):
@@ -38,11 +47,15 @@ def swatch(stage: int) -> Markup:
     return tag("i.swatch", style=f"background:{stage_colour(stage)}")
 
 
+def dotted(name: str) -> Markup:
+    """A layer's name, which may break after its dots."""
+    return Markup(escaped(name).replace(".", ".<wbr>"))
+
+
 def number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+    return f"{value:,.0f}" if 999.9 <= abs(value) < 1e12 else f"{value:#.4g}"
 
 
-def duration(seconds: float) -> str:
-    units = [(86400, "days"), (3600, "h"), (60, "min"), (1, "s"), (1e-3, "ms")]
-    size, unit = next((pair for pair in units if seconds >= pair[0]), (1e-6, "\N{MICRO SIGN}s"))
-    return f"{float(f'{seconds / size:.3g}'):g} {unit}"
+def duration(seconds: float, in_unit_of: float = 0) -> str:
+    size, unit = next(unit for least, unit in _UNITS.items() if (in_unit_of or seconds) >= least)
+    return f"{float(f'{seconds / size:.3g}'):,g} {unit}"

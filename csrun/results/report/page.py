@@ -52,7 +52,13 @@ def report_on(folder: str, destination: str | None) -> Path:
             raise UserError(f"{folder} is no model_dir: no run or compile has left results in it. {hint}")
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
-    contents = _contents(source, target)
+    try:
+        contents = _contents(source, target)
+    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            f"The figures in {folder} do not fit together ({error!r}). If a last_run.json or "
+            "performance.json in train/ or eval/ was edited or damaged, remove it."
+        ) from None
     try:
         _save(contents)
     except UserError:

@@ -8,7 +8,7 @@ from csrun.results.diagnosis import Figures, diagnose
 from csrun.results.performance import Performance
 from csrun.results.placement_picture import count, draw_fabric, short_names, span
 from csrun.results.report.charts import Line, line_chart, timeline_chart
-from csrun.results.report.markup import Markup, duration, number, prose, swatch, table, tag
+from csrun.results.report.markup import Markup, dotted, duration, number, prose, swatch, table, tag
 from csrun.results.run_record import Compiled, RunRecord
 
 ACTIVITY = {"train": "training", "eval": "evaluation"}
@@ -49,11 +49,9 @@ def rate(measured: Performance | None, plan: Plan | None, figures: Figures | Non
         parts += [label, _bar(name, value / max(known.values()))]
     if len(known) == 2:
         ratio = known["measured"] / known["predicted"]
-        text = f"The job ran at {ratio:.0%} of the rate that the compiler predicted for this host."
+        text = f"That is {ratio:.0%} of the rate that the compiler predicted for this host."
         if abs(ratio - 1) > GOOD_PREDICTION:
-            text += (
-                " It timed the kernels alone, on the machine as it was then, with no input or checkpoints."
-            )
+            text += " It timed the kernels alone, on the machine as it was then."
         parts.append(tag("p", text))
     if plan:
         parts.append(_stage_table(plan, figures))
@@ -73,7 +71,7 @@ def _stage_table(plan: Plan, figures: Figures | None) -> Markup:
     rows = [
         [
             tag("span", swatch(index), str(index)),
-            span(names, stage),
+            dotted(span(names, stage)),
             str(stage.threads),
             *([f"{figures.busy[index]:.0%}"] if figures else []),
         ]

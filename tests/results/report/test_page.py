@@ -127,6 +127,14 @@ def test_with_no_readable_record_the_other_files_tell_the_story(copied, tmp_path
     assert "One step" not in page
 
 
+def test_figures_that_do_not_fit_together_give_one_message(copied):
+    record = json.loads((path := copied / "train" / "last_run.json").read_text())
+    record["compiled"]["plan"]["regions"].pop()
+    path.write_text(json.dumps(record))
+    with pytest.raises(UserError, match=r"do not fit together.*last_run\.json"):
+        report_on(str(copied), None)
+
+
 def test_a_compile_alone_shows_its_plan(copied):
     for name in ("train", "eval"):
         shutil.rmtree(copied / name)
