@@ -20,7 +20,7 @@ from csrun.state.checkpoint_lazy import read_all
 from csrun.state.checkpoint_names import some
 from csrun.state.checkpoint_old_hdf5 import read_old_hdf5
 from csrun.state.checkpoint_torch import OLD_MARK, ZIP_START, read_torch
-from csrun.state.checkpoint_tree import Damage, FormatError, cause_of
+from csrun.state.checkpoint_tree import Damage, FormatError, cause_of, printable
 from csrun.state.checkpoint_trial import try_out
 from csrun.user_input.files import regular
 from csrun.user_input.hdf5_file import Refused, WaryFile
@@ -116,9 +116,9 @@ def _explained(path: str | os.PathLike[str]) -> Iterator[None]:
     except UserError:
         raise
     except Damage as error:
-        raise DamagedCheckpoint(f"Cannot load {path}: {error}") from None
+        raise DamagedCheckpoint(f"Cannot load {path}: {printable(error)}") from None
     except (FormatError, Refused) as error:
-        raise UserError(f"Cannot load {path}: {error}") from None
+        raise UserError(f"Cannot load {path}: {printable(error)}") from None
     except MemoryError:
         raise UserError(f"Cannot load {path}: it needs more memory than this job has.") from None
     except Exception as error:  # h5py and torch raise a dozen kinds for damaged bytes

@@ -60,7 +60,7 @@ class Datasets:
         def read() -> torch.Tensor:
             with self._guard():
                 values = _read(self.own(key))
-                if checksum is not None and checksum != zlib.crc32(values):
+                if checksum is not None and checksum != zlib.crc32(values.data):
                     raise changed(f"'{key}'")
                 return torch.from_numpy(values).view(dtype)
 

@@ -117,7 +117,7 @@ def _write_tensor(file: h5py.File, key: str, tensor: torch.Tensor) -> tuple[Reco
     }
     values = tensor.cpu().resolve_conj().resolve_neg().contiguous().view(STORED_AS[tensor.dtype]).numpy()
     file.create_dataset(key, data=values).attrs.update(record)
-    return record, zlib.crc32(values)
+    return record, zlib.crc32(values.data)
 
 
 def read_attributes(file: h5py.File) -> dict[str, Any]:

@@ -27,7 +27,12 @@ class Damage(FormatError):
 
 def cause_of(error: Exception) -> str:
     """The first sentence of a library's complaint."""
-    return str(error).partition("\n")[0].partition(". ")[0][:300] or type(error).__name__
+    return printable(str(error).partition("\n")[0].partition(". ")[0]) or type(error).__name__
+
+
+def printable(text: object) -> str:
+    """A message quotes names from the file, which can be any bytes and of any length."""
+    return "".join(letter if letter.isprintable() else "?" for letter in str(text)[:1000])
 
 
 def flatten(state: Any) -> tuple[list[Any], list[tuple[str, Any]]]:

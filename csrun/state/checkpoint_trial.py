@@ -29,7 +29,7 @@ def try_out(read: Callable[[], object], file_size: int, memory: int = 0) -> None
             if not (child := os.fork()):
                 _attempt(read, sink, memory + MAX_EXTRA_BYTES, MAX_SECONDS + file_size // BYTES_PER_SECOND)
         try:
-            cause = report.read().decode(errors="replace")
+            cause = report.read().decode()
         finally:
             ending = -os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if ending == signal.SIGPROF:
@@ -51,7 +51,7 @@ def _attempt(read: Callable[[], object], sink: int, memory: int, seconds: int) -
     except MemoryError:
         os.write(sink, b"it asks for more memory than its size can explain")
     except Exception as error:
-        os.write(sink, cause_of(error).encode(errors="replace"))
+        os.write(sink, cause_of(error).encode())
     finally:
         os._exit(0)
 

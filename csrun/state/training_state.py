@@ -11,7 +11,7 @@ import torch
 
 from csrun.errors import UserError
 from csrun.state.batches import Position
-from csrun.state.checkpoint_lazy import read, read_all, same_values, shape_of
+from csrun.state.checkpoint_lazy import AnyTensor, read, read_all, same_values, shape_of
 from csrun.state.checkpoint_names import match_weights, some, weights_in
 from csrun.state.update import sample_state
 
@@ -88,7 +88,7 @@ class SavedState:
             state.step = self.step
         if state.optimizer is None:
             return remarks
-        if "optimizer" in parts and self._content.get("optimizer"):
+        if "optimizer" in parts and self._content.get("optimizer") not in (None, {}):
             try:
                 self._restore_optimizer(state.optimizer, state)
             except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
@@ -166,7 +166,7 @@ class SavedState:
 
         state = {}
         for index, weight in enumerate(weights):
-            entry = {key: value for key, value in (entries[id(weight)] or {}).items() if value is not None}
+            entry = {key: value for key, value in _items(entries[id(weight)]) if value is not None}
             if not entry:
                 continue
             if "step" not in entry:
@@ -174,6 +174,8 @@ class SavedState:
             for key, sample in samples[weight.dim()].items():
                 if key not in entry:
                     raise self._misfit(f"it has no {key}, which {type(optimizer).__name__} needs")
+                if not isinstance(entry[key], AnyTensor | int | float) or not _can_fill(weight, entry[key]):
+                    raise self._misfit(f"{key} of {names[id(weight)]} is not an ordinary tensor")
                 shape = shape_of(entry[key]) or []
                 sizes = zip(shape_of(sample) or [], weight.shape, strict=False)
                 wanted = [size if probe > 1 else 1 for probe, size in sizes]
@@ -211,6 +213,10 @@ class SavedState:
         )
 
 
+def _items(entry: Any) -> Any:
+    return () if entry is None else entry.items()
+
+
 def _can_fill(tensor: Any, value: Any) -> bool:
     """torch.save also keeps sparse and quantized tensors, and meta ones, which have no values."""
     if not isinstance(value, torch.Tensor):
@@ -242,6 +248,8 @@ def _cast(key: str, value: Any, weight: torch.Tensor) -> torch.Tensor:
     """As `Optimizer.load_state_dict` would, so that it finds nothing to copy."""
     tensor = torch.as_tensor(read(value)).detach()
     if key == "step":
+        if not tensor >= 0:
+            raise ValueError(f"a step is {tensor.item()}")
         return tensor if tensor.is_floating_point() else tensor.float()
     return tensor.to(weight.device, weight.dtype if weight.is_floating_point() else None)
 
