@@ -12,6 +12,11 @@ from csrun.errors import UserError
 MAX_JSON_BYTES = 32 << 20
 
 
+def expanded(name: str | os.PathLike[str]) -> Path:
+    """With ~ for the home folder. The ~ of an unknown user stays, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def regular(path: str | os.PathLike[str]) -> Path:
     """The path, or an OSError if it is not a file's. Opening a pipe can block, and a device has no end."""
     mode = Path(path).stat().st_mode

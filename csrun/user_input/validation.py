@@ -7,10 +7,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar, get_args
 
 import yaml
-from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from csrun.errors import UserError
+from csrun.user_input.ceilings import CEILINGS
 from csrun.user_input.spelling import did_you_mean
 
 MAX_FAULTS_SHOWN = 10
@@ -43,16 +52,27 @@ class Section(BaseModel):
         known = dict(keys_of(cls))
         if idle := cls.keys_without_effect():
             data = {key: value for key, value in data.items() if key not in idle}
-        faults = {}
+        faults: dict[str, str] = {}
         for key, value in data.items():
             if key not in known and cls.model_config.get("extra") == "forbid":
-                hint = did_you_mean(str(key), known) or f" The keys here are: {', '.join(known)}."
-                faults[str(key)] = f"is not a known key.{hint}"
+                hint = did_you_mean(str(key), known) if len(faults) < MAX_FAULTS_SHOWN else ""
+                faults[str(key)] = "is not a known key." + (
+                    hint or f" The keys here are: {', '.join(known)}."
+                )
             elif isinstance(value, bool) and _wants_number(known.get(key)):  # pydantic would make it 0 or 1
                 faults[key] = f"is {str(value).lower()}, but it should be a number."
         if faults:
             raise PydanticCustomError("bad_keys", "bad keys: {faults}", {"faults": faults})
         return data
+
+    @field_validator(*CEILINGS, check_fields=False)
+    @classmethod
+    def _check_ceiling(cls, value: Any, info: ValidationInfo) -> Any:
+        ceiling = CEILINGS[info.field_name or ""]
+        sizes = value if isinstance(value, list) else [value]
+        if any(isinstance(size, int) and size > ceiling for size in sizes):
+            raise ValueError(f"Input should be at most {ceiling:,}")
+        return value
 
 
 class CheckedSection(dict[str, Any]):

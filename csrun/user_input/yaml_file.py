@@ -1,8 +1,10 @@
 """Read a YAML file of settings the way its author meant it."""
 
+import os
 import re
+import stat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -11,17 +13,20 @@ from csrun.errors import UserError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 200_000  # counted with every alias written out
+MAX_CHARACTERS = 16 << 20  # likewise
+MAX_NUMBER_LENGTH = 100
 
 # Text pasted from a web page brings these where YAML wants a plain space: at a word's ends, or after : or -.
 _ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u3000]"
 _MISPLACED_SPACE = re.compile(rf"(?:^-?|:){_ODD_SPACE}|{_ODD_SPACE}(?:$|#)")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # which an escape can spell, but no path or log can hold
+_NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Return the mapping in the file, which is empty for an empty file."""
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+        content = _read_start(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
@@ -41,6 +46,18 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return data
 
 
+def _read_start(path: Path) -> bytes:
+    """A pipe is welcome, as in `--params <(...)`, but nothing waits for one to get a writer."""
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        if file.isatty():
+            raise UserError(f"{path} is a terminal. Name a YAML file.")
+        os.set_blocking(file.fileno(), True)
+        content = file.read(MAX_BYTES + 1)
+        if not content and stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
+            raise UserError(f"{path} is a pipe that nothing was written to. Name a YAML file.")
+    return content
+
+
 def _describe(error: yaml.MarkedYAMLError) -> str:
     mark = error.problem_mark or error.context_mark
     text = f"line {mark.line + 1 if mark else 1}: {error.problem}"
@@ -55,13 +72,25 @@ def _fault(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
+class _Extent(NamedTuple):
+    values: int
+    characters: int
+    levels: int
+
+
 class _Loader(yaml.SafeLoader):
     """Checks each node as it is composed, so that nothing past a limit is ever built."""
 
     def __init__(self, stream: bytes) -> None:
         super().__init__(stream)
-        self._depth = 0
-        self._extents: dict[yaml.Node, tuple[int, int]] = {}  # values and levels in each finished node
+        self._depth = self._values = self._characters = 0
+        self._extents: dict[yaml.Node, _Extent] = {}  # of each finished node
+
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError):  # how PyYAML fails on "\UFFFFFFFF"
+            raise _fault("an escape or a directive holds an impossible number", self.get_mark()) from None
 
     def scan_plain(self) -> Any:
         token = super().scan_plain()
@@ -72,38 +101,56 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
-        self._depth += 1
-        self._check_limits(0, self._depth, event.start_mark)
-        node: Any = super().compose_node(parent, index)
-        self._depth -= 1
+        values, characters = self._values, self._characters
         if isinstance(event, yaml.AliasEvent):
+            node: Any = super().compose_node(parent, index)
             if node not in self._extents:
                 raise _fault(f"the alias *{event.anchor} lies inside its own anchor", event.start_mark)
+            self._add(self._extents[node], event.start_mark)
             return node
 
+        self._add(_Extent(1, len(getattr(event, "value", "")), 1), event.start_mark)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
         children = node.value if isinstance(node, yaml.SequenceNode) else []
         if isinstance(node, yaml.MappingNode):
             _refuse_repeated_keys(node)
             children = [child for pair in node.value for child in pair]
-        values = 1 + sum(self._extents[child][0] for child in children)
-        levels = 1 + max((self._extents[child][1] for child in children), default=0)
-        self._check_limits(values, levels, event.start_mark)
-        self._extents[node] = values, levels
+        elif isinstance(node, yaml.ScalarNode):
+            _check_scalar(node)
+        levels = 1 + max((self._extents[child].levels for child in children), default=0)
+        self._extents[node] = _Extent(self._values - values, self._characters - characters, levels)
         return node
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (ValueError, LookupError, AttributeError):  # how PyYAML fails on `!!int x` and its like
+        except (ValueError, LookupError, AttributeError, TypeError):  # how PyYAML fails on `!!int x`
             kind = node.tag.rpartition(":")[2]
-            raise _fault(f"{str(node.value)[:40]!r} is not a valid {kind}", node.start_mark) from None
+            shown = repr(node.value[:40]) if isinstance(node, yaml.ScalarNode) else "this"
+            raise _fault(f"{shown} is not a valid {kind}", node.start_mark) from None
 
-    @staticmethod
-    def _check_limits(values: int, levels: int, mark: Any) -> None:
-        if levels > MAX_DEPTH:
+    def _add(self, extent: _Extent, mark: Any) -> None:
+        self._values += extent.values
+        self._characters += extent.characters
+        if self._depth + extent.levels > MAX_DEPTH:
             raise _fault(f"the nesting is deeper than the limit of {MAX_DEPTH} levels", mark)
-        if values > MAX_VALUES:
+        if self._values > MAX_VALUES:
             raise _fault(f"this expands to more than the limit of {MAX_VALUES:,} values", mark)
+        if self._characters > MAX_CHARACTERS:
+            raise _fault(f"this expands to more than the limit of {MAX_CHARACTERS:,} characters", mark)
+
+
+def _check_scalar(node: yaml.ScalarNode) -> None:
+    text, mark = node.value, node.start_mark
+    if found := _NOT_TEXT.search(text):
+        raise _fault(f"{found[0]!a} is not a character. For a backslash, use single quotes", mark)
+    if node.tag in _NUMBER_TAGS and len(text) > MAX_NUMBER_LENGTH:
+        raise _fault(f"a number is longer than the limit of {MAX_NUMBER_LENGTH} characters", mark)
+    if node.tag in _NUMBER_TAGS and re.fullmatch(r"[-+]?0+[1-7][0-7]+", text):
+        problem = f"YAML reads {text} as the octal number {int(text, 8)}. Drop the first 0, or use quotes"
+        raise _fault(problem, mark)
 
 
 def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
@@ -122,7 +169,7 @@ def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
 
 # YAML 1.1 wants both a dot and a signed exponent in a float, which nobody types in a learning rate.
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d++(\.\d*+)?|\.\d++)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 # No setting is a date, but folders and labels are often named after one.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_scalar(node))

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from csrun.errors import UserError
@@ -57,6 +60,11 @@ FAULTS = {
     "deeper than the limit": "a: " + "[" * 100_000,
     "limit of 200,000 values": doubling("[*k{0}, *k{0}]"),
     "expands to more": doubling("{{<<: [*k{0}, *k{0}]}}"),
+    "limit of 16,777,216 characters": f"a: &a {'x' * 20_000}\nb: [{'*a, ' * 1000}]",
+    "number is longer than the limit": "a: 1" + ":1" * 1000,
+    "impossible number": r'a: "\UFFFFFFFF"',
+    "not a character. For a backslash": r'a: "data\0"',
+    "reads 010 as the octal number 8": "a: 010",
 }
 
 
@@ -64,6 +72,19 @@ FAULTS = {
 def test_faults_name_the_file_and_the_cause(read, message):
     with pytest.raises(UserError, match=f"params.yaml.*{message}"):
         read(FAULTS[message])
+
+
+def test_a_pipe_is_read_but_not_waited_for(tmp_path):
+    source, sink = os.pipe()
+    os.write(sink, b"a: 1")
+    os.close(sink)
+    with os.fdopen(source):
+        assert read_yaml(Path(f"/dev/fd/{source}")) == {"a": 1}
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match="nothing was written"):
+        read_yaml(tmp_path / "pipe")
+    with pytest.raises(UserError, match="larger than 1 MiB"):
+        read_yaml(Path("/dev/zero"))
 
 
 def test_a_folder_is_not_a_file(tmp_path):

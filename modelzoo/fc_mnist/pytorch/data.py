@@ -1,7 +1,6 @@
 """Data loaders. A batch is (images: float32 [batch, 1, 28, 28], labels: int64 [batch])."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from csrun.user_input.validation import validate
 from modelzoo.common.parts import create_processor
 
@@ -62,7 +62,7 @@ def _loader(params: dict[str, Any], section: str, split: str) -> DataLoader[Batc
     if config.use_fake_data:
         dataset = _noise(60_000 if split == "train" else 10_000)
     else:
-        dataset = Images(*read_split(Path(config.data_dir).expanduser(), split))
+        dataset = Images(*read_split(expanded(config.data_dir), split))
     drop_last = split == "train" if config.drop_last_batch is None else config.drop_last_batch
     if drop_last and len(dataset) < config.batch_size:
         raise UserError(

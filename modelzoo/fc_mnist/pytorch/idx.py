@@ -11,7 +11,10 @@ import numpy as np
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
+from csrun.user_input.files import regular
 
+MAX_COMPRESSION = 100  # past _SMALL_FILE. MNIST reaches 5 to 1
+_SMALL_FILE = 64 << 20
 _UNSIGNED_BYTES = b"\0\0\x08"
 _REMEDY = "Copy or download it again."
 
@@ -88,7 +91,7 @@ def _read(path: Path, item_shape: tuple[int, ...]) -> np.ndarray:
     dimensions = 1 + len(item_shape)
     wanted = "28x28 images" if item_shape else "labels"
     try:
-        with path.open("rb") as raw:
+        with regular(path).open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             header = file.read(4 + 4 * dimensions)
             if len(header) < 4 + 4 * dimensions:
@@ -98,8 +101,11 @@ def _read(path: Path, item_shape: tuple[int, ...]) -> np.ndarray:
             shape = struct.unpack(f">{dimensions}I", header[4:])
             if shape[1:] != item_shape or not shape[0]:
                 raise UserError(f"{path} has the shape {list(shape)}; this model needs one or more {wanted}.")
-            # In pieces, so that neither a false header nor endless content decides the memory taken.
             size, content = math.prod(shape), bytearray()
+            if size > max(_SMALL_FILE, path.stat().st_size * (1 if file is raw else MAX_COMPRESSION)):
+                limit = "" if file is raw else f", or is compressed past the limit of {MAX_COMPRESSION} to 1"
+                raise UserError(f"{path} is truncated{limit}: it declares {shape[0]} {wanted}. {_REMEDY}")
+            # In pieces, so that neither a false header nor endless content decides the memory taken.
             while len(content) <= size and (piece := file.read(1 << 20)):
                 content += piece
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:

@@ -16,6 +16,7 @@ from csrun.errors import UserError
 from csrun.state import checkpoint
 from csrun.state.checkpoint_lazy import read_all
 from csrun.state.checkpoint_names import weights_in
+from csrun.user_input.files import read_json
 from csrun.user_input.yaml_file import read_yaml
 from modelzoo.tools.conversion import hugging_face, releases
 from modelzoo.tools.conversion.family import Config, Family
@@ -107,7 +108,7 @@ class Conversion:
         return {releases.current_name(str(name)): tensor for name, tensor in saved.items()}, rest
 
     def _read_config(self, path: Path, weights: Weights | None) -> CheckedConfig:
-        content = hugging_face.read_json(path) if self.source == "hf" else read_yaml(path)
+        content = read_json(path) if self.source == "hf" else read_yaml(path)
         with _about(path):
             if self.source == "hf":
                 content = self.family.params(self.family.to_ours(content, weights))

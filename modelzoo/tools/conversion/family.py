@@ -122,13 +122,8 @@ class Family:
         The data and the loss do not matter here, and may be the user's own.
         """
         section = {key: value for key, value in params["model"].items() if key != "loss"}
-        try:
-            with torch.device("meta"), collect_metrics():
-                model = pkgutil.resolve_name(self.model_class)({**params, "model": section})
-        except (TypeError, RuntimeError) as error:
-            if "overflow" not in str(error).lower():
-                raise
-            raise UserError("its sizes give a weight with more values than a tensor can have.") from None
+        with torch.device("meta"), collect_metrics():
+            model = pkgutil.resolve_name(self.model_class)({**params, "model": section})
         return model.config, model.state_dict(keep_vars=True)
 
 

@@ -14,10 +14,11 @@ import torch
 from csrun.errors import UserError
 from csrun.state import checkpoint
 from csrun.state.checkpoint_lazy import AnyTensor, identity, read
+from csrun.state.checkpoint_tree import cause_of
+from csrun.user_input.files import read_json, regular
 from modelzoo.tools.conversion.names import Weights
 
 CONFIG = "config.json"
-MAX_JSON_BYTES = 32 << 20
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -66,22 +67,6 @@ def download(name: Path, *, with_weights: bool) -> Path:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{name} is no file or folder here, and the hub did not give it: {cause}") from None
     return folder
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            text = file.read(MAX_JSON_BYTES + 1)
-        if len(text) > MAX_JSON_BYTES:
-            raise UserError(f"{path} is larger than {MAX_JSON_BYTES >> 20} MiB, so it is no config or index.")
-        content = json.loads(text)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not the JSON that Hugging Face writes: {error}.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} should hold a JSON object, in braces.")
-    return content
 
 
 def holds_weights(path: Path) -> bool:
@@ -177,7 +162,7 @@ def _shards(path: Path) -> list[Path]:
             f"{path} has no weight_map, so it is not an index of weights. Name the folder instead."
         )
     for file in places.values():
-        if not isinstance(file, str) or Path(file).name != file:
+        if not isinstance(file, str) or Path(file).name != file or not file.isprintable():
             raise UserError(f"{path} names the shard {file!r}, which is not a file beside it.")
     return [path.parent / file for file in dict.fromkeys(places.values())]
 
@@ -185,13 +170,15 @@ def _shards(path: Path) -> list[Path]:
 def _read_safetensors(path: Path) -> Weights:
     """The tensors are views of the mapped file."""
     try:
-        return _extra("safetensors.torch").load_file(path)
+        return _extra("safetensors.torch").load_file(regular(path))
     except OSError as error:
-        raise UserError(f"Cannot read the checkpoint {path}: {error}. Check the path.") from None
-    except _extra("safetensors").SafetensorError as error:
         raise UserError(
-            f"Cannot load {path}: it is truncated, a Git LFS pointer, or not safetensors ({error}). "
-            "Download it again."
+            f"Cannot read the checkpoint {path}: {error.strerror or error}. Check the path."
+        ) from None
+    except (_extra("safetensors").SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(
+            f"Cannot load {path}: it is truncated, a Git LFS pointer, or not safetensors "
+            f"({cause_of(error)}). Download it again."
         ) from None
 
 

@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch.utils.data import IterableDataset
 
 from csrun.errors import UserError
 from csrun.state.batches import seed_generators
+from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES
 from modelzoo.transformers.data_processing.hdf5_writer import (
     SAMPLES_PER_FILE,
@@ -61,7 +61,7 @@ def convert_dataset_to_HDF5(
                 yield block
                 advance(len(block))
 
-        folder = Path(output_dir).expanduser()
+        folder = expanded(output_dir)
         return write_data_set(counted(), folder, {}, samples_per_file=samples_per_file, force=force)[folder]
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
+from csrun.user_input.files import regular
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
 
 log = logging.getLogger(__name__)
@@ -96,7 +97,7 @@ class DocumentReader:
         """Numbered lines. One longer than `limit` comes in several parts."""
         number, reported, unreported = 1, 0, 0
         try:
-            with path.open("rb") as raw:
+            with regular(path).open("rb") as raw:
                 unzipped = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
                 with io.TextIOWrapper(unzipped, self.encoding, "surrogateescape") as text:
                     while line := text.readline(limit):

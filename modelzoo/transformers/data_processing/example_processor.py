@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from csrun.errors import UserError
 from csrun.state.batches import derive_seed
+from csrun.user_input.files import expanded
 from csrun.user_input.validation import validate
 from modelzoo.transformers.data_processing.loading import Folders, LoaderConfig, make_loader, paths
 from modelzoo.transformers.data_processing.sampling import EpochSampler
@@ -86,7 +87,7 @@ class ExampleProcessor(ABC):
         return make_loader(self.config, self.section, dataset, sampler, self.collate)
 
     def read_vocabulary(self) -> Vocabulary:
-        vocabulary = read_vocabulary(Path(self.config.vocab_file).expanduser())
+        vocabulary = read_vocabulary(expanded(self.config.vocab_file))
         if self.vocab_size and len(vocabulary) > self.vocab_size:
             raise UserError(
                 f"{vocabulary.source} has {len(vocabulary)} tokens, but model.vocab_size is "

@@ -3,27 +3,24 @@
 import os
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import h5py
-import hdf5plugin  # noqa: F401 (lets h5py read LZ4 and Zstandard)
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from csrun.errors import UserError
-from csrun.launch.job_context import mount_hint
+from csrun.user_input.ceilings import CEILINGS
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, DataParams, read_folder
+from modelzoo.transformers.data_processing.hdf5_shard import REMEDY, Table, open_file, read_header, reading
 
 MAX_OPEN_FILES = 32
-CHUNK_CACHE_BYTES = 1 << 20
-INDEX_CACHE_BYTES = 1 << 16
-_REMEDY = "Copy it or make it again."
+MAX_LENGTH = CEILINGS["max_sequence_length"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,17 +77,17 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
         return {name: torch.tensor(rows) for name, rows in zip(self._features, batch, strict=True)}
 
     def _read(self, shard: Shard, index: int) -> list[np.ndarray]:
-        with _reading(shard.path):
+        with reading(shard.path):
             tables = self._open_files.tables(shard)
             rows: dict[str, np.ndarray] = {}
             if shard.is_stream:
-                tokens = tables[0][index * shard.length : (index + 1) * shard.length + 1]
+                tokens = tables[0].rows(index * shard.length, (index + 1) * shard.length + 1)
                 rows.update(
                     input_ids=tokens[:-1], attention_mask=np.ones(shard.length, np.int32), labels=tokens[1:]
                 )
             else:
                 for table, names in zip(tables, shard.rows.values(), strict=True):
-                    rows.update(zip(names, table[index], strict=True))
+                    rows.update(zip(names, table.rows(index, index + 1)[0], strict=True))
         ids, mask, labels = (rows[name] for name in FEATURES)
         for token in (min(ids.min(), labels.min()), max(ids.max(), labels.max())):
             self._check_token(int(token), f"Example {index} of {shard.path}")
@@ -103,15 +100,13 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
             if rows[name].min() < 0 or rows[name].max() >= shard.length:
                 raise UserError(
                     f"Example {index} of {shard.path} has values of {name} outside 0 to "
-                    f"{shard.length - 1}. {_REMEDY}"
+                    f"{shard.length - 1}. {REMEDY}"
                 )
         return [rows[name] for name in self._features]
 
     def _inspect(self, path: Path, params: DataParams) -> Shard:
         rows = params.rows(self._features)
-        with _reading(path), _open(path) as file:
-            shapes = [_table(file, name, path).shape for name in rows]
-            declared = np.ravel(file.attrs.get("n_examples", [])).tolist()
+        shapes, declared = read_header(path, rows)
         if is_stream := len(shapes) == 1 and len(shapes[0]) == 1:
             size, length = self._cut_stream(path, shapes[0][0])
         else:
@@ -120,7 +115,7 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
                 declared.append(params.files[path.name].n_examples)
                 self._check_token(params.files[path.name].max_token_id, str(path))
             if wrong := [count for count in declared if count != size]:
-                raise UserError(f"{path} should hold {wrong[0]} examples, but it has {size}. {_REMEDY}")
+                raise UserError(f"{path} should hold {wrong[0]} examples, but it has {size}. {REMEDY}")
         return Shard(path, rows, size, length, is_stream)
 
     def _cut_stream(self, path: Path, tokens: int) -> tuple[int, int]:
@@ -167,60 +162,22 @@ class _OpenFiles:
 
     def __init__(self) -> None:
         self._owner = os.getpid()
-        self._tables: OrderedDict[Path, list[h5py.Dataset]] = OrderedDict()
+        self._tables: OrderedDict[Path, tuple[h5py.File, list[Table]]] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def tables(self, shard: Shard) -> list[h5py.Dataset]:
+    def tables(self, shard: Shard) -> list[Table]:
         if self._owner != os.getpid():
             self._owner = os.getpid()
             self._tables.clear()
         if shard.path not in self._tables:
             if len(self._tables) >= MAX_OPEN_FILES:
-                self._tables.popitem(last=False)[1][0].file.close()
-            file = _open(shard.path)
-            self._tables[shard.path] = [_table(file, name, shard.path) for name in shard.rows]
+                self._tables.popitem(last=False)[1][0].close()
+            file = open_file(shard.path)
+            self._tables[shard.path] = file, [Table(file, name, shard.path) for name in shard.rows]
         self._tables.move_to_end(shard.path)
-        return self._tables[shard.path]
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise UserError(f"Cannot read {path}: {os.strerror(error.errno or 0)}.{mount_hint(path)}") from None
-    except (OSError, LookupError, RuntimeError, TypeError, ValueError) as error:  # h5py raises them all
-        raise UserError(f"{path} is truncated, damaged or not HDF5 ({error}). {_REMEDY}") from None
-
-
-def _open(path: Path) -> h5py.File:
-    if not path.stat().st_size:
-        raise UserError(f"{path} is empty. {_REMEDY}")
-    file = h5py.File(path, "r", locking=False, rdcc_nbytes=CHUNK_CACHE_BYTES)
-    # Left alone, HDF5 keeps hundreds of megabytes of each large file's chunk index.
-    cache = file.id.get_mdc_config()
-    cache.set_initial_size = True
-    cache.initial_size = cache.min_size = cache.max_size = INDEX_CACHE_BYTES
-    file.id.set_mdc_config(cache)
-    return file
-
-
-def _table(file: h5py.File, name: str, path: Path) -> h5py.Dataset:
-    link = file.get(name, getlink=True)
-    table = file[name] if isinstance(link, h5py.HardLink) else None
-    if link is not None and (
-        table is None or getattr(table, "external", None) or getattr(table, "is_virtual", False)
-    ):
-        raise UserError(
-            f"{path} keeps '{name}' behind a link or in another file. Store it in the file itself."
-        )
-    if not isinstance(table, h5py.Dataset) or table.shape is None:
-        raise UserError(f"{path} has no dataset named '{name}', so it is not in the GPT HDF5 layout.")
-    if table.dtype.kind not in "iu":
-        raise UserError(f"{path} holds values of type {table.dtype}, but token ids should be integers.")
-    return table
+        return self._tables[shard.path][1]
 
 
 def _measure(path: Path, shapes: list[tuple[int, ...]], rows: dict[str, list[str]]) -> tuple[int, int]:
@@ -232,4 +189,6 @@ def _measure(path: Path, shapes: list[tuple[int, ...]], rows: dict[str, list[str
             )
         if 0 in shape:
             raise UserError(f"{path} is empty: '{name}' has the shape {list(shape)}. Remove the file.")
+    if shapes[0][2] > MAX_LENGTH:
+        raise UserError(f"{path} has sequences of {shapes[0][2]} tokens, past the limit of {MAX_LENGTH:,}.")
     return shapes[0][0], shapes[0][2]

@@ -1,15 +1,16 @@
 """A folder in the GPT HDF5 layout: its *.h5 files and the data_params.json that describes them."""
 
-import json
+import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
+from csrun.user_input.files import read_json
 from csrun.user_input.validation import validate
 
 FEATURES = ("input_ids", "attention_mask", "labels")
@@ -40,7 +41,7 @@ class DataParams(BaseModel):
             return {"data": self.features or list(default)}
         rows: dict[str, list[str]] = {}
         while isinstance(names := getattr(self, f"data_{len(rows)}_features", None), list):
-            rows[f"data_{len(rows)}"] = [str(name) for name in names]
+            rows[f"data_{len(rows)}"] = [name if isinstance(name, str) else "?" for name in names]
         return rows
 
 
@@ -76,22 +77,16 @@ def read_folder(folder: Path, features: Sequence[str] = FEATURES) -> tuple[list[
 
 
 def _read_params(path: Path, features: Sequence[str]) -> DataParams:
-    try:
-        content: Any = json.loads(path.read_bytes())
-    except FileNotFoundError:
+    if not os.path.lexists(path):
         return DataParams()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Copy it again, or delete it.") from None
-    params = validate(DataParams, content, str(path))
+    params = validate(DataParams, read_json(path, "Copy it again, or delete it."), str(path))
     if not params.version:
         params.files, params.complete = None, True
     names = [name for row in params.rows(features).values() for name in row]
     if sorted(names) != sorted(features):
         remedies = {frozenset(FEATURES): " Remove use_vsl.", frozenset(VSL_FEATURES): " Set use_vsl: true."}
         raise UserError(
-            f"{path} lists the features {', '.join(names)}, but the model takes {', '.join(features)}."
+            f"{path} lists the features {', '.join(names):.200}, but the model takes {', '.join(features)}."
             + remedies.get(frozenset(names), "")
         )
     return params

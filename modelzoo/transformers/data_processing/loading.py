@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch.utils.data import DataLoader
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from modelzoo.common.config import InputSection
 
 Folders = str | Annotated[list[str], Field(min_length=1)]
@@ -58,7 +59,7 @@ def make_loader(
 
 
 def paths(folders: Folders | None) -> list[Path]:
-    return [Path(name).expanduser() for name in ([folders] if isinstance(folders, str) else folders or [])]
+    return [expanded(name) for name in ([folders] if isinstance(folders, str) else folders or [])]
 
 
 def section_of(params: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """A folder of text files listed in meta.dat, which has a file's name and its number of rows on each line."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ META_FILE = "meta.dat"
 
 def read_meta(folder: Path) -> dict[Path, tuple[int, Line]]:
     """Each listed file, with its number of rows and the line that says so."""
-    if not (meta := folder / META_FILE).exists():
+    if not os.path.lexists(meta := folder / META_FILE):
         inner = sorted(path.parent for path in folder.glob(f"[!.]*/{META_FILE}"))
         raise UserError(
             f"There is no {META_FILE} in {folder.absolute()}.{mount_hint(folder)} Name a folder that has one"

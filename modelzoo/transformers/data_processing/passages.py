@@ -14,6 +14,7 @@ import numpy as np
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
+from csrun.user_input.files import regular
 from modelzoo.transformers.data_processing.meta_file import read_meta
 from modelzoo.transformers.data_processing.text_lines import Line, read_lines
 
@@ -180,7 +181,7 @@ def _documents(path: Path, rows: int, entry: Line) -> Iterator[Document]:
     """The lines that are not empty. The count in meta.dat may include the empty ones."""
     found = 0
     try:
-        with path.open("rb") as file:
+        with regular(path).open("rb") as file:
             for line in read_lines(path):
                 found += 1
                 has_mark = os.pread(file.fileno(), len(BOM_UTF8), line.offset) == BOM_UTF8

@@ -4,9 +4,9 @@ import logging
 import re
 from collections.abc import Sequence
 from itertools import takewhile
-from pathlib import Path
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.t5_input_config import PiecesInputConfig
 from modelzoo.transformers.data_processing.vocabulary import read_vocabulary
 
@@ -22,7 +22,7 @@ def listed_sentinels(tokens: Sequence[str]) -> int:
 
 class PieceIds:
     def __init__(self, file: str, extra_ids: int, config: PiecesInputConfig) -> None:
-        self._vocabulary = vocabulary = read_vocabulary(Path(file).expanduser())
+        self._vocabulary = vocabulary = read_vocabulary(expanded(file))
         self._lower, self._extra_ids = config.do_lower, extra_ids
         self.size = len(vocabulary) + extra_ids
         self.sentinels = extra_ids + listed_sentinels(vocabulary.tokens)

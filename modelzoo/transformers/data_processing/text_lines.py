@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
+from csrun.user_input.files import regular
 
 MAX_LINE_BYTES = 1 << 24
 MAX_MARKS = 1 << 20
@@ -30,7 +31,7 @@ class Line(NamedTuple):
 def read_lines(path: Path, blank: str = BLANK, offset: int = 0, number: int = 1) -> Iterator[Line]:
     """The lines from byte `offset` on, without their ends. Those made only of `blank` are left out."""
     try:
-        with path.open("rb") as raw:
+        with regular(path).open("rb") as raw:
             raw.seek(offset)
             # One character a byte, so that lengths add up to offsets whatever ends the lines.
             with io.TextIOWrapper(raw, "latin-1", newline="") as file:

@@ -3,9 +3,9 @@
 import argparse
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.transformers.data_processing.description import describe
 from modelzoo.transformers.data_processing.documents import DocumentReader, Piece
@@ -83,7 +83,7 @@ def _spellings(tokenizer: str) -> tuple[list[str], Vocabulary]:
         return spellings, Vocabulary([*SPECIAL, *spellings])
     from transformers import AutoTokenizer
 
-    loaded = AutoTokenizer.from_pretrained(str(Path(tokenizer).expanduser()), trust_remote_code=False)
+    loaded = AutoTokenizer.from_pretrained(str(expanded(tokenizer)), trust_remote_code=False)
     tokens = {number: token for token, number in loaded.get_vocab().items()}
     spellings = [
         _UNWRITABLE.sub(lambda found: _escaped(found[0]), tokens.get(number) or f"<unused_{number}>")

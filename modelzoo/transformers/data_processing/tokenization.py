@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.documents import Piece
 
 
@@ -37,7 +37,7 @@ def load_tokenizer(name: str) -> Tokenizer:
             f"--tokenizer {name} needs transformers. Install csrun's hf extra, or use --tokenizer bytes."
         ) from None
     try:
-        loaded = AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+        loaded = AutoTokenizer.from_pretrained(str(expanded(name)), trust_remote_code=False)
     except Exception as error:  # the hub client and each tokenizer's library raise their own kinds
         cause = str(error).strip().partition("\n")[0]
         raise UserError(

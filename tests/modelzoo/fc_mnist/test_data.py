@@ -1,13 +1,16 @@
 import gzip
+import os
 import struct
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
 
 from csrun.errors import UserError
 from modelzoo.fc_mnist.pytorch.data import get_eval_dataloader, get_train_dataloader
-from modelzoo.fc_mnist.pytorch.idx import encode
+from modelzoo.fc_mnist.pytorch.idx import encode, read_split
+from tests.damage import damage, outcome, quick, randoms
 
 IMAGES = np.random.default_rng(0).integers(256, size=(10, 28, 28))
 LABELS = np.arange(10)
@@ -62,6 +65,7 @@ def test_training_shuffles_and_drops_a_short_batch(tmp_path):
         (IMAGE_FILE, encode(IMAGES)[:-1], "truncated"),
         (IMAGE_FILE, gzip.compress(encode(IMAGES))[:-4], "truncated"),
         (IMAGE_FILE, struct.pack(">4I", 2051, 2**32 - 1, 28, 28), "truncated"),
+        (IMAGE_FILE, gzip.compress(struct.pack(">4I", 2051, 10**7, 28, 28)), "limit of 100 to 1"),
         (IMAGE_FILE, encode(IMAGES) + b"x", "holds more"),
         (IMAGE_FILE, encode(IMAGES[:, :14]), r"shape \[10, 14, 28\]"),
         (IMAGE_FILE, encode(IMAGES[:0]), "one or more"),
@@ -76,6 +80,26 @@ def test_a_bad_file_is_named(tmp_path, name, content, cause):
     write(tmp_path)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name} .*{cause}"):
+        evaluation(tmp_path)
+
+
+@quick(60)
+@given(randoms)
+def test_damage_is_harmless_or_noticed(tmp_path, random):
+    """Only gzip gives the values a checksum, so a plain file is damaged in its header."""
+    write(tmp_path)
+    whole, path = encode(IMAGES), tmp_path / IMAGE_FILE
+    for content in (damage(gzip.compress(whole, mtime=0), random), damage(whole[:16], random) + whole[16:]):
+        path.write_bytes(content)
+        found = outcome(lambda: read_split(tmp_path, "t10k"), path)
+        assert found is None or np.array_equal(found[0], IMAGES)
+
+
+def test_a_pipe_is_not_opened(tmp_path):
+    write(tmp_path)
+    (tmp_path / LABEL_FILE).unlink()
+    os.mkfifo(tmp_path / LABEL_FILE)
+    with pytest.raises(UserError, match=f"{LABEL_FILE}: It is a pipe"):
         evaluation(tmp_path)
 
 

@@ -227,7 +227,7 @@ def test_a_setting_that_hugging_face_lacks(title, key, value, refusal):
         ("gpt2", {"n_embd": 12}, "[30, 8] in the checkpoint, [30, 12] in the model"),
         ("gpt2", {"n_layer": 3}, "only in the model: model.transformer_decoder.layers.2"),
         ("gpt2", {"n_layer": 1}, "--drop-unmatched-keys"),
-        ("gpt2", {"vocab_size": 10**30}, "more values than a tensor can have"),
+        ("gpt2", {"vocab_size": 10**30}, "should be at most"),
         ("gpt2", {"n_head": "many"}, "num_heads is 'many'"),
         ("gpt2", {"tie_word_embeddings": True}, "their values differ"),
     ],

@@ -1,8 +1,10 @@
 import csv
+import os
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
 
 from csrun.errors import UserError
 from modelzoo.transformers.data_processing.bert_processors import (
@@ -12,6 +14,7 @@ from modelzoo.transformers.data_processing.bert_processors import (
 from modelzoo.transformers.data_processing.example_processor import batch_like
 from modelzoo.transformers.data_processing.masking import Masker
 from modelzoo.transformers.data_processing.vocabulary import Vocabulary
+from tests.damage import damage, outcome, quick, randoms
 
 VOCABULARY = Vocabulary(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "##b", "'", '"', ",", "\\"])
 TOKENS = ["[CLS]", "A", "##b", "'", "[SEP]", '"', ",", "\\", "a", "new", "[SEP]"]
@@ -139,3 +142,32 @@ def test_examples_that_are_already_masked(tmp_path):
     assert {rows.dtype for rows in batch.values()} == {torch.int32}
     with pytest.raises(UserError, match=r"line 2: labels .* model\.vocab_size\), not 9"):
         processor(tmp_path, BertCSVDataProcessor, vocab_size=9).create_dataloader()
+
+
+@pytest.mark.parametrize("name", ["a.csv", "meta.dat", "vocab.txt"])
+def test_a_damaged_file_or_a_pipe_gives_batches_or_a_message(tmp_path, name):
+    write(tmp_path, HEADER, [ROW] * 2)
+    whole = (path := tmp_path / name).read_bytes()
+
+    @quick(40)
+    @given(randoms)
+    def check(random):
+        path.write_bytes(damage(whole, random))
+        batches = outcome(lambda: epoch(processor(tmp_path, drop_last=False).create_dataloader()), tmp_path)
+        assert batches is None or np.shape(batches[0]["input_ids"])[1] == 12
+
+    check()
+    path.unlink()
+    os.mkfifo(path)
+    with pytest.raises(UserError, match=f"{name}: It is a pipe"):
+        processor(tmp_path).create_dataloader()
+
+
+@pytest.mark.parametrize("column", range(3))
+@pytest.mark.parametrize(
+    "cell", ["[" * 100_000 + "]" * 100_000, "[1] * 10**12", "['a'" + " " * 100_000], ids=len
+)
+def test_a_cell_is_neither_nested_nor_computed(tmp_path, column, cell):
+    write(tmp_path, HEADER, [[*ROW[:column], cell, *ROW[column + 1 :]]] * 2)
+    with pytest.raises(UserError, match=f"line 2: {HEADER[column]} is"):
+        epoch(processor(tmp_path).create_dataloader())

@@ -149,7 +149,7 @@ def test_storage_in_other_files_is_not_followed(ten):
     ):
         with h5py.File(ten / "c.h5", "w") as file:
             create(file)
-        with pytest.raises(UserError, match=r"c\.h5 keeps 'data' behind a link or in another file"):
+        with pytest.raises(UserError, match=r"c\.h5: 'data' is behind a link or in another file"):
             loader(ten)
 
 
