@@ -172,4 +172,4 @@ _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d++(\.\d*+)?|\.\d++)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 # No setting is a date, but folders and labels are often named after one.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_scalar(node))
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.yaml_constructors["tag:yaml.org,2002:str"])
