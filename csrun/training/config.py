@@ -19,6 +19,7 @@ from pydantic import (
 from csrun.errors import UserError
 from csrun.state.optimizers import OptimizerConfig
 from csrun.training.config_class import MODELS_SECTIONS, apply_config_class
+from csrun.user_input.files import expanded
 from csrun.user_input.idle_keys import IDLE_RUN_KEYS
 from csrun.user_input.micro_batch_size import MicroBatchSize
 from csrun.user_input.validation import Section, validate
@@ -36,7 +37,7 @@ CHECKPOINT_PARTS = frozenset(get_args(CheckpointPart))
 
 _UPPER = BeforeValidator(lambda word: word.upper() if isinstance(word, str) else word)
 _LOWER = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
-_PATH = BeforeValidator(lambda path: Path(str(path)).expanduser() if isinstance(path, str | int) else path)
+_PATH = BeforeValidator(lambda path: expanded(str(path)) if isinstance(path, str | int) else path)
 
 
 def is_idle(key: object) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.training.config import CHECKPOINT_PARTS, Device, LogLevel, Mode, Strategy
+from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from csrun.user_input.spelling import did_you_mean
 from csrun.user_input.yaml_file import read_yaml
@@ -235,7 +236,7 @@ def _find_params(given: str | None, run_dir: Path) -> Path:
         if not (configs / "params.yaml").exists():
             raise UserError(f"There is no {configs / 'params.yaml'}. Name a params file with --params FILE.")
         return configs / "params.yaml"
-    path = Path(given).expanduser()
+    path = expanded(given)
     is_bare_name = os.sep not in given
     for candidate in [path, *([configs / path] if is_bare_name else [])]:
         if os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises for a name that is too long)

@@ -18,6 +18,7 @@ from csrun.launch.site_file import SiteFile, load_site_file
 from csrun.training.config import CheckedParams, RunConfig, check_params
 from csrun.training.devices import Target
 from csrun.training.flags import ExtraParsers, own_keys, typed_flags
+from csrun.user_input.files import expanded
 
 _CLUSTER_KEYS = ("mgmt_address", "credentials_path", "mgmt_namespace")
 _LAUNCH_KEYS = ("mount_dirs", "python_paths", "job_labels", "job_time_sec", *_CLUSTER_KEYS)
@@ -102,7 +103,7 @@ def _launch_settings(checked: CheckedParams) -> dict[str, Any]:
     run = checked.params["runconfig"]
     cluster = {key: _checked(run, key, site_values.text) for key in _CLUSTER_KEYS if run.get(key)}
     if "credentials_path" in cluster:
-        cluster["credentials_path"] = str(Path(cluster["credentials_path"]).expanduser().absolute())
+        cluster["credentials_path"] = str(expanded(cluster["credentials_path"]).absolute())
     return {
         "mount_dirs": _entries(run, "mount_dirs", site_values.paths),
         "python_paths": _entries(run, "python_paths", site_values.paths),

@@ -17,6 +17,7 @@ from types import ModuleType
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
+from csrun.user_input.files import expanded
 from csrun.user_input.spelling import did_you_mean
 
 PATHS_VARIABLE = "CSRUN_REGISTRY_PATHS"
@@ -64,7 +65,7 @@ class Folders:
             self._importing = False
 
     def _add(self, folder: Path, source: str) -> None:
-        folder = folder.expanduser().resolve()
+        folder = expanded(folder).resolve()
         if folder in self._seen:
             return
         if not folder.is_dir():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.training.exits import on_sigterm, reported_exits, terminate
+from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.tools.conversion import hugging_face
 from modelzoo.tools.conversion.convert import Conversion
@@ -64,7 +65,7 @@ def _diff(flags: argparse.Namespace) -> int:
 def _path(text: str) -> Path:
     if not text:
         raise UserError("A path is empty. Is a shell variable unset?")
-    return Path(text).expanduser()
+    return expanded(text)
 
 
 def _parser() -> FlagParser:

@@ -14,6 +14,7 @@ from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.results.model_dir import ModelDir
 from csrun.training.exits import on_sigterm, reported_exits, terminate
+from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.tools.harness.loading import load_model, params_beside, read_config
 from modelzoo.transformers.data_processing.tokenization import load_tokenizer
@@ -77,7 +78,7 @@ def _checkpoint(path: Path) -> Path:
 
 
 def _split(word: str) -> list[str]:
-    return [word] if Path(word).expanduser().is_file() else word.replace(",", " ").split()
+    return [word] if expanded(word).is_file() else word.replace(",", " ").split()
 
 
 def _output_file(path: Path) -> Path:
@@ -119,7 +120,7 @@ def _save(results: dict[str, Any], file: Path) -> None:
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    return expanded(text)
 
 
 def _whole(least: int) -> Any:

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 
 if __package__:
@@ -51,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--force", action="store_true", help="replace other data in the folder")
     try:
         options = parser.parse_args(arguments)
-        folder = options.data_dir.expanduser()
+        folder = expanded(options.data_dir)
         mirrors = [options.mirror] if options.mirror else MIRRORS
         files = sample_files() if options.sample else mnist_files(folder, mirrors)
         write_files(folder, files, options.force)

@@ -8,6 +8,7 @@ from lm_eval.tasks import TaskManager
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
+from csrun.user_input.files import expanded
 from csrun.user_input.spelling import did_you_mean
 
 
@@ -42,7 +43,7 @@ def load_tasks(wanted: Sequence[str], folders: Sequence[Path]) -> tuple[TaskMana
 
 def _is_lone_task(word: str) -> bool:
     try:
-        return b"group" not in Path(word).expanduser().read_bytes()
+        return b"group" not in expanded(word).read_bytes()
     except OSError:
         return False
 
@@ -50,7 +51,7 @@ def _is_lone_task(word: str) -> bool:
 def _matches(word: str, manager: TaskManager) -> list[str]:
     if names := manager.match_tasks([word]) or manager.match_tasks([word.lower()]):
         return names
-    if (path := Path(word).expanduser()).is_file():
+    if (path := expanded(word)).is_file():
         return [str(path)]
     hint = " To use the tasks in that folder by name, give it as --include_path." if path.is_dir() else ""
     hint = hint or did_you_mean(word, manager.all_tasks) or " `lm-eval ls tasks` lists the names."

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.transformers.data_processing import bert_processors as layout
 from modelzoo.transformers.data_processing import sentence_pairs
@@ -54,13 +55,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _convert(options: argparse.Namespace) -> None:
     files, size = find_inputs(options.inputs)
     reader = DocumentReader(options.format, options.jsonl_key, options.encoding, keep_empty_lines=True)
-    output_dir = options.output_dir.expanduser()
+    output_dir = expanded(options.output_dir)
     splits = ["train", "eval"] if options.eval_fraction else [""]
 
     def text(advance: Callable[[int], None]) -> Iterator[Piece]:
         return (piece for path in files for piece in reader.pieces(path, advance))
 
-    given = read_vocabulary(options.vocab_file.expanduser()) if options.vocab_file else None
+    given = read_vocabulary(expanded(options.vocab_file)) if options.vocab_file else None
     written = _WRITTEN if given else [*_WRITTEN, VOCABULARY_FILE]
     with replacing(output_dir, written, options.force) as hidden, ExitStack() as stack:
         if (vocabulary := given) is None:

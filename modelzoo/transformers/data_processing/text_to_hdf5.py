@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.transformers.data_processing.documents import DocumentReader
 from modelzoo.transformers.data_processing.hdf5_writer import SAMPLES_PER_FILE, compress, write_data_set
@@ -35,7 +36,7 @@ def _convert(options: argparse.Namespace) -> None:
         blocks = workers.map(compress, pack(tokens, options.max_sequence_length, tokenizer.eos_id))
         counts = write_data_set(
             blocks,
-            options.output_dir.expanduser(),
+            expanded(options.output_dir),
             {"tokenizer": options.tokenizer, "vocab_size": tokenizer.vocab_size, "eos_id": tokenizer.eos_id},
             eval_fraction=options.eval_fraction,
             samples_per_file=options.samples_per_file,

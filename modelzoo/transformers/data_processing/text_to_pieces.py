@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _convert(options: argparse.Namespace) -> None:
     files, size = find_inputs(options.inputs)
     reader = DocumentReader(options.format, options.jsonl_key, options.encoding)
-    output_dir = options.output_dir.expanduser()
+    output_dir = expanded(options.output_dir)
     splits = ["train", "eval"] if options.eval_fraction else [""]
     encode = load_tokenizer(options.tokenizer).encode
     spellings, vocabulary = _spellings(options.tokenizer)

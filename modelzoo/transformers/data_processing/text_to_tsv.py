@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.transformers.data_processing.description import describe
 from modelzoo.transformers.data_processing.documents import DocumentReader
@@ -35,7 +36,7 @@ def _convert(options: argparse.Namespace) -> None:
     classes = [find_inputs([path])[0] for path in options.classes]
     counts = [[0, 0] for _ in classes]
     with (
-        replacing(options.output_dir.expanduser(), [*FILES, PARAMS_FILE], options.force) as hidden,
+        replacing(expanded(options.output_dir), [*FILES, PARAMS_FILE], options.force) as hidden,
         ExitStack() as stack,
     ):
         tables = [stack.enter_context((hidden / name).open("w", encoding="utf-8")) for name in FILES]

@@ -9,6 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.documents import PIECE_LENGTH, Piece, find_files
 
 
@@ -51,7 +52,7 @@ def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
 def find_inputs(inputs: Sequence[Path]) -> tuple[list[Path], int]:
     """The files, and their size in all."""
     try:
-        files = find_files([path.expanduser() for path in inputs])
+        files = find_files([expanded(path) for path in inputs])
         return files, sum(path.stat().st_size for path in files)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
