@@ -1,6 +1,6 @@
 #!/bin/sh
-# Installs what the tests of Docker, Apptainer and Kubernetes need, on Debian 12, as root. It starts no daemon
-# of its own and skips what is there already. Remove build/clusters to fetch everything afresh.
+# Installs what the tests of Docker, Apptainer, Kubernetes and Prometheus need, on Debian 12, as root. It starts
+# no daemon of its own and skips what is there already. Remove build/clusters to fetch everything afresh.
 set -eu
 cd "$(dirname "$0")/../../.."
 store=$PWD/build/clusters
@@ -13,6 +13,10 @@ system() {
     if ! dpkg-query --status $packages >/dev/null 2>&1; then
         apt-get update -qq
         DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $packages >/dev/null
+    fi
+    if [ ! -x "$store/prometheus/usr/bin/promtool" ]; then # unpacked, since installing starts a server
+        apt-get update -qq
+        (cd "$store" && apt-get download -qq prometheus && dpkg-deb -x prometheus_*.deb prometheus && rm prometheus_*.deb)
     fi
     [ ! -f "$store/base.tar" ] || return 0
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | head -1)

@@ -20,9 +20,13 @@ PATH = f"{STORE}/programs/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _FIRST_PROCESS = "mount -t tmpfs run /run && ip link set lo up && echo ready && cat"
 
 
-def require(name, *programs):
+def wait_for_install():
     with contextlib.suppress(FileNotFoundError), (STORE / "install.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)  # .ci/run installs while the first tests run
+
+
+def require(name, *programs):
+    wait_for_install()
     lacks = [program for program in ("ip", *programs) if not shutil.which(program, path=PATH)]
     lacks += [str(path) for path in (STORE / "base.tar", STORE / "wheels") if not path.exists()]
     if lacks or os.getuid():
