@@ -72,10 +72,10 @@ class Chunks:
         settings = dataset.id.get_create_plist()
         self._filters = [settings.get_filter(place)[0] for place in range(settings.get_nfilters())]
         # For a filter that it does not know, HDF5 would load every library on its plugin path.
-        if self._filters not in _PIPELINES:
+        if not _BUILT_IN.issuperset(self._filters):
             raise Refused(
                 f"'{self._name}' is stored through the HDF5 filters {self._filters}. Store it uncompressed, "
-                "or with gzip, LZF, LZ4 or Zstandard."
+                "or with a filter of h5py or hdf5plugin, such as gzip."
             )
 
     def check(self, first: int = 0, stop: int | None = None) -> None:
@@ -93,6 +93,8 @@ class Chunks:
                 raise ValueError(f"the part of '{self._name}' at {list(place)} is missing or broken")
 
     def _is_sound(self, chunk: bytes, skipped: int) -> bool:
+        if self._filters not in _PIPELINES:
+            return True
         applied = [number for place, number in enumerate(self._filters) if not skipped >> place & 1]
         if h5py.h5z.FILTER_FLETCHER32 in applied:
             chunk = chunk[:-4]
@@ -149,6 +151,8 @@ _UNPACKS_TO: dict[int, Callable[[bytes, int], bool]] = {
     hdf5plugin.LZ4_ID: _lz4_gives,
     hdf5plugin.ZSTD_ID: _zstandard_gives,
 }
+_BUILT_IN = {*range(1, h5py.h5z.FILTER_SCALEOFFSET + 1), h5py.h5z.FILTER_LZF, *hdf5plugin.FILTERS.values()}
+# Those whose chunks can be checked before HDF5 unpacks them.
 _PIPELINES = [
     [number for number in steps if number]
     for steps in product((0, h5py.h5z.FILTER_SHUFFLE), (0, *_UNPACKS_TO), (0, h5py.h5z.FILTER_FLETCHER32))

@@ -1,5 +1,6 @@
 """Read a YAML file of settings the way its author meant it."""
 
+import logging
 import os
 import re
 import stat
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from csrun.errors import UserError
+
+log = logging.getLogger(__name__)
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
@@ -149,8 +152,7 @@ def _check_scalar(node: yaml.ScalarNode) -> None:
     if node.tag in _NUMBER_TAGS and len(text) > MAX_NUMBER_LENGTH:
         raise _fault(f"a number is longer than the limit of {MAX_NUMBER_LENGTH} characters", mark)
     if node.tag in _NUMBER_TAGS and re.fullmatch(r"[-+]?0+[1-7][0-7]+", text):
-        problem = f"YAML reads {text} as the octal number {int(text, 8)}. Drop the first 0, or use quotes"
-        raise _fault(problem, mark)
+        log.warning(f"YAML reads {text} on line {mark.line + 1} as the octal number {int(text, 8)}.")
 
 
 def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:

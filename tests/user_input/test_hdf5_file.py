@@ -53,9 +53,9 @@ def chunked(file, filters, values=VALUES):
     return file.create_dataset("data", data=values, chunks=(1, *values.shape[1:]), **filters)
 
 
-@pytest.mark.parametrize("name", FILTERS)
-def test_compressed_values_are_read(read, name):
-    assert read(lambda file: chunked(file, FILTERS[name])) == VALUES.tolist()
+@pytest.mark.parametrize("filters", [*FILTERS.values(), hdf5plugin.Blosc(), {"scaleoffset": 0}])
+def test_compressed_values_are_read(read, filters):
+    assert read(lambda file: chunked(file, filters)) == VALUES.tolist()
 
 
 @pytest.mark.parametrize("name", FILTERS)

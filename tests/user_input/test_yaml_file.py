@@ -64,7 +64,6 @@ FAULTS = {
     "number is longer than the limit": "a: 1" + ":1" * 1000,
     "impossible number": r'a: "\UFFFFFFFF"',
     "not a character. For a backslash": r'a: "data\0"',
-    "reads 010 as the octal number 8": "a: 010",
 }
 
 
@@ -100,3 +99,9 @@ def test_a_no_break_space_is_named_where_a_plain_one_is_meant(tmp_path, line):
     path.write_text(f"a: my\xa0folder  # fine\xa0here\n{line}\n", encoding="utf-8")
     with pytest.raises(UserError, match=r"line 2: .* no-break"):
         read_yaml(path)
+
+
+def test_a_number_with_a_leading_zero_is_octal_with_a_warning(tmp_path, caplog):
+    (path := tmp_path / "params.yaml").write_text("seed: 010")
+    assert read_yaml(path) == {"seed": 8}
+    assert "010 on line 1 as the octal number 8" in caplog.text
