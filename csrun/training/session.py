@@ -4,7 +4,7 @@ import logging
 import secrets
 import threading
 from collections.abc import Iterable
-from contextlib import closing, nullcontext
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from csrun.engine.nodes import Nodes
 from csrun.engine.pipeline import Systems
 from csrun.engine.store import Store
 from csrun.errors import UserError
+from csrun.plan import host
 from csrun.results.model_dir import ModelDir
 from csrun.state.batches import BatchSource
 from csrun.state.optimizers import build_optimizer, build_update_rule
@@ -31,6 +32,7 @@ from csrun.training.exits import on_sigterm
 from csrun.training.limits import Limits, find_limits, length_of
 from csrun.training.loop import TrainingLoop, evaluate
 from csrun.training.loss_scaling import LossScaler, ScaledState
+from csrun.training.oversize import TooLarge, weights_within
 from csrun.training.params_copy import write_params
 from csrun.training.ranks import Ranks
 from csrun.training.reporter import Reporter
@@ -123,9 +125,7 @@ class Session:
             others.tell(seed=self._seed, checkpoint=source and str(source))
         store = Store(run.store_dir or run.model_dir)
         self._systems = Systems(store, self._nodes, run.stall_timeout_sec)
-        may_stream = self._target.device == "CSX" and run.execution_strategy != "pipeline"
-        with store.receiving_weights(self._target.weights_kept_in_memory()) if may_stream else nullcontext():
-            model = self._build_model()
+        model = self._build_model_that_fits(store)
         optimizer = build_optimizer(self._optimizer, model) if self._optimizer and run.trains else None
         state = ScaledState(model, optimizer, self._seed, place=store.place if store.is_used else torch.clone)
         if saved:
@@ -207,6 +207,19 @@ class Session:
         workload = Workload(state.model, batches, state.seed, update, start=state.position)
         if not check_parity(workload, self._target.pipeline_settings(mode), steps):
             raise UserError("The pipeline differs from plain PyTorch by more than the tolerance.")
+
+    def _build_model_that_fits(self, store: Store) -> torch.nn.Module:
+        if self._target.device != "CSX":
+            with weights_within(host.usable_memory()):
+                return self._build_model()
+        limit = self._target.weights_kept_in_memory()
+        if self._run.execution_strategy != "pipeline":
+            with store.receiving_weights(limit):
+                return self._build_model()
+        with suppress(TooLarge), weights_within(limit):
+            return self._build_model()
+        self.compile()  # which needs no weights, and refuses with the figures if there is no way
+        return self._build_model()
 
     def _build_model(self) -> torch.nn.Module:
         self._reporter.metrics.clear()  # those of a model built before
