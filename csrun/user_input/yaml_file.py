@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ MAX_DEPTH = 64
 MAX_VALUES = 200_000  # counted with every alias written out
 MAX_CHARACTERS = 16 << 20  # likewise
 MAX_NUMBER_LENGTH = 100
+_MAX_WARNINGS = 10
 
 # Text pasted from a web page brings these where YAML wants a plain space: at a word's ends, or after : or -.
 _ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u3000]"
@@ -35,13 +37,16 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a file of settings.")
     try:
-        data = yaml.load(content, _Loader)
+        loader = _Loader(content)
+        data = loader.get_single_data()
     except yaml.MarkedYAMLError as error:
         raise UserError(f"{path}, {_describe(error)}.") from None
     except yaml.reader.ReaderError as error:
         raise UserError(
             f"{path} is not YAML text ({error.reason} at position {error.position}). Save it as UTF-8."
         ) from None
+    for remark in loader.repeats[:_MAX_WARNINGS]:
+        log.warning(f"{path}, {remark}.")
     if data is None:
         return {}
     if not isinstance(data, dict):
@@ -88,6 +93,7 @@ class _Loader(yaml.SafeLoader):
         super().__init__(stream)
         self._depth = self._values = self._characters = 0
         self._extents: dict[yaml.Node, _Extent] = {}  # of each finished node
+        self.repeats: list[str] = []
 
     def fetch_more_tokens(self) -> None:
         try:
@@ -118,7 +124,7 @@ class _Loader(yaml.SafeLoader):
         self._depth -= 1
         children = node.value if isinstance(node, yaml.SequenceNode) else []
         if isinstance(node, yaml.MappingNode):
-            _refuse_repeated_keys(node)
+            self.repeats += _repeated_keys(node)
             children = [child for pair in node.value for child in pair]
         elif isinstance(node, yaml.ScalarNode):
             _check_scalar(node)
@@ -155,18 +161,21 @@ def _check_scalar(node: yaml.ScalarNode) -> None:
         log.warning(f"YAML reads {text} on line {mark.line + 1} as the octal number {int(text, 8)}.")
 
 
-def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
-    """A line that is merely repeated leaves no doubt, and some of the Model Zoo's own files have one."""
+def _repeated_keys(mapping: yaml.MappingNode) -> Iterator[str]:
+    """Only another value is refused: some of the Model Zoo's own files repeat a line."""
     firsts: dict[str, tuple[int, Any]] = {}
     for key, value in mapping.value:
         if not isinstance(key, yaml.ScalarNode):
             continue
         content = (value.tag, value.value) if isinstance(value, yaml.ScalarNode) else object()
-        line, first = firsts.setdefault(key.value, (key.start_mark.line + 1, content))
+        if key.value not in firsts:
+            firsts[key.value] = key.start_mark.line + 1, content
+            continue
+        line, first = firsts[key.value]
+        problem = f"the key '{key.value}' is given twice, first on line {line}. Keep one"
         if first != content:
-            raise _fault(
-                f"the key '{key.value}' is given twice, first on line {line}. Keep one", key.start_mark
-            )
+            raise _fault(problem, key.start_mark)
+        yield f"line {key.start_mark.line + 1}: {problem}"
 
 
 # YAML 1.1 wants both a dot and a signed exponent in a float, which nobody types in a learning rate.

@@ -40,8 +40,10 @@ def test_a_merged_key_may_be_overridden(read):
     assert read("a: &a {x: 1, y: 2}\nb: {<<: *a, y: 3}")["b"] == {"x": 1, "y": 3}
 
 
-def test_a_line_may_be_repeated(read):
+def test_a_line_may_be_repeated_with_a_warning(read, caplog):
     assert read("steps: 150\nsteps: 150") == {"steps": 150}
+    [warning] = caplog.messages
+    assert "params.yaml, line 2: the key 'steps' is given twice, first on line 1" in warning
 
 
 def doubling(template):
