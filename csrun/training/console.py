@@ -1,6 +1,7 @@
 """What a run shows: log lines always, and on a terminal a progress bar and a closing summary."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -24,9 +25,16 @@ class _StdoutHandler(logging.Handler):
     """Looks up sys.stdout for each line, because the progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # losing the terminal or the pipe is no reason to stop training
+        try:
             sys.stdout.write(self.format(record) + "\n")
             sys.stdout.flush()
+        except BlockingIOError:
+            pass
+        except OSError as error:  # losing the terminal, the pipe or the disk is no reason to stop training
+            # The line is still in the buffer, and would fail again at every fork and at the exit.
+            with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())
+                logging.warning("Cannot write to standard output: %s. The run goes on.", error.strerror)
 
 
 class _FileHandler(logging.FileHandler):
