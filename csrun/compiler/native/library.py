@@ -1,5 +1,6 @@
 """Joins runs of ops into C++ functions, and builds those of all stages into one shared library."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -108,8 +109,13 @@ class Library:
         source.write_text("\n".join([*(f'#include "{header}"' for header in headers), *functions, ""]))
         compiler = str(find_compiler())
         command = [compiler, *FLAGS, "-shared", "-fPIC", f"-I{HEADERS}", "-o", LIBRARY_FILE, source.name]
-        built = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", check=False)
+        # Its temporary files go with the draft, even if it is killed.
+        environment = {**os.environ, "TMPDIR": str(folder.absolute()), "LC_ALL": "C"}
+        built = subprocess.run(command, cwd=folder, env=environment, capture_output=True, errors="replace")
         if built.returncode:
+            for full in (errno.ENOSPC, errno.EDQUOT):
+                if os.strerror(full) in built.stderr:
+                    raise OSError(full, os.strerror(full))
             raise UserError(
                 f"{compiler} could not build the generated kernels:\n{built.stderr[:2000].rstrip()}\n"
                 "Name another compiler in CXX, or set runconfig.codegen to false to run without them."
