@@ -7,6 +7,7 @@ launcher      locked for as long as the launcher lives, and removed once the end
 """
 
 import contextlib
+import errno
 import json
 import os
 import sys
@@ -22,6 +23,7 @@ from csrun.launch.job import Job
 
 VERSION = 1
 _MAX_BYTES = 1 << 20
+_BLOCK_BYTES = 4096
 _END_OF_TIME = 1e11  # every float in a record is a time, and must make a date
 
 
@@ -171,5 +173,17 @@ def _write(folder: Path, stored: dict[str, Any]) -> None:
         with os.fdopen(locks.create(draft, 0o644), "w") as file:
             json.dump(stored, file, indent=2)
         draft.replace(folder / "job.json")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _write_in_place(folder / "job.json", json.dumps(stored).encode(), error)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _write_in_place(path: Path, text: bytes, full_disk: OSError) -> None:
+    """The file's last block has room even on a full disk, and without its end the job would seem lost."""
+    if not path.exists() or len(text) > max(size := path.stat().st_size, _BLOCK_BYTES):
+        raise full_disk
+    with path.open("r+b", buffering=0) as file:
+        file.write(text.ljust(size))

@@ -27,14 +27,19 @@ class Disk:
 
 
 @contextlib.contextmanager
-def small_disk(folder, mount_point, size="16m"):
-    """The folder's jobs find it at `mount_point`."""
+def small_disk_at(mount_point, working_dir, size="16m"):
     mount_point.mkdir(parents=True, exist_ok=True)
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", _MOUNT, mount_point, size]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():
             (pytest.fail if os.environ.get("CI") else pytest.skip)("this machine allows no mount namespace")
-        disk = Disk(holder, mount_point, folder.path)
+        yield Disk(holder, mount_point, working_dir)
+
+
+@contextlib.contextmanager
+def small_disk(folder, mount_point, size="16m"):
+    """The folder's jobs find it at `mount_point`."""
+    with small_disk_at(mount_point, folder.path, size) as disk:
         folder.entry = disk.entry
         if mount_point == folder.model_dir:
             folder.model_dir = disk.path

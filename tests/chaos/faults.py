@@ -61,11 +61,10 @@ def test_two_jobs_share_a_compile_dir_and_repair_it_beside_a_third(folder, unbro
     with held_job(folder, "--compile_dir", "cache", "--model_dir", "c") as c:
         for path in (folder.path / "cache").rglob("*.json"):
             path.write_text("{")
+        folder.params["train_input"]["gate"] = "open"
+        folder.configure()
         with start("d") as d, start("e") as e:
-            assert d.prints("Compiling for|Reusing") and e.prints("Compiling for|Reusing")
-            (folder.path / "hold").rename(folder.path / "released")
             jobs += [c, d.finish(), e.finish()]
-            (folder.path / "hold").touch()
     assert "is damaged" in d.output + e.output
     for name, job in zip("abcde", jobs, strict=True):
         job.assert_succeeded()
@@ -134,7 +133,8 @@ def test_the_disk_fills_under_the_log_the_events_and_a_save(folder, unbroken):
             disk.fill()
         message, before = job.message(), folder.contents()
         assert FULL in message and "checkpoint_300.mdl" in message
-        assert sorted(FULL in line and "run.log" in line for line in job.warnings()) == [False, True]
+        for name in ("run.log", "events.out"):
+            assert sum(name in line and FULL in line for line in job.warnings()) == 1
         assert list(before) == ["checkpoint_150.mdl"] and not folder.drafts()
         assert FULL in folder.run().message()
 

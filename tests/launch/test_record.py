@@ -14,6 +14,7 @@ from csrun.launch.record import Record
 from csrun.launch.schedulers.local_queue import Ticket
 from csrun.launch.site_file import SITE_FILE_VARIABLE
 from csrun.launch.wrappers import launch
+from tests.chaos.disks import small_disk_at
 from tests.launch.sites import WAIT_FOR, Site
 
 NOBODY = 65534
@@ -128,3 +129,14 @@ def test_another_user_sees_the_job_and_none_of_its_secrets(tmp_path, monkeypatch
             assert "RUNNING" in shown
             public = [path for path in shared.rglob("*") if path.is_file() and path.stat().st_mode & 0o077]
             assert "secret" not in shown + "".join(path.read_text() for path in public)
+
+
+def test_a_job_that_ends_on_a_full_disk_has_its_true_phase(tmp_path):
+    site = Site(tmp_path)
+    with small_disk_at(site.state_dir, site.cwd) as disk:
+        site.argv = lambda *words, argv=site.argv: [*disk.entry, *argv(*words)]
+        with site.running("csrun_wse", *WAIT_FOR, "go") as launcher:
+            disk.fill()
+            (site.cwd / "go").touch()
+            assert launcher.wait() == 0
+        assert site.phases() == ["SUCCEEDED"]
