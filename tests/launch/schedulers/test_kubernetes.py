@@ -6,6 +6,7 @@ from tests.launch import gpt2
 from tests.launch.back_ends import eventually
 from tests.launch.clusters.images import IMAGE
 from tests.launch.clusters.kubernetes import ADDRESS, SYSTEM
+from tests.launch.prometheus import LINE, printing, scrape
 from tests.launch.sites import SAVE_SLOWLY, WAIT_FOR, Site
 
 
@@ -47,6 +48,14 @@ def test_detached_jobs_queue_for_the_system_and_csctl_follows_them(site):
     assert site.output("csctl", "logs", second) == "ready\nsaved\n"
     assert site.phases() == ["SUCCEEDED", "CANCELLED", "CANCELLED"]
     assert not (site.cwd / "ran").exists()
+
+
+def test_metrics_have_the_progress_of_attached_and_detached_jobs(site):
+    name = site.detach(*printing(*(LINE.format("Train", step, "1.00000") for step in (1, 2))))
+    with site.running("csrun_cpu", *printing(LINE.format("Train", 3, "1.00000"))):
+        assert site.prints(name, "Step=2")
+        assert eventually(lambda: scrape(site).values("csrun_job_step") == [2, 3])
+        assert scrape(site).values("csrun_systems_in_use") == [1]
 
 
 def test_gpt2_in_two_pods_has_the_result_of_one_node(site):
