@@ -39,7 +39,7 @@ demo: $(INSTALLED)
 	$(call step,csrun_wse python-pt run.py --mode train)
 	$(call step,csrun_wse python-pt run.py --mode eval)
 	@awk '/Metric: accuracy/ { printf "\nAccuracy on the test digits: %.1f%%\n", 100 * $$NF }' "$(DEMO)/model_dir/eval/run.log"
-	@echo "Results: $(DEMO)/model_dir (checkpoints, logs, performance.json, cs_*/placement.svg)"
+	@echo "Results: $(DEMO)/model_dir (report.html, checkpoints, logs, performance.json, cs_*/placement.svg)"
 
 test: $(INSTALLED)
 	"$(VENV)/bin/python" -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
