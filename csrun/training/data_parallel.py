@@ -68,8 +68,10 @@ class _Share(BatchSource):
         vars(self).update(vars(whole))
         self._rank, self._count = ranks.rank, ranks.count
 
-    def read(self, start: Position, share: int = 0, shares: int = 1) -> Iterator[tuple[Position, Any]]:
-        return super().read(start, share * self._count + self._rank, shares * self._count)
+    def read(
+        self, start: Position, share: int = 0, shares: int = 1, on_skip: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[Position, Any]]:
+        return super().read(start, share * self._count + self._rank, shares * self._count, on_skip)
 
 
 def undo_sharding(loader: Iterable[Any]) -> None:
