@@ -5,27 +5,16 @@ after its forward pass, its backward pass and each delayed weight gradient, and 
 all waiting; a program only computes. Under weight streaming it also says, between layers, what comes next.
 """
 
-import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from csrun.compiler import support
-from csrun.compiler.graph import (
-    Buffer,
-    Kernel,
-    Op,
-    Phase,
-    Readers,
-    Source,
-    SourceKind,
-    Symbolic,
-    View,
-    find_readers,
-)
+from csrun.compiler.graph import Buffer, Kernel, Op, Phase, Readers, Source, SourceKind, View, find_readers
 from csrun.compiler.native.library import Library, Segment
 from csrun.compiler.partition import StagePart
+from csrun.compiler.variables import Variables
 
 _FRAME = '''\
 """Stage {stage}, written by the csrun compiler."""
@@ -62,7 +51,6 @@ def load(state, constants, library, given, next_turn):
     set_up.kept = locals()  # some tensors are known only by their addresses
     return set_up
 '''
-MAX_FIXED_BYTES = 2**22  # of small tensors that a program allocates once
 _SCOPE = dict.fromkeys(Phase, "micro") | {Phase.SETUP: "batch", Phase.FINISH: "finish"}
 
 
@@ -80,25 +68,22 @@ def emit_stage(
 
 
 class _Emitter:
-    """Small models spend as long on Python as on arithmetic, so what can be done at loading is done then."""
-
     def __init__(
         self, part: StagePart, sources: dict[Buffer, Source], library: Library, micro_batches: int
     ) -> None:
         self.part, self.library, self.micro_batches = part, library, micro_batches
         self.sources = {b: source for b, source in sources.items() if source.kind is not SourceKind.BATCH}
-        self.names: dict[Buffer, str] = {}
-        self.loaded: dict[str, str] = {}  # what `load` evaluates, by name
-        self.given = dict.fromkeys([*part.totals, *part.stored])
-        self.fixed: set[Buffer] = {*self.sources, *self.given}  # one tensor for every batch
-        self.room = MAX_FIXED_BYTES
+        self.vars = Variables(self.sources, [*part.totals, *part.stored])
         self.totals = list(dict.fromkeys(op.result for op in part.all_ops if op.gathers))
 
     def program(self, stage: int) -> str:
         statements = list(self._statements())
         last_use = {b: index for index, s in enumerate(statements) for b in (*s.defines, *s.reads)}
         scope = {
-            buffer: _SCOPE[s.phase] for s in statements for buffer in s.defines if buffer not in self.fixed
+            buffer: _SCOPE[s.phase]
+            for s in statements
+            for buffer in s.defines
+            if buffer not in self.vars.fixed
         }
         # With one micro-batch, the finish reads its tensors directly.
         outliving = [
@@ -106,8 +91,8 @@ class _Emitter:
         ]
         bodies: dict[Phase, list[str]] = {phase: [] for phase in Phase}
         if outliving:
-            bodies[Phase.SETUP].append(f"{self._list(outliving, ' = ')} = None")
-            bodies[Phase.FORWARD].append(f"nonlocal {self._list(outliving)}")
+            bodies[Phase.SETUP].append(f"{self.vars.listed(outliving, ' = ')} = None")
+            bodies[Phase.FORWARD].append(f"nonlocal {self.vars.listed(outliving)}")
         for index, (phase, lines, reads, defines) in enumerate(statements):
             bodies[phase] += lines
             dead = [
@@ -116,13 +101,13 @@ class _Emitter:
                 if last_use[b] == index and scope.get(b) == _SCOPE[phase]
             ]
             if dead and index < len(statements) - 1:
-                bodies[phase].append(f"del {self._list(dead)}")
-        load = [f"[{self._list(list(self.given))}] = given"]
+                bodies[phase].append(f"del {self.vars.listed(dead)}")
+        load = [f"[{self.vars.listed(list(self.vars.given))}] = given"]
         for buffer, source in self.sources.items():
             if buffer in last_use:
                 table = "constants" if source.kind is SourceKind.CONSTANT else "state"
-                load.append(f"{self._name(buffer)} = storage({table}[{source.key!r}])")
-        load += [f"{name} = {expression}" for name, expression in self.loaded.items()]
+                load.append(f"{self.vars.name(buffer)} = storage({table}[{source.key!r}])")
+        load += [f"{name} = {expression}" for name, expression in self.vars.loaded.items()]
         blocks = {
             phase.name.lower(): _indent(bodies[phase], 2 if phase is Phase.SETUP else 3) for phase in Phase
         }
@@ -133,12 +118,15 @@ class _Emitter:
         sent = [buffer for message in part.sent.values() for buffer in message]
         readers = find_readers(part.all_ops, [*part.results, *sent])
         yield _Statement(
-            Phase.SETUP, [line for total in self.totals for line in self._allocate(total, 1)], [], self.totals
+            Phase.SETUP,
+            [line for total in self.totals for line in self.vars.allocate(total, 1)],
+            [],
+            self.totals,
         )
         for phase in Phase:
             name = phase.name.lower()
             if received := part.received[phase]:
-                yield _Statement(phase, [f"[{self._list(received)}] = received_{name}"], [], received)
+                yield _Statement(phase, [f"[{self.vars.listed(received)}] = received_{name}"], [], received)
             if phase is Phase.SETUP:  # at once, so that the next stage can set up meanwhile
                 yield from self._sends(phase)
                 yield _Statement(phase, ["send()"], [], [])
@@ -158,27 +146,27 @@ class _Emitter:
         turns = self.part.turns
         for turn, following in zip(turns, [*turns[1:], []], strict=True):
             if turn[0].phase is phase:
-                ahead = list(dict.fromkeys(b for op in following for b in op.inputs if b in self.fixed))
-                yield _Statement(phase, [f"next_turn([{self._list(ahead)}])"], ahead, [])
+                ahead = list(dict.fromkeys(b for op in following for b in op.inputs if b in self.vars.fixed))
+                yield _Statement(phase, [f"next_turn([{self.vars.listed(ahead)}])"], ahead, [])
                 yield from (self._step(phase, step) for step in self.library.group(turn, readers))
 
     def _sends(self, phase: Phase) -> Iterator[_Statement]:
         for index, buffer in enumerate(self.part.sent[phase]):
             yield _Statement(
-                phase, [f"sent_{phase.name.lower()}[{index}].copy_({self._name(buffer)})"], [buffer], []
+                phase, [f"sent_{phase.name.lower()}[{index}].copy_({self.vars.name(buffer)})"], [buffer], []
             )
 
     def _results(self) -> _Statement:
         part = self.part
-        outputs = ", ".join(f"{self._value(view)}.clone()" for view in part.outputs.values())
-        gradients = ", ".join(f"{name!r}: {self._value(view)}" for name, view in part.gradients.items())
+        outputs = ", ".join(f"{self.vars.value(view)}.clone()" for view in part.outputs.values())
+        gradients = ", ".join(f"{name!r}: {self.vars.value(view)}" for name, view in part.gradients.items())
         lines = [f"outputs = [{outputs}]"]
         if part.writes:
             # All are read before any is written: one's new contents may be another's old.
             new = [View(buffer, state.shape, state.strides) for state, buffer in part.writes.items()]
-            lines.append(f"contents = [{', '.join(f'{self._value(view)}.clone()' for view in new)}]")
+            lines.append(f"contents = [{', '.join(f'{self.vars.value(view)}.clone()' for view in new)}]")
             lines += [
-                f"{self._name(state)}.copy_(contents[{index}])" for index, state in enumerate(part.writes)
+                f"{self.vars.name(state)}.copy_(contents[{index}])" for index, state in enumerate(part.writes)
             ]
         lines.append(f"return outputs, {{{gradients}}}")
         return _Statement(Phase.FINISH, lines, [*part.results, *part.writes], [])
@@ -187,33 +175,28 @@ class _Emitter:
         return self._segment(phase, step) if isinstance(step, Segment) else self._op(phase, step)
 
     def _segment(self, phase: Phase, segment: Segment) -> _Statement:
-        self.loaded[segment.name] = f"bind(library, {segment.name!r}, {len(segment.pointers)})"
+        self.vars.loaded[segment.name] = f"bind(library, {segment.name!r}, {len(segment.pointers)})"
         in_micro_batch = _SCOPE[phase] == "micro"
         made = [buffer for buffer in segment.outputs if buffer not in self.totals]
         lines = [
-            line for b in made for line in self._allocate(b, self.micro_batches if in_micro_batch else 1)
+            line for b in made for line in self.vars.allocate(b, self.micro_batches if in_micro_batch else 1)
         ]
-        pointers = "".join(f", {self._pointer(buffer)}" for buffer in segment.pointers)
+        pointers = "".join(f", {self.vars.pointer(buffer)}" for buffer in segment.pointers)
         lines.append(f"check({segment.name}({'j' if in_micro_batch else 0}{pointers}))  # {segment.place!r}")
         return _Statement(phase, lines, segment.pointers, made)
 
-    def _pointer(self, buffer: Buffer) -> str:
-        name = self._name(buffer)
-        if buffer not in self.fixed:
-            return f"{name}.data_ptr()"
-        self.loaded[f"{name}_address"] = f"c_void_p({name}.data_ptr())"
-        return f"{name}_address"
-
     def _op(self, phase: Phase, op: Op) -> _Statement:
-        args = {name: self._value(value) for name, value in op.args.items()}
+        args = {name: self.vars.value(value) for name, value in op.args.items()}
         if op.gathers:
-            call = f"{_function(op)}({self._name(op.result)}, j, {', '.join(args.values())})"
+            call = f"{_function(op)}({self.vars.name(op.result)}, j, {', '.join(args.values())})"
             return _Statement(phase, [call], [*op.inputs, op.result], [])
         lines = []
         if op.draw is not None:
             lines.append(f"reseed(seed, {op.draw}, {'j' if _SCOPE[phase] == 'micro' else 0})")
-        names = [self._name(result) if result else "_" for result in op.results]
-        stored = {f"new_{n}": n for n, result in zip(names, op.results, strict=True) if result in self.given}
+        names = [self.vars.name(result) if result else "_" for result in op.results]
+        stored = {
+            f"new_{n}": n for n, result in zip(names, op.results, strict=True) if result in self.vars.given
+        }
         names = [f"new_{name}" if f"new_{name}" in stored else name for name in names]
         returned = names[: len(names) - len(op.written)]
         for name, copy in zip(op.written, names[len(returned) :], strict=True):
@@ -227,14 +210,11 @@ class _Emitter:
         else:
             lines.append(f"[{', '.join(returned)}] = {call}" if returned else call)
         for index, axis, scalar in op.measures:
-            lines.append(f"{self._name(scalar)} = torch.tensor({names[index]}.shape[{axis}])")
-        for result in (
-            result for result in op.results if result and result.shape and result not in self.given
-        ):
-            name = self._name(result)
-            lines.append(
-                f"{name} = conform({name}, {self._value(result.shape)}, {self._value(result.strides)})"
-            )
+            lines.append(f"{self.vars.name(scalar)} = torch.tensor({names[index]}.shape[{axis}])")
+        for result in filter(None, op.results):
+            if result.shape and result not in self.vars.given:
+                name, shape, strides = map(self.vars.value, (result.whole, result.shape, result.strides))
+                lines.append(f"{name} = conform({name}, {shape}, {strides})")
         lines += [f"{new} = put({name}, {new})" for new, name in stored.items()]
         return _Statement(phase, lines, op.inputs, op.outputs)
 
@@ -245,49 +225,6 @@ class _Emitter:
             f"{name}={text}" if name in op.keyword_only else text for name, text in args.items()
         )
         return f"{'' if op.target.namespace == 'aten' else 'torch.ops.'}{op.target}({listed})"
-
-    def _value(self, value: Any) -> str:
-        if isinstance(value, View):
-            name = self._name(value.buffer)
-            if value == value.buffer.whole:
-                return name
-            offset = self._value(value.offset) + (f" + j * {value.step}" if value.step else "")
-            text = f"view({name}, {self._value(value.shape)}, {self._value(value.strides)}, {offset})"
-            if value.buffer in self.fixed and value.is_static and not value.step:
-                self.loaded[name := f"v{len(self.loaded)}"] = text
-                return name
-            return text
-        if isinstance(value, Symbolic):
-            return f"({value.template.format(*(f'{self._name(scalar)}.item()' for scalar in value.scalars))})"
-        if isinstance(value, list | tuple):
-            return f"({', '.join(map(self._value, value))}{',' * (len(value) == 1)})"
-        if isinstance(value, float) and not math.isfinite(value):
-            return f"float('{value}')"
-        return "'cpu'" if isinstance(value, torch.device) else repr(value)
-
-    def _allocate(self, buffer: Buffer, copies: int) -> list[str]:
-        """`copies` is how many micro-batches may each hold one."""
-        if buffer in self.given:
-            return []
-        name, tensor = (
-            self._name(buffer),
-            f"empty_strided({buffer.shape}, {buffer.strides}, dtype={buffer.dtype})",
-        )
-        if copies * buffer.nbytes > min(self.room, MAX_FIXED_BYTES // 16):
-            return [f"{name} = {tensor}"]
-        self.room -= copies * buffer.nbytes
-        if copies > 1:
-            self.loaded[f"{name}_copies"] = f"[{tensor} for _ in range({copies})]"
-            return [f"{name} = {name}_copies[j]"]
-        self.loaded[name] = tensor
-        self.fixed.add(buffer)
-        return []
-
-    def _name(self, buffer: Buffer) -> str:
-        return self.names.setdefault(buffer, f"t{len(self.names)}")
-
-    def _list(self, buffers: list[Buffer], separator: str = ", ") -> str:
-        return separator.join(map(self._name, buffers))
 
 
 def _function(op: Op) -> str:
