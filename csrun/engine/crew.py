@@ -49,16 +49,17 @@ class Crew:
 
     def start(self, header: Header, totals: Message, batch: Message, tensors: list[Tensor]) -> None:
         """Set the children to work, and clear this system's totals. Only a first stage has a batch."""
+        # Before the children write: where a file system cannot reserve room, libc writes zeros to get it.
+        if header.key not in self._pieces:
+            slots = list(_in_pieces(totals))
+            own, *others = (seat.totals.tensors(slots) for seat in (self.seat, *self._children))
+            self._pieces[header.key] = _Pieces(own, others)
         for child in reversed(self._children):
             child.orders.claim()
             for place, tensor in zip(child.orders.tensors(header.key, [batch])[0], tensors, strict=True):
                 place.copy_(tensor)
             child.orders.header = header
             child.orders.send()
-        if header.key not in self._pieces:
-            slots = list(_in_pieces(totals))
-            own, *others = (seat.totals.tensors(slots) for seat in (self.seat, *self._children))
-            self._pieces[header.key] = _Pieces(own, others)
         for piece in self._pieces[header.key].own:
             piece.zero_()
             self._let_go()

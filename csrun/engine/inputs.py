@@ -59,6 +59,7 @@ def feed(
     count = None if limit is None else len(range(share, limit, shares))
     try:
         for position, batch in itertools.islice(source.read(start, share, shares, note_progress), count):
+            note_progress()
             layout, tensors = take_apart(batch)
             route = routes.get(layout) or routes.get(without_numbers(layout))
             if route is None:

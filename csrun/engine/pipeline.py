@@ -115,7 +115,7 @@ class Pipeline:
 
             new_memory = store.new_file if store else SharedMemory
             local = range(plan.num_systems // plan.num_nodes)
-            self._supervisor = supervisor = Supervisor(systems.patience(plan))
+            self._supervisor = supervisor = Supervisor(systems.patience(plan), has_peers=bool(self._nodes))
             streams = [owned(Stream(INPUT_DEPTH)) for _ in range(inputs.workers)]
             links = [[owned(Link()) for _ in plan.stages[1:]] for _ in local]
             seats = [[owned(Seat(new_memory())) for _ in local] for _ in plan.stages if plan.num_systems > 1]

@@ -27,6 +27,7 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _OMP_PAUSE_HARD = 2
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _POLL_SECONDS = 1.0
+PEER_SECONDS = 1800  # another node may be compiling, and reports its own stalls
 
 
 class WorkerLost(UserError):
@@ -56,9 +57,10 @@ class Worker:
 
 
 class Supervisor:
-    def __init__(self, stall_seconds: float = 0) -> None:
+    def __init__(self, stall_seconds: float = 0, *, has_peers: bool = False) -> None:
         """With `stall_seconds`, that long a silence with no progress in any worker is an error."""
         self._stall_seconds = stall_seconds
+        self._longest_wait = max(2 * stall_seconds, PEER_SECONDS if has_peers else 0)
         self.workers: list[Worker] = []
         self._selector = selectors.PollSelector()
         # A stage for each layer of a deep model takes more descriptors than the usual soft limit.
@@ -98,10 +100,8 @@ class Supervisor:
             if dead := next((worker for worker in self.workers if not worker.process.is_alive()), None):
                 raise _death_of(dead)
             still = 0.0 if has_progressed() else still + _POLL_SECONDS
-            if 0 < self._stall_seconds <= still < self._stall_seconds + _POLL_SECONDS:
-                self._raise_stall(waits_for_others=True)
-            elif 0 < 2 * self._stall_seconds <= still:
-                self._raise_stall(waits_for_others=False)
+            if self._stall_seconds:
+                self._check_for_stall(still)
         for key, _ in ready:
             if not isinstance(key.data, Worker):
                 key.data()
@@ -114,12 +114,15 @@ class Supervisor:
                 raise UserError(message.text)
             yield key.data, message
 
-    def _raise_stall(self, *, waits_for_others: bool) -> None:
+    def _check_for_stall(self, still: float) -> None:
         """If no worker here is at fault, one on another node may be, and that node should speak first."""
+        gives_up = still >= self._longest_wait
+        if not (gives_up or 0 <= still - self._stall_seconds < _POLL_SECONDS):
+            return
         findings = find_holdups([Suspect(w.name, w.process.pid or 0, w.stack) for w in self.workers])
-        if findings or not waits_for_others:
+        if findings or gives_up:
             raise WorkerLost(
-                f"The job has made no progress for {self._stall_seconds:,.0f} s. "
+                f"The job has made no progress for {still:,.0f} s. "
                 + ("\n".join(findings) or "Every worker here waits for another, or for another node.")
                 + "\nIf it is only slow, raise runconfig.stall_timeout_sec."
             )

@@ -1,18 +1,24 @@
-"""A job on two hosts: network namespaces of the test's own, joined by a virtual cable."""
+"""A job on several nodes: network namespaces joined by a virtual cable, or processes on one host."""
 
 import contextlib
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
+import time
+from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
 import torch
 import yaml
 
+from csrun.compiler.compilation import Compilation
 from csrun.engine.nodes import LOST_AFTER_SECONDS
+from csrun.engine.processes import Supervisor
 from tests.training import toy
 
 ADDRESSES = ("10.213.0.1", "10.213.0.2")
@@ -119,3 +125,45 @@ def test_nodes_with_different_data_stop_before_they_train_on_it(hosts, tmp_path)
     for code, error in map(ending, jobs):
         assert code == 1 and "Node 1 loaded another batch than node 0" in error
     assert toy.saved_steps(tmp_path / "two") == []
+
+
+def run_on_one_host(folder, count, code=toy.CODE, **changes):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        head = f"127.0.0.1:{server.getsockname()[1]}"
+
+    def work(node, chief):
+        os.environ.update(CSRUN_NODES=str(count), CSRUN_NODE=str(node), CSRUN_HEAD=head)
+        toy.run_toy(folder, code, target_device="CSX", codegen=False, **changes)
+        chief.send("ended")
+
+    with contextlib.closing(Supervisor()) as supervisor:
+        for node in range(count):
+            supervisor.start(f"node {node}", partial(work, node))
+        while count:
+            count -= len(list(supervisor.listen()))
+
+
+def test_three_nodes_wait_for_one_that_compiles_past_the_stall_timeout(tmp_path, monkeypatch):
+    build = Compilation.build
+
+    def slowly(self):
+        time.sleep(7 if os.environ["CSRUN_NODE"] == "2" else 0)
+        build(self)
+
+    monkeypatch.setattr(Compilation, "build", slowly)
+    changes = {"train_input": {"batch_size": 6}, "optimizer": {"grad_accum_steps": 2}, "max_steps": 3}
+    toy.run_toy(tmp_path / "one", **changes)
+    run_on_one_host(tmp_path / "three", 3, num_stages=2, stall_timeout_sec=3, **changes)
+    torch.testing.assert_close(*(toy.saved(tmp_path / name, 3)["model"] for name in ("three", "one")))
+    assert "on 3 nodes" in (tmp_path / "three/train/run.log").read_text()
+
+
+def test_a_batch_that_cannot_be_split_is_left_to_the_first_node(tmp_path):
+    def build(params):
+        model = toy.Model(params)
+        model.norm = torch.nn.BatchNorm1d(8)
+        return model
+
+    run_on_one_host(tmp_path, 2, replace(toy.CODE, model_fn=build), max_steps=2)
+    assert "runs on one system, not 2" in (tmp_path / "train/run.log").read_text()
+    assert toy.saved_steps(tmp_path) == [2]
