@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ import torch
 from torch import nn
 
 from csrun.compiler import cache
+from csrun.compiler.compile_log import CompileLog
 from csrun.compiler.listing import listing
 from csrun.compiler.native.library import find_compiler
 from csrun.compiler.notices import announce
@@ -40,9 +40,7 @@ from csrun.state.host_calls import HostCalls
 
 log = logging.getLogger(__name__)
 
-LOG_FILE = "xla_service.log"
 PLAN_FILE = "plan.json"
-PROCESS_BYTES = 2**29  # what Python and torch take before any tensor
 
 
 class Specialised(NamedTuple):
@@ -57,10 +55,10 @@ class Compilation:
     def __init__(self, model: nn.Module, layout: Layout, request: Request) -> None:
         self._model, self._layout, self._request = model, layout, request
         self._settings = settings = request.settings
-        self._notes: list[str] = []
+        self._log = CompileLog(settings.compile_dir)
         self._generates_code = settings.codegen and find_compiler() is not None
         self._cores = settings.target_cores or host.usable_cores()
-        with self._logging_failure():
+        with self._log.written_on_failure(), _collector_paused():
             self._trace, self.regions = self._analyse(layout)
         self.key = _fingerprint(self._trace)
         self._inputs = {
@@ -89,23 +87,28 @@ class Compilation:
 
     def write_log(self) -> Path:
         """For a compile that stops after matching kernels."""
-        return self._write_log(self._settings.compile_dir / "cs_validated")
+        return self._log.write(self._settings.compile_dir / "cs_validated", self._trace.graph)
 
     def build(self) -> None:
         cache.clear_leftovers(self._settings.compile_dir)
-        memory = host.usable_memory() - PROCESS_BYTES
+        memory = host.tensor_memory()
         given = self._first_nodes_plan() or self._resumed_plan(memory)
         self.plan = self._reuse(given, memory) or self._compile(given, memory)
         self.program_key = _program_key(self.key, self.plan)
         if not cache.is_intact(programs := program_folder(self.folder, self.program_key)):
-            with self._logging_failure():
+            with self._log.written_on_failure(), _collector_paused():
                 self._build_programs(programs, self._trace, self.plan)
         self._owners = Wiring.read(programs).owners
         announce(self.plan, self._settings)
 
     @property
     def plan_record(self) -> dict[str, Any]:
-        return {"scope": self._plan_scope, "graph": self.key, "plan": json.dumps(self.plan.to_record())}
+        return {"scope": self._plan_scope, "plan": json.dumps(self.plan.to_record())}
+
+    @property
+    def node_plan(self) -> dict[str, Any]:
+        """Short at any depth: a line whose busy reader lets it fill up would count as lost."""
+        return {"graph": self.key, "plan": replace(self.plan, regions=()).to_record()}
 
     @property
     def simulated_samples_per_sec(self) -> float:
@@ -120,7 +123,7 @@ class Compilation:
                 trace(self._model, general, self._request)
                 layout = general
         try:
-            with self._logging_failure():
+            with self._log.written_on_failure(), _collector_paused():
                 traced, regions = self._analyse(layout)
                 key = _program_key(_fingerprint(traced), self.plan)
                 if not cache.is_intact(folder := program_folder(self.folder, key)):
@@ -135,13 +138,13 @@ class Compilation:
 
     def _analyse(self, layout: Layout) -> tuple[Trace, tuple[Region, ...]]:
         request = self._request
-        self._note(f"tracing {type(self._model).__name__} for {request.mode} on {describe(layout)}")
+        self._log.note(f"tracing {type(self._model).__name__} for {request.mode} on {describe(layout)}")
         traced = trace(self._model, layout, request)
         names = assign_regions(traced.graph)
         regions = describe_regions(
             traced.graph, names, count_samples(layout), request.optimizer_state_copies()
         )
-        self._note(f"matched {len(traced.graph.ops)} ops to kernels, in {len(regions)} regions")
+        self._log.note(f"matched {len(traced.graph.ops)} ops to kernels, in {len(regions)} regions")
         return traced, regions
 
     def _reuse(self, given: Plan | None, memory: int) -> Plan | None:
@@ -167,7 +170,7 @@ class Compilation:
     def _compile(self, given: Plan | None, memory: int) -> Plan:
         reason = cache.explain_miss(self._settings.compile_dir, self._inputs)
         log.info("Compiling for %s; %s.", self._request.mode, reason)
-        with self._logging_failure(), cache.building(self.folder) as draft:
+        with self._log.written_on_failure(), _collector_paused(), cache.building(self.folder) as draft:
             self._build_all(draft, given, memory)
         return given or self._read_plan()  # which is another job's, if that got there first
 
@@ -182,14 +185,14 @@ class Compilation:
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             plan = given or planner.choose(Path(scratch))
         placement = self._placement(plan)
-        self._note(f"placed the regions on a {placement.fabric.name} fabric")
-        self._note(f"planned {plan.num_stages} stage(s) and {plan.num_micro_batches} micro-batch(es)")
+        self._log.note(f"placed the regions on a {placement.fabric.name} fabric")
+        self._log.note(f"planned {plan.num_stages} stage(s) and {plan.num_micro_batches} micro-batch(es)")
         self._build_programs(program_folder(folder, _program_key(self.key, plan)), self._trace, plan)
-        self._note("built the stage programs")
+        self._log.note("built the stage programs")
         (folder / PLAN_FILE).write_text(json.dumps(plan.to_record(), indent=1))
         (folder / cache.INPUTS_FILE).write_text(json.dumps(self._inputs, indent=1))
         write_compile_files(folder, plan, placement, describe_timings(plan.kernels, planner.timings))
-        self._write_log(folder)
+        self._log.write(folder, graph)
 
     def _build_programs(
         self, folder: Path, traced: Trace, plan: Plan, owners: dict[str, int] | None = None
@@ -217,8 +220,7 @@ class Compilation:
             return None
         if plan.est_bytes > memory:
             log.warning("The checkpoint's plan needs more memory than this job has, so a new one is made.")
-            return None
-        return None if plan.overflow and self._settings.strategy else plan
+        return plan if self._would_choose(plan, memory) else None
 
     def _first_nodes_plan(self) -> Plan | None:
         if not (record := self._settings.node_plan):
@@ -228,31 +230,8 @@ class Compilation:
                 "This node's model or first batch differs from that of node 0. Give every node the same "
                 "code, params and data, at the same paths, and the same kind of processor."
             )
-        plan = Plan.from_record(json.loads(record["plan"]))
+        plan = replace(Plan.from_record(record["plan"]), regions=self.regions)
         return replace(plan, generated_code=plan.generated_code and self._generates_code)
-
-    def _note(self, text: str) -> None:
-        self._notes.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")
-
-    def _write_log(self, folder: Path, with_graph: bool = True) -> Path:
-        graph = ["", listing(self._trace.graph)] if with_graph else []
-        with cache.writing_to(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / LOG_FILE).write_text("\n".join([*self._notes, *graph, ""]), encoding="utf-8")
-        return folder / LOG_FILE
-
-    @contextmanager
-    def _logging_failure(self) -> Iterator[None]:
-        try:
-            with _collector_paused():
-                yield
-        except UserError as error:
-            self._note(f"failed: {error}")
-            try:
-                path = self._write_log(self._settings.compile_dir / "cs_failed", with_graph=False)
-            except UserError:
-                raise error from None
-            raise UserError(f"{error}\nThe compile's log is {path}") from None
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+PROCESS_BYTES = 2**29  # what Python and torch take before any tensor
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -23,6 +24,10 @@ def usable_cores() -> int:
 def usable_memory() -> int:
     limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def tensor_memory() -> int:
+    return max(usable_memory() - PROCESS_BYTES, 0)
 
 
 def instruction_set() -> str:

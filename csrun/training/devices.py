@@ -81,7 +81,7 @@ class Target:
         """Past this many bytes, a model's weights are made in the store: a pipeline is unlikely to fit."""
         if self.config.runconfig.execution_strategy == "weight_streaming":
             return 0
-        return min(host.usable_memory(), fabric_named(self.job.fabric).memory_bytes) // STATE_PER_WEIGHT
+        return min(host.tensor_memory(), fabric_named(self.job.fabric).memory_bytes) // STATE_PER_WEIGHT
 
     @property
     def torch_device(self) -> str:

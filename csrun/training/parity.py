@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from csrun.compiler.tracing.side_effects import Snapshot
+from csrun.engine.pipeline import Systems
 from csrun.state.batches import BatchSource, Position
 from csrun.state.fixed_noise import FixedNoise
 from csrun.state.model_state import named_state
@@ -35,7 +36,9 @@ class _Outcome(NamedTuple):
     state: dict[str, Tensor]
 
 
-def check_parity(workload: Workload, settings: PipelineSettings, steps: int) -> bool:
+def check_parity(
+    workload: Workload, settings: PipelineSettings, steps: int, systems: Systems | None = None
+) -> bool:
     """Print the largest difference of each layer, and return whether all are within the tolerances."""
     per_step = workload.update.batches_per_step if workload.update else 1
     batches = [
@@ -48,7 +51,7 @@ def check_parity(workload: Workload, settings: PipelineSettings, steps: int) -> 
     loss_error = 0.0
     errors: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     with (
-        closing(PipelineExecutor(ours, replace(settings, fixed_noise=True))) as pipeline,
+        closing(PipelineExecutor(ours, replace(settings, fixed_noise=True), systems)) as pipeline,
         closing(PlainExecutor(theirs)) as reference,
     ):
         for step in range(len(batches) // per_step):

@@ -49,7 +49,7 @@ class PipelineExecutor:
         nodes = systems.nodes
         self._led = nodes if nodes and nodes.node == 0 and self.plan.num_nodes > 1 else None
         if self._led:
-            self._led.tell(plan=self.plan_record)
+            self._led.tell(plan=compiled.node_plan)
         self._routes: dict[Layout, Route] = {}
         self._host_calls: list[HostCalls] = []  # by a route's layout number
         self._compile_time = time.perf_counter() - start

@@ -205,7 +205,7 @@ class Session:
             update = build_update_rule(self._optimizer, state.optimizer, state.step + state.schedule_lead)
         batches = BatchSource(self._build_loader(mode), state.seed, repeat=self._run.trains)
         workload = Workload(state.model, batches, state.seed, update, start=state.position)
-        if not check_parity(workload, self._target.pipeline_settings(mode), steps):
+        if not check_parity(workload, self._target.pipeline_settings(mode), steps, self._systems):
             raise UserError("The pipeline differs from plain PyTorch by more than the tolerance.")
 
     def _build_model_that_fits(self, store: Store) -> torch.nn.Module:

@@ -92,6 +92,13 @@ def test_a_resumed_job_keeps_its_plan_on_other_cores(tmp_path):
     assert compile_model(tmp_path, num_stages=3, resumed_plan=first.plan_record).plan.num_stages == 3
 
 
+def test_another_node_gets_the_same_programs_from_a_plan_that_names_no_layer(tmp_path):
+    first = compile_model(tmp_path / "first", num_systems=2, num_nodes=2)
+    told = json.dumps(first.node_plan)
+    other = compile_model(tmp_path / "other", num_systems=2, num_nodes=2, node_plan=json.loads(told))
+    assert other.program_key == first.program_key and "net.0" not in told
+
+
 def test_without_a_compiler_the_same_graphs_run(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert not assert_parity(classifier(), rows(), tmp_path, codegen=True).generated_code
@@ -123,5 +130,5 @@ def test_a_model_past_the_fabric_validates_in_little_memory_and_is_then_refused(
     before = psutil.Process().memory_info().rss
     model = build_without_weights(build)
     with pytest.raises(UserError, match="weight streaming"):
-        compile_model(tmp_path, model, [torch.zeros(2, 16384)])
+        compile_model(tmp_path, model, [torch.zeros(2, 16384)], strategy="pipeline")
     assert psutil.Process().memory_info().rss - before < 2**29

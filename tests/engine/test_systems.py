@@ -2,13 +2,18 @@
 
 import copy
 import logging
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
-from tests.models import Custom, TiedLanguageModel, classifier, rows, tokens
+from csrun.engine import store
+from csrun.engine.memory import SharedMemory, is_shared
+from csrun.plan import host
+from csrun.state.host_calls import call_on_host
+from tests.models import Custom, TiedLanguageModel, classifier, rows, tokens, with_layers
 from tests.parity import assert_parity, assert_same_losses, sgd, start_pipeline
 from tests.training import toy
 
@@ -47,6 +52,47 @@ def test_a_batch_that_cannot_be_split_runs_on_one_system_with_a_warning(tmp_path
         plan = assert_parity(classifier(nn.BatchNorm1d(6), depth=2), rows(), tmp_path, num_systems=2, **mode)
     assert plan.num_systems == 1
     assert "runs on one system, not 2" in caplog.text and "batch_norm" in caplog.text
+
+
+@both_modes
+def test_rows_of_any_type_reach_the_host_whole_in_bfloat16(tmp_path, mode):
+    seen = []
+
+    def loss(m, batch):
+        scores = m.b(hidden := m.a(batch[0]))
+        call_on_host(seen.append, (hidden, hidden > 0, scores.argmax(1), (hidden * 9).short(), scores.t()))
+        return nn.functional.cross_entropy(scores, batch[1])
+
+    model, batches = with_layers(loss, count=2), rows(8, 8)
+    settings = {"optimizer": torch.optim.SGD(model.parameters(), lr=0), "autocast": torch.bfloat16, **mode}
+    with start_pipeline(model, batches, tmp_path, num_systems=4, **settings) as pipeline:
+        assert len(list(pipeline.run(range(2)))) == 2 and pipeline.plan.num_systems == 4
+    with torch.autocast("cpu", torch.bfloat16):
+        for batch in batches:
+            model(batch)
+    torch.testing.assert_close(seen[:2], seen[2:])
+
+
+def test_a_parity_check_streams_on_several_systems_through_the_store_dir(tmp_path, monkeypatch):
+    folders = set()
+    monkeypatch.setattr(store, "SharedMemory", lambda folder: folders.add(folder) or SharedMemory(folder))
+    settings = {"execution_strategy": "weight_streaming", "store_dir": str(tmp_path / "store")}
+    toy.run_toy(tmp_path, check_parity=1, num_csx=2, codegen=False, **settings)
+    assert folders == {tmp_path / "store"}
+
+
+def test_weights_start_in_the_store_if_their_state_would_not_fit_beside_the_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "usable_memory", lambda: host.PROCESS_BYTES + 2**20)
+    placed = []
+
+    def build(params):
+        model = toy.Model(params)
+        model.spare = nn.Parameter(torch.zeros(2**17), requires_grad=False)
+        placed.append(is_shared(model.spare))
+        return model
+
+    toy.run_toy(tmp_path, replace(toy.CODE, model_fn=build), target_device="CSX", codegen=False, max_steps=1)
+    assert placed == [True]
 
 
 def test_dropout_draws_the_same_masks_in_any_mode_and_on_any_systems(tmp_path):

@@ -1,6 +1,5 @@
 import pytest
 
-from csrun.compiler.compilation import PROCESS_BYTES
 from csrun.errors import UserError
 from csrun.plan import host
 from tests.training import toy
@@ -10,7 +9,7 @@ WIDE = {"width": 2**26}  # 2.7 GB of weights
 
 @pytest.fixture(autouse=True)
 def little_memory(monkeypatch):
-    monkeypatch.setattr(host, "usable_memory", lambda: PROCESS_BYTES + 2**28)
+    monkeypatch.setattr(host, "usable_memory", lambda: host.PROCESS_BYTES + 2**28)
 
 
 def test_plain_pytorch_refuses_weights_that_exceed_the_memory(tmp_path):

@@ -122,8 +122,8 @@ class Planner:
             if best:
                 return list(best.values())[:SHORTLIST]
         reason = (
-            f"{'Weight streaming' if streams else 'The pipeline'} needs at least {min(needs) / 2**20:,.0f} "
-            f"MiB for its tensors, and the job has {max(self.memory, 0) / 2**20:,.0f} MiB for them."
+            f"{'Weight streaming' if streams else 'The pipeline'} needs at least {-(-min(needs) // 2**20):,} "
+            f"MiB for its tensors, and the job has {self.memory // 2**20:,} MiB for them."
         )
         remedy = "Give it more memory, or use a smaller batch with optimizer.grad_accum_steps"
         raise DoesNotFit(

@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn
 
-from csrun.compiler import compilation
 from csrun.compiler.graph import Kernel
 from csrun.compiler.planning import timing
 from csrun.errors import UserError
@@ -44,7 +43,7 @@ def deep(*between):
 
 
 def plan_within(folder, monkeypatch, model, memory, **settings):
-    monkeypatch.setattr(host, "usable_memory", lambda: compilation.PROCESS_BYTES + memory)
+    monkeypatch.setattr(host, "tensor_memory", lambda: memory)
     return compile_model(folder, model, [torch.zeros(1024, 16)], target_cores=1, **settings).plan
 
 
@@ -71,8 +70,12 @@ def test_a_batch_that_cannot_be_split_is_recomputed_then_streamed_and_then_refus
 
 
 def test_streaming_that_was_only_a_way_out_is_not_reused_where_a_pipeline_fits(tmp_path, monkeypatch):
-    assert plan_within(tmp_path, monkeypatch, deep(), 2**17).overflow
-    assert not plan_within(tmp_path, monkeypatch, deep(), 2**30).streams_weights
+    model = deep(nn.BatchNorm1d(16))
+    monkeypatch.setattr(host, "tensor_memory", lambda: 2**20)
+    tight = compile_model(tmp_path, model, [torch.zeros(1024, 16)], target_cores=1)
+    assert tight.plan.overflow
+    for resumed in (None, tight.plan_record):
+        assert not plan_within(tmp_path, monkeypatch, model, 2**30, resumed_plan=resumed).streams_weights
 
 
 def test_more_cores_and_nodes_are_predicted_and_labelled(tmp_path):
