@@ -1,10 +1,11 @@
 """Which device a run uses, in which precision, and the executor for it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 
+from csrun.compiler.request import PipelineSettings
 from csrun.engine.pipeline import Systems
 from csrun.errors import UserError
 from csrun.launch.job_context import JobContext
@@ -17,9 +18,6 @@ from csrun.training.data_parallel import DataParallelExecutor
 from csrun.training.executor import Executor, Workload
 from csrun.training.plain import PlainExecutor
 from csrun.training.ranks import Ranks, Seat, has_meeting_place
-
-if TYPE_CHECKING:
-    from csrun.training.pipeline import PipelineSettings
 
 STATE_PER_WEIGHT = 4  # itself, its gradient and Adam's two moments
 
@@ -126,9 +124,7 @@ class Target:
         mode = "train" if workload.update else "eval"
         return PipelineExecutor(workload, self.pipeline_settings(mode, **plans), systems)
 
-    def pipeline_settings(self, mode: str, **plans: Any) -> "PipelineSettings":
-        from csrun.training.pipeline import PipelineSettings
-
+    def pipeline_settings(self, mode: str, **plans: Any) -> PipelineSettings:
         run, trains = self.config.runconfig, mode == "train"
         nodes = (self.job.nodes or 1) if trains and not run.check_parity else 1
         return PipelineSettings(
