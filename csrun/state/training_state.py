@@ -13,6 +13,7 @@ from csrun.errors import UserError
 from csrun.state.batches import Position
 from csrun.state.checkpoint_lazy import AnyTensor, read, read_all, same_values, shape_of
 from csrun.state.checkpoint_names import match_weights, some, weights_in
+from csrun.state.loss_scaling import LossScaler
 from csrun.state.update import sample_state
 
 VERSION = 1  # of the `csrun` and `dataloader` entries; the others have the Model Zoo's layout
@@ -30,6 +31,7 @@ class TrainingState:
     schedule_lead: int = 0  # the schedule's own count of updates, less `step`
     position: Position = field(default_factory=Position)
     plan: dict[str, Any] | None = None
+    scaler: LossScaler | None = None  # only for training in float16
     # Each tensor of a loaded optimizer state passes through this, and the optimizer keeps the result.
     place: Callable[[torch.Tensor], torch.Tensor] = torch.clone
 
@@ -42,6 +44,7 @@ class TrainingState:
             "global_step": self.step,
             "dataloader": {"epoch": self.position.epoch, "batch": self.position.batch},
             "csrun": {"version": VERSION, "seed": self.seed, "plan": self.plan},
+            **({"grad_scaler": self.scaler.state_dict()} if self.scaler else {}),
         }
 
     def first_non_finite(self) -> str | None:
@@ -95,6 +98,10 @@ class SavedState:
                 raise self._misfit(f"it is not laid out as torch's state_dict is ({error})") from None
         elif "optimizer" in parts:
             remarks.append(f"{self.path} holds no optimizer state, so the optimizer starts afresh.")
+        if state.scaler and "grad_scaler" in parts:
+            part = "grad_scaler" if "grad_scaler" in self._content else "scaler"  # as in the 1.x releases
+            if scale := self._entry(part, "scale", float, None):
+                state.scaler.resume(scale, self._entry(part, "_growth_tracker", int, 0))
         updates = self._count("lr_scheduler", "last_epoch", self.step) if "lr_scheduler" in parts else 0
         state.schedule_lead = updates - state.step
         if "dataloader" in parts and self.seed is not None:

@@ -13,9 +13,9 @@ from torch.utils.data import DistributedSampler
 
 from csrun.errors import UserError
 from csrun.state.batches import BatchSource, Position
+from csrun.state.loss_scaling import LossScaler
 from csrun.state.update import UpdateRule
 from csrun.training.executor import StepResult, Workload
-from csrun.training.loss_scaling import LossScaler
 from csrun.training.plain import PlainExecutor
 from csrun.training.ranks import Ranks
 

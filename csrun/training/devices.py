@@ -12,7 +12,7 @@ from csrun.launch.job_context import JobContext
 from csrun.plan import host
 from csrun.plan.fabric import fabric_named
 from csrun.plan.plan import SYSTEM_COUNTS
-from csrun.training import loss_scaling
+from csrun.state import loss_scaling
 from csrun.training.config import CheckedParams, Config
 from csrun.training.data_parallel import DataParallelExecutor
 from csrun.training.executor import Executor, Workload

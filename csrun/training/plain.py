@@ -12,9 +12,9 @@ from csrun.errors import UserError
 from csrun.results.timeline import INPUT, Span, Timeline
 from csrun.state.batch_layout import count_samples, take_apart
 from csrun.state.batches import derive_seed, seed_generators
+from csrun.state.loss_scaling import LossScaler
 from csrun.state.update import UpdateRule
 from csrun.training.executor import Measurements, StepResult, Workload
-from csrun.training.loss_scaling import LossScaler
 from csrun.training.read_ahead import read_batches
 
 _MODEL_STREAM = 1  # keeps the model's random numbers apart from those of the data

@@ -19,6 +19,7 @@ from csrun.errors import UserError
 from csrun.plan import host
 from csrun.results.model_dir import ModelDir
 from csrun.state.batches import BatchSource
+from csrun.state.loss_scaling import LossScaler
 from csrun.state.optimizers import build_optimizer, build_update_rule
 from csrun.state.training_state import TrainingState
 from csrun.training import checkpoints
@@ -31,7 +32,6 @@ from csrun.training.executor import Workload
 from csrun.training.exits import on_sigterm
 from csrun.training.limits import Limits, find_limits, length_of
 from csrun.training.loop import TrainingLoop, evaluate
-from csrun.training.loss_scaling import LossScaler, ScaledState
 from csrun.training.oversize import TooLarge, weights_within
 from csrun.training.params_copy import write_params
 from csrun.training.ranks import Ranks
@@ -110,11 +110,11 @@ class Session:
             with closing(DataParallelExecutor(workload, device, state.scaler, self._ranks)) as executor:
                 executor.follow(self._reporter.forget_model_reports, terminated.is_set)
 
-    def _state_told(self, start: dict[str, Any]) -> ScaledState:
+    def _state_told(self, start: dict[str, Any]) -> TrainingState:
         self._seed = start["seed"]
         return self._starting_state(start["checkpoint"] and Path(start["checkpoint"]))
 
-    def _starting_state(self, source: Path | None) -> ScaledState:
+    def _starting_state(self, source: Path | None) -> TrainingState:
         run = self._run
         saved = checkpoints.read_checkpoint(source) if source else None
         goes_on = "dataloader" in checkpoints.parts_to_load(run)
@@ -127,13 +127,12 @@ class Session:
         self._systems = Systems(store, self._nodes, run.stall_timeout_sec)
         model = self._build_model_that_fits(store)
         optimizer = build_optimizer(self._optimizer, model) if self._optimizer and run.trains else None
-        state = ScaledState(model, optimizer, self._seed, place=store.place if store.is_used else torch.clone)
-        if saved:
-            checkpoints.restore(saved, state, run)
+        place = store.place if store.is_used else torch.clone
+        state = TrainingState(model, optimizer, self._seed, place=place)
         if self._optimizer and optimizer and self._target.autocast is torch.float16:
             state.scaler = LossScaler(self._optimizer, self._target.torch_device)
-            if saved and "grad_scaler" in checkpoints.parts_to_load(run):
-                state.scaler.restore(saved)
+        if saved:
+            checkpoints.restore(saved, state, run)
         return state
 
     def _train(self, source: Path | None) -> None:

@@ -2,14 +2,11 @@
 
 import logging
 import math
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from csrun.errors import UserError
 from csrun.state.optimizers import OptimizerConfig
-from csrun.state.training_state import SavedState, TrainingState
 
 log = logging.getLogger(__name__)
 
@@ -52,26 +49,11 @@ class LossScaler(torch.amp.GradScaler):
             )
         self.update(self._bounded(after))
 
-    def restore(self, saved: SavedState) -> None:
+    def resume(self, scale: float, good_steps: int) -> None:
         """Take the running state only: the settings always come from the params."""
-        for part in ("grad_scaler", "scaler"):  # the second is its name in the 1.x releases
-            if scale := saved._entry(part, "scale", float, None):
-                good_steps = min(
-                    saved._entry(part, "_growth_tracker", int, 0), self.get_growth_interval() - 1
-                )
-                running = {"scale": self._bounded(scale), "_growth_tracker": good_steps}
-                self.load_state_dict(self.state_dict() | running)
-                return
+        good_steps = min(good_steps, self.get_growth_interval() - 1)
+        running = {"scale": self._bounded(scale), "_growth_tracker": good_steps}
+        self.load_state_dict(self.state_dict() | running)
 
     def _bounded(self, scale: float) -> float:
         return float(min(max(self._least, scale), self._most))
-
-
-@dataclass
-class ScaledState(TrainingState):
-    """A run's state with its scaler, which only training in float16 has."""
-
-    scaler: LossScaler | None = None
-
-    def to_checkpoint(self) -> dict[str, Any]:
-        return super().to_checkpoint() | ({"grad_scaler": self.scaler.state_dict()} if self.scaler else {})
