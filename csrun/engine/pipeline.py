@@ -62,6 +62,7 @@ class BatchResult(NamedTuple):
     loss: float
     outputs: list[Tensor]  # those after the loss
     norms: tuple[float, float] | None  # of all the gradients, and all the weights that they changed
+    ended: float
 
 
 class Systems(NamedTuple):
@@ -221,4 +222,5 @@ class Pipeline:
         if squares := [report.squared_norms for report in reports if report.squared_norms]:
             norms = math.sqrt(sum(a for a, _ in squares)), math.sqrt(sum(b for _, b in squares))
         others = [unpack(outputs[number]) for number in range(1, len(outputs))]
-        return BatchResult(layout, wiring.batch_size, Position(epoch, batch), outputs[0][0], others, norms)
+        position, ended = Position(epoch, batch), max(report.ended for report in reports)
+        return BatchResult(layout, wiring.batch_size, position, outputs[0][0], others, norms, ended)

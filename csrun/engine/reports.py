@@ -13,6 +13,7 @@ class BatchReport(NamedTuple):
     header: Header
     outputs: list[Any]  # packed tensors
     squared_norms: tuple[float, float] | None  # of this stage's gradients and weights, when a step ends
+    ended: float  # on time.perf_counter, which the processes share
 
 
 class Idle(NamedTuple):

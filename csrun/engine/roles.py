@@ -123,7 +123,7 @@ class _Leader:
                 stage.watch.lap("update")
             stage.watch.end()
             del gradients
-            yield BatchReport(header, list(map(pack, outputs)), norms)
+            yield BatchReport(header, list(map(pack, outputs)), norms, time.perf_counter())
         if self.after:
             self.after.down.signal(END)
 

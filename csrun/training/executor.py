@@ -1,5 +1,6 @@
 """The small interface between the training loop and whatever does the arithmetic."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -34,6 +35,7 @@ class StepResult:
     position: Position  # of the next batch
     gradient_norm: float | None = None  # before clipping; both are set if the rule `reports_norms`
     parameter_norm: float | None = None
+    ended: float = field(default_factory=time.perf_counter, compare=False)  # a result may arrive later
 
 
 @dataclass(frozen=True)

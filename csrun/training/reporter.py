@@ -32,10 +32,10 @@ class Meter:
         self._origin = time.perf_counter()
         self._logged = (0, 0.0)
 
-    def count(self, samples: int) -> None:
+    def count(self, result: StepResult) -> None:
         self.steps += 1
-        self.samples += samples
-        self.seconds = time.perf_counter() - self._origin
+        self.samples += result.samples
+        self.seconds = result.ended - self._origin
         self._checkpoint_time = self._saving_time
         self._after_step()
 
