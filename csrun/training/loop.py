@@ -86,7 +86,7 @@ class TrainingLoop:
             for result in self._executor.run(range(state.step, end)):
                 state.step += 1
                 state.position, self._loss, unlogged = result.position, result.loss, result
-                meter.count(result.samples)
+                meter.count(result)
                 if not math.isfinite(result.loss) and self._run.check_loss_values:
                     raise self._writer.divergence(f"The loss at step {state.step} is {result.loss}")
                 if state.step == log_at:
@@ -144,7 +144,7 @@ def evaluate(executor: Executor, global_step: int, length: int | None, reporter:
     meter = reporter.meter("eval")
     with reporter.following(meter, executor, global_step), ProgressBar("Evaluating", 0, total) as bar:
         for result in executor.run(range(run.eval_steps or _ENDLESS)):
-            meter.count(result.samples)
+            meter.count(result)
             if not math.isfinite(result.loss) and run.check_loss_values:
                 raise UserError(
                     f"The loss of evaluation batch {meter.steps} is {result.loss}. Check the data and the "

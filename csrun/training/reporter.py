@@ -13,7 +13,7 @@ from csrun.results.performance import Performance
 from csrun.results.run_record import RunRecord
 from csrun.state.metrics import Metric
 from csrun.training.config import RunConfig
-from csrun.training.executor import Executor, Measurements
+from csrun.training.executor import Executor, Measurements, StepResult
 from csrun.training.report_keeper import ReportKeeper
 
 log = logging.getLogger(__name__)

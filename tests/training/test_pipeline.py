@@ -19,6 +19,8 @@ from csrun.training.user_code import UserCode
 from modelzoo.common.pytorch import cb_model
 from modelzoo.common.pytorch.metrics import CBMetric, DeviceOutputs, FBetaScoreMetric
 from modelzoo.common.pytorch.PyTorchBaseModel import PyTorchBaseModel
+from tests.models import classifier, rows
+from tests.parity import sgd, start_pipeline
 from tests.training.toy import assert_identical, eval_data, run_toy, saved, saved_steps, scalars, train_data
 
 CSX = {"target_device": "CSX", "codegen": False}
@@ -167,3 +169,11 @@ def test_a_slow_loader_is_named_as_the_bottleneck(tmp_path):
         ["busy_time", "peak_memory", "waiting_time"]
     ] * 2
     assert "Raise the loader's num_workers" in (tmp_path / "train" / "run.log").read_text()
+
+
+def test_a_step_is_timed_when_it_ends_and_not_when_the_chief_hears_of_it(tmp_path):
+    model = classifier()
+    with start_pipeline(model, rows(), tmp_path, optimizer=sgd(model.parameters()), num_stages=2) as pipeline:
+        results = list(pipeline.run(range(4)))
+        rows_of_last = pipeline.measurements().timeline.rows.values()
+    assert results[2].ended < max(row[-1].end for row in rows_of_last) <= results[3].ended
