@@ -32,9 +32,9 @@ def folder(tmp_path, unbroken):
 
 @contextlib.contextmanager
 def held_job(folder, *flags):
-    """It has saved, and its loader waits until the block ends."""
+    """It has saved and has loaded the programs of both shapes, and its loader waits until the block ends."""
     with folder.start(*flags) as job:
-        assert job.prints("Saved checkpoint"), job.output
+        assert job.prints("Step=13,") and job.prints("Saved checkpoint"), job.output
         (folder.path / "hold").touch()
         yield job
         (folder.path / "hold").unlink()
