@@ -37,6 +37,18 @@ def open_library(folder: Path) -> ctypes.CDLL | None:
 
 
 @contextmanager
+def naming_damage(folder: Path) -> Iterator[None]:
+    """The chief has checked the files, but they can change before a stage reads them."""
+    try:
+        yield
+    except (OSError, SyntaxError, ValueError, KeyError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot load the programs in {folder}: {type(error).__name__}: {error}. "
+            "Run the job again; it compiles what is damaged afresh."
+        ) from None
+
+
+@contextmanager
 def naming_the_models_line(stage: int) -> Iterator[None]:
     """Each line of a program ends with the line of the model that it came from."""
     try:

@@ -12,7 +12,7 @@ from torch import Tensor
 from csrun.engine.crew import Crew, Seat
 from csrun.engine.link import Link
 from csrun.engine.peers import Peers
-from csrun.engine.program import load_program
+from csrun.engine.program import load_program, naming_damage
 from csrun.engine.stopwatch import Stopwatch
 from csrun.engine.store import Store
 from csrun.engine.stream import Header, Stream
@@ -142,9 +142,11 @@ class Stage:
             take_a_weight_gradient()
 
     def program(self, key: int) -> _Program:
-        if key not in self._programs:
-            setup, plan = self.setup, self.setup.plan
-            wiring = Wiring.read(folder := program_folder(setup.compiled, key))
+        if key in self._programs:
+            return self._programs[key]
+        setup, plan = self.setup, self.setup.plan
+        with naming_damage(folder := program_folder(setup.compiled, key)):
+            wiring = Wiring.read(folder)
             given = self.crew.seat.totals.tensors(wiring.totals[self.index]) if self.crew else []
             given += self._stored.tensors(wiring.stored) if self._stored else []
             share = range(1)  # every node does all of a batch that is not split

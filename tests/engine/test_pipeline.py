@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from csrun.engine.pipeline import Pipeline
 from csrun.errors import UserError
 from csrun.state.batches import BatchSource, Position
 from csrun.state.host_calls import call_on_host
@@ -183,3 +184,13 @@ def test_stopping_early_ends_on_a_whole_step(tmp_path):
 
     stopped, steps = train(10**9, stop=True)
     torch.testing.assert_close(stopped.state_dict(), train(steps, stop=False)[0].state_dict(), rtol=0, atol=0)
+
+
+def test_a_program_damaged_after_the_chiefs_check_is_named(tmp_path, monkeypatch):
+    def damaging(programs, *others):
+        next(programs.folder.glob("programs/*/stage_0.py")).write_text("def (")
+        return Pipeline(programs, *others)
+
+    monkeypatch.setattr("csrun.training.pipeline.Pipeline", damaging)
+    with pytest.raises(UserError, match=r"^Cannot load the programs in .*SyntaxError.*Run the job again"):
+        start_pipeline(classifier(), rows(), tmp_path)
