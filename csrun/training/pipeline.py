@@ -72,8 +72,8 @@ class PipelineExecutor:
             self._host_calls[batch.layout].make(batch.outputs)
             loss, samples = loss + batch.loss, samples + batch.samples
             if count % per_step == 0:
-                norms = batch.norms or (None, None)
-                yield StepResult(loss / per_step, samples, batch.position, *norms, batch.ended)
+                gradients, weights = batch.norms or (None, None)
+                yield StepResult(loss / per_step, samples, batch.position, gradients, weights, batch.ended)
                 loss, samples = 0.0, 0
 
     def stop_early(self) -> None:
