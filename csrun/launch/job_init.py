@@ -20,12 +20,9 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def main(command: list[str]) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)  # not every runtime passes the launcher's mask on
-    # With no launcher, as when the request of a dry run is pasted into a shell, an idle pipe stands in.
-    given = os.environ.pop(LIFELINE_VARIABLE, "")
-    lifeline = int(given or os.pipe()[0])
+    lifeline = lifeline_in(os.environ.pop(LIFELINE_VARIABLE, None))
     os.set_inheritable(lifeline, False)
-    if given:
-        _take_variables(lifeline)
+    _take_variables(lifeline)
     with no_process_left():
         try:
             ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -42,6 +39,15 @@ def main(command: list[str]) -> int:
         with contextlib.suppress(OSError):
             os.write(lifeline, bytes([-code]))
     return shell_status(code)
+
+
+def lifeline_in(variable: str | None) -> int:
+    """With no launcher, as when the request of a dry run is pasted into a shell, an idle pipe stands in."""
+    if variable:
+        return int(variable)
+    lifeline, other_end = os.pipe()
+    os.write(other_end, packed({}))
+    return lifeline
 
 
 def packed(variables: dict[str, str]) -> bytes:

@@ -124,8 +124,7 @@ def _first_contact(listener: socket.socket, container: Any) -> socket.socket:
 
 
 def _attend(connection: socket.socket, python_args: tuple[str, ...]) -> int:
-    # With no launcher, as when the request of a dry run is pasted into a shell, an idle pipe stands in.
-    lifeline = int(os.environ.get(job_init.LIFELINE_VARIABLE) or os.pipe()[0])
+    lifeline = job_init.lifeline_in(os.environ.get(job_init.LIFELINE_VARIABLE))
     order = {"python_args": python_args, "terminal": terminal.is_ours(), "umask": os.umask(0o077)}
     with contextlib.suppress(OSError):
         socket.send_fds(connection, [b"."], [0, 1, 2, lifeline])
