@@ -36,7 +36,9 @@ def test_the_request_of_a_dry_run_is_the_real_one(tmp_path):
     launcher = Launcher(BUBBLEWRAP, tmp_path)
     command = ["sh", "-c", 'env | sort; ls /; echo "$0"', "it's $(text)"]
     request = launcher.output("--dry-run", *command).partition("REQUEST\n")[2]
-    assert subprocess.check_output(["sh", "-c", request], text=True) == launcher.output(*command)
+    outputs = subprocess.check_output(["sh", "-c", request], text=True), launcher.output(*command)
+    pasted, launched = (re.sub(r"wsjob-\w{22}", "its own id", output) for output in outputs)
+    assert pasted == launched
 
 
 @pytest.mark.parametrize("wrapper", ["csrun_cpu", "csrun_wse"])
