@@ -40,8 +40,7 @@ def submit(asked: dict[str, Any]) -> int:
     for output in outputs:
         if output.path in (mount.path for mount in launch.job.mounts):
             _create(output)
-    where = f"{launch.scheduler.name} scheduler, {launch.container.name} runtime"
-    for notice in (*launch.notices, f"Submitting {launch.job.id} ({where})."):
+    for notice in (*launch.notices, f"Submitting {launch.job.id} ({launch.where})."):
         print(notice, file=sys.stderr)
     return launch.start()
 

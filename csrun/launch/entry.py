@@ -9,7 +9,7 @@ from csrun.errors import UserError
 
 
 def main(program: str) -> int:
-    gc.disable()  # a launcher only imports and then waits, and collecting slows the imports
+    gc.set_threshold(200_000)  # collecting slows the imports, but a week of polling a cluster needs it
     try:
         _prefer_installed_modules()
         if program == "csctl":

@@ -11,6 +11,7 @@ from csrun.launch.job_context import JobContext
 from csrun.launch.mounts import Mount
 
 TIMED_OUT = 124  # the exit status at the time limit, as from timeout(1)
+TERMINATED = 128 + signal.SIGTERM
 INTERRUPTED = -signal.SIGINT  # the command died of Ctrl-C, and so must its launcher
 
 

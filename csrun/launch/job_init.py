@@ -1,4 +1,4 @@
-"""The parent of a local job's command: it passes on signals and leaves no process behind.
+"""The parent of a job's command: it passes on signals and leaves no process behind.
 
 It runs as a script inside the container, before every command, so it imports little and nothing of csrun's.
 It keeps the FORWARDED signals blocked.
@@ -35,10 +35,11 @@ def main(command: list[str]) -> int:
         while (ended := os.wait())[0] != pid:
             pass
     code = os.waitstatus_to_exitcode(ended[1])
-    if code < 0:
-        with contextlib.suppress(OSError):
-            os.write(lifeline, bytes([-code]))
-    return shell_status(code)
+    if code >= 0:
+        return code
+    with contextlib.suppress(OSError):
+        os.write(lifeline, bytes([-code]))
+    return 128 - code
 
 
 def lifeline_in(variable: str | None) -> int:
@@ -60,10 +61,6 @@ def _take_variables(lifeline: int) -> None:
     if size := int.from_bytes(os.read(lifeline, 4)):
         for name, _, value in (entry.partition(b"=") for entry in os.read(lifeline, size).split(b"\0")):
             os.environb[name] = value
-
-
-def shell_status(code: int) -> int:
-    return 128 - code if code < 0 else code
 
 
 @contextlib.contextmanager

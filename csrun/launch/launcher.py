@@ -9,15 +9,16 @@ from typing import Self
 from csrun import locks
 from csrun.errors import UserError
 from csrun.launch.containers.interface import Container
+from csrun.launch.interactive import is_session
 from csrun.launch.job import INTERRUPTED, Job, Request, exit_code_of
 from csrun.launch.job_builder import Order, allocate, build_job
 from csrun.launch.limits import check_job_count, check_limits
-from csrun.launch.output import is_session, logged_to
-from csrun.launch.record import Record
+from csrun.launch.output import logged_to
+from csrun.launch.records.record import Record
+from csrun.launch.records.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir
 from csrun.launch.schedulers.choice import choose_scheduler, container_for
 from csrun.launch.schedulers.interface import Scheduler
 from csrun.launch.site_file import SiteFile
-from csrun.launch.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Launch:
             notices.append(f"The {scheduler.name} scheduler has no use for {' and '.join(unused)}.")
         return cls(site_file, job, scheduler, container, request, notices)
 
+    @property
+    def where(self) -> str:
+        return f"{self.scheduler.name} scheduler, {self.container.name} runtime"
+
     def start(self) -> int:
         """Return the job's exit status, or print its id and return 0 if it is detached."""
         record = self._record()
@@ -64,7 +69,8 @@ class Launch:
                 return 0
             status = self._run(record)
         except UserError:
-            record.finish(None, "It could not be started")  # the message may quote what others must not see
+            if record.started is None:  # else it may still run, and its scheduler will know
+                record.finish(None, "It could not be started")  # the error may quote what is private
             raise
         record.finish(exit_code_of(status))
         if status == INTERRUPTED:  # a shell leaves its loop or script only if the command dies of Ctrl-C

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.launch.job import Job
-from csrun.launch.mounts import Mount, split_mode
-from csrun.launch.phases import observe
+from csrun.launch.mounts import Mount, folders_in
+from csrun.launch.records.phases import observe
+from csrun.launch.records.state_dir import read_records
 from csrun.launch.site_file import SiteFile
-from csrun.launch.state_dir import read_records
 
 
 def check_limits(job: Job, site_file: SiteFile) -> None:
@@ -36,9 +36,9 @@ def check_job_count(site_file: SiteFile, state_dir: Path) -> None:
 def _check_mounts(mounts: tuple[Mount, ...], site_file: SiteFile) -> None:
     site, base = site_file.site, site_file.folder
     allowed = [
-        *_roots(site.limits.allowed_mounts, base),
-        *_roots(site.mount_dirs, base),
-        *(Mount(root.path, True, root.source) for root in _roots(site.python_paths, base)),
+        *folders_in(site.limits.allowed_mounts, base),
+        *folders_in(site.mount_dirs, base),
+        *(Mount(root.path, True, root.source) for root in folders_in(site.python_paths, base)),
     ]
     for mount in mounts:
         covering = [root for root in allowed if mount.path.is_relative_to(root.path)]
@@ -54,12 +54,6 @@ def _check_mounts(mounts: tuple[Mount, ...], site_file: SiteFile) -> None:
                 f"{subject} may only be read, by limits.allowed_mounts in {site_file.path}. "
                 f"Mount it as {mount.path}:ro."
             )
-
-
-def _roots(value: str | list[str] | None, base: Path) -> list[Mount]:
-    """Unlike a mount, an allowed folder need not exist."""
-    entries = [entry.strip() for entry in value.split(",")] if isinstance(value, str) else value or []
-    return [Mount.of(*split_mode(entry, base), "limits") for entry in entries if entry]
 
 
 def _ignore(warning: str) -> None:

@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from csrun.user_input.spelling import did_you_mean
+
+SPARE_HOME = Path("/run/home")  # where the user's own cannot be an empty folder in the job
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,12 @@ class Mount:
 
 def parse_mounts(value: str | list[str] | None, source: str, base: Path) -> list[Mount]:
     """Read `path` and `path:ro` entries. Relative ones start at `base`."""
-    if isinstance(value, str):
-        is_one_name = "," in value and os.path.lexists(split_mode(value, base)[0])
-        value = [value] if is_one_name else [entry.strip() for entry in value.split(",")]
-    return [_parse_mount(entry, source, base) for entry in value or () if entry]
+    return [_parse_mount(entry, source, base) for entry in _entries(value, base)]
+
+
+def folders_in(value: str | list[str] | None, base: Path) -> list[Mount]:
+    """The same for folders that need not exist."""
+    return [Mount.of(*_split_mode(entry, base), "") for entry in _entries(value, base)]
 
 
 def combine(requested: Iterable[Mount], implied: Iterable[Mount]) -> tuple[Mount, ...]:
@@ -57,14 +62,21 @@ def is_inside(path: Path, mounts: Iterable[Mount]) -> bool:
     return any(path.is_relative_to(mount.path) for mount in mounts)
 
 
-def split_mode(entry: str, base: Path) -> tuple[Path, bool]:
+def _entries(value: str | list[str] | None, base: Path) -> list[str]:
+    if isinstance(value, str):
+        is_one_name = "," in value and os.path.lexists(_split_mode(value, base)[0])
+        value = [value] if is_one_name else [entry.strip() for entry in value.split(",")]
+    return [entry for entry in value or () if entry]
+
+
+def _split_mode(entry: str, base: Path) -> tuple[Path, bool]:
     mode = entry[-3:].lower()
     name = entry[:-3] if mode in (":ro", ":rw") and len(entry) > 3 else entry
-    return base / os.path.expanduser(name), mode == ":ro"  # noqa: PTH111 (an unknown ~user stays as typed)
+    return base / expanded(name), mode == ":ro"
 
 
 def _parse_mount(entry: str, source: str, base: Path) -> Mount:
-    path, read_only = split_mode(entry, base)
+    path, read_only = _split_mode(entry, base)
     try:
         path.stat()
     except FileNotFoundError:

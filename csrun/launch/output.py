@@ -5,50 +5,20 @@ still draw their progress bars. Standard input and the controlling terminal are 
 """
 
 import contextlib
-import itertools
 import os
-import re
 import select
-import signal
 import sys
 import termios
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from csrun.launch.streams import in_background, write_all
 
 MAX_LOG_BYTES = 256 << 20  # `csrun_cpu cat huge > copy` must not fill the state folder
 END_BYTES = 1 << 20  # what a full log still keeps of the latest output
 
-_PROMPTS = re.compile(r"(ba|da|z|k|c|tc|fi)?sh|i?python[-.\w]*")
-_FULL_SCREEN = {"emacs", "htop", "less", "man", "more", "nano", "screen", "tmux", "top", "vi", "vim", "watch"}
 _APPENDING = threading.Lock()  # output and errors each have a thread
-
-
-def is_session(command: Sequence[str]) -> bool:
-    """Whether a person will work in this command, which then needs the terminal itself."""
-    if not (os.isatty(0) and os.isatty(1)):
-        return False
-    words = list(itertools.dropwhile(lambda word: word == "env" or "=" in word, command)) or [""]
-    name, arguments = words[0].rpartition("/")[2], words[1:]
-    has_no_script = "-i" in arguments or all(word.startswith("-") for word in arguments)
-    return name in _FULL_SCREEN or (bool(_PROMPTS.fullmatch(name)) and has_no_script)
-
-
-def in_background(work: Callable[[], None]) -> threading.Thread:
-    """Start a thread that takes no signal, since the main one waits for them."""
-    thread = threading.Thread(target=work, daemon=True)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    thread.start()
-    signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    return thread
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        try:
-            data = data[os.write(descriptor, data) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])
 
 
 @contextlib.contextmanager

@@ -11,10 +11,12 @@ from typing import Any
 
 from csrun.errors import UserError
 from csrun.launch.site_values import count, labels, network, one_of, paths, positive, size, text, variables
+from csrun.user_input.files import expanded
 from csrun.user_input.spelling import did_you_mean
 
 SITE_FILE_VARIABLE = "CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS"
 SYSTEM_SITE_FILE = Path("/etc/csrun/admin-defaults.yaml")
+SITE_FILE_HELP = f"the site file (default: ${SITE_FILE_VARIABLE}, else {SYSTEM_SITE_FILE}, else none)"
 
 # The original's cluster-defaults file holds flags of run.py. These have an effect, and these have none.
 _RUN_KEYS = ("compile_dir", "execution_strategy", "logging", "num_csx", "num_workers_per_csx")
@@ -133,7 +135,7 @@ def _find(flag: str | None) -> tuple[Path | None, str]:
         (os.environ.get(SITE_FILE_VARIABLE), SITE_FILE_VARIABLE),
     ):
         if name:
-            path = Path(os.path.expanduser(name))  # noqa: PTH111 (an unknown ~user stays as typed)
+            path = expanded(name)
             if not os.access(path, os.F_OK):
                 raise UserError(f"{origin} names {path}, which cannot be found. Correct it or leave it out.")
             return path.absolute(), origin
@@ -175,7 +177,7 @@ def _anchored(site: Site, folder: Path) -> Site:
     """Make the single paths absolute. An image's name is a path if it looks like one or holds a system."""
 
     def anchor(name: str | None) -> str | None:
-        return name and str(folder / os.path.expanduser(name))  # noqa: PTH111
+        return name and str(folder / expanded(name))
 
     image = site.container.image
     if image and "://" not in image:

@@ -1,4 +1,4 @@
-"""Run a container on this machine to its end: for the local scheduler, and on a Slurm node.
+"""Run a container on this machine to its end: for the local scheduler, on a Slurm node and in a pod.
 
     supervisor -> container -> job_init.py -> command
 
@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers.interface import Container
-from csrun.launch.job import INTERRUPTED, TIMED_OUT, Job, Request
+from csrun.launch.job import INTERRUPTED, TIMED_OUT, Job, Request, exit_code_of
 
 # Stands for SIGTERM to the command alone. Slurm signals every process of a job, and the others ignore this.
 STOP = signal.SIGURG
@@ -49,7 +49,7 @@ def supervise(
         interrupted = _last_word(lifeline) == bytes([signal.SIGINT])
     if timed_out:
         return TIMED_OUT
-    return INTERRUPTED if interrupted else job_init.shell_status(process.returncode)
+    return INTERRUPTED if interrupted else exit_code_of(process.returncode)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import argparse
 
-from csrun.launch.site_file import SITE_FILE_VARIABLE, SYSTEM_SITE_FILE
+from csrun.launch.site_file import SITE_FILE_HELP
 from csrun.user_input.flags import FlagParser
 
 _PURPOSES = {
@@ -27,11 +27,7 @@ def flag_parser(wrapper: str) -> FlagParser:
         epilog="examples:" + "".join(f"\n  {wrapper} {example}" for example in _EXAMPLES[wrapper]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument(
-        "--admin-defaults",
-        metavar="FILE",
-        help=f"the site file (default: ${SITE_FILE_VARIABLE}, else {SYSTEM_SITE_FILE}, else none)",
-    )
+    parser.add_argument("--admin-defaults", metavar="FILE", help=SITE_FILE_HELP)
     parser.add_argument(
         "--mount-dirs",
         metavar="A,B:ro",

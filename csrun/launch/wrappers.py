@@ -40,9 +40,8 @@ def launch(wrapper: str, words: Sequence[str]) -> int:
     )
     prepared = Launch.prepare(order, site_file)
 
-    where = f"{prepared.scheduler.name} scheduler, {prepared.container.name} runtime"
-    banner = [f"Running {shlex.join(command)} ({where}) as {prepared.job.id}."] if flags.logging else []
-    for notice in (*prepared.notices, *banner):
+    banner = f"Running {shlex.join(command)} ({prepared.where}) as {prepared.job.id}."
+    for notice in (*prepared.notices, *([banner] if flags.logging else [])):
         print(f"{wrapper}: {notice}", file=sys.stderr)
     if flags.dry_run:
         overrides = {

@@ -12,7 +12,7 @@ from typing import Self
 from csrun.launch.gpus import DEVICE_FILES
 from csrun.launch.job import Job, Request
 from csrun.launch.job_context import VISIBLE_PATHS_VARIABLE
-from csrun.launch.mounts import Mount, combine, is_inside
+from csrun.launch.mounts import SPARE_HOME, Mount, combine, is_inside
 from csrun.launch.python_environment import PythonEnvironment
 
 _SYSTEM_PATHS = (
@@ -20,7 +20,6 @@ _SYSTEM_PATHS = (
     "/etc/resolv.conf",  # often a link into /run
     *("/var/lib/sss/mc", "/var/lib/sss/pipes", "/var/run/nscd"),  # users that are not in /etc/passwd
 )
-_SPARE_HOME = Path("/run/home")
 _ISOLATION = ("--unshare-pid", "--unshare-ipc", "--die-with-parent")
 # Root keeps its rights over the files that it can see, and loses the right to remount them.
 _ROOT_RIGHTS = ("--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE", "--cap-add", "CAP_FOWNER")
@@ -66,7 +65,7 @@ class Bubblewrap:
         environment[VISIBLE_PATHS_VARIABLE] = json.dumps([str(mount.path) for mount in mounts])
         home = self.home
         if home is None or (is_inside(home.path, self.system) and not is_inside(home.path, job.mounts)):
-            home = Mount(_SPARE_HOME, False, "HOME")
+            home = Mount(SPARE_HOME, False, "HOME")
             environment["HOME"] = str(home.path)
 
         argv = [*self.program, *(() if job.network else ("--unshare-net",))]
@@ -99,19 +98,8 @@ class Bubblewrap:
 def _failure_of(*program: str) -> str:
     """Start an empty container, and return why that failed, or ""."""
     binary, *options = program
-    argv = [
-        binary,
-        "--ro-bind",
-        "/",
-        "/",
-        "--proc",
-        "/proc",
-        "--dev",
-        "/dev",
-        *options,
-        "--tmpfs",
-        "/dev/shm",
-    ]
+    file_system = ("--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev")
+    argv = [binary, *file_system, *options, "--tmpfs", "/dev/shm"]
     try:
         trial = subprocess.run(
             [*argv, "/bin/true"], stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env={}

@@ -13,7 +13,7 @@ from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.job import Job
 from csrun.launch.job_context import VISIBLE_PATHS_VARIABLE
-from csrun.launch.mounts import is_inside
+from csrun.launch.mounts import SPARE_HOME, is_inside
 from csrun.launch.python_environment import SYSTEM_PATH
 
 PYTHON = "python3"  # found on the image's own PATH
@@ -21,7 +21,6 @@ HELPERS = Path("/run/csrun")  # the launcher's scripts, which so need not match 
 
 _PREFIX = Path("/opt/csrun")
 _NEEDED = (_PREFIX, HELPERS, *map(Path, ("/usr/bin", "/usr/lib", "/etc/passwd")))
-_SPARE_HOME = Path("/run/home")
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def _seen_through(link: Path, real: Path, binds: dict[Path, Bind]) -> list[Bind]
 def home_of(job: Job) -> Path:
     home = Path(os.path.normpath(job.environment.get("HOME", "")))
     return (
-        home if home.is_absolute() and not any(path.is_relative_to(home) for path in _NEEDED) else _SPARE_HOME
+        home if home.is_absolute() and not any(path.is_relative_to(home) for path in _NEEDED) else SPARE_HOME
     )
 
 

@@ -11,9 +11,9 @@ from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers import image
 from csrun.launch.containers.choice import is_image_file
-from csrun.launch.crew import Crew, exit_code_with
 from csrun.launch.job import Job, Request
-from csrun.launch.meeting import Meeting
+from csrun.launch.nodes.crew import Crew, exit_code_with
+from csrun.launch.nodes.meeting import Meeting
 from csrun.launch.site_file import ContainerSettings
 from csrun.launch.supervisor import signals_held, supervise
 

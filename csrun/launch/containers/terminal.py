@@ -7,7 +7,7 @@ import signal
 import termios
 import tty
 
-from csrun.launch.output import in_background, write_all
+from csrun.launch.streams import in_background, write_all
 
 
 def is_ours() -> bool:

@@ -16,9 +16,9 @@ from csrun.errors import UserError
 from csrun.launch.job_builder import Order, working_directory
 from csrun.launch.launcher import Launch
 from csrun.launch.mounts import parse_mounts
+from csrun.launch.records.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir, read_records
 from csrun.launch.schedulers.choice import choose_scheduler
 from csrun.launch.site_file import load_site_file
-from csrun.launch.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir, read_records
 
 _PATIENCE_SEC = 120
 _PROBE = """

@@ -18,11 +18,11 @@ from csrun.launch.csctl.check import check_site
 from csrun.launch.csctl.flags import parse
 from csrun.launch.csctl.metrics import collect
 from csrun.launch.labels import parse_labels
-from csrun.launch.phases import JobState, observe
-from csrun.launch.record import Record
+from csrun.launch.records.phases import JobState, observe
+from csrun.launch.records.record import Record
+from csrun.launch.records.state_dir import find_record, find_state_dir, read_records
 from csrun.launch.schedulers.choice import choose_scheduler
 from csrun.launch.site_file import load_site_file
-from csrun.launch.state_dir import find_record, find_state_dir, read_records
 
 _POLL_SEC = 0.2
 _CLUSTER_POLL_SEC = 2  # a cluster's controller serves everyone

@@ -4,7 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from csrun.launch.site_file import SITE_FILE_VARIABLE, SYSTEM_SITE_FILE
+from csrun.launch.site_file import SITE_FILE_HELP
 from csrun.user_input.flags import FlagParser
 
 
@@ -70,5 +70,4 @@ def _command(
 
 
 def _add_site_flag(parser: ArgumentParser) -> None:
-    text = f"the site file (default: ${SITE_FILE_VARIABLE}, else {SYSTEM_SITE_FILE}, else none)"
-    parser.add_argument("--admin-defaults", metavar="FILE", default=SUPPRESS, help=text)
+    parser.add_argument("--admin-defaults", metavar="FILE", default=SUPPRESS, help=SITE_FILE_HELP)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from csrun.errors import UserError
+from csrun.launch.csctl.progress import progress_of
 from csrun.launch.csctl.prometheus import Sample, exposition
 from csrun.launch.csctl.views import user_name
-from csrun.launch.phases import PHASES, JobState, observe
-from csrun.launch.progress import progress_of
+from csrun.launch.records.phases import PHASES, JobState, observe
+from csrun.launch.records.state_dir import read_records
 from csrun.launch.schedulers.choice import choose_scheduler
 from csrun.launch.site_file import Site
-from csrun.launch.state_dir import read_records
 
 MEANINGS = {
     "csrun_jobs": "Jobs in each phase. One that has ended counts for 24 hours.",

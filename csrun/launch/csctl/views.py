@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from csrun.launch.phases import JobState
+from csrun.launch.records.phases import JobState
 from csrun.launch.schedulers.interface import Node
 
 VERSION = 1

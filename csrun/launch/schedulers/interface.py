@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from csrun.launch.containers.interface import Container
 from csrun.launch.job import Allocation, Job, Request
-from csrun.launch.record import Record
+from csrun.launch.records.record import Record
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,7 @@ class Scheduler(Protocol):
     A scheduler that cannot be reached raises UserError, saying how to mend that.
     """
 
-    @property
-    def name(self) -> str: ...
+    name: ClassVar[str]
 
     def cores_for(self, allocation: Allocation) -> int | None:
         """The cores that this allocation gets on a node; None means all that its process finds."""
@@ -65,8 +64,10 @@ class Scheduler(Protocol):
 
     def logs(self, record: Record, follow: bool) -> Iterator[bytes] | None:
         """Return the job's output, or None if it is all in the record's log file."""
+        return None
 
     def end_of_logs(self, record: Record) -> bytes | None:
         """The same for its last lines, in a time that does not depend on how many came before."""
+        return None
 
     def nodes(self) -> list[Node]: ...

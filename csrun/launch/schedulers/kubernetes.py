@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,22 +11,21 @@ from csrun.errors import UserError
 from csrun.launch.containers.image import User
 from csrun.launch.containers.interface import Container
 from csrun.launch.containers.pod import supervised_args
-from csrun.launch.job import Allocation, Job, Request, status_after
-from csrun.launch.output import in_background, is_session, write_all
-from csrun.launch.record import Record
-from csrun.launch.schedulers.interface import Node, Status
-from csrun.launch.schedulers.kubernetes_api import Cluster, Unreachable
+from csrun.launch.interactive import is_session
+from csrun.launch.job import Allocation, Job, Request
+from csrun.launch.records.record import Record
+from csrun.launch.schedulers.interface import Node, Scheduler, Status
+from csrun.launch.schedulers.kubernetes_api import Cluster
+from csrun.launch.schedulers.kubernetes_attached import Attendant
 from csrun.launch.schedulers.kubernetes_guard import guarded
 from csrun.launch.schedulers.kubernetes_manifest import manifest_of, system_resource
 from csrun.launch.schedulers.kubernetes_pods import look_up, output_of, stop
 from csrun.launch.schedulers.kubernetes_status import node_of
 from csrun.launch.site_file import Site
-from csrun.launch.supervisor import ends_the_wait, next_signal, signals_held
-
-_TERMINATED = 128 + signal.SIGTERM
+from csrun.launch.supervisor import signals_held
 
 
-class KubernetesScheduler:
+class KubernetesScheduler(Scheduler):
     name = "kubernetes"
 
     def __init__(self, site: Site) -> None:
@@ -35,7 +33,7 @@ class KubernetesScheduler:
         self._handle = {
             "address": site.mgmt_address or "",
             "certificate": site.credentials_path or "",
-            "namespace": site.scheduler.namespace or site.mgmt_namespace or "",
+            "namespace": site.scheduler.namespace or "",
         }
 
     def cores_for(self, allocation: Allocation) -> int | None:
@@ -75,7 +73,7 @@ class KubernetesScheduler:
         with signals_held(), guarded(job.id, record.handle):
             try:
                 cluster.create(request.manifest or {})
-                return _Attendant(cluster, record).attend()
+                return Attendant(cluster, record).attend()
             finally:
                 with contextlib.suppress(UserError):
                     cluster.delete(job.id)
@@ -89,12 +87,8 @@ class KubernetesScheduler:
             cluster = self._cluster_of(record)
             if status := look_up(cluster, record.id):
                 statuses[record.id] = status
-                if (
-                    status.ended
-                    and status.exit_code is None
-                    and record.detached
-                    and record.uid == os.getuid()
-                ):
+                cannot_start = status.ended and status.exit_code is None
+                if cannot_start and record.detached and record.uid == os.getuid():
                     cluster.delete(record.id)  # what we report as failed must not start later
         return statuses
 
@@ -129,75 +123,3 @@ class KubernetesScheduler:
             time.sleep(1)
         if (status := look_up(cluster, record.id)) and status.started:
             yield from output_of(cluster, record.id, follow)
-
-
-class _Attendant:
-    """Follows an attached job from its wait to its end. Call it with the signals held."""
-
-    def __init__(self, cluster: Cluster, record: Record) -> None:
-        self._cluster = cluster
-        self._record = record
-        self._said: set[str] = set()
-        self._stopped_by: int | None = None
-        self._must_stop = False
-        self._pause_sec = 0.1
-
-    def attend(self) -> int:
-        while not ((status := self._next_status()).started or status.ended):
-            if self._stopped_by:
-                return status_after(self._stopped_by)
-        if not status.started and status.exit_code is None and not self._is_cancelled():
-            raise UserError(f"{status.reason}.")
-        self._record.update(started=status.started)
-        self._pause_sec = 0.1
-        copier = in_background(self._copy_output)
-        while not status.ended:
-            status = self._next_status()
-        while copier.is_alive() and not ends_the_wait(next_signal(0.05)):
-            pass
-        self._say(status.reason and f"{status.reason}.")
-        if status.exit_code is None:
-            return _TERMINATED if self._is_cancelled() else 1
-        is_interrupted = status.exit_code == _TERMINATED and self._stopped_by
-        return status_after(self._stopped_by or 0) if is_interrupted else status.exit_code
-
-    def _next_status(self) -> Status:
-        if ends_the_wait(number := next_signal(self._pause_sec)):
-            if self._stopped_by and self._must_stop:  # asked twice, and the cluster still does not answer
-                raise UserError(f"{self._record.id} may still run. Stop it with `kubectl delete job`.")
-            self._stopped_by, self._must_stop, self._pause_sec = number, True, 0.1
-        self._pause_sec = min(self._pause_sec * 1.1, 3)
-        try:
-            if self._must_stop:
-                stop(self._cluster, self._record.id)
-                self._must_stop = False
-            status = look_up(self._cluster, self._record.id)
-        except Unreachable as error:  # the job runs on, so wait for the cluster to come back
-            self._say(f"{error} Still trying.")
-            return Status()
-        if status is None:
-            gone = _TERMINATED if self._stopped_by else None
-            return Status(None, time.time(), gone, "" if gone else "The Job was deleted")
-        if not status.ended:
-            self._say(status.reason and f"{status.reason}.")
-        return status
-
-    def _copy_output(self) -> None:
-        try:
-            for line in output_of(self._cluster, self._record.id, follow=True):
-                write_all(1, line)
-        except UserError as error:
-            self._say(f"The job's output cannot be read. {error}")
-        except OSError:  # as in `csrun_wse ... | head`
-            os.kill(os.getpid(), signal.SIGTERM)
-
-    def _is_cancelled(self) -> bool:
-        with contextlib.suppress(OSError, UserError):
-            return bool(self._stopped_by) or Record.read(self._record.path(".")).cancelled
-        return False
-
-    def _say(self, message: str) -> None:
-        if message and message not in self._said:
-            self._said.add(message)
-            with contextlib.suppress(OSError):
-                print(message, file=sys.stderr)

@@ -11,6 +11,7 @@ from typing import Any
 
 from csrun.errors import UserError
 from csrun.launch.schedulers.kubernetes_manifest import JOB_LABEL
+from csrun.user_input.files import expanded
 
 try:
     from kubernetes import client, config
@@ -196,7 +197,7 @@ class Cluster:
 def _load_kubeconfig(settings: _Configuration, is_needed: bool) -> str:
     """Return the namespace of its context."""
     files = os.environ.get("KUBECONFIG") or "~/.kube/config"
-    if not any(os.path.lexists(os.path.expanduser(file)) for file in files.split(":")):  # noqa: PTH111
+    if not any(os.path.lexists(expanded(file)) for file in files.split(":")):
         if is_needed:
             raise UserError(
                 f"There is no kubeconfig at {files}. Name one in KUBECONFIG, or set mgmt_address."

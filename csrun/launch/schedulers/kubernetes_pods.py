@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from csrun.errors import UserError
-from csrun.launch.output import in_background
 from csrun.launch.schedulers.interface import Status
 from csrun.launch.schedulers.kubernetes_api import INDEX, Cluster, Object, Unreachable
 from csrun.launch.schedulers.kubernetes_status import has_begun, state_of, status_of, status_of_all
+from csrun.launch.streams import in_background
 
 _QUIET_SEC = 10  # before asking whether the pods that are still silent belong to a job that is over
 

@@ -3,13 +3,11 @@
 import time
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
 
 from kubernetes.utils import parse_quantity
 
 from csrun.launch.schedulers.interface import Node, Status
-
-Object = dict[str, Any]
+from csrun.launch.schedulers.kubernetes_api import Object
 
 _IMAGE_REMEDY = "Correct container.image, or put the image where the nodes can pull it"
 _HOPELESS = {

@@ -14,18 +14,18 @@ from csrun.errors import UserError
 from csrun.launch.containers.interface import Container
 from csrun.launch.gpus import local_gpus
 from csrun.launch.job import Allocation, Job, Request, exit_code_of, status_after
-from csrun.launch.record import Record
-from csrun.launch.schedulers.interface import Node, Status
+from csrun.launch.records.record import Record
+from csrun.launch.records.state_dir import find_state_dir
+from csrun.launch.schedulers.interface import Node, Scheduler, Status
 from csrun.launch.schedulers.local_queue import Ticket, held_tickets, systems_of
 from csrun.launch.site_file import Site
-from csrun.launch.state_dir import find_state_dir
 from csrun.launch.supervisor import ends_the_wait, next_signal, signals_held, supervise, supervised_request
 
 _POLL_SEC = 0.1
 
 
 @dataclass(frozen=True)
-class LocalScheduler:
+class LocalScheduler(Scheduler):
     site: Site
     cores: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
     name = "local"
@@ -96,12 +96,6 @@ class LocalScheduler:
                 os.killpg(os.getpgid(record.pid), signal.SIGCONT)  # after Ctrl-Z
         elif record.launcher_lives():
             raise UserError(f"{record.id} runs on {record.host}, out of reach from here. Cancel it there.")
-
-    def logs(self, record: Record, follow: bool) -> None:
-        return None
-
-    def end_of_logs(self, record: Record) -> None:
-        return None
 
     def nodes(self) -> list[Node]:
         count, in_use, state_dir = self.site.systems.count, 0, find_state_dir(self.site)

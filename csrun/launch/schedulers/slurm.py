@@ -13,16 +13,25 @@ from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.launch.containers.interface import Container
+from csrun.launch.interactive import is_session
 from csrun.launch.job import Allocation, Job, Request
-from csrun.launch.meeting import Meeting
-from csrun.launch.output import is_session
+from csrun.launch.nodes.meeting import Meeting
 from csrun.launch.python_environment import own_python
-from csrun.launch.record import Record
-from csrun.launch.schedulers import slurm_commands as commands
+from csrun.launch.records.record import Record
 from csrun.launch.schedulers import slurm_node
-from csrun.launch.schedulers.interface import Node, Status
+from csrun.launch.schedulers.interface import Node, Scheduler, Status
 from csrun.launch.schedulers.slurm_attached import run_srun
-from csrun.launch.schedulers.slurm_client import ask, client_environment
+from csrun.launch.schedulers.slurm_client import (
+    ask,
+    client_environment,
+    job_rows,
+    running_steps,
+    signal_job,
+    table,
+)
+from csrun.launch.schedulers.slurm_node import Work
+from csrun.launch.schedulers.slurm_options import allocation_options, part_sizes, step_options
+from csrun.launch.schedulers.slurm_status import NODE_FIELDS, Row, count_of, node_of, status_of
 from csrun.launch.site_file import Site
 from csrun.launch.supervisor import STOP, supervised_request
 
@@ -30,7 +39,7 @@ _PATIENCE_SEC = 120  # for the nodes to meet, once Slurm has started them
 
 
 @dataclass(frozen=True)
-class SlurmScheduler:
+class SlurmScheduler(Scheduler):
     site: Site
     name = "slurm"
 
@@ -57,20 +66,9 @@ class SlurmScheduler:
         return notices
 
     def request(self, job: Job, container: Container) -> Request:
-        inner = supervised_request(job, container)
-        work = {
-            "argv": inner.argv,
-            "environment": dict(inner.environment),
-            "paths": [str(path) for path in (job.working_dir, *(mount.path for mount in job.mounts))],
-            "time_limit_sec": job.time_limit_sec,
-            "grace_sec": job.grace_sec,
-            "meeting": vars(Meeting.of(job, _PATIENCE_SEC, Path.home())) if job.nodes > 1 else None,
-            "network": self.site.scheduler.network,
-            "gpus": job.allocation.gpus,
-            "through_daemon": container.name in ("docker", "podman"),
-        }
         python = {name: value for name, value in own_python().variables.items() if name.startswith("PYTHON")}
-        environment = client_environment() | python | {slurm_node.WORK_VARIABLE: json.dumps(work)}
+        work = json.dumps(vars(self._work(job, container)))
+        environment = client_environment() | python | {slurm_node.WORK_VARIABLE: work}
         on_the_node = [sys.executable, "-P", "-m", slurm_node.__name__]
         settings, common = self.site.scheduler, ["--export=ALL", "--chdir=/"]
         # A node's tasks but its first exit at once. That must not end the job, or keep the first off their
@@ -78,16 +76,9 @@ class SlurmScheduler:
         lenient = [*common, "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none", "--mpi=none"]
         if job.detached:
             if job.nodes > 1:
-                sizes = list(filter(None, commands.part_sizes(job.allocation)))
-                on_the_node = [
-                    "srun",
-                    "--quiet",
-                    *commands.step_options(job, settings, lenient, sizes),
-                    *on_the_node,
-                ]
-            options = commands.allocation_options(
-                job, settings, [*common, "--no-requeue", "--output=/dev/null"]
-            )
+                sizes = list(filter(None, part_sizes(job.allocation)))
+                on_the_node = ["srun", "--quiet", *step_options(job, settings, lenient, sizes), *on_the_node]
+            options = allocation_options(job, settings, [*common, "--no-requeue", "--output=/dev/null"])
             log = f'"${slurm_node.RECORD_VARIABLE}/output.log"'
             script = f"exec {shlex.join(on_the_node)} >>{log} 2>&1"
             return Request(("sbatch", "--parsable", f"--wrap={script}", *options), environment)
@@ -95,9 +86,9 @@ class SlurmScheduler:
         streams = ["--quiet", "--pty" if is_session(job.command) else "--input=0"]
         if self._is_step(job):
             lenient.append(f"--jobid={os.environ['SLURM_JOB_ID']}")
-            options = commands.step_options(job, settings, lenient, self._own_allocation)
+            options = step_options(job, settings, lenient, self._own_allocation)
         else:
-            options = commands.allocation_options(job, settings, lenient)
+            options = allocation_options(job, settings, lenient)
         return Request(("srun", *streams, *options, *on_the_node), environment)
 
     def run(self, job: Job, request: Request, record: Record) -> int:
@@ -110,7 +101,7 @@ class SlurmScheduler:
             if number == signal.SIGTERM and not has_started:
                 record.update(cancelled=True)  # a node that is just starting up cannot take a signal yet
             try:
-                return _signal(record, STOP if number == signal.SIGTERM else number)
+                return signal_job(record, STOP if number == signal.SIGTERM else number)
             except UserError as error:
                 print(error, file=sys.stderr)
                 return has_started  # better left running than killed unsaved
@@ -129,37 +120,42 @@ class SlurmScheduler:
         record.update(handle={"job": ask(*request.argv, environment=request.environment).strip()})
 
     def statuses(self, records: Sequence[Record]) -> dict[str, Status]:
-        found = {row["Name"]: commands.status_of(row) for row in reversed(_jobs(records))}
+        found = {row["Name"]: status_of(row) for row in reversed(job_rows(records))}
         for record in records:  # only its launcher can tell how an attached job ended
             if not record.detached and found.get(record.id, Status()).ended:
                 del found[record.id]
-        steps = _steps() if any("allocation" in record.handle for record in records) else {}
+        steps = running_steps() if any("allocation" in record.handle for record in records) else {}
         return found | {r.id: Status(r.started or r.submitted) for r in records if r.id in steps}
 
     def cancel(self, record: Record) -> None:
         if not record.detached and record.signal_launcher(signal.SIGTERM):
             os.kill(record.pid, signal.SIGCONT)  # after Ctrl-Z
-        elif not _signal(record, STOP):
+        elif not signal_job(record, STOP):
             ask("scancel", f"--name={record.id}")
 
-    def logs(self, record: Record, follow: bool) -> None:
-        return None
-
-    def end_of_logs(self, record: Record) -> None:
-        return None
-
     def nodes(self) -> list[Node]:
-        return [commands.node_of(row, self.site.scheduler.gres) for row in self._node_rows]
+        return [node_of(row, self.site.scheduler.gres) for row in self._node_rows]
 
     @cached_property
-    def _node_rows(self) -> list[dict[str, str]]:
+    def _node_rows(self) -> list[Row]:
         settings = self.site.scheduler
         partition = [f"--partition={settings.partition}"] if settings.partition else []
-        printed = ask(
-            "sinfo", "--noheader", "--Node", commands.format_option(commands.NODE_FIELDS), *partition
+        rows = table(NODE_FIELDS, "sinfo", "--Node", *partition)
+        return list({row["NodeList"]: row for row in rows}.values())  # one for each of its partitions
+
+    def _work(self, job: Job, container: Container) -> Work:
+        inner = supervised_request(job, container)
+        return Work(
+            argv=list(inner.argv),
+            environment=dict(inner.environment),
+            paths=[str(path) for path in (job.working_dir, *(mount.path for mount in job.mounts))],
+            time_limit_sec=job.time_limit_sec,
+            grace_sec=job.grace_sec,
+            meeting=vars(Meeting.of(job, _PATIENCE_SEC, Path.home())) if job.nodes > 1 else None,
+            network=self.site.scheduler.network,
+            gpus=job.allocation.gpus,
+            through_daemon=container.name in ("docker", "podman"),
         )
-        rows = {row["NodeList"]: row for row in commands.rows_in(printed, commands.NODE_FIELDS)}
-        return list(rows.values())
 
     def _refuse_what_cannot_start(self, job: Job) -> None:
         """Slurm would keep some of these waiting for ever, and names no setting for the others."""
@@ -175,7 +171,7 @@ class SlurmScheduler:
                 f"num_csx is {job.systems}, but no Slurm node has more than {most} of scheduler.gres "
                 f"{settings.gres}. Ask for fewer."
             )
-        gpus = sorted((commands.count_of("gpu", row["Gres"]) for row in self._node_rows), reverse=True)
+        gpus = sorted((count_of("gpu", row["Gres"]) for row in self._node_rows), reverse=True)
         if job.allocation.gpus > (most := min(gpus[: job.nodes])):
             raise UserError(
                 f"--gpus is {job.allocation.gpus}, but Slurm can give each of the job's nodes {most}. "
@@ -200,38 +196,9 @@ class SlurmScheduler:
         """The number of nodes in each part of the running job that we are in, if there is one."""
         if not (number := os.environ.get("SLURM_JOB_ID")):
             return []
-        fields = ("JobID", "HetJobID", "NumNodes")
-        mine = (f"--user={os.getuid()}", "--states=RUNNING", "--sort=i", commands.format_option(fields))
-        rows = commands.rows_in(ask("squeue", "--noheader", "--all", *mine), fields)
+        mine = (f"--user={os.getuid()}", "--states=RUNNING", "--sort=i")
+        rows = table(("JobID", "HetJobID", "NumNodes"), "squeue", "--all", *mine)
         return [int(row["NumNodes"]) for row in rows if number in (row["JobID"], row["HetJobID"])]
-
-
-def _jobs(records: Sequence[Record]) -> list[dict[str, str]]:
-    """In order of number, so that a heterogeneous job's first part comes before its others."""
-    names = f"--name={','.join(record.id for record in records)}"
-    fields = commands.format_option(commands.JOB_FIELDS)
-    printed = ask("squeue", "--noheader", "--all", "--states=all", "--sort=i", names, fields)
-    return commands.rows_in(printed, commands.JOB_FIELDS)
-
-
-def _steps() -> dict[str, list[str]]:
-    """The numbers of the running steps, by name. A heterogeneous one has several."""
-    printed = ask("squeue", "--noheader", "--all", "--steps", "--format=%i %j")
-    steps: dict[str, list[str]] = {}
-    for number, _, name in (line.partition(" ") for line in printed.splitlines()):
-        steps.setdefault(name, []).append(number)
-    return steps
-
-
-def _signal(record: Record, number: int) -> bool:
-    """Return whether the job was running, and so could get the signal."""
-    target = _steps().get(record.id, [])
-    if record.detached and not target:  # on one node, the batch script is the job
-        target = [row["JobID"] for row in _jobs([record]) if row["State"] == "RUNNING"][:1]
-        target = target and ["--batch", *target]
-    if target:
-        ask("scancel", "--quiet", f"--signal={int(number)}", *target)
-    return bool(target)
 
 
 def _naming_the_record(request: Request, record: Record) -> Request:

@@ -16,8 +16,8 @@ from typing import IO
 
 from csrun.errors import UserError
 from csrun.launch import job_init
-from csrun.launch.job import Request, status_after
-from csrun.launch.output import in_background, write_all
+from csrun.launch.job import Request, exit_code_of, status_after
+from csrun.launch.streams import in_background, write_all
 from csrun.launch.supervisor import ends_the_wait, next_signal, signals_held
 
 _PR_SET_PDEATHSIG = 1
@@ -52,7 +52,7 @@ def run_srun(request: Request, pass_on: Callable[[int], bool], explain_wait: Cal
         errors.join()
     if dropped_by:
         return status_after(dropped_by)
-    status = job_init.shell_status(srun.returncode)
+    status = exit_code_of(srun.returncode)
     return status_after(signal.SIGINT) if status == 128 + signal.SIGINT else status
 
 

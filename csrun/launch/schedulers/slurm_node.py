@@ -10,17 +10,18 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from csrun.errors import UserError
-from csrun.launch.addresses import address_in, address_towards
-from csrun.launch.crew import Crew, exit_code_with
 from csrun.launch.gpus import slurms_gpus
-from csrun.launch.job import Request
-from csrun.launch.meeting import Dropped, Meeting
-from csrun.launch.record import Record
-from csrun.launch.schedulers.slurm_client import ask
-from csrun.launch.schedulers.slurm_commands import format_option, rows_in
+from csrun.launch.job import TERMINATED, Request
+from csrun.launch.nodes.addresses import address_in, address_towards
+from csrun.launch.nodes.crew import Crew, exit_code_with
+from csrun.launch.nodes.meeting import Dropped, Meeting
+from csrun.launch.records.record import Record
+from csrun.launch.schedulers.slurm_client import table
 from csrun.launch.supervisor import signals_held, supervise
 
 WORK_VARIABLE = "CSRUN_SLURM_WORK"
@@ -28,9 +29,24 @@ RECORD_VARIABLE = "CSRUN_SLURM_RECORD"
 _NODE_LISTS = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")  # a heterogeneous job adds _HET_GROUP_n
 
 
+@dataclass(frozen=True)
+class Work:
+    """A job can wait in the queue through an upgrade, so a new field needs a default."""
+
+    argv: list[str]
+    environment: dict[str, str]
+    paths: list[str]  # the working directory, then the mounts
+    time_limit_sec: int | None
+    grace_sec: int
+    meeting: dict[str, Any] | None = None
+    network: str | None = None
+    gpus: int = 0
+    through_daemon: bool = False
+
+
 def main() -> int:
-    work, rank = json.loads(os.environ[WORK_VARIABLE]), int(os.environ.get("SLURM_PROCID", 0))
-    meeting = Meeting(**work["meeting"]) if work.get("meeting") else None
+    work, rank = Work(**json.loads(os.environ[WORK_VARIABLE])), int(os.environ.get("SLURM_PROCID", 0))
+    meeting = Meeting(**work.meeting) if work.meeting else None
     if int(os.environ.get("SLURM_LOCALID", 0)) if meeting else rank:  # these tasks only shape the job
         return 0
     name = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
@@ -39,36 +55,31 @@ def main() -> int:
 
         def join() -> Crew:
             if record.cancelled:
-                raise Dropped(143)
+                raise Dropped(TERMINATED)
             _require([Path(meeting.note).parent] if meeting else [])
-            named = meeting and work["network"] and address_in(work["network"])  # a mistake ends every node
+            named = meeting and work.network and address_in(work.network)  # a mistake ends every node
             return Crew.join(meeting, rank, name, lambda: named or _address_towards_the_others(name))
 
-        code = exit_code_with(join, lambda crew: _run(work, record, crew), work["grace_sec"])
+        code = exit_code_with(join, lambda crew: _run(work, record, crew), work.grace_sec)
         if record.detached and rank == 0:
             record.finish(code)
     return 0 if rank else code  # srun returns the highest, and node 0 speaks for all
 
 
-def _run(work: dict, record: Record, crew: Crew) -> int:
-    _require(work["paths"])
-    os.chdir(work["paths"][0])
-    gpus = slurms_gpus(work["gpus"], work["through_daemon"]) if work.get("gpus") else {}
+def _run(work: Work, record: Record, crew: Crew) -> int:
+    _require(work.paths)
+    os.chdir(work.paths[0])
+    gpus = slurms_gpus(work.gpus, work.through_daemon) if work.gpus else {}
     if os.environ.get("SLURM_PROCID", "0") == "0":
         record.update(started=time.time())
-    request = Request(tuple(work["argv"]), work["environment"])
-    return supervise(
-        request, work["time_limit_sec"], work["grace_sec"], crew.variables | gpus, crew.must_stop
-    )
+    request = Request(tuple(work.argv), work.environment)
+    return supervise(request, work.time_limit_sec, work.grace_sec, crew.variables | gpus, crew.must_stop)
 
 
 def _address_towards_the_others(name: str) -> str:
     lists = [value for key, value in os.environ.items() if key.startswith(_NODE_LISTS)]
-    fields = ("NodeList", "NodeAddr")
-    printed = ask(
-        "sinfo", "--noheader", "--all", "--Node", f"--nodes={','.join(lists)}", format_option(fields)
-    )
-    return address_towards([row["NodeAddr"] for row in rows_in(printed, fields) if row["NodeList"] != name])
+    rows = table(("NodeList", "NodeAddr"), "sinfo", "--all", "--Node", f"--nodes={','.join(lists)}")
+    return address_towards([row["NodeAddr"] for row in rows if row["NodeList"] != name])
 
 
 def _require(paths: Sequence[str | Path]) -> None:

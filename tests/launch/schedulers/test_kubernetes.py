@@ -115,6 +115,15 @@ def test_a_cluster_that_cannot_be_used(site, kubernetes):
     assert "secret" not in site.refusal("csrun_cpu", "true")
 
 
+def test_a_job_that_cannot_be_asked_about_does_not_hide_the_others(site):
+    elsewhere = site.detach("true")
+    site.detach(*WAIT_FOR, "go")
+    record = json.loads((path := site.state_dir / elsewhere / "job.json").read_text())
+    record["handle"] |= {"namespace": "gone", "certificate": str(site.cwd / "gone.crt")}
+    path.write_text(json.dumps(record))
+    assert eventually(lambda: site.phases() == ["UNKNOWN", "RUNNING"])
+
+
 def test_a_dry_run_shows_a_job_that_the_cluster_accepts(site, kubernetes):
     site.configure(scheduler={"cpus_per_task": 2})
     flags = ("--dry-run", "--job-labels=team=a", "--gpus=2")

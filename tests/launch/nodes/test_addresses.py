@@ -1,7 +1,7 @@
 import pytest
 
 from csrun.errors import UserError
-from csrun.launch.addresses import address_in, address_towards
+from csrun.launch.nodes.addresses import address_in, address_towards
 
 
 @pytest.mark.parametrize("network", ["lo", "127.0.0.0/8"])

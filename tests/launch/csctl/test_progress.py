@@ -1,6 +1,6 @@
 import pytest
 
-from csrun.launch.progress import progress_in
+from csrun.launch.csctl.progress import progress_in
 from tests.launch.prometheus import LINE
 from tests.training.toy import run_toy, scalars
 

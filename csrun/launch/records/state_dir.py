@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from csrun.errors import UserError
-from csrun.launch.record import Record
+from csrun.launch.records.record import Record
 from csrun.launch.site_file import Site
+from csrun.user_input.files import expanded
 
 STATE_DIR_VARIABLE = "CSRUN_STATE_DIR"
 _JOB_ID = re.compile(r"wsjob-[a-z0-9]{22}")
@@ -18,7 +19,7 @@ def find_state_dir(site: Site) -> Path:
     xdg = os.environ.get("XDG_STATE_HOME", "")
     default = f"{xdg}/csrun" if xdg.startswith("/") else "~/.local/state/csrun"
     name = os.environ.get(STATE_DIR_VARIABLE) or site.state_dir or default
-    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (a user may have no home)
+    return expanded(name).absolute()
 
 
 def make_state_dir(site: Site) -> Path:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from csrun.errors import UserError
-from csrun.launch.job import Job, status_after
+from csrun.launch.job import TERMINATED, Job, status_after
 from csrun.launch.supervisor import STOP, ends_the_wait, next_signal
 
 _LOST_AFTER_SEC = 20  # longer than the engine waits, whose message says more
@@ -137,7 +137,7 @@ class Meeting:
         while time.monotonic() < deadline:
             yield
             if (number := next_signal(0.05)) == STOP:
-                raise Dropped(143)
+                raise Dropped(TERMINATED)
             if number and ends_the_wait(number):
                 raise Dropped(status_after(number))
         raise UserError(

@@ -10,7 +10,7 @@ import pytest
 
 from csrun.errors import UserError
 from csrun.launch.csctl.commands import csctl
-from csrun.launch.record import Record
+from csrun.launch.records.record import Record
 from csrun.launch.schedulers.local_queue import Ticket
 from csrun.launch.site_file import SITE_FILE_VARIABLE
 from csrun.launch.wrappers import launch

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from csrun.errors import UserError
 from csrun.launch.output import END_BYTES
-from csrun.launch.record import Record
+from csrun.launch.records.record import Record
 from csrun.launch.schedulers.choice import choose_scheduler
 from csrun.launch.site_file import Site
 

@@ -1,11 +1,12 @@
 """A job's phase, from facts that outlive SIGKILL: its recorded end, a held lock, the scheduler's state."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from csrun.errors import UserError
 from csrun.launch.job import TIMED_OUT
-from csrun.launch.record import Record
+from csrun.launch.records.record import Record
 from csrun.launch.schedulers.choice import choose_scheduler
 from csrun.launch.schedulers.interface import Status
 from csrun.launch.site_file import Site
@@ -31,24 +32,31 @@ def observe(records: Sequence[Record], site: Site, warn: Callable[[str], None]) 
     open_records = [record for record in records if record.ended is None]
     watched = {record.id for record in open_records if record.launcher_lives()}
     statuses: dict[str, Status] = {}
-    silent = set()
-    for kind in {record.scheduler for record in open_records}:
+    silent: set[str] = set()
+    for (kind, _), group in _asked_together(open_records).items():
         try:
-            its_own = [record for record in open_records if record.scheduler == kind]
-            statuses |= choose_scheduler(site, kind).statuses(its_own)
+            statuses |= choose_scheduler(site, kind).statuses(group)
         except UserError as error:
             warn(str(error))
-            silent.add(kind)
+            silent.update(record.id for record in group)
 
     states = []
     for record in records:
         if record.ended is None:
             record = record.reread()
-        if record.ended is None and record.scheduler in silent:
+        if record.ended is None and record.id in silent:
             states.append(JobState(record, "UNKNOWN", Status(record.started)))
         else:
             states.append(_state_of(record, statuses.get(record.id), record.id in watched))
     return states
+
+
+def _asked_together(records: Sequence[Record]) -> dict[tuple[str, str | None], list[Record]]:
+    """A cluster may refuse to speak of one namespace, and still answer for another."""
+    groups = defaultdict(list)
+    for record in records:
+        groups[record.scheduler, record.handle.get("namespace")].append(record)
+    return groups
 
 
 def _state_of(record: Record, status: Status | None, has_launcher: bool) -> JobState:

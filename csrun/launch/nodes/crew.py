@@ -8,7 +8,7 @@ from typing import Self
 
 from csrun.errors import UserError
 from csrun.launch.job import exit_code_of
-from csrun.launch.meeting import Dropped, Line, Meeting
+from csrun.launch.nodes.meeting import Dropped, Line, Meeting
 from csrun.launch.supervisor import say
 
 LINGER_SEC = 5  # for a command to notice the failure itself, and to say what it knows

@@ -1,0 +1,1 @@
+"""What is kept of each job, and the phase that follows from it."""
