@@ -12,8 +12,8 @@ from pydantic.fields import FieldInfo
 
 from csrun.state.optimizers import DEFAULTS, HALVES, OptimizerConfig
 from csrun.state.schedules import FORMULAS, Phase, spellings
-from csrun.training.config import RunConfig
-from csrun.training.flags import _FLAGS
+from csrun.training.flags import FLAGS
+from csrun.training.run_config import RunConfig
 from csrun.user_input.idle_keys import IDLE_INPUT_KEYS, IDLE_MODEL_KEYS, IDLE_OPTIMIZER_KEYS, IDLE_RUN_KEYS
 from modelzoo.common.config import InputSection, ModelSection
 from modelzoo.common.registry import registry
@@ -53,7 +53,7 @@ def _shared() -> Iterator[str]:
 
 
 def _runconfig() -> Iterator[str]:
-    helps = {names.rpartition("--")[2]: text for flags in _FLAGS.values() for names, _, text in flags}
+    helps = {names.rpartition("--")[2]: text for flags in FLAGS.values() for names, _, text in flags}
     return _table(
         RunConfig, RunConfig.model_fields, {key: text[0].upper() + text[1:] for key, text in helps.items()}
     )

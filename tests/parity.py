@@ -5,10 +5,11 @@ from contextlib import closing
 
 import torch
 
+from csrun.compiler.request import PipelineSettings
 from csrun.state.batches import BatchSource
 from csrun.state.update import UpdateRule
 from csrun.training.executor import Workload
-from csrun.training.pipeline import PipelineExecutor, PipelineSettings
+from csrun.training.pipeline import PipelineExecutor
 
 
 def sgd(parameters):

@@ -16,7 +16,7 @@ from csrun.state import checkpoint
 from csrun.state.checkpoint import DamagedCheckpoint
 from csrun.state.checkpoint_lazy import read
 from csrun.state.training_state import SavedState, TrainingState
-from csrun.training.config import CHECKPOINT_PARTS, RunConfig
+from csrun.training.run_config import CHECKPOINT_PARTS, RunConfig
 
 log = logging.getLogger(__name__)
 

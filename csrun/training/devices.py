@@ -34,7 +34,7 @@ class Target:
         run, job = checked.config.runconfig, JobContext.from_environment()
         device = run.target_device or job.device
         names_a_system = any(checked.params["runconfig"].get(key) for key in ("cs_ip", "appliance"))
-        if run.validate_only or run.compile_only or run.check_parity or (names_a_system and not device):
+        if run.only_checks or (names_a_system and not device):
             device = "CSX"
         device = device or ("GPU" if torch.cuda.is_available() else "CPU")
 
@@ -72,8 +72,7 @@ class Target:
     def spans_nodes(self) -> bool:
         """Only training on CSX does. Anything else is left to node 0."""
         run = self.config.runconfig
-        trains = run.trains and not (run.validate_only or run.compile_only or run.check_parity)
-        return bool(self.job.nodes) and self.device == "CSX" and trains
+        return bool(self.job.nodes) and self.device == "CSX" and run.trains and not run.only_checks
 
     def weights_kept_in_memory(self) -> int:
         """Past this many bytes, a model's weights are made in the store: a pipeline is unlikely to fit."""

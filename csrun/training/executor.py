@@ -55,6 +55,8 @@ class Measurements:
 class Executor(Protocol):
     """Built ready to run; `close` frees all that it holds."""
 
+    plan_record: dict[str, Any] | None  # what a checkpoint must keep for a resume to be exact
+
     def run(self, steps: range) -> Iterator[StepResult]:
         """Go on through the data for these steps, numbered by the updates made before each.
 

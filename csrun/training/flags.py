@@ -1,19 +1,14 @@
-"""The command line of run.py, and the params that it and the params file add up to."""
+"""The command line of run.py."""
 
 import argparse
-import os
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, get_args
 
 from csrun.errors import UserError
-from csrun.launch.job_context import mount_hint
-from csrun.training.config import CHECKPOINT_PARTS, Device, LogLevel, Mode, Strategy
-from csrun.user_input.files import expanded
+from csrun.training.run_config import CHECKPOINT_PARTS, Device, LogLevel, Mode, Strategy
 from csrun.user_input.flags import FlagParser
 from csrun.user_input.spelling import did_you_mean
-from csrun.user_input.yaml_file import read_yaml
 
 ExtraParsers = Callable[[], Sequence[argparse.ArgumentParser] | argparse.ArgumentParser]
 
@@ -58,7 +53,7 @@ _LIST = {"nargs": "+", "action": "extend"}
 _FILE = {"type": _path, "metavar": "FILE"}
 _FOLDER = {"type": _path, "metavar": "DIR"}
 
-_FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
+FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
     "what to run": [
         ("-p --params", _FILE, "the params file; by default configs/params.yaml beside run.py"),
         ("--config", {"metavar": "NAME"}, "take the params from this top-level section of the file"),
@@ -123,50 +118,6 @@ _IDLE_FLAGS: list[tuple[str, dict[str, Any]]] = [
     ("job_priority num_act_servers num_wgt_servers transfer_processes", {}),
 ]
 
-# These flags add to the lists in the params file.
-_PATH_LISTS = ("mount_dirs", "python_paths")
-
-# A flag of one of these groups also overrides the others in the params file.
-_RIVALS = [{"num_steps", "num_epochs"}, {"validate_only", "compile_only", "check_parity"}]
-
-
-def read_params(
-    run_dir: Path, extra_parsers: ExtraParsers | None = None, argv: Sequence[str] | None = None
-) -> dict[str, Any]:
-    """The params file, with the command line laid over its `runconfig`."""
-    parser = _build_parser(extra_parsers)
-    flags = vars(parser.parse_args(argv))
-    path = _find_params(flags.get("params"), run_dir)
-    params = read_yaml(path)
-    if name := flags.get("config"):
-        if not isinstance(params.get(name), dict):
-            raise UserError(
-                f"--config {name}: {path} has no such section.{did_you_mean(name, map(str, params))}"
-            )
-        params = params[name]
-    from_file = params.get("runconfig") or {}
-    if not isinstance(from_file, dict):
-        raise UserError(f"{path}: runconfig should be a group of 'key: value' lines.")
-
-    # Parsed again on top of the file's values, so that these win over the defaults of the user's own flags.
-    overridden = {key for rivals in _RIVALS if rivals & flags.keys() for key in rivals}
-    overridden |= flags.keys() & {*_PATH_LISTS, "job_labels"}
-    merged = argparse.Namespace()
-    run = vars(merged)
-    run.update({key: value for key, value in from_file.items() if key not in overridden})
-    parser.parse_args(argv, merged)
-
-    for key in _PATH_LISTS:
-        if key in flags and (more := from_file.get(key)):
-            run[key] += more if isinstance(more, list) else [more]
-    run.pop("config", None)
-    run.pop("detach", None)  # it must not reach the copy of the params
-    run.update(_device_keys(run.pop("device_words", []), run.pop("cpu", False)), params=str(path))
-    for key, default in (("mode", "train"), ("model_dir", "./model_dir")):
-        if run.get(key) is None:
-            run[key] = default
-    return {**params, "runconfig": run}
-
 
 def typed_flags(extra_parsers: ExtraParsers | None) -> dict[str, Any]:
     """The flags that this process was started with; none if it is not a run.py, or has changed sys.argv."""
@@ -174,8 +125,8 @@ def typed_flags(extra_parsers: ExtraParsers | None) -> dict[str, Any]:
     if not words or sys.orig_argv[-len(words) :] != words:
         return {}
     try:
-        flags = vars(_build_parser(extra_parsers).parse_args(words))
-        return flags | _device_keys(flags["device_words"], flags.get("cpu", False))
+        flags = vars(build_parser(extra_parsers).parse_args(words))
+        return flags | device_keys(flags["device_words"], flags.get("cpu", False))
     except UserError:
         return {}
 
@@ -191,7 +142,7 @@ def _as_list(extra_parsers: ExtraParsers | None) -> list[argparse.ArgumentParser
     return [parsers] if isinstance(parsers, argparse.ArgumentParser) else list(parsers)
 
 
-def _build_parser(extra_parsers: ExtraParsers | None) -> FlagParser:
+def build_parser(extra_parsers: ExtraParsers | None) -> FlagParser:
     parser = FlagParser(
         usage="%(prog)s [CPU | GPU | CSX [pipeline | weight_streaming]] [flags]",
         description="Train or evaluate this model. A flag overrides the runconfig key of the same name.",
@@ -206,7 +157,7 @@ def _build_parser(extra_parsers: ExtraParsers | None) -> FlagParser:
         help="CPU or GPU for plain PyTorch, CSX for the engine. By default CSX under csrun_wse, "
         "CPU under csrun_cpu, and otherwise a GPU if there is one",
     )
-    for title, flags in _FLAGS.items():
+    for title, flags in FLAGS.items():
         group = parser.add_argument_group(title)
         for names, options, text in flags:
             group.add_argument(*names.split(), default=argparse.SUPPRESS, help=text, **options)
@@ -217,7 +168,7 @@ def _build_parser(extra_parsers: ExtraParsers | None) -> FlagParser:
     return parser
 
 
-def _device_keys(words: list[str], cpu_flag: bool) -> dict[str, str]:
+def device_keys(words: list[str], cpu_flag: bool) -> dict[str, str]:
     keys = {"target_device": "CPU"} if cpu_flag else {}
     for text in words:
         try:
@@ -228,20 +179,3 @@ def _device_keys(words: list[str], cpu_flag: bool) -> dict[str, str]:
         if keys.setdefault(key, word) != word:
             raise UserError(f"The command asks for both {keys[key]} and {word}. Keep one.")
     return keys
-
-
-def _find_params(given: str | None, run_dir: Path) -> Path:
-    configs = run_dir / "configs"
-    if given is None:
-        if not (configs / "params.yaml").exists():
-            raise UserError(f"There is no {configs / 'params.yaml'}. Name a params file with --params FILE.")
-        return configs / "params.yaml"
-    path = expanded(given)
-    is_bare_name = os.sep not in given
-    for candidate in [path, *([configs / path] if is_bare_name else [])]:
-        if os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-            return candidate
-    nearby = [file.name for file in configs.glob("*.y*ml")]
-    where = f" here or in {configs}" if is_bare_name else ""
-    hint = mount_hint(path) or did_you_mean(path.name, nearby)
-    raise UserError(f"--params {given}: there is no such file{where}.{hint}")

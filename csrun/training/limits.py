@@ -5,7 +5,7 @@ from typing import Any
 
 from csrun.errors import UserError
 from csrun.state.batches import Position
-from csrun.training.config import RunConfig
+from csrun.training.run_config import RunConfig
 
 
 @dataclass(frozen=True)

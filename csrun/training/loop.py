@@ -113,7 +113,7 @@ class TrainingLoop:
         if not math.isfinite(self._loss):
             log.warning("Not saving step %d: its loss is %s.", self._state.step, self._loss)
             return
-        self._state.plan = getattr(self._executor, "plan_record", None)
+        self._state.plan = self._executor.plan_record
         with self._meter.saving():
             self._writer.save(self._state)
 

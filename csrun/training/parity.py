@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from csrun.compiler.request import PipelineSettings
 from csrun.compiler.tracing.side_effects import Snapshot
 from csrun.engine.pipeline import Systems
 from csrun.state.batches import BatchSource, Position
@@ -19,7 +20,7 @@ from csrun.state.fixed_noise import FixedNoise
 from csrun.state.model_state import named_state
 from csrun.state.update import UpdateRule
 from csrun.training.executor import Executor, Workload
-from csrun.training.pipeline import PipelineExecutor, PipelineSettings
+from csrun.training.pipeline import PipelineExecutor
 from csrun.training.plain import PlainExecutor
 
 log = logging.getLogger(__name__)

@@ -22,8 +22,6 @@ from csrun.state.batch_layout import Layout, describe, take_apart, without_numbe
 from csrun.state.host_calls import HostCalls
 from csrun.training.executor import Measurements, StepResult, Workload
 
-__all__ = ["PipelineExecutor", "PipelineSettings", "compile_only"]
-
 log = logging.getLogger(__name__)
 
 MANY_LAYOUTS, MAX_LAYOUTS = 8, 512
@@ -43,7 +41,8 @@ class PipelineExecutor:
             workload.model, layout, Request(settings, optimizer, workload.autocast)
         )
         compiled.build()
-        self.plan, self.plan_record = compiled.plan, compiled.plan_record
+        self.plan = compiled.plan
+        self.plan_record: dict[str, Any] | None = compiled.plan_record
         self._fabric = settings.fabric
         # Node 0 leads the others through training, if the plan has work for them.
         nodes = systems.nodes
@@ -144,13 +143,12 @@ def compile_only(
     example_batch: Callable[[], Any],
     settings: PipelineSettings,
     *,
-    training: bool,
     autocast: torch.dtype | None,
     optimizer: Callable[[nn.Module], torch.optim.Optimizer] | None,
     validate_only: bool,
 ) -> None:
     model = build_without_weights(build_model)
-    request = Request(settings, optimizer(model) if optimizer and training else None, autocast)
+    request = Request(settings, optimizer(model) if optimizer else None, autocast)
     compiled = Compilation(model, take_apart(example_batch())[0], request)
     if validate_only:
         print(layer_table(compiled.regions), flush=True)

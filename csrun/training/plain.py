@@ -21,6 +21,8 @@ _MODEL_STREAM = 1  # keeps the model's random numbers apart from those of the da
 
 
 class PlainExecutor:
+    plan_record: dict[str, Any] | None = None
+
     def __init__(self, workload: Workload, device: str = "cpu", scaler: LossScaler | None = None) -> None:
         self._workload, self._scaler = workload, scaler
         self._module = workload.model  # what a batch is given to

@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from csrun.errors import UserError
-from csrun.training.config import RunConfig
 from csrun.training.exits import Terminated
+from csrun.training.run_config import RunConfig
 
 DEFAULT_ADDRESS = "localhost:8888"
 _PATIENCE = timedelta(days=7)  # between two orders, the main process may save or evaluate for long

@@ -10,8 +10,8 @@ from csrun.errors import UserError
 from csrun.results.model_dir import ModelDir
 from csrun.results.report.page import write_report
 from csrun.results.run_record import Outcome, RunRecord, read_run
-from csrun.training.config import RunConfig
 from csrun.training.exits import Terminated
+from csrun.training.run_config import RunConfig
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from csrun.results.model_dir import ModelDir
 from csrun.results.performance import Performance
 from csrun.results.run_record import RunRecord
 from csrun.state.metrics import Metric
-from csrun.training.config import RunConfig
 from csrun.training.executor import Executor, Measurements, StepResult
 from csrun.training.report_keeper import ReportKeeper
+from csrun.training.run_config import RunConfig
 
 log = logging.getLogger(__name__)
 

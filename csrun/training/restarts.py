@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from csrun.engine.processes import WorkerLost
-from csrun.training.config import RunConfig
+from csrun.training.run_config import RunConfig
 
 log = logging.getLogger(__name__)
 

@@ -16,13 +16,16 @@ from csrun.state.metrics import collect_metrics
 from csrun.state.run_context import running
 from csrun.state.summaries import summaries_to
 from csrun.training import checkpoints
+from csrun.training.builder import Builder
 from csrun.training.claim import claimed
-from csrun.training.config import CheckedParams, RunConfig, check_params
+from csrun.training.config import CheckedParams, check_params
 from csrun.training.console import logging_to_file, logging_to_stdout
 from csrun.training.devices import Target
 from csrun.training.exits import on_sigterm, terminate
+from csrun.training.followers import follow_first_node, follow_main_rank
 from csrun.training.ranks import ranks_joined
 from csrun.training.reporter import Reporter
+from csrun.training.run_config import RunConfig
 from csrun.training.session import Session
 from csrun.training.submit import still_idle
 from csrun.training.user_code import UserCode
@@ -41,36 +44,36 @@ def run_params(params: Mapping[str, Any], code: UserCode, own_keys: Collection[s
         return
     if target.seat and target.device == "GPU":
         torch.cuda.set_device(target.seat.local_rank)
-    only_compiles, helps = run.validate_only or run.compile_only, not target.is_main
+    only_compiles, follows = run.validate_only or run.compile_only, not target.is_main
     with ExitStack() as stack:
         stack.enter_context(on_sigterm(terminate))
         nodes = None
         if target.spans_nodes:
             nodes = stack.enter_context(joined(job.node or 0, job.nodes or 1, *job.head_address))
-        stack.enter_context(logging_to_stdout("ERROR" if helps else run.logging))
-        sources = [] if only_compiles or helps else _open_model_dir(run, stack)
-        if leaves_results := not (only_compiles or run.check_parity or helps):
+        stack.enter_context(logging_to_stdout("ERROR" if follows else run.logging))
+        sources = [] if only_compiles or follows else _open_model_dir(run, stack)
+        if leaves_results := not (run.only_checks or follows):
             stack.enter_context(logging_to_file(ModelDir(run.model_dir).log(run.mode)))
         ranks = None
         if target.seat and target.spans_ranks:
             ranks = stack.enter_context(ranks_joined(target.seat, run, target.device))
             log.info("Training in %d processes, each with batches of batch_size.", ranks.count)
-        stack.enter_context(running(target.device == "CSX", target.autocast, is_main=not (ranks and helps)))
+        stack.enter_context(running(target.device == "CSX", target.autocast, is_main=not (ranks and follows)))
         reporter = Reporter(run, target.device, stack.enter_context(collect_metrics()))
         stack.enter_context(summaries_to(reporter.summaries.__setitem__))
         if leaves_results:
             stack.enter_context(reporter.report.keeping())
 
         _explain_settings(checked, target)
-        session = Session(checked, code, target, reporter, nodes, ranks)
+        builder = Builder(checked, code, target, reporter.metrics, nodes, ranks)
         if only_compiles:
-            session.compile()
-        elif helps and ranks:
-            session.help_main_rank()
-        elif helps:
-            session.help_first_node()
+            builder.compile()
+        elif follows and ranks:
+            follow_main_rank(ranks, builder, target, reporter)
+        elif follows and nodes:
+            follow_first_node(nodes, builder, target, reporter)
         else:
-            session.execute(sources)
+            Session(builder, target, reporter, ranks).execute(sources)
 
 
 def _open_model_dir(run: RunConfig, stack: ExitStack) -> list[Path]:

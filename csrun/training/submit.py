@@ -12,12 +12,14 @@ from csrun.launch import site_values
 from csrun.launch.job_builder import allocate
 from csrun.launch.job_context import STRATEGY_VARIABLE, SUBMITTED_VARIABLE, JobContext
 from csrun.launch.labels import parse_labels
+from csrun.launch.mounts import folders_in
 from csrun.launch.python_environment import own_python
 from csrun.launch.schedulers.choice import choose_scheduler
 from csrun.launch.site_file import SiteFile, load_site_file
-from csrun.training.config import CheckedParams, RunConfig, check_params
+from csrun.training.config import CheckedParams, check_params
 from csrun.training.devices import Target
 from csrun.training.flags import ExtraParsers, own_keys, typed_flags
+from csrun.training.run_config import RunConfig
 from csrun.user_input.files import expanded
 
 _CLUSTER_KEYS = ("mgmt_address", "credentials_path", "mgmt_namespace")
@@ -45,20 +47,15 @@ def submit_if_asked(params: dict[str, Any], config_class: Any, extra_parsers: Ex
     if Target.choose(checked).device != "CSX":
         return
     run, site = checked.config.runconfig, site_file.site
-    needs_no_system = run.validate_only or run.compile_only or run.check_parity
-    if (
-        needs_no_system
-        and site.scheduler.kind == "local"
-        and not site.container.image
-        and not flags.get("detach")
-    ):
+    is_bare_machine = site.scheduler.kind == "local" and not site.container.image
+    if run.only_checks and is_bare_machine and not flags.get("detach"):
         _stay(site_file, params["runconfig"])
         return
 
     asked = _launch_settings(checked) | _needed_paths(run, given.get("params"))
     asked |= {
         "command": ["python", *sys.orig_argv[1:], *(f"--{key}={value}" for key, value in defaults.items())],
-        "device": "CPU" if needs_no_system else "CSX",
+        "device": "CPU" if run.only_checks else "CSX",
         "detach": flags.get("detach", False),
         "systems": run.num_csx if run.trains else 1,
     }
@@ -95,8 +92,9 @@ def _stay(site_file: SiteFile, run: Mapping[str, Any]) -> None:
     os.environ.update(
         JobContext(None, site.systems.fabric, cores, allocation.tasks_per_node).to_environment()
     )
-    sys.path[1:1] = _entries(run, "python_paths", site_values.paths)
-    sys.path += [str(site_file.folder / path) for path in _as_list(site.python_paths)]
+    own = _entries(run, "python_paths", site_values.paths)
+    folders = [folder for entry in own for folder in folders_in(entry, Path.cwd())]
+    sys.path[1:1] = [str(each.path) for each in folders + folders_in(site.python_paths, site_file.folder)]
 
 
 def _launch_settings(checked: CheckedParams) -> dict[str, Any]:
@@ -130,10 +128,7 @@ def _needed_paths(run: RunConfig, params_file: str | None) -> dict[str, dict[str
 
 
 def _entries(run: Mapping[str, Any], key: str, check: Callable[[Any], Any]) -> list[str]:
-    return _as_list(_checked(run, key, check))
-
-
-def _as_list(value: str | list[str] | None) -> list[str]:
+    value = _checked(run, key, check)
     return [value] if isinstance(value, str) else value or []
 
 

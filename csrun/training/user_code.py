@@ -30,10 +30,8 @@ class UserCode:
         return model
 
     def loader(self, params: dict[str, Any], seed: int, mode: str) -> Iterable[Any]:
-        data_fn, asked = (
-            self.train_data_fn if mode == "train" else self.eval_data_fn,
-            params["runconfig"]["mode"],
-        )
+        data_fn = self.train_data_fn if mode == "train" else self.eval_data_fn
+        asked = params["runconfig"]["mode"]
         if data_fn is None:
             raise UserError(f"--mode {asked} needs data, but run.py passes no {mode}_data_fn.")
         _seed(seed)

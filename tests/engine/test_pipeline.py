@@ -10,13 +10,14 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from csrun.compiler.request import PipelineSettings
 from csrun.engine.pipeline import Pipeline
 from csrun.errors import UserError
 from csrun.state.batches import BatchSource, Position
 from csrun.state.host_calls import call_on_host
 from csrun.state.update import UpdateRule
 from csrun.training.executor import Workload
-from csrun.training.pipeline import PipelineExecutor, PipelineSettings
+from csrun.training.pipeline import PipelineExecutor
 from tests.models import TiedLanguageModel, classifier, rows, tokens, with_layers
 from tests.parity import assert_parity, sgd, start_pipeline
 

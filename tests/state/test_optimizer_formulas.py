@@ -7,14 +7,15 @@ import pytest
 import torch
 from torch import nn
 
+from csrun.compiler.request import PipelineSettings
 from csrun.engine.fused_step import FusedStep
 from csrun.errors import UserError
 from csrun.state.batches import BatchSource
 from csrun.state.optimizers import OptimizerConfig, build_optimizer, build_update_rule
 from csrun.state.training_state import SavedState, TrainingState
-from csrun.training.config import CHECKPOINT_PARTS
 from csrun.training.executor import Workload
-from csrun.training.pipeline import PipelineExecutor, PipelineSettings
+from csrun.training.pipeline import PipelineExecutor
+from csrun.training.run_config import CHECKPOINT_PARTS
 from csrun.user_input.validation import validate
 
 RATE, DECAY, EPS = 0.05, 0.1, 1e-3

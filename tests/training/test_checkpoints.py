@@ -9,7 +9,7 @@ from csrun.errors import UserError
 from csrun.state import checkpoint
 from csrun.state.training_state import TrainingState
 from csrun.training.checkpoints import CheckpointWriter
-from csrun.training.config import RunConfig
+from csrun.training.run_config import RunConfig
 from tests.training.toy import assert_identical, run_toy, saved, saved_steps, scalars
 
 FALLING = {"scheduler": "Linear", "initial_learning_rate": 0.1, "end_learning_rate": 0.0, "steps": 10}

@@ -4,7 +4,8 @@ import pytest
 
 from csrun.errors import UserError
 from csrun.training.config import check_params
-from csrun.training.flags import own_keys, read_params
+from csrun.training.flags import own_keys
+from csrun.training.params import read_params
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ import pytest
 
 from csrun.errors import UserError
 from csrun.state.batches import Position
-from csrun.training.config import RunConfig
 from csrun.training.limits import Limits, find_limits
+from csrun.training.run_config import RunConfig
 
 TEN_BATCHES = range(10)
 UNSIZED = iter(())

@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch import nn
 
+from csrun.compiler.request import PipelineSettings
 from csrun.engine.updater import Updater
 from csrun.state.batches import BatchSource
 from csrun.state.fixed_noise import FixedNoise
 from csrun.state.update import UpdateRule
 from csrun.training.executor import Workload
 from csrun.training.parity import check_parity
-from csrun.training.pipeline import PipelineSettings
 from tests.compiler.tracing.test_trace import around, clamped_weights, running_mean
 from tests.models import Custom, classifier, rows
 

@@ -5,7 +5,7 @@ import torch
 
 from csrun.errors import UserError
 from csrun.training.devices import Target
-from csrun.training.flags import read_params
+from csrun.training.params import read_params
 from csrun.training.run import run_params
 from tests.training import toy
 from tests.training.toy import assert_identical, run_toy, saved, scalars

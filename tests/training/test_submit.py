@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from csrun.training.flags import read_params
+from csrun.training.params import read_params
 from csrun.training.submit import submit_if_asked
 from modelzoo.common.pytorch import cbtorch
 from tests.end_to_end.model_folder import ROOT, ModelFolder, accuracy_in
@@ -54,6 +54,23 @@ def test_the_appliance_form_mounts_what_it_needs_and_reuses_a_compile_made_in_pl
     assert job["labels"] == {"site": "x", "team": "a", "n": "1"}
     names = ["cache", "elsewhere", "from flag:ro", "from_params:ro", "from_site:ro", "my model", "results"]
     assert job["mounts"] == [str(tmp_path / name) for name in names]
+
+
+def test_a_check_in_place_finds_the_python_paths_that_a_job_would(folder, tmp_path):
+    for name in ("first", "second", "own"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"from_{name}.py").touch()
+    site_of(folder, python_paths="first, second:ro")
+    script = folder.path / "check.py"
+    script.write_text(
+        "from csrun.training.submit import submit_if_asked\n"
+        "run = {'validate_only': True, 'mode': 'eval', 'python_paths': ['~/own']}\n"
+        "submit_if_asked({'runconfig': run}, None, None)\n"
+        "import from_first, from_second, from_own\n"
+        "print('found')"
+    )
+    folder.environment["HOME"] = str(tmp_path)
+    assert folder.output("python check.py CSX").strip() == "found"
 
 
 def test_a_mistyped_mount_creates_nothing(folder):

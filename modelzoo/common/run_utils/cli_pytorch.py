@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from csrun.training.exits import reported_exits
-from csrun.training.flags import ExtraParsers, read_params
+from csrun.training.flags import ExtraParsers
+from csrun.training.params import read_params
 
 __all__ = ["get_params_from_args"]
 

@@ -7,7 +7,8 @@ import yaml
 from pydantic import Field
 
 from csrun.errors import UserError
-from csrun.training.config import RunConfig, check_params
+from csrun.training.config import check_params
+from csrun.training.run_config import RunConfig
 from modelzoo.common.config import ByProcessor, InputSection, ModelSection, Section
 from modelzoo.common.pytorch import cbtorch
 from modelzoo.fc_mnist.pytorch.config import MNISTConfig, ModelConfig

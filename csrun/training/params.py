@@ -1,0 +1,75 @@
+"""The params that the params file and the command line add up to."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from csrun.errors import UserError
+from csrun.launch.job_context import mount_hint
+from csrun.training.flags import ExtraParsers, build_parser, device_keys
+from csrun.user_input.files import expanded
+from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.yaml_file import read_yaml
+
+# These flags add to the lists in the params file.
+_PATH_LISTS = ("mount_dirs", "python_paths")
+
+# A flag of one of these groups also overrides the others in the params file.
+_RIVALS = [{"num_steps", "num_epochs"}, {"validate_only", "compile_only", "check_parity"}]
+
+
+def read_params(
+    run_dir: Path, extra_parsers: ExtraParsers | None = None, argv: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """The flags are laid over the file's `runconfig`."""
+    parser = build_parser(extra_parsers)
+    flags = vars(parser.parse_args(argv))
+    path = _find_params(flags.get("params"), run_dir)
+    params = read_yaml(path)
+    if name := flags.get("config"):
+        if not isinstance(params.get(name), dict):
+            raise UserError(
+                f"--config {name}: {path} has no such section.{did_you_mean(name, map(str, params))}"
+            )
+        params = params[name]
+    from_file = params.get("runconfig") or {}
+    if not isinstance(from_file, dict):
+        raise UserError(f"{path}: runconfig should be a group of 'key: value' lines.")
+
+    # Parsed again on top of the file's values, so that these win over the defaults of the user's own flags.
+    overridden = {key for rivals in _RIVALS if rivals & flags.keys() for key in rivals}
+    overridden |= flags.keys() & {*_PATH_LISTS, "job_labels"}
+    merged = argparse.Namespace()
+    run = vars(merged)
+    run.update({key: value for key, value in from_file.items() if key not in overridden})
+    parser.parse_args(argv, merged)
+
+    for key in _PATH_LISTS:
+        if key in flags and (more := from_file.get(key)):
+            run[key] += more if isinstance(more, list) else [more]
+    run.pop("config", None)
+    run.pop("detach", None)  # it must not reach the copy of the params
+    run.update(device_keys(run.pop("device_words", []), run.pop("cpu", False)), params=str(path))
+    for key, default in (("mode", "train"), ("model_dir", "./model_dir")):
+        if run.get(key) is None:
+            run[key] = default
+    return {**params, "runconfig": run}
+
+
+def _find_params(given: str | None, run_dir: Path) -> Path:
+    configs = run_dir / "configs"
+    if given is None:
+        if not (configs / "params.yaml").exists():
+            raise UserError(f"There is no {configs / 'params.yaml'}. Name a params file with --params FILE.")
+        return configs / "params.yaml"
+    path = expanded(given)
+    is_bare_name = os.sep not in given
+    for candidate in [path, *([configs / path] if is_bare_name else [])]:
+        if os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+            return candidate
+    nearby = [file.name for file in configs.glob("*.y*ml")]
+    where = f" here or in {configs}" if is_bare_name else ""
+    hint = mount_hint(path) or did_you_mean(path.name, nearby)
+    raise UserError(f"--params {given}: there is no such file{where}.{hint}")
