@@ -33,10 +33,11 @@ class Shape(NamedTuple):
     cores: int  # of each node
     recomputes: bool = False
     streams: bool = False
+    spare_cores: int = 0  # left to the input workers
 
     @property
     def threads(self) -> int:
-        return max(1, self.cores // (self.systems * self.stages))
+        return max(1, (self.cores - self.spare_cores) // (self.systems * self.stages))
 
     @property
     def share(self) -> int:
@@ -77,6 +78,8 @@ class Estimator:
         loading = INPUT_SECONDS + batch_bytes / INPUT_BYTES_PER_SECOND
         joins = self._shares_weights(shape.parts, firsts)
         seconds = batch_seconds(times, shape.share, training=training, joins=joins)
+        if shape.threads > 1 and shape.threads * shape.systems * shape.stages == shape.cores:
+            seconds += loading  # a kernel's threads all wait for the one whose core the loader has taken
         crowded = (shape.systems * sum(busy) + loading) / shape.cores
         return Estimate(max(seconds, crowded, loading), firsts, busy)
 

@@ -100,7 +100,9 @@ class Planner:
             least = min(systems * nodes, max(lowered))
             for stages, parts in itertools.product([1] if streams else self._stage_counts(systems), lowered):
                 if parts >= least:
-                    yield Shape(parts, stages, systems, nodes, self.cores, recomputes, streams)
+                    yield (shape := Shape(parts, stages, systems, nodes, self.cores, recomputes, streams))
+                    if (sparing := shape._replace(spare_cores=1)).threads < shape.threads:
+                        yield sparing
 
     def _stage_counts(self, systems: int) -> list[int]:
         asked, most, cores = self.settings.num_stages, len(self.regions), max(1, self.cores // systems)

@@ -94,3 +94,10 @@ def test_multireplica_lets_a_model_of_one_region_use_several_cores(tmp_path):
     model = Custom(lambda m, batch: m.layer(batch[0]).square().mean(), layer=nn.Linear(64, 64))
     plan = compile_model(tmp_path, model, [torch.zeros(2**14, 64)], target_cores=8, multireplica=True).plan
     assert plan.num_systems > 1 and plan.num_micro_batches % plan.num_systems == 0
+
+
+@pytest.mark.parametrize(("width", "threads"), [(8, 1), (2048, 2)])
+def test_a_stage_leaves_a_core_to_the_input_only_where_loading_is_much_of_a_step(tmp_path, width, threads):
+    model = Custom(lambda m, batch: m.layer(batch[0]).square().mean(), layer=nn.Linear(784, width))
+    plan = compile_model(tmp_path, model, [torch.zeros(128, 784)], target_cores=2, num_stages=1).plan
+    assert plan.stages[0].threads == threads
