@@ -71,7 +71,7 @@ def _tree_bytes(pid: int) -> Counter[str]:
         for process in (root, *root.children(recursive=True)):
             with suppress(OSError):
                 sizes = re.findall(
-                    r"(Pss\w*): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                    r"(?m)^(Pss\w*): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text()
                 )
                 total.update({name: 1024 * int(size) for name, size in sizes})
     return total
