@@ -11,8 +11,8 @@ import torch
 
 from csrun.errors import UserError
 from csrun.state.batches import Position
-from csrun.state.checkpoint_lazy import AnyTensor, read, read_all, same_values, shape_of
-from csrun.state.checkpoint_names import match_weights, some, weights_in
+from csrun.state.checkpoint.lazy import AnyTensor, read, read_all, same_values, shape_of
+from csrun.state.checkpoint.names import match_weights, some, weights_in
 from csrun.state.loss_scaling import LossScaler
 from csrun.state.update import sample_state
 

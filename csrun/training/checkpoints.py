@@ -14,7 +14,7 @@ from csrun.launch.job_context import mount_hint
 from csrun.results.model_dir import ModelDir, writing
 from csrun.state import checkpoint
 from csrun.state.checkpoint import DamagedCheckpoint
-from csrun.state.checkpoint_lazy import read
+from csrun.state.checkpoint.lazy import read
 from csrun.state.training_state import SavedState, TrainingState
 from csrun.training.run_config import CHECKPOINT_PARTS, RunConfig
 

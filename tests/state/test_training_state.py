@@ -8,10 +8,10 @@ from torch import nn
 
 from csrun.errors import UserError
 from csrun.state import checkpoint
-from csrun.state.checkpoint_lazy import LazyTensor
+from csrun.state.checkpoint.lazy import LazyTensor
 from csrun.state.optimizers import DEFAULTS, OptimizerConfig, build_optimizer
 from csrun.state.training_state import SavedState, TrainingState
-from tests.state.old_format import write_old
+from tests.state.checkpoint.old_format import write_old
 
 EVERYTHING = {"model", "optimizer", "lr_scheduler", "global_step", "dataloader"}
 

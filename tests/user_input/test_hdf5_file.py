@@ -15,7 +15,7 @@ from csrun.state import checkpoint
 from modelzoo.transformers.data_processing.hdf5_dataset import HDF5Dataset
 from modelzoo.transformers.data_processing.hdf5_writer import compress, write_data_set
 from tests.damage import damage, outcome, quick, randoms
-from tests.state.test_checkpoint import save_without_checksums
+from tests.state.checkpoint.test_saving_and_loading import save_without_checksums
 
 VALUES = np.random.default_rng(0).integers(2, size=(4, 3, 64), dtype=np.int32)
 CHUNK = VALUES[:1].tobytes()

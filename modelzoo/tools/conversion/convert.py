@@ -14,8 +14,8 @@ import yaml
 
 from csrun.errors import UserError
 from csrun.state import checkpoint
-from csrun.state.checkpoint_lazy import read_all
-from csrun.state.checkpoint_names import weights_in
+from csrun.state.checkpoint.lazy import read_all
+from csrun.state.checkpoint.names import weights_in
 from csrun.user_input.files import read_json
 from csrun.user_input.yaml_file import read_yaml
 from modelzoo.tools.conversion import hugging_face, releases

@@ -8,8 +8,8 @@ import torch
 
 from csrun.errors import UserError
 from csrun.state import checkpoint
-from csrun.state.checkpoint_lazy import AnyTensor, read
-from csrun.state.checkpoint_tree import FormatError, flatten
+from csrun.state.checkpoint.lazy import AnyTensor, read
+from csrun.state.checkpoint.tree import FormatError, flatten
 from modelzoo.tools.conversion import hugging_face
 
 

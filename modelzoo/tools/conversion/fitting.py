@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from csrun.errors import UserError
-from csrun.state.checkpoint_lazy import same_values
-from csrun.state.checkpoint_names import match_weights, some
+from csrun.state.checkpoint.lazy import same_values
+from csrun.state.checkpoint.names import match_weights, some
 from modelzoo.tools.conversion import names
 from modelzoo.tools.conversion.family import Config, Family
 from modelzoo.tools.conversion.names import Weights

@@ -13,8 +13,8 @@ import torch
 
 from csrun.errors import UserError
 from csrun.state import checkpoint
-from csrun.state.checkpoint_lazy import AnyTensor, identity, read
-from csrun.state.checkpoint_tree import cause_of
+from csrun.state.checkpoint.lazy import AnyTensor, identity, read
+from csrun.state.checkpoint.tree import cause_of
 from csrun.user_input.files import read_json, regular
 from modelzoo.tools.conversion.names import Weights
 

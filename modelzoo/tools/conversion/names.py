@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from csrun.errors import UserError
-from csrun.state.checkpoint_lazy import AnyTensor, LazyTensor, read, same_values
+from csrun.state.checkpoint.lazy import AnyTensor, LazyTensor, read, same_values
 
 log = logging.getLogger(__name__)
 

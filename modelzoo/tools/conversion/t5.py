@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from csrun.errors import UserError
-from csrun.state.checkpoint_lazy import same_values
+from csrun.state.checkpoint.lazy import same_values
 from modelzoo.tools.conversion.family import ACTIVATIONS, Config, Family, Setting, refuse, require_ours
 from modelzoo.tools.conversion.names import Name, Weights
 

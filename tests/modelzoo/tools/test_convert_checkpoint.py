@@ -12,7 +12,7 @@ from csrun.state.metrics import collect_metrics
 from modelzoo.common.pytorch import cbtorch
 from modelzoo.common.registry import registry
 from tests.modelzoo.tools.converting import assert_same_logits, load_ours, run, there_and_back, tiny
-from tests.state.old_format import write_old
+from tests.state.checkpoint.old_format import write_old
 
 FROM_HF = "--src-fmt hf --tgt-fmt cs-current"
 TO_HF = "--src-fmt cs-2.2 --tgt-fmt hf"

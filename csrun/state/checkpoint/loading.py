@@ -1,27 +1,24 @@
-"""Saving and loading nested state. A file is whole or absent, and reading one never runs its code."""
+"""Reading a checkpoint in any format, without running its code."""
 
 import errno
 import io
 import logging
 import os
-import secrets
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO
 
-from csrun import locks
 from csrun.errors import UserError
-from csrun.state.checkpoint_datasets import Datasets
-from csrun.state.checkpoint_hdf5 import is_older, read_attributes, read_hdf5, write_hdf5
-from csrun.state.checkpoint_lazy import read_all
-from csrun.state.checkpoint_names import some
-from csrun.state.checkpoint_old_hdf5 import read_old_hdf5
-from csrun.state.checkpoint_torch import OLD_MARK, ZIP_START, read_torch
-from csrun.state.checkpoint_tree import Damage, FormatError, cause_of, printable
-from csrun.state.checkpoint_trial import try_out
+from csrun.state.checkpoint.datasets import Datasets
+from csrun.state.checkpoint.hdf5 import is_older, read_attributes, read_hdf5
+from csrun.state.checkpoint.lazy import read_all
+from csrun.state.checkpoint.names import some
+from csrun.state.checkpoint.old_hdf5 import read_old_hdf5
+from csrun.state.checkpoint.torch_file import OLD_MARK, ZIP_START, read_torch
+from csrun.state.checkpoint.tree import Damage, FormatError, cause_of, printable
+from csrun.state.checkpoint.trial import try_out
 from csrun.user_input.files import regular
 from csrun.user_input.hdf5_file import Refused, WaryFile
 
@@ -36,30 +33,6 @@ _ELSEWHERE = "Copy it again, or use another checkpoint."
 
 class DamagedCheckpoint(UserError):
     """The file is empty, truncated, corrupt or unfinished, so an earlier one may serve in its place."""
-
-
-def save(state: Any, path: str | os.PathLike[str]) -> None:
-    """Write dicts, lists and tuples of tensors, numbers, strings and None to `path`, replacing it at once."""
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".saving-{secrets.token_hex(6)}.tmp")
-    try:
-        with _PatientFile(draft, "x+") as file:
-            locks.hold(file.fileno())  # so that no job takes it for the leftover of a killed save
-            write_hdf5(state, file, after_leaf=file.raise_fault)
-            file.raise_fault()
-            os.fsync(file.fileno())
-            draft.replace(target)
-    except FormatError as error:
-        raise UserError(f"Cannot save {path}: {error}") from None
-    except OSError as error:
-        raise UserError(
-            f"Cannot save {path}: {error.strerror or error}. Earlier checkpoints are unchanged. "
-            f"Check that {target.parent} is a folder that you can write to and that it has room."
-        ) from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-    _sync_folder(target.parent)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -161,42 +134,3 @@ def _what_else(start: bytes) -> FormatError:
         f"it is damaged or not a checkpoint: it starts with {start[:16]!r}, which is neither HDF5 nor a "
         f"torch.save file. {_ELSEWHERE}"
     )
-
-
-class _PatientFile(io.FileIO):
-    """Keeps a failed write from HDF5, which cannot close a file after one and may crash the process.
-
-    Handing HDF5 a Python file also means that it takes no lock, which many cluster file systems lack.
-    """
-
-    fault: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        whole = rest = memoryview(data).cast("B")
-        try:
-            while rest and not self.fault:
-                rest = rest[super().write(rest) :]
-        except OSError as error:
-            self.fault = error
-        return len(whole)
-
-    def truncate(self, size: int | None = None) -> int:
-        try:
-            return super().truncate(size)
-        except OSError as error:
-            self.fault = self.fault or error
-            return 0
-
-    def raise_fault(self) -> None:
-        if self.fault:
-            raise self.fault
-
-
-def _sync_folder(folder: Path) -> None:
-    """Make the rename survive a power cut, on the file systems that can."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

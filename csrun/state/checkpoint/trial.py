@@ -11,7 +11,7 @@ from typing import NoReturn
 import psutil
 import torch
 
-from csrun.state.checkpoint_tree import FormatError, cause_of
+from csrun.state.checkpoint.tree import FormatError, cause_of
 from csrun.user_input.hdf5_file import Refused
 
 MAX_EXTRA_BYTES = 512 << 20

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 import torch
 
-from csrun.state.checkpoint_lazy import LazyTensor, require_memory
-from csrun.state.checkpoint_tree import Damage
+from csrun.state.checkpoint.lazy import LazyTensor, require_memory
+from csrun.state.checkpoint.tree import Damage
 from csrun.user_input.hdf5_file import MAX_COMPRESSION, Chunks, own_item
 
 _NUMPY_DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"

@@ -13,11 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from csrun.errors import UserError
-from csrun.state import checkpoint_trial
-from csrun.state.checkpoint import DamagedCheckpoint, load, load_lazily, save
+from csrun.state.checkpoint import DamagedCheckpoint, load, load_lazily, save, trial
 from tests.damage import damage, outcome, quick, randoms
-from tests.state.old_format import write_old
-from tests.state.test_checkpoint import VENDOR_FILE, assert_same, save_without_checksums
+from tests.state.checkpoint.old_format import write_old
+from tests.state.checkpoint.test_saving_and_loading import VENDOR_FILE, assert_same, save_without_checksums
 from tests.state.test_training_state import advance, new_state, restored
 
 STATE = {"model": {"w": torch.arange(1.0, 91).reshape(3, 30)}, "global_step": 7, "notes": [0.5, "x", None]}
@@ -121,9 +120,9 @@ def spin():
     ("read", "cause"), [(os.abort, "SIGABRT"), (spin, "takes longer"), (lambda: bytearray(2**31), "memory")]
 )
 def test_a_reader_that_goes_wrong_takes_only_its_own_process(read, cause, monkeypatch):
-    monkeypatch.setattr(checkpoint_trial, "MAX_SECONDS", 0.2 if read is spin else 10)
+    monkeypatch.setattr(trial, "MAX_SECONDS", 0.2 if read is spin else 10)
     with pytest.raises(ValueError, match=cause):
-        checkpoint_trial.try_out(read, 0)
+        trial.try_out(read, 0)
 
 
 def nested(levels, copies):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from csrun.state.checkpoint_lazy import AnyTensor, shape_of
+from csrun.state.checkpoint.lazy import AnyTensor, shape_of
 
 
 @dataclass(frozen=True)

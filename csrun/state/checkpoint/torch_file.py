@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from csrun.state.checkpoint_lazy import require_memory
-from csrun.state.checkpoint_tree import MAX_DEPTH, FormatError
-from csrun.state.checkpoint_trial import try_out
+from csrun.state.checkpoint.lazy import require_memory
+from csrun.state.checkpoint.tree import MAX_DEPTH, FormatError
+from csrun.state.checkpoint.trial import try_out
 
 ZIP_START = b"PK\x03\x04"
 OLD_MARK = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # torch's magic number, as pickle writes it

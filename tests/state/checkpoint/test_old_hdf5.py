@@ -10,7 +10,7 @@ import torch
 
 from csrun.errors import UserError
 from modelzoo.common.pytorch.cbtorch import load
-from tests.state.old_format import add_marker, write_old
+from tests.state.checkpoint.old_format import add_marker, write_old
 
 WEIGHT = torch.arange(6.0).reshape(2, 3)
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 import csrun
-from csrun.state.checkpoint_datasets import CHECKSUMS, DTYPE_NAMED, STORED_AS, Datasets, changed
-from csrun.state.checkpoint_lazy import AnyTensor, LazyTensor, identity, read
-from csrun.state.checkpoint_tree import Damage, FormatError, flatten, unflatten
+from csrun.state.checkpoint.datasets import CHECKSUMS, DTYPE_NAMED, STORED_AS, Datasets, changed
+from csrun.state.checkpoint.lazy import AnyTensor, LazyTensor, identity, read
+from csrun.state.checkpoint.tree import Damage, FormatError, flatten, unflatten
 
 VERSION = 0.5
 _VENDOR_RELEASE = "2.6.0"  # whose files ours are laid out like

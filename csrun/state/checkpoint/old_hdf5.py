@@ -7,9 +7,9 @@ import h5py
 import numpy as np
 import torch
 
-from csrun.state.checkpoint_datasets import Datasets, dtype_of
-from csrun.state.checkpoint_lazy import LazyTensor
-from csrun.state.checkpoint_tree import FormatError
+from csrun.state.checkpoint.datasets import Datasets, dtype_of
+from csrun.state.checkpoint.lazy import LazyTensor
+from csrun.state.checkpoint.tree import FormatError
 
 _STEP = "global_step"
 _OTHER_ENTRIES = """
