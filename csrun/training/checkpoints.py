@@ -15,7 +15,8 @@ from csrun.results.model_dir import ModelDir, writing
 from csrun.state import checkpoint
 from csrun.state.checkpoint import DamagedCheckpoint
 from csrun.state.checkpoint.lazy import read
-from csrun.state.training_state import SavedState, TrainingState
+from csrun.state.saved_state import SavedState
+from csrun.state.training_state import TrainingState
 from csrun.training.run_config import CHECKPOINT_PARTS, RunConfig
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,8 @@ from csrun.engine.fused_step import FusedStep
 from csrun.errors import UserError
 from csrun.state.batches import BatchSource
 from csrun.state.optimizers import OptimizerConfig, build_optimizer, build_update_rule
-from csrun.state.training_state import SavedState, TrainingState
+from csrun.state.saved_state import SavedState
+from csrun.state.training_state import TrainingState
 from csrun.training.executor import Workload
 from csrun.training.pipeline import PipelineExecutor
 from csrun.training.run_config import CHECKPOINT_PARTS

@@ -74,3 +74,10 @@ def identity(tensor: Any) -> Hashable:
 
 def same_values(first: AnyTensor, second: AnyTensor) -> bool:
     return identity(first) == identity(second) or torch.equal(read(first), read(second))
+
+
+def can_fill(tensor: Any, value: Any) -> bool:
+    """torch.save also keeps sparse and quantized tensors, and meta ones, which have no values."""
+    if not isinstance(value, torch.Tensor):
+        return True
+    return not value.is_meta and (value.layout, value.is_quantized) == (tensor.layout, tensor.is_quantized)

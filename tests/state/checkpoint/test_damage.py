@@ -17,7 +17,7 @@ from csrun.state.checkpoint import DamagedCheckpoint, load, load_lazily, save, t
 from tests.damage import damage, outcome, quick, randoms
 from tests.state.checkpoint.old_format import write_old
 from tests.state.checkpoint.test_saving_and_loading import VENDOR_FILE, assert_same, save_without_checksums
-from tests.state.test_training_state import advance, new_state, restored
+from tests.state.test_saved_state import advance, new_state, restored
 
 STATE = {"model": {"w": torch.arange(1.0, 91).reshape(3, 30)}, "global_step": 7, "notes": [0.5, "x", None]}
 
