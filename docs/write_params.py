@@ -10,11 +10,14 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from csrun.state.optimizers import DEFAULTS, HALVES, OptimizerConfig
-from csrun.state.schedules import FORMULAS, Phase, spellings
+from csrun.state.optimizer_config import OptimizerConfig
+from csrun.state.optimizer_defaults import DEFAULTS, HALVES
+from csrun.state.schedule_formulas import FORMULAS
+from csrun.state.schedules import Phase
 from csrun.training.flags import FLAGS
 from csrun.training.run_config import RunConfig
 from csrun.user_input.idle_keys import IDLE_INPUT_KEYS, IDLE_MODEL_KEYS, IDLE_OPTIMIZER_KEYS, IDLE_RUN_KEYS
+from csrun.user_input.synonyms import spellings
 from modelzoo.common.config import InputSection, ModelSection
 from modelzoo.common.registry import registry
 

@@ -6,7 +6,7 @@ import math
 import torch
 
 from csrun.errors import UserError
-from csrun.state.optimizers import OptimizerConfig
+from csrun.state.optimizer_config import OptimizerConfig
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from csrun.errors import UserError
-from csrun.state.optimizers import OptimizerConfig
+from csrun.state.optimizer_config import OptimizerConfig
 from csrun.training.config_class import MODELS_SECTIONS, apply_config_class
 from csrun.training.run_config import RunConfig, is_idle
 from csrun.user_input.micro_batch_size import MicroBatchSize

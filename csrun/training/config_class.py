@@ -8,8 +8,8 @@ from typing import Any, get_args
 from pydantic import BaseModel
 
 from csrun.errors import UserError
-from csrun.state.schedules import spellings
 from csrun.user_input.idle_keys import IDLE_INPUT_KEYS, IDLE_MODEL_KEYS
+from csrun.user_input.synonyms import spellings
 from csrun.user_input.validation import CheckedSection, Section, validate
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,8 @@ from csrun.compiler.request import PipelineSettings
 from csrun.engine.fused_step import FusedStep
 from csrun.errors import UserError
 from csrun.state.batches import BatchSource
-from csrun.state.optimizers import OptimizerConfig, build_optimizer, build_update_rule
+from csrun.state.optimizer_config import OptimizerConfig
+from csrun.state.optimizers import build_optimizer, build_update_rule
 from csrun.state.saved_state import SavedState
 from csrun.state.training_state import TrainingState
 from csrun.training.executor import Workload

@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from csrun.errors import UserError
-from csrun.state.optimizers import OptimizerConfig, build_optimizer, parameter_groups
+from csrun.state.optimizer_config import OptimizerConfig
+from csrun.state.optimizers import build_optimizer, parameter_groups
 from csrun.user_input.validation import validate
 
 

@@ -9,7 +9,9 @@ from torch import nn
 from csrun.errors import UserError
 from csrun.state import checkpoint
 from csrun.state.checkpoint.lazy import LazyTensor
-from csrun.state.optimizers import DEFAULTS, OptimizerConfig, build_optimizer
+from csrun.state.optimizer_config import OptimizerConfig
+from csrun.state.optimizer_defaults import DEFAULTS
+from csrun.state.optimizers import build_optimizer
 from csrun.state.saved_state import SavedState
 from csrun.state.training_state import TrainingState
 from tests.state.checkpoint.old_format import write_old

@@ -3,7 +3,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from csrun.errors import UserError
-from csrun.state.optimizers import OptimizerConfig
+from csrun.state.optimizer_config import OptimizerConfig
 from csrun.user_input.validation import validate
 
 
