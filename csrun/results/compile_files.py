@@ -6,7 +6,8 @@ from pathlib import Path
 
 from csrun.plan.placement import PlacedRegion, Placement, memory_bytes
 from csrun.plan.plan import Plan, Region
-from csrun.results.placement_picture import draw_placement, span
+from csrun.results.labels import layers_of
+from csrun.results.placement_picture import draw_placement
 
 PLACEMENT_VERSION = 1
 
@@ -89,14 +90,13 @@ def _host_section(plan: Plan) -> str:
         facts["Why it is not split"] = "micro_batch_size asks for that, or it is fastest here"
     facts["Activations"] = "computed again, to save memory" if plan.recomputes else "kept"
     facts["Predicted tensor memory"] = f"{plan.est_bytes / 2**20:,.0f} MiB"
-    names = [region.name for region in plan.regions]
     rows = [
         [
             str(number),
             str(stage.threads),
             f"{stage.est_seconds * 1000:,.3f}",
             str(stage.num_regions),
-            span(names, stage),
+            layers_of(plan, stage),
         ]
         for number, stage in enumerate(plan.stages)
     ]

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import NamedTuple, Self
 
 from csrun.plan.plan import Plan
+from csrun.results.labels import layers_of
 from csrun.results.performance import INPUT_BOUND_SHARE, Performance
-from csrun.results.placement_picture import span as layers_of
 from csrun.results.timeline import INPUT, WAIT, Span, Timeline, share_of, with_waits
 
 NOTICEABLE = 0.1  # a smaller share of the time is not worth a change
@@ -129,7 +129,7 @@ def _imbalance(figures: Figures, share: float) -> Finding:
     advice = "Try another `runconfig.num_stages`, or `auto`, which takes the fastest for this host."
     if plan:
         stage = plan.stages[slowest]
-        layers = f" ({layers_of([region.name for region in plan.regions], stage)})"
+        layers = f" ({layers_of(plan, stage)})"
         if stage.num_regions == 1:
             advice = "One layer cannot be cut, so lower `runconfig.num_stages`."
             advice += " `--num_csx` can use the spare cores." * (plan.mode == "train")

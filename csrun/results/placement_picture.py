@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from html import escape
 from itertools import pairwise
 
 from csrun.plan.placement import PlacedRegion, Placement
-from csrun.plan.plan import Plan, Stage
+from csrun.plan.plan import Plan
+from csrun.results.labels import count, escaped, first_to_last, short_names, stage_colour
 
 # One unit of the picture is one tile.
 _MARGIN, _HEADER, _LEGEND_WIDTH = 32, 112, 290
 _INK, _FAINT_INK = "#1c2433", "#5b6678"
-_COLOURS = ("#8ec3f0", "#ffc27d", "#93d9b0", "#f4a3b4", "#c2b0f0", "#f0e08a", "#86d6dc", "#d9b89c")
 _LETTER_WIDTH, _LINE_HEIGHT = 0.61, 1.15  # of a monospaced font, in ems
 _FONT_SIZES = (20, 17, 15, 13, 11, 10, 9, 8, 7)
 _MAX_LEGEND_STAGES = 8
@@ -63,27 +62,6 @@ def _fabric(plan: Plan, placement: Placement) -> str:
         "</g>",
     ]
     return "\n".join(filter(None, parts))
-
-
-def stage_colour(stage: int) -> str:
-    return _COLOURS[stage % len(_COLOURS)]
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def span(names: Sequence[str], stage: Stage) -> str:
-    first, last = names[stage.first_region], names[stage.first_region + stage.num_regions - 1]
-    return first if stage.num_regions == 1 else f"{first} to {last}"
-
-
-def short_names(plan: Plan) -> list[str]:
-    """Drop what every name starts with, such as "model.", but leave more than a layer's number."""
-    paths = [region.name.split(".") for region in plan.regions]
-    while all(len(path) > 1 and path[0] == paths[0][0] and not path[1].isdigit() for path in paths):
-        paths = [path[1:] for path in paths]
-    return [".".join(path) for path in paths]
 
 
 def _box(region: PlacedRegion, stage: int) -> str:
@@ -150,7 +128,7 @@ def _legend(plan: Plan, placement: Placement, names: list[str]) -> Iterator[str]
         yield f'<rect y="{y}" width="30" height="30" rx="4" fill="{stage_colour(number)}"/>'
         yield _text(42, y + 12, 14, f"Stage {number} · {count(stage.num_regions, 'region')}")
         limit = 34 if stage.num_regions == 1 else 16
-        yield _text(42, y + 28, 12, span([_ending(name, limit) for name in names], stage), faint)
+        yield _text(42, y + 28, 12, first_to_last([_ending(name, limit) for name in names], stage), faint)
         y += 42
     if plan.num_stages > _MAX_LEGEND_STAGES:
         yield _text(
@@ -184,8 +162,3 @@ def _arrow(x: float, y: float, angle: int, size: float) -> str:
 
 def _text(x: float, y: float, size: int, text: str, attributes: str = "") -> str:
     return f'<text x="{x:g}" y="{y:g}" font-size="{size}" {attributes}>{escaped(text)}</text>'
-
-
-def escaped(text: str) -> str:
-    """XML has no way to write most control characters."""
-    return escape("".join(letter if letter.isprintable() else "?" for letter in text))

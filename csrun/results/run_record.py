@@ -15,11 +15,12 @@ from csrun.plan.plan import Plan
 from csrun.results.model_dir import ModelDir, replace_text
 from csrun.results.performance import Performance
 from csrun.results.timeline import Timeline
+from csrun.user_input.files import read_json
 from csrun.user_input.yaml_file import read_yaml
 
 VERSION = 1
 MODES = ("train", "eval")
-_UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError, UserError)
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError, UserError)
 
 Outcome = Literal["compiled", "running", "finished", "stopped", "failed", "unknown"]
 
@@ -54,7 +55,7 @@ class RunRecord:
 def read_run(model_dir: ModelDir, mode: str) -> RunRecord | None:
     """Without a record that this release can read, the other files tell most of it."""
     with suppress(*_UNREADABLE):
-        content = _read_json(model_dir.last_run(mode))
+        content = read_json(model_dir.last_run(mode))
         if content["version"] == VERSION:
             return _adapter(RunRecord).validate_python(content)
     return _pieced_together(model_dir, mode)
@@ -64,7 +65,7 @@ def _pieced_together(model_dir: ModelDir, mode: str) -> RunRecord | None:
     performance, settings = None, _settings(model_dir, mode)
     path = model_dir.folder(mode) / model_dir.performance.name
     with suppress(*_UNREADABLE):
-        content = _read_json(path)
+        content = read_json(path)
         details = {key: content[key] for key in content.keys() - {own.name for own in fields(Performance)}}
         performance = _adapter(Performance).validate_python({**content, "details": details})
     compiled = _find_compiled(Path(settings.get("compile_dir", model_dir.root)), mode, performance)
@@ -94,16 +95,12 @@ def _find_compiled(compile_dir: Path, mode: str, performance: Performance | None
     with suppress(OSError):
         for folder in compile_dir.glob("cs_*"):
             with suppress(*_UNREADABLE):
-                plan = Plan.from_record(_read_json(folder / "plan.json"))
-                fabric = _read_json(folder / "placement.json")["fabric"]["name"]
+                plan = Plan.from_record(read_json(folder / "plan.json"))
+                fabric = read_json(folder / "placement.json")["fabric"]["name"]
                 is_its_own = not performance or plan.est_samples_per_sec == performance.est_samples_per_sec
                 if plan.mode == mode and is_its_own:
                     found[folder.stat().st_mtime] = Compiled(str(folder.absolute()), fabric, plan)
     return found[max(found)] if found else None
-
-
-def _read_json(path: Path) -> Any:
-    return dict(json.loads(path.read_bytes()))
 
 
 @cache

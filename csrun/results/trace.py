@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from csrun.plan.plan import Plan
-from csrun.results.placement_picture import span as layers_of
+from csrun.results.labels import layers_of
 from csrun.results.timeline import Timeline, with_waits
 
 VERSION = 1
@@ -13,10 +13,7 @@ VERSION = 1
 def chrome_trace(timeline: Timeline, plan: Plan | None) -> str:
     origin, titles = timeline.start, {}
     if plan:
-        names = [region.name for region in plan.regions]
-        titles = {
-            f"stage {n}": f"stage {n}: {layers_of(names, stage)}" for n, stage in enumerate(plan.stages)
-        }
+        titles = {f"stage {n}": f"stage {n}: {layers_of(plan, stage)}" for n, stage in enumerate(plan.stages)}
 
     def nanoseconds(time: float) -> int:
         """Rounding both ends alike keeps neighbours from overlapping, which Perfetto would not accept."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from csrun.results.placement_picture import escaped, stage_colour
+from csrun.results.labels import escaped, stage_colour
 
 _UNITS = {  # by the least time that is given in each
     7200: (3600, "h"),

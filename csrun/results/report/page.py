@@ -9,8 +9,8 @@ from typing import NamedTuple
 from csrun.errors import UserError
 from csrun.results.curves import Curves, read_curves
 from csrun.results.diagnosis import Figures, diagnose
+from csrun.results.labels import count
 from csrun.results.model_dir import ModelDir, replace_text
-from csrun.results.placement_picture import count
 from csrun.results.report import sections
 from csrun.results.report.markup import Markup, number, prose, tag
 from csrun.results.run_record import MODES, RunRecord, read_run

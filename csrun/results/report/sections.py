@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from csrun.plan.plan import Plan
 from csrun.results.curves import Curves
 from csrun.results.diagnosis import Figures, diagnose
+from csrun.results.labels import count, first_to_last, short_names
 from csrun.results.performance import Performance
-from csrun.results.placement_picture import count, draw_fabric, short_names, span
+from csrun.results.placement_picture import draw_fabric
 from csrun.results.report.charts import Line, line_chart, timeline_chart
 from csrun.results.report.markup import Markup, dotted, duration, number, prose, swatch, table, tag
 from csrun.results.run_record import Compiled, RunRecord
@@ -71,7 +72,7 @@ def _stage_table(plan: Plan, figures: Figures | None) -> Markup:
     rows = [
         [
             tag("span", swatch(index), str(index)),
-            dotted(span(names, stage)),
+            dotted(first_to_last(names, stage)),
             str(stage.threads),
             *([f"{figures.busy[index]:.0%}"] if figures else []),
         ]

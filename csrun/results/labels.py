@@ -1,0 +1,38 @@
+"""How layers, stages and counts are shown, alike in every report and picture."""
+
+from collections.abc import Sequence
+from html import escape
+
+from csrun.plan.plan import Plan, Stage
+
+_COLOURS = ("#8ec3f0", "#ffc27d", "#93d9b0", "#f4a3b4", "#c2b0f0", "#f0e08a", "#86d6dc", "#d9b89c")
+
+
+def stage_colour(stage: int) -> str:
+    return _COLOURS[stage % len(_COLOURS)]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def layers_of(plan: Plan, stage: Stage) -> str:
+    return first_to_last([region.name for region in plan.regions], stage)
+
+
+def first_to_last(names: Sequence[str], stage: Stage) -> str:
+    first, last = names[stage.first_region], names[stage.first_region + stage.num_regions - 1]
+    return first if stage.num_regions == 1 else f"{first} to {last}"
+
+
+def short_names(plan: Plan) -> list[str]:
+    """Drop what every name starts with, such as "model.", but leave more than a layer's number."""
+    paths = [region.name.split(".") for region in plan.regions]
+    while all(len(path) > 1 and path[0] == paths[0][0] and not path[1].isdigit() for path in paths):
+        paths = [path[1:] for path in paths]
+    return [".".join(path) for path in paths]
+
+
+def escaped(text: str) -> str:
+    """XML has no way to write most control characters."""
+    return escape("".join(letter if letter.isprintable() else "?" for letter in text))
