@@ -7,6 +7,7 @@ import torch
 
 from csrun.errors import UserError
 from csrun.state.optimizer_config import OptimizerConfig
+from csrun.state.schedules import LARGEST
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,11 @@ class LossScaler(torch.amp.GradScaler):
             self._least = self._most = config.loss_scaling_factor
         if self._least > self._most:
             raise UserError(f"optimizer.min_loss_scale is above max_loss_scale ({self._most:g}). Lower it.")
-        initial = self._bounded(settings["initial_loss_scale"])
-        super().__init__(device, initial, growth_interval=int(settings["steps_per_increase"]))
+        if (initial := self._bounded(settings["initial_loss_scale"])) > LARGEST:
+            vast = [f"optimizer.{key}" for key, value in given.items() if value == initial]
+            raise UserError(f"{vast[0]} is {initial:g}, but it should be at most {LARGEST:g}.")
+        interval = min(settings["steps_per_increase"], 2**31 - 1)  # torch counts them in an int32
+        super().__init__(device, initial, growth_interval=int(interval))
 
     def step_and_adapt(self, optimizer: torch.optim.Optimizer) -> None:
         """Update the weights, unless a gradient has overflowed."""

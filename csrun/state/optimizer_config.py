@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +11,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_v
 
 from csrun.state import optimizer_formulas
 from csrun.state.optimizer_defaults import DEFAULTS, HALVES
-from csrun.state.schedules import Amount, Phase, Schedule, build_schedule
+from csrun.state.schedules import LARGEST, Amount, Phase, Schedule, Threshold, build_schedule
 from csrun.user_input.idle_keys import IDLE_OPTIMIZER_KEYS
 from csrun.user_input.spelling import did_you_mean
 from csrun.user_input.synonyms import SectionWithSynonyms, spelled
@@ -37,7 +38,7 @@ class UpdateConfig(SectionWithSynonyms):
     grad_accum_steps: PositiveInt = Field(
         1, description="Batches whose gradients are averaged for one global step"
     )
-    max_gradient_norm: Amount | None = Field(
+    max_gradient_norm: Threshold | None = Field(
         None, description="Clip the norm of all gradients together. 0 turns it off"
     )
     max_gradient_value: Amount | None = Field(None, description="Clip each element instead. 0 turns it off")
@@ -74,11 +75,11 @@ class UpdateConfig(SectionWithSynonyms):
         if isinstance(rate, Mapping | list | tuple):
             return [rate] if isinstance(rate, Mapping) else rate
         try:
-            if 0 <= float(str(rate)) < math.inf:
+            if 0 <= float(str(rate)) <= LARGEST:
                 return [{"scheduler": "Constant", "learning_rate": rate}]
         except ValueError:
             pass
-        raise ValueError("it should be a number that is not negative, a scheduler or a list of schedulers")
+        raise ValueError(f"it should be a number from 0 to {LARGEST:g}, a scheduler or a list of schedulers")
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -131,7 +132,7 @@ class OptimizerConfig(UpdateConfig):
     alpha: Amount | None = None
     centered: bool | None = None
     lambd: Amount | None = None
-    t0: Amount | None = None
+    t0: Threshold | None = None
     etas: tuple[Amount, Amount] | None = None
     eta1: Amount | None = None
     eta2: Amount | None = None
@@ -174,6 +175,11 @@ class OptimizerConfig(UpdateConfig):
             raise ValueError("warmup_init needs relative_step: true")
         if "etas" in settings and not 0 < settings["etas"][0] < 1 < settings["etas"][1]:
             raise ValueError("the first of etas should lie between 0 and 1, and the second above 1")
+        if kind == "ASGD":
+            # It divides the rate by (1 + lambd * rate * step) ** alpha, and counts steps up to 2**24.
+            base = 1 + settings["lambd"] * max(1, self.schedule()(0)) * 2**24
+            if settings["alpha"] * math.log10(base) > sys.float_info.max_10_exp:
+                raise ValueError("ASGD's decay would overflow. Lower alpha, lambd or learning_rate")
         return self
 
     def schedule(self) -> Schedule:

@@ -7,6 +7,7 @@ import torch
 
 from csrun.errors import UserError
 from csrun.state.optimizer_config import LAYERS, OptimizerConfig
+from csrun.state.schedules import LARGEST, Schedule
 from csrun.state.update import RATE_FACTOR, UpdateRule
 
 _NORM_CLASS = re.compile(r".*Norm(\dd)?")
@@ -34,7 +35,7 @@ def build_optimizer(config: OptimizerConfig, model: torch.nn.Module) -> torch.op
     no_decay = {"weight_decay": 0.0} if "weight_decay" in arguments else {}
     groups: list[dict[str, Any]] = [{"params": decaying}, {"params": exempt, **no_decay}]
     # ASGD and Rprop copy the rate into their state, so it must be right from the start.
-    rate = config.schedule()(0)
+    rate = _checked_schedule(config)(0)
     for kind, factor in sorted((config.adjust_learning_rate or {}).items()):
         groups += [
             {**group, "lr": rate * factor, RATE_FACTOR: factor} for group in _split_off(kind, groups, model)
@@ -60,7 +61,7 @@ def _split_off(kind: str, groups: list[dict[str, Any]], model: torch.nn.Module) 
 
 def build_update_rule(config: OptimizerConfig, optimizer: torch.optim.Optimizer, lead: int = 0) -> UpdateRule:
     """`lead` is how far the schedule runs ahead of the global step, as it may after a partial load."""
-    schedule = config.schedule()
+    schedule = _checked_schedule(config)
     return UpdateRule(
         optimizer,
         lambda updates_made: schedule(updates_made + lead),
@@ -69,3 +70,22 @@ def build_update_rule(config: OptimizerConfig, optimizer: torch.optim.Optimizer,
         max_gradient_value=config.max_gradient_value or None,
         reports_norms=config.log_summaries,
     )
+
+
+def _checked_schedule(config: OptimizerConfig) -> Schedule:
+    """A rate must still fit float32 when it is adjusted, and when Adam has divided it by 1 - beta1."""
+    schedule, (_, arguments) = config.schedule(), config.formula()
+    beta1 = arguments["betas"][0] if "betas" in arguments else 0
+    factor = max([1, *(config.adjust_learning_rate or {}).values()])
+    highest = LARGEST * (1 - beta1) / factor
+
+    def checked(t: int) -> float:
+        if not abs(rate := schedule(t)) <= highest:
+            raise UserError(
+                f"optimizer.learning_rate overflows in update {t + 1:,}. With these settings "
+                f"{config.optimizer_type} can compute with at most {highest:.3g}. Lower the rate, or the "
+                f"factors and exponents of its scheduler{', or adjust_learning_rate' * (factor > 1)}."
+            )
+        return rate
+
+    return checked

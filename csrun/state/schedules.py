@@ -4,17 +4,26 @@ import inspect
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
 from csrun.state.schedule_formulas import FORMULAS
 from csrun.user_input.spelling import did_you_mean
 from csrun.user_input.synonyms import SectionWithSynonyms, spelled, spellings
 
+LARGEST = 3.4e38  # of float32. torch refuses to convert more
+
+
+def _fits_float32(number: float) -> float:
+    if number > LARGEST:
+        raise ValueError(f"Input should be at most {LARGEST:g}")
+    return number
+
+
 Schedule = Callable[[int], float]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Threshold = Annotated[float, Field(ge=0, allow_inf_nan=False)]  # a vast one is never reached
+Amount = Annotated[Threshold, AfterValidator(_fits_float32)]
 
 
 class Phase(SectionWithSynonyms):
@@ -114,7 +123,14 @@ class Phase(SectionWithSynonyms):
                 raise ValueError(f"the {self.scheduler} scheduler needs {' or '.join(keys)}")
         if unused := [spellings(Phase, name)[0] for name in given if name != "decay_steps"]:
             raise ValueError(f"the {self.scheduler} scheduler does not take {', '.join(unused)}")
-        return partial(formula, **arguments)
+
+        def rate(t: int) -> float:
+            try:
+                return formula(t, **arguments)
+            except OverflowError:  # a power raises where a product would be infinite
+                return math.inf
+
+        return rate
 
 
 def build_schedule(phases: Sequence[Phase], *, restart_count: bool = True) -> Schedule:

@@ -1,11 +1,15 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
 from csrun.errors import UserError
 from csrun.state.optimizer_config import OptimizerConfig
-from csrun.state.optimizers import build_optimizer, parameter_groups
+from csrun.state.optimizer_defaults import DEFAULTS
+from csrun.state.optimizers import build_optimizer, build_update_rule, parameter_groups
 from csrun.user_input.validation import validate
+from tests.training.toy import run_toy
 
 
 def config(kind, **settings):
@@ -71,3 +75,43 @@ def test_another_optimizers_key_is_listed_as_idle():
 def test_a_bad_optimizer_is_explained(kind, settings, message):
     with pytest.raises(UserError, match=message):
         config(kind, **settings)
+
+
+EXTREMES = [0, 1e-320, 1 - 1e-16, 1e6, 1e37, 3.4e38, 1e39, 10**90]
+
+
+def extreme_settings(kind):
+    for key, default in {"learning_rate": 0.1, **DEFAULTS[kind]}.items():
+        for number, rate in itertools.product(EXTREMES, [0.1, 1e30]):
+            if isinstance(default, tuple):
+                yield {"learning_rate": rate, key: (number, default[1])}
+                yield {"learning_rate": rate, key: (default[0], number)}
+            elif not isinstance(default, bool):
+                yield {"learning_rate": rate, key: number}
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_any_number_reaches_torch_safely_or_is_refused_by_its_key(kind):
+    for settings in extreme_settings(kind):
+        model = nn.Linear(2, 2)
+        model(torch.ones(2)).sum().backward()
+        try:
+            checked = config(kind, **settings)
+            rule = build_update_rule(checked, build_optimizer(checked, model))
+            for step in range(2):
+                rule.set_rate(step)
+                rule.optimizer.step()
+        except UserError as error:
+            assert any(key in str(error) for key in settings)
+
+
+def test_a_vast_threshold_means_never():
+    assert config("ASGD", t0=1e90, max_gradient_norm=1e90).t0 == 1e90
+
+
+@pytest.mark.parametrize("device", ["CPU", "CSX"])
+def test_a_schedule_that_overflows_later_ends_the_run_with_a_message(tmp_path, device):
+    rate = {"scheduler": "InverseExponentialTimeDecay", "base_lr": 0.1, "gamma": 1, "steps": 1}
+    optimizer = {"learning_rate": rate | {"step_exponent": 2000}}
+    with pytest.raises(UserError, match=r"^optimizer\.learning_rate overflows in update 3\."):
+        run_toy(tmp_path, target_device=device, codegen=False, optimizer=optimizer)

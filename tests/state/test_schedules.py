@@ -93,7 +93,9 @@ def test_entries_can_share_one_count_of_steps():
     ("learning_rate", "message"),
     [
         ("fast", "learning_rate is 'fast'"),
-        (-1, "not negative"),
+        (-1, "a number from 0"),
+        (10**90, r"learning_rate is 100.*a number from 0 to 3.4e\+38"),
+        (phase("Linear", end_learning_rate=1e90, steps=3), r"end_learning_rate is 1e\+90.* at most"),
         (True, "should be a number"),
         (phase("Liner"), "Did you mean Linear"),
         (phase("Linear", steps=3), "needs end_learning_rate"),
