@@ -1,6 +1,7 @@
 """The page and the trace of a real pipeline, whose names are hostile."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -125,6 +126,12 @@ def test_with_no_readable_record_the_other_files_tell_the_story(copied, tmp_path
     page = report_on(str(copied), str(tmp_path / "elsewhere")).read_text()
     assert all(words in page for words in ("What limits training", "Predicted", Path(own.folder).name))
     assert "One step" not in page
+
+
+def test_a_pipe_in_place_of_a_record_is_not_opened(copied):
+    (path := copied / "train" / "last_run.json").unlink()
+    os.mkfifo(path)
+    assert read_run(ModelDir(copied), "train").outcome == "unknown"
 
 
 def test_figures_that_do_not_fit_together_give_one_message(copied):
