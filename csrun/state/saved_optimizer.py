@@ -22,6 +22,7 @@ class Misfit(Exception):
 class SavedOptimizer:
     groups: list[Any]
     entries: dict[Any, Any]  # by the numbers that the groups give their weights
+    names: list[Any]  # of those weights, in order, if the file has them
     foreign_weights: Mapping[str, Any] | None  # those of the file, unless csrun wrote it
     global_step: Callable[[], int]  # asked for only where the entries have no count of their own
 
@@ -56,18 +57,26 @@ class SavedOptimizer:
         self, optimizer: torch.optim.Optimizer, model: torch.nn.Module
     ) -> dict[torch.Tensor, dict[str, Any]]:
         numbers = [number for group in self.groups for number in group.get("params", [])]
-        groups = [group["params"] for group in optimizer.param_groups]
-        trained = sum(map(len, groups))
-        if len(self.groups) == 1:  # as a plain script makes it, perhaps with the frozen weights
-            groups = [[w for w in model.parameters() if w.requires_grad or len(numbers) > trained]]
-        owners = [weight for group in groups for weight in self._in_saved_order(group, model)]
-        if len(numbers) != len(owners):
-            raise Misfit(f"it is for {len(numbers)} weights, and the model trains {trained}")
+        owners = self._owners(optimizer, model, len(numbers))
         return {
             owner: {key: value for key, value in entry.items() if value is not None}
             for owner, entry in zip(owners, map(self.entries.get, numbers), strict=True)
             if entry is not None
         }
+
+    def _owners(self, optimizer: torch.optim.Optimizer, model: torch.nn.Module, count: int) -> list[Any]:
+        """By name where that is possible, since the params decide how the weights are grouped."""
+        named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        if len(self.names) == count and sorted(self.names) == sorted(named):
+            return [named[name] for name in self.names]
+        groups = [group["params"] for group in optimizer.param_groups]
+        trained = sum(map(len, groups))
+        if len(self.groups) == 1:  # as a plain script makes it, perhaps with the frozen weights
+            groups = [[w for w in model.parameters() if w.requires_grad or count > trained]]
+        owners = [weight for group in groups for weight in self._in_saved_order(group, model)]
+        if len(owners) != count:
+            raise Misfit(f"it is for {count} weights, and the model trains {trained}")
+        return owners
 
     def _in_saved_order(self, weights: list[Any], model: torch.nn.Module) -> list[Any]:
         """The state goes by position, and the vendor's model may make its layers in another order."""

@@ -111,6 +111,7 @@ class SavedState:
         saved = SavedOptimizer(
             groups=self._entry("optimizer", "param_groups", list, []),
             entries=self._entry("optimizer", "state", dict, {}),
+            names=self._entry("csrun", "trained", list, []),
             foreign_weights=None if "csrun" in self._content else self._content["model"],
             global_step=lambda: self.step,
         )

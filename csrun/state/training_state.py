@@ -29,13 +29,15 @@ class TrainingState:
 
     def to_checkpoint(self) -> dict[str, Any]:
         assert self.optimizer is not None
+        names = {weight: name for name, weight in self.model.named_parameters()}
+        trained = [names[weight] for group in self.optimizer.param_groups for weight in group["params"]]
         return {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "lr_scheduler": {"last_epoch": self.step + self.schedule_lead},
             "global_step": self.step,
             "dataloader": {"epoch": self.position.epoch, "batch": self.position.batch},
-            "csrun": {"version": VERSION, "seed": self.seed, "plan": self.plan},
+            "csrun": {"version": VERSION, "seed": self.seed, "plan": self.plan, "trained": trained},
             **({"grad_scaler": self.scaler.state_dict()} if self.scaler else {}),
         }
 

@@ -1,4 +1,5 @@
 import weakref
+from collections import OrderedDict
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,6 +55,18 @@ def test_every_optimizer_goes_on_exactly(kind, tmp_path):
     settings = {"momentum": 0.9, "weight_decay": 0.1, "amsgrad": True, "centered": True}
     original = advance(new_state(kind, **settings))
     copy = restored(through_a_file(original.to_checkpoint(), tmp_path), new_state(kind, seed=1, **settings))
+    assert_same_weights(advance(copy), advance(original))
+
+
+def test_each_weight_keeps_its_own_moments_when_the_params_group_them_anew(tmp_path):
+    def alike(**settings):
+        layers = OrderedDict(embedding=nn.Linear(2, 2), tanh=nn.Tanh(), out=nn.Linear(2, 2))
+        config = OptimizerConfig(optimizer_type="Adam", learning_rate=0.01, **settings)
+        return TrainingState(model := nn.Sequential(layers), build_optimizer(config, model), 0)
+
+    original = advance(alike())
+    saved = through_a_file(original.to_checkpoint(), tmp_path)
+    copy = restored(saved, alike(adjust_learning_rate={"embedding": 1}))
     assert_same_weights(advance(copy), advance(original))
 
 
