@@ -17,7 +17,7 @@ from csrun.training.exits import on_sigterm, reported_exits, terminate
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.tools.harness.loading import load_model, params_beside, read_config
-from modelzoo.transformers.data_processing.tokenization import load_tokenizer
+from modelzoo.transformers.data_processing.preparing.tokenization import load_tokenizer
 
 VERSION = 1  # of the file of results
 

@@ -8,8 +8,8 @@ from csrun.errors import UserError
 from csrun.launch.job_context import VISIBLE_PATHS_VARIABLE
 from modelzoo.fc_mnist.pytorch import idx
 from modelzoo.transformers.data_processing.glue_processors import SST2DataProcessor
-from modelzoo.transformers.data_processing.meta_file import index_rows
 from modelzoo.transformers.data_processing.processors import GptHDF5MapDataProcessor
+from modelzoo.transformers.data_processing.reading.meta_file import index_rows
 
 
 def read_hdf5(folder):

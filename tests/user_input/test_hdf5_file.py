@@ -12,8 +12,8 @@ from hypothesis import given
 
 from csrun.errors import UserError
 from csrun.state import checkpoint
-from modelzoo.transformers.data_processing.hdf5_dataset import HDF5Dataset
-from modelzoo.transformers.data_processing.hdf5_writer import compress, write_data_set
+from modelzoo.transformers.data_processing.preparing.hdf5_writer import compress, write_data_set
+from modelzoo.transformers.data_processing.reading.hdf5_dataset import HDF5Dataset
 from tests.damage import damage, outcome, quick, randoms
 from tests.state.checkpoint.test_saving_and_loading import save_without_checksums
 

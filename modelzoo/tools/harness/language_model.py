@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from csrun.errors import UserError
 from modelzoo.tools.harness.generation import Sampling, generate
-from modelzoo.transformers.data_processing.tokenization import Tokenizer
+from modelzoo.transformers.data_processing.preparing.tokenization import Tokenizer
 from modelzoo.transformers.pytorch.gpt2.model import GPT2LMHeadModel
 
 Pair = tuple[list[int], list[int]]  # a context and its continuation

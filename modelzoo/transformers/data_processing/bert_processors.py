@@ -14,7 +14,6 @@ from torch import Tensor
 
 from csrun.errors import UserError
 from modelzoo.common.registry import registry
-from modelzoo.transformers.data_processing.description import check_version
 from modelzoo.transformers.data_processing.example_processor import (
     Example,
     ExampleInputConfig,
@@ -23,10 +22,11 @@ from modelzoo.transformers.data_processing.example_processor import (
     MakeExample,
     padded,
 )
-from modelzoo.transformers.data_processing.masking import UNKNOWN, Masker
-from modelzoo.transformers.data_processing.meta_file import index_rows, read_meta
-from modelzoo.transformers.data_processing.tables import EMPTY_ROW, Header, Row, Table
-from modelzoo.transformers.data_processing.text_lines import read_lines
+from modelzoo.transformers.data_processing.reading.description import check_version
+from modelzoo.transformers.data_processing.reading.masking import UNKNOWN, Masker
+from modelzoo.transformers.data_processing.reading.meta_file import index_rows, read_meta
+from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Header, Row, Table
+from modelzoo.transformers.data_processing.reading.text_lines import read_lines
 
 log = logging.getLogger(__name__)
 

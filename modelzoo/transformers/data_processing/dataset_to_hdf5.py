@@ -13,14 +13,14 @@ from csrun.errors import UserError
 from csrun.state.batches import seed_generators
 from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES
-from modelzoo.transformers.data_processing.hdf5_writer import (
+from modelzoo.transformers.data_processing.preparing.hdf5_writer import (
     SAMPLES_PER_FILE,
     Example,
     compress,
     write_data_set,
 )
-from modelzoo.transformers.data_processing.progress import progress_bar
-from modelzoo.transformers.data_processing.workers import Workers
+from modelzoo.transformers.data_processing.preparing.progress import progress_bar
+from modelzoo.transformers.data_processing.preparing.workers import Workers
 
 _BLOCK = 64
 

@@ -17,9 +17,9 @@ from csrun.state.batches import derive_seed
 from csrun.user_input.files import expanded
 from csrun.user_input.validation import validate
 from modelzoo.transformers.data_processing.loading import Folders, LoaderConfig, make_loader, paths
-from modelzoo.transformers.data_processing.sampling import EpochSampler
-from modelzoo.transformers.data_processing.tables import Row, Table
-from modelzoo.transformers.data_processing.vocabulary import Vocabulary, read_vocabulary
+from modelzoo.transformers.data_processing.reading.sampling import EpochSampler
+from modelzoo.transformers.data_processing.reading.tables import Row, Table
+from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary, read_vocabulary
 
 Example = dict[str, np.ndarray]
 MakeExample = Callable[[Row, np.random.Generator], Example]

@@ -11,7 +11,6 @@ from pydantic import Field
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from modelzoo.common.registry import registry
-from modelzoo.transformers.data_processing.description import check_version
 from modelzoo.transformers.data_processing.example_processor import (
     Example,
     ExampleInputConfig,
@@ -20,10 +19,11 @@ from modelzoo.transformers.data_processing.example_processor import (
     MakeExample,
     padded,
 )
-from modelzoo.transformers.data_processing.masking import END, START, UNKNOWN
-from modelzoo.transformers.data_processing.tables import EMPTY_ROW, Row, Table
-from modelzoo.transformers.data_processing.text_lines import IndexedLines
-from modelzoo.transformers.data_processing.vocabulary import Vocabulary
+from modelzoo.transformers.data_processing.reading.description import check_version
+from modelzoo.transformers.data_processing.reading.masking import END, START, UNKNOWN
+from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Row, Table
+from modelzoo.transformers.data_processing.reading.text_lines import IndexedLines
+from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 from csrun.errors import UserError
 from csrun.user_input.validation import validate
 from modelzoo.common.registry import registry
-from modelzoo.transformers.data_processing.hdf5_dataset import HDF5Dataset
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, VSL_FEATURES
 from modelzoo.transformers.data_processing.input_config import (
     DummyInputConfig,
@@ -22,8 +21,9 @@ from modelzoo.transformers.data_processing.input_config import (
     parse_subset,
 )
 from modelzoo.transformers.data_processing.loading import make_loader, paths
-from modelzoo.transformers.data_processing.random_tokens import RandomTokens
-from modelzoo.transformers.data_processing.sampling import MixtureSampler, Pool
+from modelzoo.transformers.data_processing.reading.hdf5_dataset import HDF5Dataset
+from modelzoo.transformers.data_processing.reading.random_tokens import RandomTokens
+from modelzoo.transformers.data_processing.reading.sampling import MixtureSampler, Pool
 
 log = logging.getLogger(__name__)
 

@@ -15,13 +15,13 @@ from csrun.errors import UserError
 from csrun.state.batches import derive_seed
 from csrun.user_input.validation import validate
 from modelzoo.common.registry import registry
-from modelzoo.transformers.data_processing.description import check_version
 from modelzoo.transformers.data_processing.example_processor import padded
 from modelzoo.transformers.data_processing.loading import make_loader, paths
-from modelzoo.transformers.data_processing.passages import PassageIndex, cut_documents, pair_documents
-from modelzoo.transformers.data_processing.piece_ids import PieceIds
-from modelzoo.transformers.data_processing.sampling import EpochSampler
-from modelzoo.transformers.data_processing.span_corruption import corrupt, longest_text
+from modelzoo.transformers.data_processing.reading.description import check_version
+from modelzoo.transformers.data_processing.reading.passages import PassageIndex, cut_documents, pair_documents
+from modelzoo.transformers.data_processing.reading.piece_ids import PieceIds
+from modelzoo.transformers.data_processing.reading.sampling import EpochSampler
+from modelzoo.transformers.data_processing.reading.span_corruption import corrupt, longest_text
 from modelzoo.transformers.data_processing.t5_input_config import (
     PiecesInputConfig,
     T5InputConfig,

@@ -16,16 +16,14 @@ from csrun.errors import UserError
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.transformers.data_processing import bert_processors as layout
-from modelzoo.transformers.data_processing import sentence_pairs
-from modelzoo.transformers.data_processing.documents import DocumentReader, Piece
 from modelzoo.transformers.data_processing.example_processor import padded
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
-from modelzoo.transformers.data_processing.masking import END, MASK, PAD, START, UNKNOWN, Masker
-from modelzoo.transformers.data_processing.meta_file import META_FILE
-from modelzoo.transformers.data_processing.progress import progress_bar
-from modelzoo.transformers.data_processing.sentence_pairs import Sentence
-from modelzoo.transformers.data_processing.table_writer import CSVWriter, replacing
-from modelzoo.transformers.data_processing.text_tool import (
+from modelzoo.transformers.data_processing.preparing import sentence_pairs
+from modelzoo.transformers.data_processing.preparing.documents import DocumentReader, Piece
+from modelzoo.transformers.data_processing.preparing.progress import progress_bar
+from modelzoo.transformers.data_processing.preparing.sentence_pairs import Sentence
+from modelzoo.transformers.data_processing.preparing.table_writer import CSVWriter, replacing
+from modelzoo.transformers.data_processing.preparing.text_tool import (
     add_corpus_flags,
     count,
     find_inputs,
@@ -34,8 +32,14 @@ from modelzoo.transformers.data_processing.text_tool import (
     is_held_out,
     run_tool,
 )
-from modelzoo.transformers.data_processing.vocabulary import Vocabulary, build_vocabulary, read_vocabulary
-from modelzoo.transformers.data_processing.workers import Workers
+from modelzoo.transformers.data_processing.preparing.workers import Workers
+from modelzoo.transformers.data_processing.reading.masking import END, MASK, PAD, START, UNKNOWN, Masker
+from modelzoo.transformers.data_processing.reading.meta_file import META_FILE
+from modelzoo.transformers.data_processing.reading.vocabulary import (
+    Vocabulary,
+    build_vocabulary,
+    read_vocabulary,
+)
 
 SPECIAL = [names[0] for names in (PAD, UNKNOWN, START, END, MASK)]
 MIN_LENGTH, MAX_LENGTH = 8, 1 << 16

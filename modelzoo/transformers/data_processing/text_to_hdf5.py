@@ -6,18 +6,22 @@ from collections.abc import Sequence
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
-from modelzoo.transformers.data_processing.documents import DocumentReader
-from modelzoo.transformers.data_processing.hdf5_writer import SAMPLES_PER_FILE, compress, write_data_set
-from modelzoo.transformers.data_processing.progress import progress_bar
-from modelzoo.transformers.data_processing.text_tool import (
+from modelzoo.transformers.data_processing.preparing.documents import DocumentReader
+from modelzoo.transformers.data_processing.preparing.hdf5_writer import (
+    SAMPLES_PER_FILE,
+    compress,
+    write_data_set,
+)
+from modelzoo.transformers.data_processing.preparing.progress import progress_bar
+from modelzoo.transformers.data_processing.preparing.text_tool import (
     add_corpus_flags,
     count,
     find_inputs,
     in_groups,
     run_tool,
 )
-from modelzoo.transformers.data_processing.tokenization import load_tokenizer, pack
-from modelzoo.transformers.data_processing.workers import Workers
+from modelzoo.transformers.data_processing.preparing.tokenization import load_tokenizer, pack
+from modelzoo.transformers.data_processing.preparing.workers import Workers
 
 MAX_SEQUENCE_LENGTH = 1 << 22
 

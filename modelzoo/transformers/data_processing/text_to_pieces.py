@@ -7,23 +7,23 @@ from collections.abc import Sequence
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
-from modelzoo.transformers.data_processing.description import describe
-from modelzoo.transformers.data_processing.documents import DocumentReader, Piece
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
-from modelzoo.transformers.data_processing.meta_file import META_FILE
-from modelzoo.transformers.data_processing.piece_ids import listed_sentinels
-from modelzoo.transformers.data_processing.pieces_writer import TEXT_FILE, Run, write_pieces
-from modelzoo.transformers.data_processing.progress import progress_bar
-from modelzoo.transformers.data_processing.table_writer import replacing
-from modelzoo.transformers.data_processing.text_tool import (
+from modelzoo.transformers.data_processing.preparing.documents import DocumentReader, Piece
+from modelzoo.transformers.data_processing.preparing.pieces_writer import TEXT_FILE, Run, write_pieces
+from modelzoo.transformers.data_processing.preparing.progress import progress_bar
+from modelzoo.transformers.data_processing.preparing.table_writer import replacing
+from modelzoo.transformers.data_processing.preparing.text_tool import (
     add_corpus_flags,
     find_inputs,
     in_groups,
     run_tool,
 )
-from modelzoo.transformers.data_processing.tokenization import load_tokenizer
-from modelzoo.transformers.data_processing.vocabulary import Vocabulary
-from modelzoo.transformers.data_processing.workers import Workers
+from modelzoo.transformers.data_processing.preparing.tokenization import load_tokenizer
+from modelzoo.transformers.data_processing.preparing.workers import Workers
+from modelzoo.transformers.data_processing.reading.description import describe
+from modelzoo.transformers.data_processing.reading.meta_file import META_FILE
+from modelzoo.transformers.data_processing.reading.piece_ids import listed_sentinels
+from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary
 
 SPECIAL = ("<pad>", "</s>", "<unk>")
 VOCABULARY_FILE = "vocab.txt"

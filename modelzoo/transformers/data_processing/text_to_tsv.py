@@ -11,17 +11,17 @@ from pathlib import Path
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
-from modelzoo.transformers.data_processing.description import describe
-from modelzoo.transformers.data_processing.documents import DocumentReader
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
-from modelzoo.transformers.data_processing.table_writer import replacing
-from modelzoo.transformers.data_processing.text_tool import (
+from modelzoo.transformers.data_processing.preparing.documents import DocumentReader
+from modelzoo.transformers.data_processing.preparing.table_writer import replacing
+from modelzoo.transformers.data_processing.preparing.text_tool import (
     add_text_flags,
     find_inputs,
     fraction,
     is_held_out,
     run_tool,
 )
+from modelzoo.transformers.data_processing.reading.description import describe
 
 FILES = ("train.tsv", "dev.tsv")
 MAX_EXAMPLE = 1 << 17  # characters; far more than a model reads

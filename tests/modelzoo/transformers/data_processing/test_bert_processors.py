@@ -12,8 +12,8 @@ from modelzoo.transformers.data_processing.bert_processors import (
     BertCSVDynamicMaskDataProcessor,
 )
 from modelzoo.transformers.data_processing.example_processor import batch_like
-from modelzoo.transformers.data_processing.masking import Masker
-from modelzoo.transformers.data_processing.vocabulary import Vocabulary
+from modelzoo.transformers.data_processing.reading.masking import Masker
+from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary
 from tests.damage import damage, outcome, quick, randoms
 
 VOCABULARY = Vocabulary(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "##b", "'", '"', ",", "\\"])

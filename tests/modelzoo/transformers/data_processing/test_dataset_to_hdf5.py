@@ -3,7 +3,7 @@ import torch
 
 from csrun.errors import UserError
 from modelzoo.transformers.data_processing.dataset_to_hdf5 import convert_dataset_to_HDF5
-from modelzoo.transformers.data_processing.hdf5_dataset import HDF5Dataset
+from modelzoo.transformers.data_processing.reading.hdf5_dataset import HDF5Dataset
 
 
 def item(number, length=4):

@@ -8,12 +8,12 @@ import pytest
 
 from csrun.errors import UserError
 from csrun.state.batches import BatchSource, Position
-from modelzoo.transformers.data_processing.hdf5_dataset import MAX_OPEN_FILES
 from modelzoo.transformers.data_processing.processors import (
     DummyDataProcessor,
     GptHDF5DataProcessor,
     GptHDF5MapDataProcessor,
 )
+from modelzoo.transformers.data_processing.reading.hdf5_dataset import MAX_OPEN_FILES
 
 
 def numbered(numbers, length=4):

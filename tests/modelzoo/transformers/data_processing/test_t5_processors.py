@@ -10,7 +10,7 @@ from modelzoo.transformers.data_processing.t5_processors import (
     T5DynamicDataProcessor,
     TransformerDynamicDataProcessor,
 )
-from tests.modelzoo.transformers.data_processing.test_span_corruption import restored
+from tests.modelzoo.transformers.data_processing.reading.test_span_corruption import restored
 
 TOKENS = ["<pad>", "</s>", "<unk>", *(f"▁w{number}" for number in range(3, 100))]
 DOCUMENTS = [list(range(3, 63)), [70], list(range(71, 100)), [5, 6, 7]]

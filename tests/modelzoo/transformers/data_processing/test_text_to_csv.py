@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from modelzoo.transformers.data_processing import table_writer
 from modelzoo.transformers.data_processing.bert_processors import BertCSVDataProcessor
+from modelzoo.transformers.data_processing.preparing import table_writer
+from modelzoo.transformers.data_processing.reading.vocabulary import read_vocabulary
 from modelzoo.transformers.data_processing.text_to_csv import main
-from modelzoo.transformers.data_processing.vocabulary import read_vocabulary
 from tests.modelzoo.transformers.data_processing.test_bert_processors import processor, unmasked
 
 

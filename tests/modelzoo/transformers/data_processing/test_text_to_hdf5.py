@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.documents import PIECE_LENGTH, DocumentReader
-from modelzoo.transformers.data_processing.hdf5_dataset import HDF5Dataset
+from modelzoo.transformers.data_processing.preparing.documents import PIECE_LENGTH, DocumentReader
+from modelzoo.transformers.data_processing.reading.hdf5_dataset import HDF5Dataset
 from modelzoo.transformers.data_processing.text_to_hdf5 import main
 
 WORDS = ["the", "données", "字", "it's", "12", "stage,", " ", "\t", "end.\n"]

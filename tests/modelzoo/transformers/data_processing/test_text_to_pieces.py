@@ -5,7 +5,7 @@ import pytest
 
 from modelzoo.transformers.data_processing.t5_processors import T5DynamicDataProcessor
 from modelzoo.transformers.data_processing.text_to_pieces import main
-from tests.modelzoo.transformers.data_processing.test_span_corruption import restored
+from tests.modelzoo.transformers.data_processing.reading.test_span_corruption import restored
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
-from modelzoo.transformers.data_processing.tables import Table
-from modelzoo.transformers.data_processing.text_lines import IndexedLines
+from modelzoo.transformers.data_processing.reading.tables import Table
+from modelzoo.transformers.data_processing.reading.text_lines import IndexedLines
 from modelzoo.transformers.data_processing.text_to_tsv import main
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from csrun.errors import UserError
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, PARAMS_FILE, VERSION, data_files
-from modelzoo.transformers.data_processing.text_tool import is_held_out
+from modelzoo.transformers.data_processing.preparing.text_tool import is_held_out
 
 SAMPLES_PER_FILE = 50_000
 MAX_FILE_BYTES = 64 << 20  # a file is gathered in memory

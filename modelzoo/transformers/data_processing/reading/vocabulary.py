@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.text_lines import read_lines
+from modelzoo.transformers.data_processing.reading.text_lines import read_lines
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ import numpy as np
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.user_input.files import regular
-from modelzoo.transformers.data_processing.meta_file import read_meta
-from modelzoo.transformers.data_processing.text_lines import Line, read_lines
+from modelzoo.transformers.data_processing.reading.meta_file import read_meta
+from modelzoo.transformers.data_processing.reading.text_lines import Line, read_lines
 
 log = logging.getLogger(__name__)
 

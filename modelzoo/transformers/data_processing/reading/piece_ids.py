@@ -7,8 +7,8 @@ from itertools import takewhile
 
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
+from modelzoo.transformers.data_processing.reading.vocabulary import read_vocabulary
 from modelzoo.transformers.data_processing.t5_input_config import PiecesInputConfig
-from modelzoo.transformers.data_processing.vocabulary import read_vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,8 @@
 import pytest
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing import text_lines
-from modelzoo.transformers.data_processing.text_lines import IndexedLines, read_lines
+from modelzoo.transformers.data_processing.reading import text_lines
+from modelzoo.transformers.data_processing.reading.text_lines import IndexedLines, read_lines
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])

@@ -3,8 +3,8 @@ from itertools import pairwise
 
 import pytest
 
-from modelzoo.transformers.data_processing import sentence_pairs
-from modelzoo.transformers.data_processing.sentence_pairs import in_blocks, pairs, single_segments
+from modelzoo.transformers.data_processing.preparing import sentence_pairs
+from modelzoo.transformers.data_processing.preparing.sentence_pairs import in_blocks, pairs, single_segments
 
 
 @pytest.mark.parametrize("documents", [1, 12])

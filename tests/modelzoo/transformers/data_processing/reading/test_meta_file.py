@@ -1,7 +1,7 @@
 import pytest
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.meta_file import index_rows
+from modelzoo.transformers.data_processing.reading.meta_file import index_rows
 
 
 @pytest.mark.parametrize("meta", ["a b.txt 2", "\ufeff\r\n a b.txt\t3 \r\n\r\n"])

@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from modelzoo.transformers.data_processing.sampling import MixtureSampler, Pool, permute
+from modelzoo.transformers.data_processing.reading.sampling import MixtureSampler, Pool, permute
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 63, 64, 65, 129, 1000, 20_000])

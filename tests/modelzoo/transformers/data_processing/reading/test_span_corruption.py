@@ -4,7 +4,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelzoo.transformers.data_processing.span_corruption import corrupt, corrupted_lengths, longest_text
+from modelzoo.transformers.data_processing.reading.span_corruption import (
+    corrupt,
+    corrupted_lengths,
+    longest_text,
+)
 
 
 def restored(source, target, lowest_sentinel):

@@ -11,7 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.text_lines import MAX_LINE_BYTES, IndexedLines, Line, read_lines
+from modelzoo.transformers.data_processing.reading.text_lines import (
+    MAX_LINE_BYTES,
+    IndexedLines,
+    Line,
+    read_lines,
+)
 
 EMPTY_ROW = ' \t,;"'  # all that a spreadsheet writes for a row without values
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
-from modelzoo.transformers.data_processing.documents import Piece
+from modelzoo.transformers.data_processing.preparing.documents import Piece
 
 
 @dataclass(frozen=True)

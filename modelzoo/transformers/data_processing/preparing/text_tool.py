@@ -10,7 +10,7 @@ from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
-from modelzoo.transformers.data_processing.documents import PIECE_LENGTH, Piece, find_files
+from modelzoo.transformers.data_processing.preparing.documents import PIECE_LENGTH, Piece, find_files
 
 
 def run_tool(work: Callable[[], None]) -> None:

@@ -1,7 +1,7 @@
 import pytest
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.vocabulary import build_vocabulary, read_vocabulary
+from modelzoo.transformers.data_processing.reading.vocabulary import build_vocabulary, read_vocabulary
 
 TEXT = "Héllo, WORLD's naïve\u00a0café—$5.50 (ΟΔΟΣ) 中文x soft\u00adly a\u200bb\ttab 🙂 " + "long" * 26
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from modelzoo.transformers.data_processing.example_processor import Example, padded
-from modelzoo.transformers.data_processing.vocabulary import CONTINUES, Vocabulary
+from modelzoo.transformers.data_processing.reading.vocabulary import CONTINUES, Vocabulary
 
 # BERT's names, then RoBERTa's.
 UNKNOWN, MASK, START, END = ("[UNK]", "<unk>"), ("[MASK]", "<mask>"), ("[CLS]", "<s>"), ("[SEP]", "</s>")

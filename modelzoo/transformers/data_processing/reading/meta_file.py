@@ -6,7 +6,7 @@ from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
-from modelzoo.transformers.data_processing.text_lines import BLANK, IndexedLines, Line, read_lines
+from modelzoo.transformers.data_processing.reading.text_lines import BLANK, IndexedLines, Line, read_lines
 
 META_FILE = "meta.dat"
 

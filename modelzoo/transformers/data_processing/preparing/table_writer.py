@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.description import describe
-from modelzoo.transformers.data_processing.meta_file import write_meta
+from modelzoo.transformers.data_processing.reading.description import describe
+from modelzoo.transformers.data_processing.reading.meta_file import write_meta
 
 ROWS_PER_FILE = 50_000
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from fractions import Fraction
 from pathlib import Path
 
-from modelzoo.transformers.data_processing.meta_file import write_meta
+from modelzoo.transformers.data_processing.reading.meta_file import write_meta
 
 TEXT_FILE = "text.pieces"  # not .txt, which a later search for input would take
 BLOCK = 2048  # word pieces that are held out together
