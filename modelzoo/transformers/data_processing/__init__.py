@@ -6,5 +6,6 @@ BERT         bert_processors                       text_to_csv
 classifier   glue_processors                       text_to_tsv
 T5           t5_processors      t5_input_config    text_to_pieces
 
-The processors' parts are in `reading`, and those of the commands in `preparing`.
+A model's data.py reaches them through `data_functions`, and their bases are in `loading` and
+`example_processor`. The processors' parts are in `reading`, and those of the commands in `preparing`.
 """

@@ -22,11 +22,11 @@ from modelzoo.transformers.data_processing.example_processor import (
     MakeExample,
     padded,
 )
-from modelzoo.transformers.data_processing.reading.description import check_version
 from modelzoo.transformers.data_processing.reading.masking import UNKNOWN, Masker
 from modelzoo.transformers.data_processing.reading.meta_file import index_rows, read_meta
 from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Header, Row, Table
 from modelzoo.transformers.data_processing.reading.text_lines import read_lines
+from modelzoo.transformers.data_processing.reading.vocabulary import read_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,8 @@ class PretrainingProcessor(ExampleProcessor):
         pad_token_id: int = 0,
         disable_nsp: bool | None = None,
     ) -> None:
-        super().__init__(params, section, vocab_size, positions, pad_token_id)
+        super().__init__(params, section)
+        self.vocab_size, self.positions, self.pad_id = vocab_size, positions, pad_token_id
         self.has_nsp = not (self.config.disable_nsp if disable_nsp is None else disable_nsp)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
@@ -108,8 +109,6 @@ class PretrainingProcessor(ExampleProcessor):
         return batch
 
     def _table(self, columns: Sequence[str]) -> Table:
-        for folder in self.config.folders:
-            check_version(folder)
         return Table(index_rows(self.config.folders, header=True, blank=EMPTY_ROW), columns, _COLUMNS_HINT)
 
     def _blank(self, length: int, predictions: int | None) -> Example:
@@ -128,7 +127,7 @@ class BertCSVDataProcessor(PretrainingProcessor):
 
     config_class = BertCSVConfig
 
-    def open(self) -> tuple[Table, MakeExample]:
+    def read(self) -> tuple[Table, MakeExample]:
         table = self._table(MASKED_COLUMNS + MASKED_NSP_COLUMNS * self.has_nsp)
         make = partial(self._example, *self._shape(table[0]))
         for row in table.rows(per_file=1):
@@ -188,10 +187,10 @@ class BertCSVDynamicMaskDataProcessor(PretrainingProcessor):
 
     config_class = BertCSVDynamicMaskConfig
 
-    def open(self) -> tuple[Table, MakeExample]:
+    def read(self) -> tuple[Table, MakeExample]:
         config: BertCSVDynamicMaskConfig = self.config
         table = self._table(TOKEN_COLUMNS + TOKEN_NSP_COLUMNS * self.has_nsp)
-        vocabulary = self.read_vocabulary()
+        vocabulary = read_vocabulary(config.vocab_file, self.vocab_size)
         if config.input_pad_id is not None:
             self.pad_id = config.input_pad_id
         if self.pad_id >= (self.vocab_size or 2**31):

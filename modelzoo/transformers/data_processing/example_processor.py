@@ -1,28 +1,23 @@
-"""The base of the processors that make each example from one row of a text file."""
+"""The base of the processors that make each example from one row of text: BERT's, GLUE's and T5's."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
-from csrun.errors import UserError
 from csrun.state.batches import derive_seed
-from csrun.user_input.files import expanded
-from csrun.user_input.validation import validate
-from modelzoo.transformers.data_processing.loading import Folders, LoaderConfig, make_loader, paths
+from modelzoo.transformers.data_processing.loading import Folders, LoaderConfig, Processor, paths
 from modelzoo.transformers.data_processing.reading.sampling import EpochSampler
-from modelzoo.transformers.data_processing.reading.tables import Row, Table
-from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary, read_vocabulary
 
 Example = dict[str, np.ndarray]
-MakeExample = Callable[[Row, np.random.Generator], Example]
+MakeExample = Callable[[Any, np.random.Generator], Example]  # from a row
 Length = Annotated[int, Field(ge=3, le=1 << 20)]
 
 
@@ -41,59 +36,39 @@ class ExampleInputConfig(LoaderConfig):
 class Examples(Dataset[Example]):
     """An example follows from the seed, the epoch and its index."""
 
-    table: Table
+    rows: Any
     make: MakeExample
     seed: int
 
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self.rows)
 
     def __getitem__(self, key: int | tuple[int, int]) -> Example:
         epoch, index = key if isinstance(key, tuple) else (0, key)
-        return self.make(self.table[index], np.random.default_rng([derive_seed(self.seed), epoch, index]))
+        return self.make(self.rows[index], np.random.default_rng([derive_seed(self.seed), epoch, index]))
 
 
-class ExampleProcessor(ABC):
-    """No file is read until `create_dataloader`. The keyword arguments are the model's settings."""
-
-    config_class: ClassVar[type[ExampleInputConfig]]
-
-    def __init__(
-        self,
-        params: Mapping[str, Any],
-        section: str,
-        vocab_size: int | None,
-        positions: int | None,
-        pad_token_id: int,
-    ) -> None:
-        self.config: Any = validate(self.config_class, params, section)
-        self.section, self.vocab_size, self.positions = section, vocab_size, positions
-        self.pad_id = pad_token_id
+class ExampleProcessor(Processor):
+    @abstractmethod
+    def read(self) -> tuple[Any, MakeExample]:
+        """The rows by number, and what makes an example of one."""
 
     @abstractmethod
-    def open(self) -> tuple[Table, MakeExample]:
-        """Read and check what every example needs."""
+    def blank_example(self) -> Example: ...
 
-    @abstractmethod
-    def blank_example(self) -> Example:
-        """An example of the right shapes, made without the data if there is none."""
+    @property
+    def seed(self) -> int:
+        return self.config.order_seed
+
+    def open(self) -> tuple[Examples, EpochSampler]:
+        dataset = Examples(*self.read(), self.seed)
+        return dataset, EpochSampler(len(dataset), self.config.shuffle, dataset.seed)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         return {name: torch.tensor(np.stack([one[name] for one in examples])) for name in examples[0]}
 
-    def create_dataloader(self) -> DataLoader[Any]:
-        dataset = Examples(*self.open(), self.config.order_seed)
-        sampler = EpochSampler(len(dataset), self.config.shuffle, dataset.seed)
-        return make_loader(self.config, self.section, dataset, sampler, self.collate)
-
-    def read_vocabulary(self) -> Vocabulary:
-        vocabulary = read_vocabulary(expanded(self.config.vocab_file))
-        if self.vocab_size and len(vocabulary) > self.vocab_size:
-            raise UserError(
-                f"{vocabulary.source} has {len(vocabulary)} tokens, but model.vocab_size is "
-                f"{self.vocab_size}. Raise it, or name the vocabulary that the model was made for."
-            )
-        return vocabulary
+    def blank_batch(self) -> dict[str, Tensor]:
+        return self.collate([self.blank_example()] * self.config.batch_size)
 
 
 def padded(values: Sequence[int] | np.ndarray, length: int, filler: int = 0) -> np.ndarray:
@@ -103,7 +78,7 @@ def padded(values: Sequence[int] | np.ndarray, length: int, filler: int = 0) -> 
 
 
 def batch_like(processor: Any) -> Any:
-    """A batch with the shapes of the processor's. One that is not the zoo's needs its data for that."""
-    if isinstance(processor, ExampleProcessor):
-        return processor.collate([processor.blank_example()] * processor.config.batch_size)
+    """A batch with the shapes of any processor's. One that makes its own loader needs its data for that."""
+    if getattr(type(processor), "create_dataloader", None) is Processor.create_dataloader:
+        return processor.blank_batch()
     return next(iter(processor.create_dataloader()))

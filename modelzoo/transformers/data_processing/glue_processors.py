@@ -23,7 +23,7 @@ from modelzoo.transformers.data_processing.reading.description import check_vers
 from modelzoo.transformers.data_processing.reading.masking import END, START, UNKNOWN
 from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Row, Table
 from modelzoo.transformers.data_processing.reading.text_lines import IndexedLines
-from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary
+from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary, read_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +58,13 @@ class ClassifierProcessor(ExampleProcessor):
         num_labels: int = 2**31,
         problem_type: str = ONE_CLASS,
     ) -> None:
-        super().__init__(params, section, vocab_size, positions, pad_token_id)
+        super().__init__(params, section)
+        self.vocab_size, self.positions, self.pad_id = vocab_size, positions, pad_token_id
         self.num_labels, self.problem_type = num_labels, problem_type
         given = self.config.is_training
         self.is_training = section == "train_input" if given is None else given
 
-    def open(self) -> tuple[Table, MakeExample]:
+    def read(self) -> tuple[Table, MakeExample]:
         for folder in self.config.folders:
             check_version(folder)
         names = ("train.tsv",) if self.is_training else self.dev_files
@@ -83,7 +84,7 @@ class ClassifierProcessor(ExampleProcessor):
             without_text = without_text or (None if all(row.cells.values()) else row)
         if without_text:
             log.warning("%s has a label but no text.", without_text.line.where)
-        vocabulary = self.read_vocabulary()
+        vocabulary = read_vocabulary(self.config.vocab_file, self.vocab_size)
         start, end, unknown = (vocabulary.special(*names) for names in (START, END, UNKNOWN))
         return table, partial(self._example, vocabulary, start, end, unknown)
 

@@ -1,15 +1,18 @@
 """What every data processor shares: the keys that turn examples into batches, and the DataLoader."""
 
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
+from csrun.user_input.validation import validate
 from modelzoo.common.config import InputSection
 
 Folders = str | Annotated[list[str], Field(min_length=1)]
@@ -37,25 +40,47 @@ class LoaderConfig(InputSection):
         return section == "train_input" if self.drop_last is None else self.drop_last
 
 
-def make_loader(
-    config: LoaderConfig, section: str, dataset: Any, sampler: Any, collate: Callable[[Any], Any]
-) -> DataLoader[Any]:
-    drop_last = config.drops_last(section)
-    if drop_last and len(sampler) < config.batch_size:
-        raise UserError(
-            f"{section}.batch_size is {config.batch_size}, but there are only {len(sampler)} "
-            "examples. Lower it, or set drop_last: false."
+class Processor(ABC):
+    """The base of the zoo's data processors. No file is read until `create_dataloader`.
+
+    A subclass's keyword arguments after `section` are the model's settings, which `create_processor` passes.
+    """
+
+    config_class: ClassVar[type[LoaderConfig]]
+
+    def __init__(self, params: Mapping[str, Any], section: str) -> None:
+        self.config: Any = validate(self.config_class, params, section)
+        self.section = section
+
+    @abstractmethod
+    def open(self) -> tuple[Any, Any]:
+        """A map-style dataset, and the sampler that orders it."""
+
+    @abstractmethod
+    def collate(self, examples: Any) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def blank_batch(self) -> dict[str, Tensor]:
+        """A batch of the right shapes, made without the data if there is none."""
+
+    def create_dataloader(self) -> DataLoader[Any]:
+        config, (dataset, sampler) = self.config, self.open()
+        drop_last = config.drops_last(self.section)
+        if drop_last and len(sampler) < config.batch_size:
+            raise UserError(
+                f"{self.section}.batch_size is {config.batch_size}, but there are only {len(sampler)} "
+                "examples. Lower it, or set drop_last: false."
+            )
+        return DataLoader(
+            dataset,
+            batch_size=config.batch_size,
+            sampler=sampler,
+            drop_last=drop_last,
+            collate_fn=self.collate,
+            num_workers=config.num_workers,
+            prefetch_factor=config.prefetch_factor if config.num_workers else None,
+            persistent_workers=config.persistent_workers and config.num_workers > 0,
         )
-    return DataLoader(
-        dataset,
-        batch_size=config.batch_size,
-        sampler=sampler,
-        drop_last=drop_last,
-        collate_fn=collate,
-        num_workers=config.num_workers,
-        prefetch_factor=config.prefetch_factor if config.num_workers else None,
-        persistent_workers=config.persistent_workers and config.num_workers > 0,
-    )
 
 
 def paths(folders: Folders | None) -> list[Path]:

@@ -1,26 +1,25 @@
-"""Data processors: `Processor(params["train_input"]).create_dataloader()`."""
+"""GPT's data: folders of HDF5 files, or random tokens."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
 
 from csrun.errors import UserError
-from csrun.user_input.validation import validate
 from modelzoo.common.registry import registry
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, VSL_FEATURES
 from modelzoo.transformers.data_processing.input_config import (
     DummyInputConfig,
     GptInputConfig,
     Source,
-    TokensConfig,
     parse_subset,
 )
-from modelzoo.transformers.data_processing.loading import make_loader, paths
+from modelzoo.transformers.data_processing.loading import Processor, paths
 from modelzoo.transformers.data_processing.reading.hdf5_dataset import HDF5Dataset
 from modelzoo.transformers.data_processing.reading.random_tokens import RandomTokens
 from modelzoo.transformers.data_processing.reading.sampling import MixtureSampler, Pool
@@ -28,29 +27,27 @@ from modelzoo.transformers.data_processing.reading.sampling import MixtureSample
 log = logging.getLogger(__name__)
 
 
-class _Processor:
+class _TokensProcessor(Processor):
     """Batches from a dataset whose `__getitems__` gives a dict of int32 [batch, sequence] tensors."""
 
-    def __init__(
-        self, config: TokensConfig, section: str, dataset: Any, pools: Sequence[Pool], size: int | None
-    ) -> None:
-        self.config, self._section, self.dataset = config, section, dataset
-        self.sampler = MixtureSampler(pools, size, config.shuffle, config.order_seed)
+    def collate(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`pad_last` adds examples of zeros, whose mask leaves them out of the loss."""
+        if self.config.pad_last and (missing := self.config.batch_size - len(batch["input_ids"])):
+            return {name: F.pad(rows, (0, 0, 0, missing)) for name, rows in batch.items()}
+        return batch
 
-    def create_dataloader(self) -> DataLoader[Any]:
-        collate = partial(_padded, self.config.batch_size if self.config.pad_last else 0)
-        return make_loader(self.config, self._section, self.dataset, self.sampler, collate)
+    def _sampler(self, pools: Sequence[Pool]) -> MixtureSampler:
+        return MixtureSampler(pools, self.config.num_samples, self.config.shuffle, self.config.order_seed)
 
 
 @registry.register_datasetprocessor("GptHDF5MapDataProcessor")
-class GptHDF5MapDataProcessor(_Processor):
+class GptHDF5MapDataProcessor(_TokensProcessor):
     """Batches from folders of HDF5 files, checked against the model's `vocab_size` and `positions`.
 
-    `use_vsl` is refused unless the model says that it `reads_spans`.
+    `use_vsl` is refused unless the model says that it `reads_spans`. `default_length` is for a blank batch.
     """
 
     config_class = GptInputConfig
-    config: GptInputConfig
 
     def __init__(
         self,
@@ -59,24 +56,43 @@ class GptHDF5MapDataProcessor(_Processor):
         section: str = "train_input",
         vocab_size: int | None = None,
         positions: int | None = None,
+        default_length: int = 128,
         reads_spans: bool = False,
     ) -> None:
-        config = validate(self.config_class, params, section)
-        if config.use_vsl and not reads_spans:
+        super().__init__(params, section)
+        if self.config.use_vsl and not reads_spans:
             raise UserError(f"{section}.use_vsl is not implemented by this model. Remove it.")
-        features = VSL_FEATURES if config.use_vsl else FEATURES
-        dataset = HDF5Dataset(config.max_sequence_length, vocab_size, positions, features)
-        pools = [_pool(dataset, source, section) for source in config.sources]
-        super().__init__(config, section, dataset, pools, config.num_samples)
+        self._features = VSL_FEATURES if self.config.use_vsl else FEATURES
+        self._vocab_size, self._positions, self._default_length = vocab_size, positions, default_length
 
-    def create_dataloader(self) -> DataLoader[Any]:
-        if self.config.max_sequence_length not in (None, length := self.dataset.sequence_length):
+    @property
+    def dataset(self) -> HDF5Dataset:
+        return self._pooled[0]
+
+    @cached_property
+    def _pooled(self) -> tuple[HDF5Dataset, list[Pool]]:
+        dataset = HDF5Dataset(
+            self.config.max_sequence_length, self._vocab_size, self._positions, self._features
+        )
+        return dataset, [_pool(dataset, source, self.section) for source in self.config.sources]
+
+    def open(self) -> tuple[HDF5Dataset, MixtureSampler]:
+        dataset, pools = self._pooled
+        if self.config.max_sequence_length not in (None, length := dataset.sequence_length):
             log.warning(
                 "The data has sequences of %d tokens; %s.max_sequence_length is ignored.",
                 length,
-                self._section,
+                self.section,
             )
-        return super().create_dataloader()
+        return dataset, self._sampler(pools)
+
+    def blank_batch(self) -> dict[str, Tensor]:
+        length = self.config.max_sequence_length or self._default_length
+        with suppress(UserError):  # where the data is at hand, compile for the length that a run will see
+            length = self.dataset.sequence_length
+        return {
+            name: torch.ones(self.config.batch_size, length, dtype=torch.int32) for name in self._features
+        }
 
 
 @registry.register_datasetprocessor("GptHDF5DataProcessor")
@@ -85,7 +101,7 @@ class GptHDF5DataProcessor(GptHDF5MapDataProcessor):
 
 
 @registry.register_datasetprocessor("DummyDataProcessor")
-class DummyDataProcessor(_Processor):
+class DummyDataProcessor(_TokensProcessor):
     """Batches of random tokens. `vocab_size` and `default_length` serve where the section has none."""
 
     config_class = DummyInputConfig
@@ -98,16 +114,22 @@ class DummyDataProcessor(_Processor):
         vocab_size: int | None = None,
         default_length: int = 128,
     ) -> None:
-        config = validate(self.config_class, params, section)
+        super().__init__(params, section)
+        config = self.config
         tokens = config.vocab_size or vocab_size
         if not tokens:
             raise UserError(f"{section}.vocab_size is missing.")
         if vocab_size and tokens > vocab_size:
             raise UserError(f"{section}.vocab_size is {tokens}, but model.vocab_size is only {vocab_size}.")
-        dataset = RandomTokens(
+        self.dataset = RandomTokens(
             config.num_samples, config.max_sequence_length or default_length, tokens, config.seed
         )
-        super().__init__(config, section, dataset, [Pool([range(len(dataset))])], None)
+
+    def open(self) -> tuple[RandomTokens, MixtureSampler]:
+        return self.dataset, self._sampler([Pool([range(len(self.dataset))])])
+
+    def blank_batch(self) -> dict[str, Tensor]:
+        return next(iter(self.create_dataloader()))
 
 
 @registry.register_datasetprocessor("DummyIterableDataProcessor")
@@ -126,9 +148,3 @@ def _pool(dataset: HDF5Dataset, source: Source, section: str) -> Pool:
             f"{', '.join(map(str, folders))}. Widen it."
         )
     return Pool(spans, source.weight)
-
-
-def _padded(size: int, batch: Any) -> dict[str, Tensor]:
-    """Fill the batch up to `size` with examples of zeros, whose mask leaves them out of the loss."""
-    missing = size - len(batch["input_ids"])
-    return {name: F.pad(rows, (0, 0, 0, missing)) for name, rows in batch.items()} if missing > 0 else batch

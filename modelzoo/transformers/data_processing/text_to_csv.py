@@ -65,7 +65,7 @@ def _convert(options: argparse.Namespace) -> None:
     def text(advance: Callable[[int], None]) -> Iterator[Piece]:
         return (piece for path in files for piece in reader.pieces(path, advance))
 
-    given = read_vocabulary(expanded(options.vocab_file)) if options.vocab_file else None
+    given = read_vocabulary(options.vocab_file) if options.vocab_file else None
     written = _WRITTEN if given else [*_WRITTEN, VOCABULARY_FILE]
     with replacing(output_dir, written, options.force) as hidden, ExitStack() as stack:
         if (vocabulary := given) is None:

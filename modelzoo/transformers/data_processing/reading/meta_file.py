@@ -6,6 +6,7 @@ from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
+from modelzoo.transformers.data_processing.reading.description import check_version
 from modelzoo.transformers.data_processing.reading.text_lines import BLANK, IndexedLines, Line, read_lines
 
 META_FILE = "meta.dat"
@@ -13,6 +14,7 @@ META_FILE = "meta.dat"
 
 def read_meta(folder: Path) -> dict[Path, tuple[int, Line]]:
     """Each listed file, with its number of rows and the line that says so."""
+    check_version(folder)
     if not os.path.lexists(meta := folder / META_FILE):
         inner = sorted(path.parent for path in folder.glob(f"[!.]*/{META_FILE}"))
         raise UserError(

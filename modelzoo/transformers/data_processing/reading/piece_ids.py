@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from csrun.errors import UserError
-from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.reading.vocabulary import read_vocabulary
 from modelzoo.transformers.data_processing.t5_input_config import PiecesInputConfig
 
@@ -22,7 +21,7 @@ def listed_sentinels(tokens: Sequence[str]) -> int:
 
 class PieceIds:
     def __init__(self, file: str, extra_ids: int, config: PiecesInputConfig) -> None:
-        self._vocabulary = vocabulary = read_vocabulary(expanded(file))
+        self._vocabulary = vocabulary = read_vocabulary(file)
         self._lower, self._extra_ids = config.do_lower, extra_ids
         self.size = len(vocabulary) + extra_ids
         self.sentinels = extra_ids + listed_sentinels(vocabulary.tokens)

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from csrun.errors import UserError
+from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.reading.text_lines import read_lines
 
 log = logging.getLogger(__name__)
@@ -64,8 +65,9 @@ class Vocabulary:
         path.write_text("".join(f"{token}\n" for token in self.tokens), encoding="utf-8")
 
 
-def read_vocabulary(path: Path) -> Vocabulary:
+def read_vocabulary(file: str | Path, model_size: int | None = None) -> Vocabulary:
     """What follows a tab on a line, such as SentencePiece's score, is left out."""
+    path = expanded(file)
     tokens: list[str] = []
     for line in read_lines(path):
         if line.number != len(tokens) + 1:
@@ -79,6 +81,11 @@ def read_vocabulary(path: Path) -> Vocabulary:
         tokens.append(token)
     if not tokens:
         raise UserError(f"{path} is empty. It should list one token a line.")
+    if model_size and len(tokens) > model_size:
+        raise UserError(
+            f"{path} has {len(tokens)} tokens, but model.vocab_size is {model_size}. Raise it, or name the "
+            "vocabulary that the model was made for."
+        )
     vocabulary = Vocabulary(tokens, str(path))
     if repeated := [token for number, token in enumerate(tokens) if vocabulary.ids[token] != number]:
         last = vocabulary.ids[repeated[0]] + 1

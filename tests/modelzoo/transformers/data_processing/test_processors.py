@@ -8,6 +8,7 @@ import pytest
 
 from csrun.errors import UserError
 from csrun.state.batches import BatchSource, Position
+from modelzoo.transformers.data_processing.example_processor import batch_like
 from modelzoo.transformers.data_processing.processors import (
     DummyDataProcessor,
     GptHDF5DataProcessor,
@@ -101,6 +102,19 @@ def test_data_params_names_the_rows(tmp_path):
     (tmp_path / "data_params.json").write_text('{"features": ["input_ids", "labels", "attention_span"]}')
     with pytest.raises(UserError, match=r"data_params\.json lists .*attention_span"):
         loader(tmp_path)
+
+
+def test_only_a_loader_of_ones_own_needs_the_data_for_its_shapes(ten):
+    class Cropped(GptHDF5DataProcessor):
+        def create_dataloader(self):
+            return [{"labels": batch["labels"][:, :2]} for batch in super().create_dataloader()]
+
+    def shape(kind, folder):
+        return batch_like(kind({"data_dir": str(folder), "batch_size": 3}, default_length=9))["labels"].shape
+
+    assert shape(GptHDF5DataProcessor, ten / "absent") == (3, 9)
+    assert shape(GptHDF5DataProcessor, ten) == (3, 4)
+    assert shape(Cropped, ten) == (3, 2)
 
 
 def test_open_files_are_bounded_and_stay_with_their_process(tmp_path):
@@ -197,7 +211,7 @@ def test_packed_documents_come_with_their_spans(ten, tmp_path):
     with pytest.raises(UserError, match="Set use_vsl: true"):
         loader(tmp_path / "packed")
     with pytest.raises(UserError, match="attention_span, position_ids"):
-        GptHDF5DataProcessor(params | {"data_dir": str(ten)}, reads_spans=True)
+        GptHDF5DataProcessor(params | {"data_dir": str(ten)}, reads_spans=True).create_dataloader()
     rows[1, 4, 2] = 3
     write(tmp_path / "packed" / "a.h5", rows)
     with pytest.raises(UserError, match=r"Example 1 of .* position_ids outside 0 to 2"):

@@ -43,8 +43,17 @@ def make(tmp_path):
     return make
 
 
+def pairs(processor):
+    """Each example's source and target, without the end token and the padding."""
+    sides = ("input_ids", "attention_mask"), ("labels", "decoder_attention_mask")
+    return [
+        tuple(example[ids][example[mask] == 1][:-1].tolist() for ids, mask in sides)
+        for example in processor.create_dataloader().dataset
+    ]
+
+
 def passages(processor):
-    return [restored(*processor[index], 100) for index in range(len(processor))]
+    return [restored(*pair, 100) for pair in pairs(processor)]
 
 
 def listed(batches):
@@ -147,10 +156,10 @@ def test_bad_data_is_named(make, keys, message):
 
 
 def test_a_file_that_changes_during_the_run(make, tmp_path):
-    processor = make()
+    loader = make().create_dataloader()
     (tmp_path / "a.txt").write_text("short")
     with pytest.raises(UserError, match=r"a\.txt changed during the run"):
-        processor[0]
+        list(loader)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +180,7 @@ def test_memory_does_not_grow_with_the_data(make, tmp_path):
     for lines in (1000, 8000):
         (tmp_path / "many.txt").write_text("▁w3\n" * lines)
         tracemalloc.start()
-        assert len(make(files={"meta.dat": f"many.txt {lines}"})) == lines
+        assert len(make(files={"meta.dat": f"many.txt {lines}"}).create_dataloader().dataset) == lines
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 20_000
@@ -186,7 +195,7 @@ PAIRS = {
 
 def test_pairs_stay_aligned_and_those_that_do_not_fit_are_left_out(make, caplog):
     processor = make(TransformerDynamicDataProcessor, PAIRS)
-    assert list(processor) == [([3, 4], [13]), ([8] * 22, [18] * 7)]
+    assert pairs(processor) == [([3, 4], [13]), ([8] * 22, [18] * 7)]
     assert "Left out 4 of 6 pairs" in caplog.text
     assert next(iter(processor.create_dataloader()))["labels"][1].tolist() == [18] * 7 + [1]
 
@@ -210,4 +219,4 @@ def test_targets_in_their_own_folder_with_their_own_vocabulary(make, tmp_path):
 )
 def test_bad_pairs_are_named(make, files, message):
     with pytest.raises(UserError, match=message):
-        make(TransformerDynamicDataProcessor, PAIRS | files)
+        make(TransformerDynamicDataProcessor, PAIRS | files).create_dataloader()

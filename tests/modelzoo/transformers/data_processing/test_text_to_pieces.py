@@ -6,6 +6,7 @@ import pytest
 from modelzoo.transformers.data_processing.t5_processors import T5DynamicDataProcessor
 from modelzoo.transformers.data_processing.text_to_pieces import main
 from tests.modelzoo.transformers.data_processing.reading.test_span_corruption import restored
+from tests.modelzoo.transformers.data_processing.test_t5_processors import pairs
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def read_back(folder, vocabulary, length=512):
     keys = {"src_max_sequence_length": length, "tgt_max_sequence_length": length, "batch_size": 1}
     keys |= {"src_data_dir": str(folder), "src_vocab_file": str(vocabulary), "extra_ids": 100}
     size = vocabulary.read_text().count("\n")
-    return [restored(*example, size) for example in T5DynamicDataProcessor(keys)]
+    return [restored(*example, size) for example in pairs(T5DynamicDataProcessor(keys))]
 
 
 def as_text(passages):

@@ -1,0 +1,28 @@
+"""The three functions of a model folder's data.py, for a model whose data comes from a processor."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from modelzoo.transformers.data_processing.example_processor import batch_like
+from modelzoo.transformers.data_processing.loading import section_of
+
+MakeProcessor = Callable[[dict[str, Any], str], Any]  # from the params and the name of an input section
+DataFunction = Callable[[dict[str, Any]], Any]
+
+
+def data_functions(make: MakeProcessor) -> tuple[DataFunction, DataFunction, DataFunction]:
+    """Those that give training's loader, evaluation's loader, and a batch to compile with."""
+    return (
+        partial(_dataloader, make, "train_input"),
+        partial(_dataloader, make, "eval_input"),
+        partial(_example_batch, make),
+    )
+
+
+def _dataloader(make: MakeProcessor, section: str, params: dict[str, Any]) -> Any:
+    return make(params, section).create_dataloader()
+
+
+def _example_batch(make: MakeProcessor, params: dict[str, Any]) -> Any:
+    return batch_like(make(params, section_of(params)))
