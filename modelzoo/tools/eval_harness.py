@@ -119,10 +119,6 @@ def _save(results: dict[str, Any], file: Path) -> None:
     print(f"Wrote {file}")
 
 
-def _path(text: str) -> Path:
-    return expanded(text)
-
-
 def _whole(least: int) -> Any:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
@@ -135,15 +131,15 @@ def _whole(least: int) -> Any:
 def _parser() -> FlagParser:
     parser = FlagParser(prog="eval_harness.py", description=__doc__)
     add = parser.add_argument
-    add("--checkpoint_path", type=_path, required=True, help="a .mdl file, or a model_dir for its last one")
-    add("-p", "--params", type=_path, help="default: the params file beside the checkpoint")
+    add("--checkpoint_path", type=expanded, required=True, help="a .mdl file, or a model_dir for its last")
+    add("-p", "--params", type=expanded, help="default: the params file beside the checkpoint")
     add("--tokenizer", required=True, help="a Hugging Face name or folder, or bytes")
     add("--tasks", nargs="+", action="extend", required=True, help="lm-eval's names, or YAML task files")
-    add("--include_path", type=_path, action="append", default=[], help="a folder of tasks to use by name")
+    add("--include_path", type=expanded, action="append", default=[], help="a folder of tasks to use by name")
     add("--num_fewshot", type=_whole(0), help="solved examples before each question; default: the task's")
     add("--limit", type=_whole(1), help="score only this many examples of each task")
     add("--batch_size", type=_whole(1), default=8, help="sequences scored together; default: 8")
-    add("--output_path", type=_path, help="a .json file for the results, or a folder for results.json")
+    add("--output_path", type=expanded, help="a .json file for the results, or a folder for results.json")
     add("--log_samples", action="store_true", help="also write each example's prompt and answers there")
     return parser
 

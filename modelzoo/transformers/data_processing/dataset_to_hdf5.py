@@ -15,7 +15,7 @@ from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES
 from modelzoo.transformers.data_processing.preparing.hdf5_writer import (
     SAMPLES_PER_FILE,
-    Example,
+    Compressed,
     compress,
     write_data_set,
 )
@@ -43,7 +43,7 @@ def convert_dataset_to_HDF5(
     size = len(dataset) if isinstance(dataset, Sized) else None
     seed = torch.initial_seed()
 
-    def load(indices: range) -> list[Example]:
+    def load(indices: range) -> list[Compressed]:
         torch.set_num_threads(1)
         seed_generators(seed, indices.start)  # or every worker would draw the same random numbers
         return _compressed([_rows(dataset[index], index) for index in indices])
@@ -56,7 +56,7 @@ def convert_dataset_to_HDF5(
         else:
             blocks = workers.map(load, (range(size)[at : at + _BLOCK] for at in range(0, size, _BLOCK)))
 
-        def counted() -> Iterator[list[Example]]:
+        def counted() -> Iterator[list[Compressed]]:
             for block in _of_one_length(blocks):
                 yield block
                 advance(len(block))
@@ -89,11 +89,11 @@ def _rows(item: Any, index: int) -> np.ndarray:
     return np.stack(rows).astype(np.int32)
 
 
-def _compressed(examples: list[np.ndarray]) -> list[Example]:
+def _compressed(examples: list[np.ndarray]) -> list[Compressed]:
     return [compress(rows[None])[0] for rows in examples]
 
 
-def _of_one_length(blocks: Iterable[list[Example]]) -> Iterator[list[Example]]:
+def _of_one_length(blocks: Iterable[list[Compressed]]) -> Iterator[list[Compressed]]:
     index = length = 0
     for block in blocks:
         for example in block:

@@ -19,17 +19,23 @@ from modelzoo.transformers.data_processing import bert_processors as layout
 from modelzoo.transformers.data_processing.example_processor import padded
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
 from modelzoo.transformers.data_processing.preparing import sentence_pairs
+from modelzoo.transformers.data_processing.preparing.csv_writer import CSVWriter
 from modelzoo.transformers.data_processing.preparing.documents import DocumentReader, Piece
+from modelzoo.transformers.data_processing.preparing.output_dir import (
+    VOCABULARY_FILE,
+    in_every_split,
+    is_held_out,
+    replacing,
+    split_names,
+)
 from modelzoo.transformers.data_processing.preparing.progress import progress_bar
 from modelzoo.transformers.data_processing.preparing.sentence_pairs import Sentence
-from modelzoo.transformers.data_processing.preparing.table_writer import CSVWriter, replacing
 from modelzoo.transformers.data_processing.preparing.text_tool import (
     add_corpus_flags,
     count,
     find_inputs,
     fraction,
     in_groups,
-    is_held_out,
     run_tool,
 )
 from modelzoo.transformers.data_processing.preparing.workers import Workers
@@ -43,12 +49,7 @@ from modelzoo.transformers.data_processing.reading.vocabulary import (
 
 SPECIAL = [names[0] for names in (PAD, UNKNOWN, START, END, MASK)]
 MIN_LENGTH, MAX_LENGTH = 8, 1 << 16
-VOCABULARY_FILE = "vocab.txt"
-_WRITTEN = [
-    f"{folder}{name}"
-    for name in (META_FILE, "examples_*.csv", PARAMS_FILE)
-    for folder in ("", "train/", "eval/")
-]
+_WRITTEN = in_every_split(META_FILE, "examples_*.csv", PARAMS_FILE)
 _EMPTY_LINE = re.compile(r"\n\s*\n")
 
 
@@ -60,7 +61,7 @@ def _convert(options: argparse.Namespace) -> None:
     files, size = find_inputs(options.inputs)
     reader = DocumentReader(options.format, options.jsonl_key, options.encoding, keep_empty_lines=True)
     output_dir = expanded(options.output_dir)
-    splits = ["train", "eval"] if options.eval_fraction else [""]
+    splits = split_names(options.eval_fraction)
 
     def text(advance: Callable[[int], None]) -> Iterator[Piece]:
         return (piece for path in files for piece in reader.pieces(path, advance))

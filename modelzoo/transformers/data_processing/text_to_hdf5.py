@@ -63,7 +63,3 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if options.max_sequence_length > MAX_SEQUENCE_LENGTH:
         raise UserError(f"--max_sequence_length can be at most {MAX_SEQUENCE_LENGTH:,}.")
     return options
-
-
-if __name__ == "__main__":
-    main()

@@ -9,16 +9,21 @@ from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
 from modelzoo.transformers.data_processing.preparing.documents import DocumentReader, Piece
+from modelzoo.transformers.data_processing.preparing.output_dir import (
+    VOCABULARY_FILE,
+    in_every_split,
+    replacing,
+    split_names,
+)
 from modelzoo.transformers.data_processing.preparing.pieces_writer import TEXT_FILE, Run, write_pieces
 from modelzoo.transformers.data_processing.preparing.progress import progress_bar
-from modelzoo.transformers.data_processing.preparing.table_writer import replacing
 from modelzoo.transformers.data_processing.preparing.text_tool import (
     add_corpus_flags,
     find_inputs,
     in_groups,
     run_tool,
 )
-from modelzoo.transformers.data_processing.preparing.tokenization import load_tokenizer
+from modelzoo.transformers.data_processing.preparing.tokenization import Tokenizer, load_tokenizer
 from modelzoo.transformers.data_processing.preparing.workers import Workers
 from modelzoo.transformers.data_processing.reading.description import describe
 from modelzoo.transformers.data_processing.reading.meta_file import META_FILE
@@ -26,15 +31,7 @@ from modelzoo.transformers.data_processing.reading.piece_ids import listed_senti
 from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary
 
 SPECIAL = ("<pad>", "</s>", "<unk>")
-VOCABULARY_FILE = "vocab.txt"
-_WRITTEN = [
-    *(
-        f"{folder}{name}"
-        for name in (META_FILE, TEXT_FILE, PARAMS_FILE)
-        for folder in ("", "train/", "eval/")
-    ),
-    VOCABULARY_FILE,
-]
+_WRITTEN = [*in_every_split(META_FILE, TEXT_FILE, PARAMS_FILE), VOCABULARY_FILE]
 _UNWRITABLE = re.compile(r"[\s\0\ufeff]")
 
 
@@ -46,9 +43,9 @@ def _convert(options: argparse.Namespace) -> None:
     files, size = find_inputs(options.inputs)
     reader = DocumentReader(options.format, options.jsonl_key, options.encoding)
     output_dir = expanded(options.output_dir)
-    splits = ["train", "eval"] if options.eval_fraction else [""]
-    encode = load_tokenizer(options.tokenizer).encode
-    spellings, vocabulary = _spellings(options.tokenizer)
+    splits = split_names(options.eval_fraction)
+    tokenizer = load_tokenizer(options.tokenizer)
+    encode, (spellings, vocabulary) = tokenizer.encode, _spellings(tokenizer)
 
     def cut(texts: Sequence[Piece]) -> list[Run]:
         return [None if text is None else [spellings[token] for token in encode(text)] for text in texts]
@@ -75,19 +72,15 @@ def _convert(options: argparse.Namespace) -> None:
     print(f"The model needs a src_vocab_size of at least {len(vocabulary)}")
 
 
-def _spellings(tokenizer: str) -> tuple[list[str], Vocabulary]:
+def _spellings(tokenizer: Tokenizer) -> tuple[list[str], Vocabulary]:
     """The word piece for each of the tokenizer's ids, and the vocabulary, which leaves out sentinels."""
-    if tokenizer.lower() == "bytes":
+    if (tokens := tokenizer.tokens) is None:
         spellings = [chr(byte) if 32 < byte < 127 else _escaped(chr(byte)) for byte in range(256)]
         spellings[ord(" ")] = "▁"
         return spellings, Vocabulary([*SPECIAL, *spellings])
-    from transformers import AutoTokenizer
-
-    loaded = AutoTokenizer.from_pretrained(str(expanded(tokenizer)), trust_remote_code=False)
-    tokens = {number: token for token, number in loaded.get_vocab().items()}
     spellings = [
         _UNWRITABLE.sub(lambda found: _escaped(found[0]), tokens.get(number) or f"<unused_{number}>")
-        for number in range(max(tokens) + 1)
+        for number in range(tokenizer.vocab_size)
     ]
     listed = spellings[: len(spellings) - listed_sentinels(spellings)]
     return spellings, Vocabulary([*listed, *(token for token in SPECIAL if token not in listed)])
@@ -102,7 +95,3 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add_corpus_flags(parser)
     parser.add_argument("--tokenizer", default="bytes", help="a Hugging Face name or folder; default: bytes")
     return parser.parse_args(arguments)
-
-
-if __name__ == "__main__":
-    main()

@@ -13,12 +13,11 @@ from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
 from modelzoo.transformers.data_processing.preparing.documents import DocumentReader
-from modelzoo.transformers.data_processing.preparing.table_writer import replacing
+from modelzoo.transformers.data_processing.preparing.output_dir import is_held_out, replacing
 from modelzoo.transformers.data_processing.preparing.text_tool import (
     add_text_flags,
     find_inputs,
     fraction,
-    is_held_out,
     run_tool,
 )
 from modelzoo.transformers.data_processing.reading.description import describe

@@ -16,31 +16,32 @@ import numpy as np
 
 from csrun.errors import UserError
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, PARAMS_FILE, VERSION, data_files
-from modelzoo.transformers.data_processing.preparing.text_tool import is_held_out
+from modelzoo.transformers.data_processing.preparing.output_dir import SPLITS, flush, is_held_out, split_names
 
 SAMPLES_PER_FILE = 50_000
 MAX_FILE_BYTES = 64 << 20  # a file is gathered in memory
-SPLITS = ("train", "eval")
 
 
-class Example(NamedTuple):
+class Compressed(NamedTuple):
+    """One example."""
+
     chunk: bytes  # as HDF5's gzip filter would store it
     length: int
     tokens: int
     max_token_id: int
 
 
-def compress(block: np.ndarray) -> list[Example]:
+def compress(block: np.ndarray) -> list[Compressed]:
     """Most of the work of writing, kept apart so that other processes can do it."""
     figures = zip(block[:, 1].sum(1).tolist(), block[:, ::2].max((1, 2)).tolist(), strict=True)
     return [
-        Example(zlib.compress(rows.tobytes(), 4), block.shape[2], *numbers)
+        Compressed(zlib.compress(rows.tobytes(), 4), block.shape[2], *numbers)
         for rows, numbers in zip(block.astype("<i4", copy=False), figures, strict=True)
     ]
 
 
 def write_data_set(
-    blocks: Iterable[list[Example]],
+    blocks: Iterable[list[Compressed]],
     output_dir: Path,
     description: Mapping[str, Any],
     *,
@@ -53,7 +54,7 @@ def write_data_set(
         _refuse_older_data(output_dir, force)
         output_dir.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
-            folders = [output_dir / name for name in SPLITS] if eval_fraction else [output_dir]
+            folders = [output_dir / name for name in split_names(eval_fraction)]
             drafts = [stack.enter_context(closing(_Draft(path, samples_per_file))) for path in folders]
             for count, example in enumerate((one for block in blocks for one in block), start=1):
                 drafts[is_held_out(count, eval_fraction)].add(example)
@@ -104,13 +105,8 @@ def _remove_older_data(output_dir: Path, new_folders: list[Path]) -> None:
 def _write_params(folder: Path, content: Mapping[str, Any]) -> None:
     partial = folder / f".{PARAMS_FILE}.{os.getpid()}"
     partial.write_text(json.dumps({"version": VERSION, **content}, indent=2) + "\n")
-    _flush(partial)
+    flush(partial)
     partial.replace(folder / PARAMS_FILE)
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
 
 
 class _Draft:
@@ -121,10 +117,10 @@ class _Draft:
         self.folder, self._samples_per_file = folder, samples_per_file
         self._hidden = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder))
         self._files: dict[str, dict[str, int]] = {}
-        self._waiting: list[Example] = []
+        self._waiting: list[Compressed] = []
         self.size = self._tokens = self._length = self._waiting_bytes = 0
 
-    def add(self, example: Example) -> None:
+    def add(self, example: Compressed) -> None:
         self._waiting.append(example)
         self._waiting_bytes += len(example.chunk)
         self.size, self._tokens, self._length = self.size + 1, self._tokens + example.tokens, example.length
@@ -145,7 +141,7 @@ class _Draft:
             )
             for index, example in enumerate(examples):
                 table.id.write_direct_chunk((index, 0, 0), example.chunk)
-        _flush(path)
+        flush(path)
         highest = max(example.max_token_id for example in examples)
         self._files[path.name] = {"n_examples": len(examples), "max_token_id": highest}
 

@@ -58,11 +58,6 @@ def find_inputs(inputs: Sequence[Path]) -> tuple[list[Path], int]:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
-def is_held_out(count: int, fraction: Fraction) -> bool:
-    """True for that fraction of the numbers from 1 on, evenly spaced."""
-    return count * fraction.numerator % fraction.denominator < fraction.numerator
-
-
 def in_groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     """Enough text at a time to be worth sending to another process."""
     group: list[Piece] = []

@@ -16,6 +16,7 @@ class Tokenizer:
     decode: Callable[[Sequence[int]], str]  # leaves out special tokens
     vocab_size: int
     eos_id: int
+    tokens: dict[int, str] | None = None  # by id; bytes have no names
 
     def __call__(self, pieces: Sequence[Piece]) -> np.ndarray:
         ids = [[self.eos_id] if piece is None else self.encode(piece) for piece in pieces]
@@ -49,11 +50,13 @@ def load_tokenizer(name: str) -> Tokenizer:
     eos_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
     if eos_id is None:
         raise UserError(f"The tokenizer {name} has no token to end a document. Set its eos_token.")
+    tokens = {number: token for token, number in loaded.get_vocab().items()}
     return Tokenizer(
         lambda text: loaded.encode(text, add_special_tokens=False, verbose=False),
         lambda ids: str(loaded.decode(list(ids), skip_special_tokens=True)),
-        vocab_size=max(loaded.get_vocab().values()) + 1,
+        vocab_size=max(tokens) + 1,
         eos_id=eos_id,
+        tokens=tokens,
     )
 
 

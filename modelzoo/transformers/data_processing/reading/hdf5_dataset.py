@@ -19,7 +19,7 @@ from csrun.user_input.ceilings import CEILINGS
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, DataParams, read_folder
 from modelzoo.transformers.data_processing.reading.hdf5_shard import (
     REMEDY,
-    Table,
+    TokenArray,
     open_file,
     read_header,
     reading,
@@ -168,12 +168,12 @@ class _OpenFiles:
 
     def __init__(self) -> None:
         self._owner = os.getpid()
-        self._tables: OrderedDict[Path, tuple[h5py.File, list[Table]]] = OrderedDict()
+        self._tables: OrderedDict[Path, tuple[h5py.File, list[TokenArray]]] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def tables(self, shard: Shard) -> list[Table]:
+    def tables(self, shard: Shard) -> list[TokenArray]:
         if self._owner != os.getpid():
             self._owner = os.getpid()
             self._tables.clear()
@@ -181,7 +181,7 @@ class _OpenFiles:
             if len(self._tables) >= MAX_OPEN_FILES:
                 self._tables.popitem(last=False)[1][0].close()
             file = open_file(shard.path)
-            self._tables[shard.path] = file, [Table(file, name, shard.path) for name in shard.rows]
+            self._tables[shard.path] = file, [TokenArray(file, name, shard.path) for name in shard.rows]
         self._tables.move_to_end(shard.path)
         return self._tables[shard.path][1]
 

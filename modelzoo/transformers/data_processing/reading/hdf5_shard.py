@@ -21,7 +21,7 @@ _CHUNKS_REMEMBERED = 4096
 REMEDY = "Copy it or make it again."
 
 
-class Table:
+class TokenArray:
     """A dataset of token ids. Each chunk is checked before it is first read."""
 
     def __init__(self, file: h5py.File, name: str, path: Path) -> None:
@@ -77,7 +77,7 @@ def read_header(path: Path, names: Iterable[str]) -> tuple[list[tuple[int, ...]]
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.{mount_hint(path)}") from None
     with reading(path), WaryFile(io.FileIO(path)) as raw, h5py.File(raw, "r") as file:
-        shapes = [Table(file, name, path).shape for name in names]
+        shapes = [TokenArray(file, name, path).shape for name in names]
         if "n_examples" not in file.attrs:
             return shapes, []
         if file.attrs.get_id("n_examples").dtype.kind not in "iuf":

@@ -7,7 +7,13 @@ from pathlib import Path
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from modelzoo.transformers.data_processing.reading.description import check_version
-from modelzoo.transformers.data_processing.reading.text_lines import BLANK, IndexedLines, Line, read_lines
+from modelzoo.transformers.data_processing.reading.text_lines import (
+    BLANK,
+    IndexedLines,
+    Line,
+    count_lines,
+    read_lines,
+)
 
 META_FILE = "meta.dat"
 
@@ -39,19 +45,18 @@ def index_rows(folders: Sequence[Path], header: bool = False, blank: str = BLANK
     listed = [item for folder in folders for item in read_meta(folder).items()]
     lines = IndexedLines([path for path, _ in listed], int(header), blank)
     for (path, (rows, entry)), found in zip(listed, lines.counts, strict=True):
-        if rows != found and rows != _count_with_blanks(path) - header:
-            raise UserError(
-                f"{entry.where} gives {path.name} {rows} rows, but it has {found}. Copy the file again or, "
-                "if you changed it on purpose, correct the number."
-            )
+        if rows != found and rows != count_lines(path) - header:
+            raise miscounted(entry, path, rows, found)
     if not lines:
         raise UserError(f"The files in {', '.join(map(str, folders))} have no rows. Make the data set again.")
     return lines
 
 
-def _count_with_blanks(path: Path) -> int:
-    with path.open(encoding="latin-1") as file:
-        return sum(1 for _ in file)
+def miscounted(entry: Line, path: Path, rows: int, found: int) -> UserError:
+    return UserError(
+        f"{entry.where} gives {path.name} {rows} rows, but it has {found}. Copy the file again or, if you "
+        "changed it on purpose, correct the number."
+    )
 
 
 def write_meta(folder: Path, rows: Mapping[str, int]) -> None:

@@ -15,8 +15,8 @@ import numpy as np
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.user_input.files import regular
-from modelzoo.transformers.data_processing.reading.meta_file import read_meta
-from modelzoo.transformers.data_processing.reading.text_lines import Line, read_lines
+from modelzoo.transformers.data_processing.reading.meta_file import miscounted, read_meta
+from modelzoo.transformers.data_processing.reading.text_lines import Line, count_lines, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -187,18 +187,10 @@ def _documents(path: Path, rows: int, entry: Line) -> Iterator[Document]:
                 has_mark = os.pread(file.fileno(), len(BOM_UTF8), line.offset) == BOM_UTF8
                 text = _without_marks(line.text.encode())
                 yield Document(line.number, line.offset + has_mark * len(BOM_UTF8) + len(text), text)
-        if rows != found and not found < rows <= _count_lines(path):
-            raise UserError(
-                f"{entry.where} gives {path.name} {rows} rows, but it has {found}. Copy the file again or, "
-                "if you changed it on purpose, correct the number."
-            )
+        if rows != found and not found < rows <= count_lines(path):
+            raise miscounted(entry, path, rows, found)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.{mount_hint(path)}") from None
-
-
-def _count_lines(path: Path) -> int:
-    with path.open(encoding="latin-1") as file:
-        return sum(1 for _ in file)
 
 
 def _without_marks(text: bytes) -> bytes:

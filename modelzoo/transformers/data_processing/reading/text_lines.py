@@ -49,6 +49,12 @@ def read_lines(path: Path, blank: str = BLANK, offset: int = 0, number: int = 1)
         raise UserError(f"Cannot read {path}: {error.strerror}.{mount_hint(path)}") from None
 
 
+def count_lines(path: Path) -> int:
+    """The blank ones too."""
+    with path.open(encoding="latin-1") as file:
+        return sum(1 for _ in file)
+
+
 class IndexedLines:
     """The lines of several files as one sequence, without blank lines and each file's first `skip`.
 

@@ -46,6 +46,7 @@ class EmbeddingLayer(nn.Module):
     """`positions` is the size of the table of positions, or None for no table.
 
     `position_bias` is only kept here, where checkpoints have it. The model hands its result to attention.
+    `scale` is for released copies of gpt2, which pass it.
     """
 
     def __init__(

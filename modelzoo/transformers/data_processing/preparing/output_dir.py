@@ -1,18 +1,35 @@
-"""Writes a data set of CSV or TSV files that is whole or is refused."""
+"""The folder that a data set is written to: its split, and the replacing of older text files."""
 
-import csv
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
-from typing import Any, TextIO
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.reading.description import describe
-from modelzoo.transformers.data_processing.reading.meta_file import write_meta
 
-ROWS_PER_FILE = 50_000
+SPLITS = ("train", "eval")
+VOCABULARY_FILE = "vocab.txt"
+
+
+def split_names(eval_fraction: Fraction) -> Sequence[str]:
+    """The folders to fill, within the output folder."""
+    return SPLITS if eval_fraction else [""]
+
+
+def in_every_split(*patterns: str) -> list[str]:
+    return [str(Path(folder, pattern)) for pattern in patterns for folder in ("", *SPLITS)]
+
+
+def is_held_out(count: int, fraction: Fraction) -> bool:
+    """True for that fraction of the numbers from 1 on, evenly spaced."""
+    return count * fraction.numerator % fraction.denominator < fraction.numerator
+
+
+def flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 @contextmanager
@@ -40,8 +57,7 @@ def replacing(output_dir: Path, patterns: Sequence[str], force: bool) -> Iterato
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=output_dir) as hidden:
             yield Path(hidden)
             for path in (new := matching(Path(hidden))):
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
+                flush(path)
             for path in older():  # again, as another run may have finished meanwhile
                 path.unlink()
             for path in reversed(new):
@@ -49,34 +65,3 @@ def replacing(output_dir: Path, patterns: Sequence[str], force: bool) -> Iterato
                 path.replace(target)
     except OSError as error:
         raise UserError(f"Cannot write to {output_dir}: {error.strerror}.") from None
-
-
-class CSVWriter:
-    """A folder of CSV files and their meta.dat."""
-
-    def __init__(self, folder: Path, columns: Sequence[str]) -> None:
-        folder.mkdir(exist_ok=True)
-        self._folder, self._columns = folder, columns
-        self._rows: dict[str, int] = {}
-        self._file: TextIO | None = None
-        self.size = 0
-
-    def add(self, cells: Sequence[Any]) -> None:
-        name = f"examples_{self.size // ROWS_PER_FILE:06}.csv"
-        if name not in self._rows:
-            self.close()
-            self._file = (self._folder / name).open("w", encoding="utf-8", newline="")
-            self._writer = csv.writer(self._file, lineterminator="\n")
-            self._writer.writerow(self._columns)
-        self._writer.writerow(cells)
-        self._rows[name] = self._rows.get(name, 0) + 1
-        self.size += 1
-
-    def finish(self, **facts: Any) -> None:
-        self.close()
-        describe(self._folder, n_examples=self.size, **facts)
-        write_meta(self._folder, self._rows)
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
