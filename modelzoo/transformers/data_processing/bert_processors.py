@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any, Literal
@@ -26,7 +25,7 @@ from modelzoo.transformers.data_processing.reading.masking import UNKNOWN, Maske
 from modelzoo.transformers.data_processing.reading.meta_file import index_rows, read_meta
 from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Header, Row, Table
 from modelzoo.transformers.data_processing.reading.text_lines import read_lines
-from modelzoo.transformers.data_processing.reading.vocabulary import read_vocabulary
+from modelzoo.transformers.data_processing.reading.vocabulary import Lookup, read_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -169,18 +168,6 @@ class BertCSVDataProcessor(PretrainingProcessor):
         return example
 
 
-@dataclass(frozen=True)
-class _Lookup:
-    ids: dict[str, int]
-    unknown: int
-    lower: bool
-
-    def __call__(self, tokens: Sequence[str]) -> np.ndarray:
-        return np.array(
-            [self.ids.get(t.lower() if self.lower else t, self.unknown) for t in tokens], np.int32
-        )
-
-
 @registry.register_datasetprocessor("BertCSVDynamicMaskDataProcessor")
 class BertCSVDynamicMaskDataProcessor(PretrainingProcessor):
     """Word pieces, masked anew in each epoch."""
@@ -195,9 +182,8 @@ class BertCSVDynamicMaskDataProcessor(PretrainingProcessor):
             self.pad_id = config.input_pad_id
         if self.pad_id >= (self.vocab_size or 2**31):
             raise UserError(f"{self.section}.input_pad_id is {self.pad_id}. It should be below vocab_size.")
-        lowered = {token.lower(): number for token, number in vocabulary.ids.items() if config.do_lower}
         unknown = vocabulary.special(*([config.oov_token] if config.oov_token else UNKNOWN))
-        lookup = _Lookup(lowered | vocabulary.ids, unknown, config.do_lower)
+        lookup = Lookup(vocabulary, unknown, config.do_lower)
         masker = Masker(
             vocabulary,
             config.masked_lm_prob,
@@ -210,7 +196,7 @@ class BertCSVDynamicMaskDataProcessor(PretrainingProcessor):
         for row in table.rows(per_file=1):
             make(row, np.random.default_rng(0))
             ids = lookup(row.strings("tokens"))
-            strangers, seen = strangers + int((ids == unknown).sum()), seen + len(ids)
+            strangers, seen = strangers + ids.count(unknown), seen + len(ids)
         if strangers > seen / 10:
             log.warning(
                 "%d of the data's first %d tokens are not in %s. Check %s.vocab_file and do_lower.",
@@ -223,16 +209,15 @@ class BertCSVDynamicMaskDataProcessor(PretrainingProcessor):
         predictions = config.max_predictions_per_seq if config.gather_mlm_labels else None
         return self._blank(config.max_sequence_length, predictions)
 
-    def _example(self, lookup: _Lookup, masker: Masker, row: Row, random: np.random.Generator) -> Example:
+    def _example(self, lookup: Lookup, masker: Masker, row: Row, random: np.random.Generator) -> Example:
         tokens, length = row.strings("tokens"), self.config.max_sequence_length
         if self.has_nsp and len(tokens) > length:  # cutting it short could lose the second segment
             raise UserError(
                 f"{row.line.where} has {len(tokens)} tokens, but {self.section}.max_sequence_length is "
                 f"{length}. Raise it, or make the data with a lower --max_sequence_length."
             )
-        example = masker.example(
-            lookup(tokens[:length]), length, self.pad_id, random, self.config.gather_mlm_labels
-        )
+        ids = np.array(lookup(tokens[:length]), np.int32)
+        example = masker.example(ids, length, self.pad_id, random, self.config.gather_mlm_labels)
         if self.has_nsp:
             example["token_type_ids"] = padded(row.integers("segment_ids", 2, len(tokens)), length)
             example["next_sentence_label"] = row.integers("is_random_next", 2, 1)

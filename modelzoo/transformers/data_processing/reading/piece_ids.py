@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.reading.vocabulary import read_vocabulary
+from modelzoo.transformers.data_processing.reading.vocabulary import Lookup, read_vocabulary
 from modelzoo.transformers.data_processing.t5_input_config import PiecesInputConfig
 
 log = logging.getLogger(__name__)
@@ -22,10 +22,11 @@ def listed_sentinels(tokens: Sequence[str]) -> int:
 class PieceIds:
     def __init__(self, file: str, extra_ids: int, config: PiecesInputConfig) -> None:
         self._vocabulary = vocabulary = read_vocabulary(file)
-        self._lower, self._extra_ids = config.do_lower, extra_ids
+        self._extra_ids = extra_ids
         self.size = len(vocabulary) + extra_ids
         self.sentinels = extra_ids + listed_sentinels(vocabulary.tokens)
         self.oov, self.eos = vocabulary.special(config.oov_token), vocabulary.special(config.eos_token)
+        self._lookup = Lookup(vocabulary, self.oov, config.do_lower)
         pad = (
             vocabulary.special(config.pad_token)
             if config.pad_token
@@ -38,8 +39,7 @@ class PieceIds:
         self.labels_pad = pad if config.labels_pad_id is None else config.labels_pad_id
 
     def __call__(self, pieces: Sequence[str]) -> list[int]:
-        ids = self._vocabulary.ids
-        return [ids.get(piece, self.oov) for piece in (map(str.lower, pieces) if self._lower else pieces)]
+        return self._lookup(pieces)
 
     def check_fits(self, model_size: int | None, section: str, key: str) -> None:
         if model_size and self.size > model_size:

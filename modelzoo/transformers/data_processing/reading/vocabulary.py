@@ -65,6 +65,17 @@ class Vocabulary:
         path.write_text("".join(f"{token}\n" for token in self.tokens), encoding="utf-8")
 
 
+class Lookup:
+    """Tokens to ids. With `lower`, a token's lower case stands for it wherever the vocabulary has that."""
+
+    def __init__(self, vocabulary: Vocabulary, unknown: int, lower: bool) -> None:
+        lowered = {token.lower(): number for token, number in vocabulary.ids.items() if lower}
+        self._ids, self._unknown, self._lower = lowered | vocabulary.ids, unknown, lower
+
+    def __call__(self, tokens: Sequence[str]) -> list[int]:
+        return [self._ids.get(token.lower() if self._lower else token, self._unknown) for token in tokens]
+
+
 def read_vocabulary(file: str | Path, model_size: int | None = None) -> Vocabulary:
     """What follows a tab on a line, such as SentencePiece's score, is left out."""
     path = expanded(file)

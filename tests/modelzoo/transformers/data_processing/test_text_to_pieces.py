@@ -19,9 +19,9 @@ def prepare(tmp_path):
     return prepare
 
 
-def read_back(folder, vocabulary, length=512):
+def read_back(folder, vocabulary, length=512, **keys):
     """The ids of each passage."""
-    keys = {"src_max_sequence_length": length, "tgt_max_sequence_length": length, "batch_size": 1}
+    keys |= {"src_max_sequence_length": length, "tgt_max_sequence_length": length, "batch_size": 1}
     keys |= {"src_data_dir": str(folder), "src_vocab_file": str(vocabulary), "extra_ids": 100}
     size = vocabulary.read_text().count("\n")
     return [restored(*example, size) for example in pairs(T5DynamicDataProcessor(keys))]
@@ -36,6 +36,11 @@ def test_each_document_comes_back_whole(prepare):
     data = prepare("text.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in documents))
     assert [as_text([passage]) for passage in read_back(data, data / "vocab.txt")] == documents
     assert json.loads((data / "data_params.json").read_text())["version"] == 1
+
+
+def test_lower_case_keeps_the_bytes_that_are_spelled_with_capitals(prepare):
+    data = prepare("text.txt", "Les Données\n")
+    assert as_text(read_back(data, data / "vocab.txt", do_lower=True)) == "les données\n"
 
 
 def test_a_share_of_one_long_document_is_held_out(prepare):
