@@ -69,7 +69,8 @@ def _examples(reader: DocumentReader, path: Path) -> Iterator[str]:
 
 
 def _cell(text: str) -> str:
-    """Text that starts with a quotation mark could be taken for a quoted cell."""
+    """Text that starts with a quotation mark could be taken for a quoted cell, and a NUL for UTF-16."""
+    text = text.replace("\0", "")
     return '"{}"'.format(text.replace('"', '""')) if text.startswith('"') else text
 
 

@@ -7,7 +7,7 @@ from modelzoo.transformers.data_processing.text_to_tsv import main
 
 def test_lines_and_records_come_back_with_their_labels(tmp_path):
     (tmp_path / "a.txt").write_text('"one ""1"""\r\n\r\ntwo\t2\r\nthree')
-    (tmp_path / "b.jsonl").write_text('{"text": "four\\n4"}\n{"text": "five"}\n')
+    (tmp_path / "b.jsonl").write_text('{"text": "four\\n4"}\n{"text": "fi\\u0000ve"}\n')
     arguments = [str(tmp_path / "a.txt"), str(tmp_path / "b.jsonl"), f"--output_dir={tmp_path / 'data'}"]
     with pytest.raises(SystemExit, match=r"a\.txt has too few examples"):
         main(arguments)
