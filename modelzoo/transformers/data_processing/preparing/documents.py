@@ -4,23 +4,26 @@ import gzip
 import io
 import json
 import logging
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.user_input.files import regular
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
+from modelzoo.transformers.data_processing.preparing.output_dir import VOCABULARY_FILE
 
 log = logging.getLogger(__name__)
 
 PIECE_LENGTH = 1 << 16
 MAX_JSON_LINE = 1 << 26
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TEXT_SUFFIXES = (".txt", ".md", ".rst")
+_SUFFIXES = (".txt", ".md", ".rst", *JSON_SUFFIXES)
 
 _UNDECODED = re.compile("[\0\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -43,18 +46,30 @@ def find_files(inputs: Sequence[Path]) -> list[Path]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    suffixes = TEXT_SUFFIXES + JSON_SUFFIXES
     visible = [
         path
         for path in sorted(folder.rglob("*"))
         if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not (path.is_dir() or path.name == PARAMS_FILE or path.suffix == ".h5")
+        and not (_is_searched(path) or path.name == PARAMS_FILE or path.suffix == ".h5")
     ]
-    if not (files := [path for path in visible if _suffix(path) in suffixes]):
-        raise UserError(f"{folder} has no {', '.join(suffixes)} files. Name other files one by one.")
-    if others := [path for path in visible if _suffix(path) not in suffixes]:
-        log.warning("Left out %d file(s) of other kinds, such as %s.", len(others), others[0])
+    if not (files := list(filter(_is_text, visible))):
+        raise UserError(f"{folder} has no {', '.join(_SUFFIXES)} files. Name other files one by one.")
+    if others := list(filterfalse(_is_text, visible)):
+        log.warning(
+            "Left out %d file(s) of other kinds, or linked or unreadable folder(s), such as %s.",
+            len(others),
+            max(others, key=Path.is_dir),
+        )
     return files
+
+
+def _is_searched(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK)
+
+
+def _is_text(path: Path) -> bool:
+    """An earlier run may have written a vocabulary among the inputs."""
+    return _suffix(path) in _SUFFIXES and path.name != VOCABULARY_FILE and not path.is_dir()
 
 
 def _suffix(path: Path) -> str:

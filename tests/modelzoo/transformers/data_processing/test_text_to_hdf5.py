@@ -169,3 +169,14 @@ def test_folders_and_encodings():
     Path("texts/picture.png").write_bytes(b"\x89PNG")
     main(["texts", "--output_dir=out", "--encoding=UTF-16"])
     assert tokens() == [*"é\n".encode(), 256, *b"2", 256]
+
+
+def test_a_linked_folder_is_pointed_out_and_a_vocabulary_is_no_text(caplog):
+    for name in ("texts/a.txt", "texts/data/vocab.txt", "elsewhere/b.txt"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(Path(name).stem)
+    Path("texts/more").symlink_to("../elsewhere")
+    main(["texts", "--output_dir=out"])
+    assert "such as texts/more" in caplog.text
+    main(["texts", "texts/more", "--output_dir=out", "--force"])
+    assert tokens() == [*b"a\n", 256, *b"b\n", 256]
