@@ -20,6 +20,7 @@ from modelzoo.transformers.data_processing.preparing.output_dir import SPLITS, f
 
 SAMPLES_PER_FILE = 50_000
 MAX_FILE_BYTES = 64 << 20  # a file is gathered in memory
+_CHECKSUMMED = ("v110", "v110")  # HDF5's first layout with checksums on both the shape and the chunk index
 
 
 class Compressed(NamedTuple):
@@ -134,7 +135,7 @@ class _Draft:
         path = self._hidden / f"examples_{len(self._files):06}.h5"  # padded, because readers sort the names
         shape = (len(FEATURES), self._length)
         # Through a Python file, a full disk is an ordinary OSError and no file lock is needed.
-        with path.open("w+b") as raw, h5py.File(raw, "w") as file:
+        with path.open("w+b") as raw, h5py.File(raw, "w", libver=_CHECKSUMMED) as file:
             file.attrs["n_examples"] = len(examples)
             table = file.create_dataset(
                 "data", (len(examples), *shape), "<i4", chunks=(1, *shape), compression="gzip"

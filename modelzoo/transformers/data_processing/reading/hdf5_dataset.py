@@ -120,6 +120,10 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
             if params.files:
                 declared.append(params.files[path.name].n_examples)
                 self._check_token(params.files[path.name].max_token_id, str(path))
+                if length != (written := getattr(params, "max_sequence_length", length)):
+                    raise UserError(
+                        f"{path} should have sequences of {written!r:.20} tokens, not {length}. {REMEDY}"
+                    )
             if wrong := [count for count in declared if count != size]:
                 raise UserError(f"{path} should hold {wrong[0]} examples, but it has {size}. {REMEDY}")
         return Shard(path, rows, size, length, is_stream)

@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+import struct
 import tracemalloc
 from pathlib import Path
 
@@ -126,6 +127,19 @@ def test_older_data_is_kept_or_replaced_whole():
     assert contents("out") == before
     convert("a.txt", "new", "--force")
     assert sorted(map(str, contents("out"))) == ["data_params.json", "examples_000000.h5", "notes"]
+
+
+@pytest.mark.parametrize(("is_older", "cause"), [(False, "damaged"), (True, "sequences of 16 tokens, not 5")])
+def test_a_damaged_length_does_not_cut_the_examples_short(is_older, cause):
+    convert("a.txt", "word " * 10)
+    path, values = Path("out/examples_000000.h5"), examples()
+    if is_older:  # HDF5's default layout, without checksums
+        with h5py.File(path, "w") as file:
+            file.create_dataset("data", data=values, chunks=(1, 3, 16), compression="gzip")
+    assert len(HDF5Dataset().add([Path("out")])) == 4
+    path.write_bytes(path.read_bytes().replace(struct.pack("<3Q", 4, 3, 16), struct.pack("<3Q", 4, 3, 5), 1))
+    with pytest.raises(UserError, match=cause):
+        HDF5Dataset().add([Path("out")])
 
 
 def test_a_reader_refuses_a_data_set_that_is_not_whole():
