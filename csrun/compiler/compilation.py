@@ -11,12 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from csrun.compiler import cache
 from csrun.compiler.compile_log import CompileLog
-from csrun.compiler.listing import listing
+from csrun.compiler.identity import graph_key, plan_inputs, program_key
+from csrun.compiler.kernels import require_kernels
 from csrun.compiler.native.library import find_compiler
 from csrun.compiler.notices import announce
 from csrun.compiler.passes.lowering import lower
@@ -27,11 +27,10 @@ from csrun.compiler.programs import build_programs
 from csrun.compiler.regions import assign_regions, describe_regions
 from csrun.compiler.request import Request
 from csrun.compiler.splitting.split import CannotSplit
-from csrun.compiler.support import storage
 from csrun.compiler.tracing.trace import Trace, trace
 from csrun.errors import UserError
 from csrun.plan import host
-from csrun.plan.placement import Placement, place, place_in_turns
+from csrun.plan.placement import placement_of
 from csrun.plan.plan import Plan, Region
 from csrun.plan.wiring import Wiring, program_folder
 from csrun.results.compile_files import write_compile_files
@@ -46,6 +45,7 @@ PLAN_FILE = "plan.json"
 class Specialised(NamedTuple):
     key: int  # of the programs
     layout: Layout  # that they serve: the one asked for, or that without its Python numbers
+    wiring: Wiring
     host_calls: HostCalls
 
 
@@ -58,31 +58,13 @@ class Compilation:
         self._log = CompileLog(settings.compile_dir)
         self._generates_code = settings.codegen and find_compiler() is not None
         self._cores = settings.target_cores or host.usable_cores()
-        with self._log.written_on_failure(), _collector_paused():
+        with self._working():
             self._trace, self.regions = self._analyse(layout)
-        self.key = _fingerprint(self._trace)
-        self._inputs = {
-            "mode": request.mode,
-            "graph": str(self.key),
-            "batch": describe(layout),
-            "precision": str(request.autocast or torch.float32),
-            "optimizer": type(request.optimizer).__name__ if request.optimizer else "none",
-            "num_stages": str(settings.num_stages),
-            "micro_batch_size": str(settings.micro_batch_size),
-            "generated code": str(self._generates_code),
-            "fabric": settings.fabric,
-            "instruction set": host.instruction_set(),
-            "torch": torch.__version__,
-        }
-        unusual = {
-            "execution_strategy": settings.strategy == "weight_streaming" and "weight_streaming",
-            "systems": settings.num_systems > 1 and f"{settings.num_systems} on {settings.num_nodes} node(s)",
-            "multireplica": settings.multireplica and "True",
-        }
-        self._inputs |= {name: text for name, text in unusual.items() if text}
+        self.key = graph_key(self._trace)
+        inputs = plan_inputs(self.key, layout, request, generates_code=self._generates_code)
         # A checkpoint's plan outlives an upgrade, and a move to another number of cores.
-        self._plan_scope = str(cache.digest(json.dumps(self._inputs)))
-        self._inputs |= {"cores": str(self._cores), "csrun": cache.compiler_version()}
+        self._plan_scope = str(cache.digest(json.dumps(inputs)))
+        self._inputs = inputs | {"cores": str(self._cores), "csrun": cache.compiler_version()}
         self.folder = cache.cache_folder(settings.compile_dir, self._inputs)
 
     def write_log(self) -> Path:
@@ -94,11 +76,12 @@ class Compilation:
         memory = host.tensor_memory()
         given = self._first_nodes_plan() or self._resumed_plan(memory)
         self.plan = self._reuse(given, memory) or self._compile(given, memory)
-        self.program_key = _program_key(self.key, self.plan)
+        self.program_key = program_key(self.key, self.plan)
+        # Even after a compile: the folder is another job's, with other programs, if that got there first.
         if not cache.is_intact(programs := program_folder(self.folder, self.program_key)):
-            with self._log.written_on_failure(), _collector_paused():
+            with self._working():
                 self._build_programs(programs, self._trace, self.plan)
-        self._owners = Wiring.read(programs).owners
+        self._wiring = Wiring.read(programs)
         announce(self.plan, self._settings)
 
     @property
@@ -112,34 +95,48 @@ class Compilation:
 
     @property
     def simulated_samples_per_sec(self) -> float:
-        return self._placement(self.plan).simulated_samples_per_sec * self.plan.num_systems
+        placement = placement_of(self.plan, self._settings.fabric)
+        return placement.simulated_samples_per_sec * self.plan.num_systems
 
     def specialise(self, layout: Layout) -> Specialised:
         """Build programs for another shape of batch, on the same stages."""
         if layout == self._layout:
-            return Specialised(self.program_key, layout, self._trace.host_calls)
+            return Specialised(self.program_key, layout, self._wiring, self._trace.host_calls)
         if (general := without_numbers(layout)) != layout:
             with suppress(UserError):  # numbers that the model leaves alone, such as indices, may vary
                 trace(self._model, general, self._request)
                 layout = general
         try:
-            with self._log.written_on_failure(), _collector_paused():
+            with self._working():
                 traced, regions = self._analyse(layout)
-                key = _program_key(_fingerprint(traced), self.plan)
+                key = program_key(graph_key(traced), self.plan)
                 if not cache.is_intact(folder := program_folder(self.folder, key)):
                     log.info("Compiling for another shape of batch: %s", describe(layout))
-                    first = self._owners
+                    first = self._wiring.owners
                     owners = {name: first.get(name, 0) for name in traced.graph.parameters if first}
                     plan = adapt(self.plan, traced.graph, regions, count_samples(layout), owners)
                     self._build_programs(folder, traced, plan, owners)
         except UserError as error:
             raise UserError(f"A batch is {describe(layout)}, not {describe(self._layout)}. {error}") from None
-        return Specialised(key, layout, traced.host_calls)
+        return Specialised(key, layout, Wiring.read(folder), traced.host_calls)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Graphs are many small objects that stay alive, so collecting garbage meanwhile only costs time."""
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            with self._log.written_on_failure():
+                yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
     def _analyse(self, layout: Layout) -> tuple[Trace, tuple[Region, ...]]:
         request = self._request
         self._log.note(f"tracing {type(self._model).__name__} for {request.mode} on {describe(layout)}")
         traced = trace(self._model, layout, request)
+        require_kernels(traced.graph.ops)
         names = assign_regions(traced.graph)
         regions = describe_regions(
             traced.graph, names, count_samples(layout), request.optimizer_state_copies()
@@ -170,12 +167,9 @@ class Compilation:
     def _compile(self, given: Plan | None, memory: int) -> Plan:
         reason = cache.explain_miss(self._settings.compile_dir, self._inputs)
         log.info("Compiling for %s; %s.", self._request.mode, reason)
-        with self._log.written_on_failure(), _collector_paused(), cache.building(self.folder) as draft:
+        with self._working(), cache.building(self.folder) as draft:
             self._build_all(draft, given, memory)
         return given or self._read_plan()  # which is another job's, if that got there first
-
-    def _placement(self, plan: Plan) -> Placement:
-        return (place_in_turns if plan.streams_weights else place)(self.regions, self._settings.fabric)
 
     def _build_all(self, folder: Path, given: Plan | None, memory: int) -> None:
         graph, size = self._trace.graph, count_samples(self._layout)
@@ -184,10 +178,10 @@ class Compilation:
         )
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             plan = given or planner.choose(Path(scratch))
-        placement = self._placement(plan)
+        placement = placement_of(plan, self._settings.fabric)
         self._log.note(f"placed the regions on a {placement.fabric.name} fabric")
         self._log.note(f"planned {plan.num_stages} stage(s) and {plan.num_micro_batches} micro-batch(es)")
-        self._build_programs(program_folder(folder, _program_key(self.key, plan)), self._trace, plan)
+        self._build_programs(program_folder(folder, program_key(self.key, plan)), self._trace, plan)
         self._log.note("built the stage programs")
         (folder / PLAN_FILE).write_text(json.dumps(plan.to_record(), indent=1))
         (folder / cache.INPUTS_FILE).write_text(json.dumps(self._inputs, indent=1))
@@ -232,26 +226,3 @@ class Compilation:
             )
         plan = replace(Plan.from_record(record["plan"]), regions=self.regions)
         return replace(plan, generated_code=plan.generated_code and self._generates_code)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Graphs are many small objects that stay alive, and torch has many more for it to search each time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _program_key(graph: int, plan: Plan) -> int:
-    """Another job may plan a damaged cache afresh, and its programs must never be taken for this plan's."""
-    on_every_node = replace(Plan.from_record(plan.to_record()), generated_code=False)
-    return cache.digest(str(graph), json.dumps(on_every_node.to_record(), sort_keys=True))
-
-
-def _fingerprint(traced: Trace) -> int:
-    contents = (storage(tensor).view(torch.uint8).numpy().tobytes() for tensor in traced.constants.values())
-    return cache.digest(listing(traced.graph), *contents)

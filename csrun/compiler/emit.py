@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Kernel, Op, Phase, Readers, Source, SourceKind, View, find_readers
+from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.graph import Kernel, Op, Phase, Readers, Source, SourceKind, find_readers
 from csrun.compiler.native.library import Library, Segment
 from csrun.compiler.partition import StagePart
 from csrun.compiler.variables import Variables
@@ -74,7 +75,7 @@ class _Emitter:
         self.part, self.library, self.micro_batches = part, library, micro_batches
         self.sources = {b: source for b, source in sources.items() if source.kind is not SourceKind.BATCH}
         self.vars = Variables(self.sources, [*part.totals, *part.stored])
-        self.totals = list(dict.fromkeys(op.result for op in part.all_ops if op.gathers))
+        self.totals = part.gathered
 
     def program(self, stage: int) -> str:
         statements = list(self._statements())
@@ -219,7 +220,7 @@ class _Emitter:
         return _Statement(phase, lines, op.inputs, op.outputs)
 
     def _call(self, op: Op, args: dict[str, str]) -> str:
-        if op.kernel is Kernel.ONEDNN or not hasattr(op.target, "_schema"):
+        if op.kernel is Kernel.ONEDNN or not op.schema:
             return f"{_function(op)}({', '.join(args.values())})"
         listed = ", ".join(
             f"{name}={text}" if name in op.keyword_only else text for name, text in args.items()
@@ -232,8 +233,7 @@ def _function(op: Op) -> str:
 
 
 def _returns_list(op: Op) -> bool:
-    schema = getattr(op.target, "_schema", None)
-    return schema is not None and isinstance(schema.returns[0].type, torch.ListType)
+    return op.schema is not None and isinstance(op.schema.returns[0].type, torch.ListType)
 
 
 def _indent(lines: list[str], depth: int) -> str:

@@ -1,9 +1,5 @@
-"""The compiler's picture of one batch's work: ops that read views of buffers and fill new buffers.
+"""One batch's work, as ops that read views of buffers and fill new buffers. Nothing is written twice."""
 
-Nothing is written twice, and a reshape, slice or transpose is no op, only another view.
-"""
-
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, StrEnum
@@ -12,84 +8,7 @@ from typing import Any
 
 import torch
 
-
-@dataclass(frozen=True)
-class Symbolic:
-    """A number that depends on tensors' values: a Python expression with `{i}` for each of `scalars`."""
-
-    template: str
-    scalars: tuple["Buffer", ...]
-
-
-Dim = Any  # an int, or Symbolic where `is_static` is false
-
-
-@dataclass(eq=False, frozen=True)
-class Buffer:
-    """Memory without gaps. The shape and strides are those of the tensor that filled it."""
-
-    shape: tuple[Dim, ...]
-    strides: tuple[Dim, ...]
-    dtype: torch.dtype
-
-    @cached_property
-    def whole(self) -> "View":
-        return View(self, self.shape, self.strides)
-
-    @property
-    def size(self) -> int:
-        return self.whole.size
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    @classmethod
-    def contiguous(cls, shape: Iterable[int], dtype: torch.dtype) -> "Buffer":
-        shape = tuple(shape)
-        return cls(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
-
-
-@dataclass(frozen=True)
-class View:
-    buffer: Buffer
-    shape: tuple[Dim, ...]
-    strides: tuple[Dim, ...]
-    offset: Dim = 0
-    step: int = 0  # added to the offset for each micro-batch
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.buffer.dtype
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @cached_property
-    def is_static(self) -> bool:
-        numbers = (*self.shape, *self.strides, self.offset, *self.buffer.shape)
-        return Symbolic not in map(type, numbers)
-
-    @cached_property
-    def size(self) -> int:
-        """The number of elements, with 1 for a dimension that is not known yet."""
-        return math.prod(dim for dim in self.shape if isinstance(dim, int))
-
-    @property
-    def covers_buffer(self) -> bool:
-        """Whether it shows every element of its buffer exactly once."""
-        if not self.is_static or self.size != self.buffer.size:
-            return self == self.buffer.whole
-        span = 1
-        for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
-            if length > 1 and stride != span:
-                return False
-            span *= length
-        return True
-
-    def has_strides(self, strides: Iterable[Dim]) -> bool:
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, strides, strict=True))
+from csrun.compiler.buffers import Buffer, View, buffers_of, leaves_of
 
 
 class Phase(IntEnum):
@@ -129,14 +48,18 @@ class Op:
     written: tuple[str, ...] = ()  # arguments that it changes; it gets copies, which are its last results
     measures: tuple[tuple[int, int, Buffer], ...] = ()  # result, axis, and the scalar that takes its length
 
+    @property
+    def schema(self) -> torch.FunctionSchema | None:
+        """None for a function of `support`."""
+        return getattr(self.target, "_schema", None)
+
     @cached_property
     def name(self) -> str:
-        schema = getattr(self.target, "_schema", None)
-        return schema.name.removeprefix("aten::") if schema else self.target.__name__
+        return self.schema.name.removeprefix("aten::") if self.schema else self.target.__name__
 
     @cached_property
     def operands(self) -> list[View]:
-        return [leaf for leaf in _leaves(list(self.args.values())) if isinstance(leaf, View)]
+        return [leaf for leaf in leaves_of(list(self.args.values())) if isinstance(leaf, View)]
 
     @cached_property
     def outputs(self) -> list[Buffer]:
@@ -154,8 +77,8 @@ class Op:
 
     @cached_property
     def keyword_only(self) -> list[str]:
-        schema = getattr(self.target, "_schema", None)
-        return [a.name for a in schema.arguments if a.kwarg_only and a.name in self.args] if schema else []
+        arguments = self.schema.arguments if self.schema else []
+        return [argument.name for argument in arguments if argument.kwarg_only and argument.name in self.args]
 
     @property
     def gathers(self) -> bool:
@@ -164,7 +87,7 @@ class Op:
 
     @cached_property
     def is_static(self) -> bool:
-        values = _leaves([*self.args.values(), *(buffer.whole for buffer in self.outputs)])
+        values = leaves_of([*self.args.values(), *(buffer.whole for buffer in self.outputs)])
         return all(isinstance(value, View) and value.is_static for value in values)
 
     def with_operands(self, change: Callable[[View], View], **fields: Any) -> "Op":
@@ -232,6 +155,10 @@ class Graph:
     def from_weights(self) -> set[Buffer]:
         return self.downstream_of(self.sources_of(SourceKind.PARAMETER))
 
+    def flowing(self) -> set[Buffer]:
+        """Activations and their gradients: what depends on both the data and the weights."""
+        return self.from_data() & self.from_weights()
+
 
 Readers = dict[Buffer, list[Op | None]]  # None stands for a use that is no op, such as a result
 
@@ -258,26 +185,3 @@ def ops_behind(buffers: Iterable[Buffer], ops: list[Op]) -> list[Op]:
             needed.update(op.inputs)
             kept.append(op)
     return kept[::-1]
-
-
-def buffers_of(value: Any) -> list[Buffer]:
-    """The buffers that nested views and symbolic numbers depend on, each once."""
-    found: list[Buffer] = []
-    for leaf in _leaves([value]):
-        if isinstance(leaf, Symbolic):
-            found += leaf.scalars
-        else:
-            found.append(leaf.buffer)
-            if not leaf.is_static:
-                found += buffers_of([leaf.shape, leaf.strides, leaf.offset])
-    return list(dict.fromkeys(found))
-
-
-def _leaves(values: Iterable[Any]) -> list[Any]:
-    found = []
-    for value in values:
-        if isinstance(value, list | tuple):
-            found += _leaves(value)
-        elif isinstance(value, View | Symbolic):
-            found.append(value)
-    return found

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from functools import cache
 
 import torch
@@ -26,16 +27,19 @@ _KERNELS = {
 }
 
 
+def require_kernels(ops: Iterable[Op]) -> None:
+    for op in ops:
+        if op.schema and not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.target.name(), "CPU"):
+            raise UserError(
+                f"No kernel matches the op {op.target} in {op.origin.layer} at {op.origin.place}: "
+                "it has no CPU implementation. Register one, or use another op."
+            )
+
+
 def match_kernel(op: Op) -> str:
     """The kernel's family. An op that fits none runs as `generic`, on whatever torch has for it."""
-    if not hasattr(op.target, "_schema"):
-        return _family(op.name) or "generic"
-    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.target.name(), "CPU"):
-        raise UserError(
-            f"No kernel matches the op {op.target} in {op.origin.layer} at {op.origin.place}: "
-            "it has no CPU implementation. Register one, or use another op."
-        )
-    return _family(op.name) or ("pointwise" if torch.Tag.pointwise in op.target.tags else "generic")
+    is_pointwise = op.schema and torch.Tag.pointwise in op.target.tags
+    return _family(op.name) or ("pointwise" if is_pointwise else "generic")
 
 
 @cache

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from csrun.compiler.graph import Buffer, Graph, Symbolic, View
+from csrun.compiler.buffers import Buffer, Symbolic, View
+from csrun.compiler.graph import Graph
 
 
 def listing(graph: Graph) -> str:
@@ -25,7 +26,7 @@ def listing(graph: Graph) -> str:
     lines = [show(buffer) for buffer in graph.sources]
     for number, op in enumerate(graph.ops):
         names |= {buffer: f"%{number}.{index}" for index, buffer in enumerate(op.outputs)}
-        target = op.target if hasattr(op.target, "_schema") else op.name
+        target = op.target if op.schema else op.name
         draw = "" if op.draw is None else f" draw {op.draw}"
         arguments = ", ".join(map(show, op.args.values()))
         lines.append(f"{show(op.results)} = {target}({arguments}){draw} in {op.origin.layer!r}")

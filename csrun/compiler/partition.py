@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from csrun.compiler.graph import Buffer, Graph, Op, Phase, SourceKind, View, buffers_of, ops_behind
+from csrun.compiler.buffers import Buffer, View, buffers_of
+from csrun.compiler.graph import Graph, Op, Phase, SourceKind, ops_behind
 from csrun.errors import UserError
 
 
@@ -29,6 +30,11 @@ class StagePart:
     @property
     def all_ops(self) -> list[Op]:
         return [op for ops in self.ops.values() for op in ops]
+
+    @property
+    def gathered(self) -> list[Buffer]:
+        """What the micro-batches add up or fill in."""
+        return list(dict.fromkeys(op.result for op in self.all_ops if op.gathers))
 
     @property
     def results(self) -> list[Buffer]:

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import torch
 
+from csrun.compiler.buffers import Buffer
 from csrun.compiler.emit import emit_stage
-from csrun.compiler.graph import Buffer, Graph, Phase
+from csrun.compiler.graph import Graph, Phase
 from csrun.compiler.native.library import Library
 from csrun.compiler.partition import StagePart, partition
 from csrun.compiler.passes.lowering import reorder, reorder_for_streaming
@@ -33,8 +34,7 @@ def build_programs(
     parts = partition(graph, plan.stage_of_region, plan.num_stages, owners)
     for part in parts:
         if plan.num_systems > 1 and plan.num_micro_batches > 1:
-            totals = dict.fromkeys(op.result for op in part.all_ops if op.gathers)
-            part.totals = sorted(totals, key=lambda total: str(total.dtype))  # so that they add up in runs
+            part.totals = sorted(part.gathered, key=lambda total: str(total.dtype))  # to add up in runs
         if plan.streams_weights:
             part.turns = turns(part.all_ops, layer_starts)
             summed = set(part.totals)

@@ -2,16 +2,17 @@
 
 from collections import Counter, defaultdict
 
-from csrun.compiler.graph import Buffer, Graph, Op, Phase, SourceKind
+from csrun.compiler.buffers import Buffer
+from csrun.compiler.graph import Graph, Op, Phase, SourceKind
 from csrun.compiler.kernels import count_flops, match_kernel
 from csrun.plan.plan import Region
 
-MAX_REGIONS_PER_LAYER = 16  # an unrolled loop calls one layer hundreds of times
+MAX_CALLS_PER_LAYER = 16  # that open a region; an unrolled loop calls one layer hundreds of times
 
 
 def assign_regions(graph: Graph) -> list[str]:
     """Set each op's region and return the regions' names. Regions rise forward and fall backward."""
-    flowing = graph.from_data() & graph.from_weights()
+    flowing = graph.flowing()
     names = _open_regions(graph, flowing)
     region = len(names) - 1
     for op in graph.ops:
@@ -36,7 +37,7 @@ def _open_regions(graph: Graph, flowing: set[Buffer]) -> list[str]:
         read = {buffer for earlier in waiting for buffer in earlier.inputs} & parameters
         new_matrix = bool((read & matrices) - seen)
         layer = op.origin.layer
-        is_new_call = op.origin.call != call and calls[layer] < MAX_REGIONS_PER_LAYER
+        is_new_call = op.origin.call != call and calls[layer] < MAX_CALLS_PER_LAYER
         if not weights.isdisjoint(op.inputs) and (is_new_call or (new_matrix and has_matrix)):
             calls[layer] += 1
             names.append(layer if calls[layer] == 1 else f"{layer} #{calls[layer]}")
@@ -69,7 +70,7 @@ def describe_regions(
     graph: Graph, names: list[str], batch_size: int, state_copies: float
 ) -> tuple[Region, ...]:
     """`state_copies` is how many tensors of its size the optimizer keeps for a trained weight."""
-    flowing = graph.from_data() & graph.from_weights()
+    flowing = graph.flowing()
     ops: dict[int, list[Op]] = defaultdict(list)
     first_reader: dict[Buffer, int] = {}
     last_forward_reader: dict[Buffer, int] = {}
@@ -104,6 +105,4 @@ def describe_regions(
             output_bytes=sent // batch_size,
         )
 
-    for op in graph.ops:
-        match_kernel(op)
     return tuple(describe(index, name) for index, name in enumerate(names))

@@ -23,9 +23,7 @@ class PipelineSettings:
     target_cores: int | None = None  # None means those of this process
     input_workers: int | None = None  # None leaves it to the loader
     resumed_plan: dict[str, Any] | None = None  # the `plan_record` in the checkpoint that is resumed
-    node_plan: dict[str, Any] | None = (
-        None  # the first node's `Compilation.node_plan`, which the others must follow
-    )
+    node_plan: dict[str, Any] | None = None  # node 0's `Compilation.node_plan`, which the others follow
     fixed_noise: bool = False  # for comparing with plain PyTorch under `FixedNoise`
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from csrun.compiler.graph import Buffer, Symbolic, View
+from csrun.compiler.buffers import Buffer, Symbolic, View
 
 MAX_FIXED_BYTES = 2**22  # of small tensors that a program allocates once
 

@@ -103,6 +103,11 @@ def slot_for(tensor: Tensor) -> Slot:
     return Slot(tuple(tensor.shape), strides, str(tensor.dtype).removeprefix("torch."))
 
 
+def bytes_behind(tensor: Tensor) -> Tensor:
+    """All of its storage, not copied."""
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
 def is_shared(tensor: Tensor) -> bool:
     return hasattr(tensor.untyped_storage(), "is_csrun_shared")
 
@@ -128,8 +133,7 @@ def share(
     for alias in aliases:
         groups.get(alias.untyped_storage().data_ptr(), []).append(alias)
     for group in groups.values():
-        old = torch.empty(0, dtype=torch.uint8).set_(group[0].untyped_storage())
-        new = (copy or _anonymous_copy)(old).untyped_storage()
+        new = (copy or _anonymous_copy)(bytes_behind(group[0])).untyped_storage()
         for tensor in group:
             tensor.data = tensor.new_empty(0).set_(
                 new, int(tensor.storage_offset()), tensor.shape, tensor.stride()

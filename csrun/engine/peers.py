@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from csrun.engine.memory import bytes_behind
 from csrun.engine.nodes import LOST_AFTER_SECONDS, Nodes
 from csrun.errors import UserError
 
@@ -75,14 +76,14 @@ class Peers:
         return int(message)
 
     def copy_from_first_node(self, tensor: Tensor) -> None:
-        for piece in _bytes_of(tensor).split(PIECE_BYTES):
+        for piece in bytes_behind(tensor).split(PIECE_BYTES):
             self._broadcast(piece)
 
     def check_batch(self, key: int, tensors: Iterable[Tensor]) -> None:
         """Each node loads the whole batch for itself, so nothing but this would show that they differ."""
         checksum = key % 2**32
         for tensor in tensors:
-            checksum = zlib.crc32(_bytes_of(tensor).numpy(), checksum)  # type: ignore[arg-type]
+            checksum = zlib.crc32(bytes_behind(tensor).numpy(), checksum)  # type: ignore[arg-type]
         if self.first_nodes(checksum) != checksum:
             raise UserError(
                 f"Node {self.node} loaded another batch than node 0. Every node needs the same files in the "
@@ -102,7 +103,3 @@ class Peers:
             time.sleep(LOST_AFTER_SECONDS + 5)  # the chief will know which node it was, and why
             raise UserError(f"The link between node {self.node} and the others failed: {error}") from None
         self.waited += time.perf_counter() - start
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())

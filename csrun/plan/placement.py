@@ -15,7 +15,7 @@ from itertools import accumulate
 
 from csrun.errors import UserError
 from csrun.plan.fabric import TILE_BYTES, Fabric, compute_bound_rate, fabric_named, transmission_bound_rate
-from csrun.plan.plan import Overflow, Region
+from csrun.plan.plan import Overflow, Plan, Region
 
 SAMPLES_HELD = 2  # one being worked on, one arriving
 SMALLEST_SHARE = 0.1  # of an equal share; less would make a sliver of a light layer between heavy ones
@@ -67,6 +67,10 @@ def memory_bytes(region: Region) -> int:
     return region.state_bytes + SAMPLES_HELD * region.activation_bytes
 
 
+def placement_of(plan: Plan, fabric_name: str) -> Placement:
+    return (_place_in_turns if plan.streams_weights else place)(plan.regions, fabric_name)
+
+
 def place(regions: Sequence[Region], fabric_name: str) -> Placement:
     assert regions
     fabric = fabric_named(fabric_name)
@@ -97,7 +101,7 @@ def place(regions: Sequence[Region], fabric_name: str) -> Placement:
     return Placement(fabric, tuple(placed))
 
 
-def place_in_turns(regions: Sequence[Region], fabric_name: str) -> Placement:
+def _place_in_turns(regions: Sequence[Region], fabric_name: str) -> Placement:
     fabric = fabric_named(fabric_name)
     size = fabric.width, fabric.height
     placed = [

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from csrun.errors import UserError
-from csrun.plan.placement import Placement, place, place_in_turns
+from csrun.plan.placement import Placement, placement_of
 from csrun.plan.plan import Plan
 from csrun.results.model_dir import ModelDir, replace_text
 from csrun.results.performance import Performance
@@ -32,7 +32,7 @@ class Compiled:
     plan: Plan
 
     def placement(self) -> Placement:
-        return (place_in_turns if self.plan.streams_weights else place)(self.plan.regions, self.fabric)
+        return placement_of(self.plan, self.fabric)
 
 
 @dataclass(frozen=True)

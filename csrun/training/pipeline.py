@@ -15,7 +15,6 @@ from csrun.engine.inputs import Route, first_layout
 from csrun.engine.pipeline import Feed, Pipeline, Programs, Systems
 from csrun.engine.store import Store
 from csrun.errors import UserError
-from csrun.plan.wiring import Wiring, program_folder
 from csrun.results.compile_files import forecast_table, layer_table
 from csrun.results.run_record import Compiled
 from csrun.state.batch_layout import Layout, describe, take_apart, without_numbers
@@ -130,9 +129,8 @@ class PipelineExecutor:
         spent = time.perf_counter() - start
         self._compile_time += spent
         self._stalled_time += spent * self._running
-        wiring = Wiring.read(program_folder(self._compiled.folder, programs.key))
         self._routes[programs.layout] = Route(
-            programs.key, len(self._host_calls), wiring, programs.layout == layout
+            programs.key, len(self._host_calls), programs.wiring, programs.layout == layout
         )
         self._host_calls.append(programs.host_calls)
         return self._routes[programs.layout]

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from csrun.compiler.graph import Buffer, Op, View
+from csrun.compiler.buffers import View
+from csrun.compiler.graph import Op
 from csrun.compiler.native.pointwise import C_TYPES, FLOATS, literal, merged_axes
 
 Address = Callable[[View], str]
@@ -50,8 +51,7 @@ def _rows(view: View | None, dtypes: tuple[torch.dtype, ...] = (torch.float32,))
     """How many rows a contiguous view has along its last axis, and their length."""
     if view is None or view.dtype not in dtypes or not view.rank:
         return None
-    is_contiguous = view.has_strides(Buffer.contiguous(view.shape, view.dtype).strides)
-    return (view.size // view.shape[-1], view.shape[-1]) if is_contiguous else None
+    return (view.size // view.shape[-1], view.shape[-1]) if view.is_contiguous else None
 
 
 def _on_rows(function: str, op: Op, views: list[View | None], at: Address, *numbers: str) -> str | None:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from csrun.compiler.graph import Buffer, Kernel, Op, Readers, View
+from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.graph import Kernel, Op, Readers
 from csrun.compiler.kernels import count_flops
 from csrun.compiler.native.calls import CALLS
 from csrun.compiler.native.pointwise import C_TYPES, fused_runs, is_pointwise, pointwise_loop

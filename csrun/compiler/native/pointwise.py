@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from csrun.compiler.graph import Buffer, Op, View
+from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.graph import Op
 
 C_TYPES = {
     torch.float32: "float",
@@ -81,7 +82,7 @@ def _template(op: Op) -> str | None:
     if op.name in _COMPARISONS:
         return f"{{self:raw}} {_COMPARISONS[op.name]} {{other:raw}}"
     modes = [op.args[name] for name in _MODES if op.args.get(name) is not None]
-    key = " ".join([op.name, *(f"{mode:g}" if isinstance(mode, float) else str(mode) for mode in modes)])
+    key = " ".join([op.name, *(str(mode).removesuffix(".0") for mode in modes)])
     return _ANY_TYPE.get(key) or (_FLOAT.get(key) if op.result.dtype in FLOATS else None)
 
 

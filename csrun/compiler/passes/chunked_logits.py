@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Graph, Op, Phase, View
+from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.graph import Graph, Op, Phase
 
 MAX_LOGITS_BYTES = 2**27
 

@@ -3,7 +3,8 @@
 import bisect
 from dataclasses import replace
 
-from csrun.compiler.graph import Buffer, Graph, Op, Phase, View, ops_behind
+from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.graph import Graph, Op, Phase, ops_behind
 from csrun.compiler.kernels import count_flops
 
 WORTH_DELAYING_FLOPS = 8e6

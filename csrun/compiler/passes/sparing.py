@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Graph, Op, Phase, View
+from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.graph import Graph, Op, Phase
 
 
 def drop_plain_copies(graph: Graph) -> Graph:

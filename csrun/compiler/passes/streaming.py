@@ -9,7 +9,8 @@ import bisect
 import itertools
 from collections.abc import Iterable
 
-from csrun.compiler.graph import Buffer, Graph, Op, Phase
+from csrun.compiler.buffers import Buffer
+from csrun.compiler.graph import Graph, Op, Phase
 
 MAX_REGIONS_PER_LAYER = 8
 

@@ -3,7 +3,8 @@
 import bisect
 from collections.abc import Sequence
 
-from csrun.compiler.graph import Buffer, Graph, Op, Phase
+from csrun.compiler.buffers import Buffer
+from csrun.compiler.graph import Graph, Op, Phase
 from csrun.compiler.passes.streaming import stored_buffers, turns
 from csrun.plan.plan import Region
 from csrun.plan.schedule import backlog, lead

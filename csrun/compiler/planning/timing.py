@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Kernel, Op, View
+from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.graph import Kernel, Op
 from csrun.compiler.native.library import Library, Segment
 from csrun.compiler.planning.units import Unit, shared_among
 from csrun.compiler.splitting.rules import RULES
@@ -25,10 +26,7 @@ from csrun.state.heap import keeping_freed_memory
 MARGIN, MARGIN_SECONDS = 0.1, 10e-6
 ROUNDS, SAMPLE_SECONDS, ENOUGH_SECONDS = 7, 200e-6, 0.2
 CALL_SECONDS = 1e-6  # into generated code, which a program pays once for a whole run of kernels
-MAX_SECONDS, MAX_BYTES = (
-    2.0,
-    2**29,
-)  # a larger unit is only estimated, to keep compiling quick and small
+MAX_SECONDS, MAX_BYTES = 2.0, 2**29  # a larger unit is only estimated, to keep compiling quick and small
 _SAFE_WITH_ZERO_INDICES = {*RULES, "embedding_dense_backward", "add_rows", "collect", "cross_entropy"}
 
 
@@ -78,7 +76,7 @@ def _can_be_timed(unit: Unit) -> bool:
     op = unit.ops[0]
     if unit.rough_work > MAX_SECONDS or _bytes_of(unit) > MAX_BYTES:
         return False
-    is_ours = not hasattr(op.target, "_schema") or op.target.namespace == "aten"
+    is_ours = not op.schema or op.target.namespace == "aten"
     is_safe = op.name in _SAFE_WITH_ZERO_INDICES or all(view.dtype.is_floating_point for view in op.operands)
     return unit.is_generated or (op.is_static and is_ours and is_safe)
 

@@ -8,7 +8,8 @@ from functools import cached_property
 
 import torch
 
-from csrun.compiler.graph import Kernel, Op, View
+from csrun.compiler.buffers import View
+from csrun.compiler.graph import Kernel, Op
 from csrun.compiler.kernels import count_flops
 from csrun.compiler.native.library import has_native_kernel
 from csrun.compiler.native.pointwise import fused_runs
@@ -100,6 +101,6 @@ def _geometry(view: View) -> str:
     if not view.is_static:
         return f"{kind}[?]"
     shape = "x".join(map(str, view.shape))
-    if view.has_strides(view.buffer.contiguous(view.shape, view.dtype).strides):
+    if view.is_contiguous:
         return f"{kind}[{shape}]"
     return f"{kind}[{shape}/{','.join(map(str, view.strides))}]"

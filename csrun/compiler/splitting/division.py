@@ -4,7 +4,8 @@ from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Op, View, overwrite_args
+from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.graph import Op, overwrite_args
 from csrun.compiler.splitting.geometry import Cut, divided, find_cut, part_of_buffer, part_of_view
 from csrun.compiler.splitting.rules import SUM, Option, options
 

@@ -10,7 +10,7 @@ So one piece of arithmetic follows the batch through every reshape, transpose, s
 
 from typing import NamedTuple
 
-from csrun.compiler.graph import Buffer, View
+from csrun.compiler.buffers import Buffer, View
 
 
 class Cut(NamedTuple):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from csrun.compiler.graph import Op, View
+from csrun.compiler.buffers import View
+from csrun.compiler.graph import Op
 
 SUM = -1  # in place of a result's axis: the whole result is the sum of the parts' results
 

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import torch
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Graph, Op, Phase, SourceKind, View
+from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.graph import Graph, Op, Phase, SourceKind
 from csrun.compiler.splitting.division import Division, divisions, is_range
 from csrun.compiler.splitting.geometry import by_part, divided, find_cut, part_of_buffer, part_of_view
 
@@ -27,7 +28,7 @@ class CannotSplit(Exception):
 
 
 def whole_batch(graph: Graph) -> Graph:
-    flowing = graph.from_data() & graph.from_weights()
+    flowing = graph.flowing()
     ops = [op if op.result in flowing else replace(op, phase=Phase.SETUP) for op in graph.ops]
     return replace(graph, ops=ops)
 
@@ -45,8 +46,7 @@ class _Splitter:
     def __init__(self, graph: Graph, batch_size: int, parts: int) -> None:
         self.graph, self.batch_size, self.parts = graph, batch_size, parts
         self.ops: list[Op] = []
-        self.from_data = graph.from_data()
-        self.flowing = self.from_data & graph.from_weights()
+        self.from_data, self.flowing = graph.from_data(), graph.flowing()
         self.ranges = {op.result for op in graph.ops if is_range(op)}
         self.chunks: dict[Buffer, int] = {}  # of rows; for a setup buffer, where its rows seem to be
         self.rows: dict[Buffer, _Rows] = {}

@@ -6,7 +6,6 @@ no rules of their own.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,8 +17,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, Op, Origin, Source, SourceKind, Symbolic, View, overwrite_args
+from csrun.compiler.buffers import Buffer, Symbolic, View
+from csrun.compiler.graph import Op, Origin, Source, SourceKind, overwrite_args
 from csrun.compiler.tracing.rewrites import REWRITES
+from csrun.compiler.tracing.schemas import by_name, draw_number, functional_form, written_arguments
 from csrun.errors import UserError
 from csrun.state.host_calls import call_on_host
 
@@ -124,8 +125,8 @@ class Recorder(TorchDispatchMode):
         elif func is aten.copy_.default:
             self.assign(*args[:2])
             result = args[0]
-        elif functional := _functional_form(func):
-            values = self._record(functional, (), _by_name(func, args, kwargs))
+        elif functional := functional_form(func):
+            values = self._record(functional, (), by_name(func, args, kwargs))
             for target, value in zip(tree_leaves(args[0]), tree_leaves(values), strict=True):
                 self.assign(target, value)
             result = args[0] if func._schema.returns else None
@@ -136,7 +137,7 @@ class Recorder(TorchDispatchMode):
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs))
-        named = _by_name(func, args, kwargs)
+        named = by_name(func, args, kwargs)
         operands = {name: self._operand(value) for name, value in named.items()}
         with self._fakes:
             result = func(*args, **kwargs)
@@ -144,7 +145,7 @@ class Recorder(TorchDispatchMode):
             self._bind_item(result, operands["self"])
         if torch.Tag.inplace_view in func.tags and storage_key(args[0]) in self._contents:
             return result
-        written = _written_arguments(func, named)
+        written = written_arguments(func, named)
         tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         if not written and all(self._is_view(tensor) for tensor in tensors):
             return result
@@ -160,7 +161,7 @@ class Recorder(TorchDispatchMode):
         measures: list[tuple[int, int, Buffer]] = []
         results = tuple(self._fill(index, fake, measures) for index, fake in enumerate(returned + copies))
         op = self._add(func, operands, results)
-        op.written, op.measures, op.draw = written, tuple(measures), _draw(func, named)
+        op.written, op.measures, op.draw = written, tuple(measures), draw_number(func, named)
         for name, copy in zip(written, copies, strict=True):
             self.assign(named[name], copy)
         if func.is_view:
@@ -253,44 +254,3 @@ class Recorder(TorchDispatchMode):
         slots = {s: type(s)(f"{{{index}}}", **s.assumptions0) for index, s in enumerate(symbols)}
         template = PythonPrinter().doprint(expression.xreplace(slots))
         return Symbolic(template, tuple(self._scalars[symbol] for symbol in symbols))
-
-
-def _by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {
-        argument.name: args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
-        for index, argument in enumerate(func._schema.arguments)
-    }
-
-
-def _written_arguments(func: Any, named: dict[str, Any]) -> tuple[str, ...]:
-    names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-    if func is aten.native_batch_norm.default and named["training"]:
-        names = ["running_mean", "running_var"]  # its schema keeps quiet about them
-    if any(isinstance(named[name], list | tuple) for name in names):
-        raise UserError("It changes a list of tensors in place. Loop over them instead.")
-    return tuple(name for name in names if named[name] is not None)
-
-
-@cache
-def _functional_form(func: Any) -> Any:
-    """The operator that returns what the in-place `func` writes, if there is one."""
-    name = func._schema.name
-    if not (name.startswith("aten::") and name.endswith("_")) or torch.Tag.inplace_view in func.tags:
-        return None
-    stem = name.removeprefix("aten::").removesuffix("_")
-    wanted = [(argument.name, argument.type) for argument in func._schema.arguments]
-    for packet in filter(None, (getattr(aten, stem + end, None) for end in ("", "_functional"))):
-        for candidate in (getattr(packet, overload) for overload in packet.overloads()):
-            schema = candidate._schema
-            if not schema.is_mutable and [(a.name, a.type) for a in schema.arguments] == wanted:
-                return candidate
-    return None
-
-
-def _draw(func: Any, named: dict[str, Any]) -> int | None:
-    if torch.Tag.nondeterministic_seeded not in func.tags or named.get("dropout_p") == 0:
-        return None
-    if named.get("generator") is not None:
-        raise UserError("It draws from its own torch.Generator. Use torch's default one, or a buffer.")
-    # Taken from the real generator, so that a checkpointed block, which rewinds it, repeats its masks.
-    return int(torch.randint(2**62, ()))

@@ -15,7 +15,8 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from csrun.compiler.graph import Buffer, Graph, Phase, Source, SourceKind
+from csrun.compiler.buffers import Buffer
+from csrun.compiler.graph import Graph, Phase, Source, SourceKind
 from csrun.compiler.listing import listing
 from csrun.compiler.request import Request
 from csrun.compiler.tracing.origins import Origins, place_of

@@ -67,6 +67,7 @@ def generated(monkeypatch):
 ELEMENTWISE = {
     "arithmetic": lambda x: (1 - x) * x / 3 - torch.add(x, x, alpha=2) + (-x).abs(),
     "powers": lambda x: x**2 + x**3,
+    "nearly a square": lambda x: x**2.000004,
     "roots": lambda x: x.sqrt() + x.rsqrt() + x.reciprocal(),
     "exp": torch.exp,
     "gelu": F.gelu,

@@ -5,7 +5,7 @@ import random
 import torch
 
 from csrun.compiler import support
-from csrun.compiler.graph import Buffer, View
+from csrun.compiler.buffers import Buffer, View
 from csrun.compiler.splitting.geometry import Cut, by_part, find_cut, part_of_buffer, part_of_view
 
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from csrun.compiler.graph import Buffer, Op, Origin
+from csrun.compiler.buffers import Buffer
+from csrun.compiler.graph import Op, Origin
 from csrun.compiler.splitting.division import divisions
 from csrun.compiler.splitting.geometry import Cut
 from csrun.compiler.splitting.rules import RULES, _pointwise, options

@@ -1,0 +1,53 @@
+"""What tells one compile from another, and one set of programs from another."""
+
+import json
+from dataclasses import replace
+
+import torch
+
+from csrun.compiler import cache
+from csrun.compiler.listing import listing
+from csrun.compiler.request import Request
+from csrun.compiler.support import storage
+from csrun.compiler.tracing.trace import Trace
+from csrun.plan import host
+from csrun.plan.plan import Plan
+from csrun.state.batch_layout import Layout, describe
+
+
+def graph_key(traced: Trace) -> int:
+    contents = (storage(tensor).view(torch.uint8).numpy().tobytes() for tensor in traced.constants.values())
+    return cache.digest(listing(traced.graph), *contents)
+
+
+def program_key(graph: int, plan: Plan) -> int:
+    """Another job may plan a damaged cache afresh, and its programs must never be taken for this plan's."""
+    on_every_node = replace(Plan.from_record(plan.to_record()), generated_code=False)
+    return cache.digest(str(graph), json.dumps(on_every_node.to_record(), sort_keys=True))
+
+
+def plan_inputs(graph: int, layout: Layout, request: Request, *, generates_code: bool) -> dict[str, str]:
+    """All that must stay the same for a checkpoint's plan to be kept.
+
+    Checkpoints hold a digest of this, so a change to a name, a text or their order discards their plans.
+    """
+    settings = request.settings
+    usual = {
+        "mode": request.mode,
+        "graph": str(graph),
+        "batch": describe(layout),
+        "precision": str(request.autocast or torch.float32),
+        "optimizer": type(request.optimizer).__name__ if request.optimizer else "none",
+        "num_stages": str(settings.num_stages),
+        "micro_batch_size": str(settings.micro_batch_size),
+        "generated code": str(generates_code),
+        "fabric": settings.fabric,
+        "instruction set": host.instruction_set(),
+        "torch": torch.__version__,
+    }
+    unusual = {
+        "execution_strategy": settings.strategy == "weight_streaming" and "weight_streaming",
+        "systems": settings.num_systems > 1 and f"{settings.num_systems} on {settings.num_nodes} node(s)",
+        "multireplica": settings.multireplica and "True",
+    }
+    return usual | {name: text for name, text in unusual.items() if text}
