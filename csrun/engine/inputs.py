@@ -5,7 +5,7 @@ from contextlib import closing
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from csrun.engine.processes import Failure, Supervisor
+from csrun.engine.processes import Failure, Supervisor, naming_shortages
 from csrun.engine.stalls import note_progress
 from csrun.engine.stream import END, Header, Stream
 from csrun.errors import UserError
@@ -40,7 +40,7 @@ def first_layout(source: BatchSource, stall_seconds: float) -> Layout:
         _, batch = next(source.read(Position()))
         chief.send(NewLayout(take_apart(batch)[0]))
 
-    with closing(Supervisor(stall_seconds)) as supervisor:
+    with naming_shortages(), closing(Supervisor(stall_seconds)) as supervisor:
         supervisor.start("input worker 0", peek)
         _, message = next(supervisor.listen())
     return message.layout

@@ -18,7 +18,7 @@ from csrun.engine.link import Link
 from csrun.engine.memory import SharedMemory, share
 from csrun.engine.nodes import Nodes
 from csrun.engine.peers import Lookup, Post
-from csrun.engine.processes import Failure, Supervisor, Worker
+from csrun.engine.processes import Failure, Supervisor, Worker, naming_shortages
 from csrun.engine.reports import BatchReport, Idle, unpack
 from csrun.engine.roles import Lead, run_helper, run_leader
 from csrun.engine.stage import StageSetup
@@ -87,6 +87,7 @@ def _share_state(model: torch.nn.Module, update: UpdateRule | None, store: Store
 
 
 class Pipeline:
+    @naming_shortages()
     def __init__(
         self,
         programs: Programs,

@@ -1,6 +1,7 @@
 """The supervisor: it forks every worker, hears from them, notices a death and ends them all."""
 
 import ctypes
+import errno
 import gc
 import multiprocessing
 import os
@@ -9,7 +10,7 @@ import selectors
 import signal
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -143,6 +144,20 @@ class Supervisor:
         self.workers.clear()
 
 
+@contextmanager
+def naming_shortages() -> Iterator[None]:
+    """For code that makes workers and what they share."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE):
+            raise
+        raise UserError(
+            f"Cannot start the job's workers: {error.strerror}. Raise its limits on processes, open files "
+            "and memory, or lower num_stages, num_csx or num_workers."
+        ) from None
+
+
 def _descendants(worker: Worker) -> list[psutil.Process]:
     with suppress(psutil.Error):
         return psutil.Process(worker.process.pid).children(recursive=True)
@@ -152,7 +167,8 @@ def _descendants(worker: Worker) -> list[psutil.Process]:
 def _death_of(worker: Worker) -> WorkerLost:
     worker.process.join(_POLL_SECONDS)
     code = worker.process.exitcode or 0
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    how = f"was killed by {name}" if code < 0 else f"ended with exit code {code}"
     hint = " If nobody killed it, the job ran out of memory." if code == -signal.SIGKILL else ""
     return WorkerLost(f"{worker.name.capitalize()} (process {worker.process.pid}) {how}.{hint}")
 

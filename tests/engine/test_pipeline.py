@@ -1,5 +1,6 @@
 """Data, faults and stopping, through real processes."""
 
+import errno
 import os
 import signal
 from contextlib import closing
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from csrun.compiler.request import PipelineSettings
 from csrun.engine.pipeline import Pipeline
+from csrun.engine.processes import WorkerLost
 from csrun.errors import UserError
 from csrun.state.batches import BatchSource, Position
 from csrun.state.host_calls import call_on_host
@@ -174,6 +176,31 @@ def test_a_death_ends_every_process_and_frees_everything(tmp_path, name):
         list(results)
     assert not workers()
     assert psutil.Process().num_fds() <= descriptors
+
+
+def test_a_signal_without_a_name_is_given_by_its_number(tmp_path):
+    model, number = classifier(), signal.SIGRTMIN + 1
+    with (
+        start_pipeline(model, rows(), tmp_path, optimizer=sgd(model.parameters()), num_stages=1) as pipeline,
+        pytest.raises(WorkerLost, match=f"was killed by signal {number}"),
+    ):
+        os.kill(workers()["stage 0"].pid, number)
+        list(pipeline.run(range(10**9)))
+
+
+@pytest.mark.parametrize("allowed", [0, 3])
+def test_a_limit_on_processes_gets_a_message(tmp_path, monkeypatch, allowed):
+    forks = [os.fork] * allowed
+
+    def fork():
+        if not forks:
+            raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+        return forks.pop()()
+
+    monkeypatch.setattr(os, "fork", fork)
+    with pytest.raises(UserError, match=r"Cannot start the job's workers: .* limits on processes"):
+        start_pipeline(classifier(), rows(), tmp_path, num_stages=2)
+    assert not workers()
 
 
 def test_stopping_early_ends_on_a_whole_step(tmp_path):
