@@ -86,7 +86,7 @@ def test_more_cores_and_nodes_are_predicted_and_labelled(tmp_path):
     assert [forecast.cores for forecast in one_node] == [2, 4, 8, 16, 32, 64]
     for forecast in compiled.plan.forecasts:
         speed_up = forecast.samples_per_sec / compiled.plan.est_samples_per_sec
-        assert 1 < speed_up < 2 * forecast.nodes * forecast.cores
+        assert 1 < speed_up <= forecast.nodes * forecast.cores
     assert "a prediction; nothing here is measured" in (compiled.folder / "compile_report.txt").read_text()
 
 
