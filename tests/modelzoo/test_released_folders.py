@@ -4,14 +4,14 @@ import pkgutil
 
 import pytest
 
-IMPORTED = {
+FROM_ZOO = {
     "losses.language_model": "summed_cross_entropy",
     "losses.t5": "T5ForConditionalGenerationLoss",
     "transformers.data_processing.example_processor": "batch_like",
     "transformers.data_processing.hdf5_layout": "FEATURES VSL_FEATURES",
     "transformers.data_processing.input_config": "GptInputConfig",
     "transformers.data_processing.loading": "section_of",
-    "transformers.data_processing.processors": "GptHDF5DataProcessor.dataset",
+    "transformers.data_processing.processors": "GptHDF5DataProcessor.dataset GptHDF5DataProcessor.sampler",
     "transformers.data_processing.t5_processors": "T5DynamicDataProcessor.config_class.gives_loss_weight",
     "transformers.data_processing.text_to_csv": "main",
     "transformers.data_processing.text_to_hdf5": "main",
@@ -26,9 +26,18 @@ IMPORTED = {
     "transformers.pytorch.key_types": "AttentionType Depth Factor PositionType Rate",
     "transformers.spelling": "any_case",
 }
+FROM_CSRUN = {
+    "errors": "UserError",
+    "launch.interpreter": "run_on_appliance",
+    "launch.job_context": "mount_hint",
+    "user_input.files": "expanded regular",
+    "user_input.flags": "FlagParser",
+    "user_input.validation": "Section validate",
+}
 
 
-@pytest.mark.parametrize("module", IMPORTED)
-def test_what_released_folders_import_is_still_there(module):
-    for name in IMPORTED[module].split():
-        assert pkgutil.resolve_name(f"modelzoo.{module}:{name}")
+@pytest.mark.parametrize(("package", "imported"), [("modelzoo", FROM_ZOO), ("csrun", FROM_CSRUN)])
+def test_what_released_folders_import_is_still_there(package, imported):
+    for module, names in imported.items():
+        for name in names.split():
+            assert pkgutil.resolve_name(f"{package}.{module}:{name}")

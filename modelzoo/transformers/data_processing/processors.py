@@ -1,6 +1,7 @@
 """GPT's data: folders of HDF5 files, or random tokens."""
 
 import logging
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -30,14 +31,24 @@ log = logging.getLogger(__name__)
 class _TokensProcessor(Processor):
     """Batches from a dataset whose `__getitems__` gives a dict of int32 [batch, sequence] tensors."""
 
+    dataset: Any
+
+    @abstractmethod
+    def _pools(self) -> Sequence[Pool]: ...
+
+    @cached_property
+    def sampler(self) -> MixtureSampler:
+        config = self.config
+        return MixtureSampler(self._pools(), config.num_samples, config.shuffle, config.order_seed)
+
+    def open(self) -> tuple[Any, MixtureSampler]:
+        return self.dataset, self.sampler
+
     def collate(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """`pad_last` adds examples of zeros, whose mask leaves them out of the loss."""
         if self.config.pad_last and (missing := self.config.batch_size - len(batch["input_ids"])):
             return {name: F.pad(rows, (0, 0, 0, missing)) for name, rows in batch.items()}
         return batch
-
-    def _sampler(self, pools: Sequence[Pool]) -> MixtureSampler:
-        return MixtureSampler(pools, self.config.num_samples, self.config.shuffle, self.config.order_seed)
 
 
 @registry.register_datasetprocessor("GptHDF5MapDataProcessor")
@@ -65,9 +76,12 @@ class GptHDF5MapDataProcessor(_TokensProcessor):
         self._features = VSL_FEATURES if self.config.use_vsl else FEATURES
         self._vocab_size, self._positions, self._default_length = vocab_size, positions, default_length
 
-    @property
+    @cached_property
     def dataset(self) -> HDF5Dataset:
         return self._pooled[0]
+
+    def _pools(self) -> list[Pool]:
+        return self._pooled[1]
 
     @cached_property
     def _pooled(self) -> tuple[HDF5Dataset, list[Pool]]:
@@ -77,14 +91,13 @@ class GptHDF5MapDataProcessor(_TokensProcessor):
         return dataset, [_pool(dataset, source, self.section) for source in self.config.sources]
 
     def open(self) -> tuple[HDF5Dataset, MixtureSampler]:
-        dataset, pools = self._pooled
-        if self.config.max_sequence_length not in (None, length := dataset.sequence_length):
+        if self.config.max_sequence_length not in (None, length := self.dataset.sequence_length):
             log.warning(
                 "The data has sequences of %d tokens; %s.max_sequence_length is ignored.",
                 length,
                 self.section,
             )
-        return dataset, self._sampler(pools)
+        return super().open()
 
     def blank_batch(self) -> dict[str, Tensor]:
         length = self.config.max_sequence_length or self._default_length
@@ -125,8 +138,8 @@ class DummyDataProcessor(_TokensProcessor):
             config.num_samples, config.max_sequence_length or default_length, tokens, config.seed
         )
 
-    def open(self) -> tuple[RandomTokens, MixtureSampler]:
-        return self.dataset, self._sampler([Pool([range(len(self.dataset))])])
+    def _pools(self) -> list[Pool]:
+        return [Pool([range(len(self.dataset))])]
 
     def blank_batch(self) -> dict[str, Tensor]:
         return next(iter(self.create_dataloader()))
