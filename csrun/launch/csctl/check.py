@@ -107,6 +107,9 @@ class _Site:
         settings, nodes = self._site.scheduler, choose_scheduler(self._site).nodes()
         up = [node for node in nodes if node.state == "up"]
         self._notes += [f"The node {node.name} is {node.state}." for node in nodes if node.state != "up"]
+        if not nodes and settings.kind == "kubernetes":
+            self._notes.append("You may not list its nodes, so a job that no node can hold stays queued.")
+            return settings.kind
         if nodes and not up:
             raise UserError("No node is up. Bring one back into service.")
         if settings.kind == "slurm" and settings.gres_node:
