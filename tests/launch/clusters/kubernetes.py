@@ -50,10 +50,10 @@ class Kubernetes:
     def __init__(self, box):
         self.entry = ("nsenter", f"--target={box.pid}", "--net")
         self.certificate = box.folder / "certificates/apiserver.crt"
-        self.token = secrets.token_hex(16)
+        self.token, self.users_token = secrets.token_hex(16), secrets.token_hex(16)
         self.environment = {"KUBECONFIG": str(self.write_config(box.folder / "kubeconfig"))}
 
-    def write_config(self, path, cluster=None):
+    def write_config(self, path, cluster=None, token=None):
         cluster = cluster or {"server": f"https://{ADDRESS}", "certificate-authority": str(self.certificate)}
         config = {
             "apiVersion": "v1",
@@ -61,7 +61,7 @@ class Kubernetes:
             "current-context": "test",
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
             "clusters": [{"name": "test", "cluster": cluster}],
-            "users": [{"name": "test", "user": {"token": self.token}}],
+            "users": [{"name": "test", "user": {"token": token or self.token}}],
         }
         path.write_text(json.dumps(config))
         return path
@@ -74,6 +74,26 @@ class Kubernetes:
         """Names, for as long as the Job or its pod is there."""
         listings = [json.loads(self.ask(path)) for path in ("/apis/batch/v1/jobs", "/api/v1/pods")]
         return sorted({item["metadata"]["name"][:28] for listing in listings for item in listing["items"]})
+
+    @contextlib.contextmanager
+    def allowing_the_user(self, rights):
+        """`rights` has the verbs for each `resource.group`."""
+        rules = [
+            {"resources": [name.partition(".")[0]], "apiGroups": [name.partition(".")[2]], "verbs": verbs}
+            for name, verbs in rights.items()
+        ]
+        binding = {
+            "subjects": [{"kind": "User", "name": "user"}],
+            "roleRef": {"kind": "Role", "name": "user"},
+        }
+        folder = "/apis/rbac.authorization.k8s.io/v1/namespaces/default"
+        objects = {f"{folder}/roles": {"rules": rules}, f"{folder}/rolebindings": binding}
+        for path, content in objects.items():
+            body = json.dumps({"metadata": {"name": "user"}, **content})
+            self.ask(path, "--header", "Content-Type: application/json", "--data", body)
+        yield
+        for path in objects:
+            self.ask(f"{path}/user", "--request", "DELETE")
 
     @contextlib.contextmanager
     def hiding(self, folder):
@@ -129,7 +149,9 @@ def _prepare(box, cluster):
     )
     (folder / "containerd.toml").write_text(_CONTAINERD.format(folder=folder, pause=_PAUSE))
     (folder / "kubelet.json").write_text(json.dumps(_KUBELET))
-    (folder / "tokens.csv").write_text(f"{cluster.token},admin,1,system:masters\n")
+    (folder / "tokens.csv").write_text(
+        f"{cluster.token},admin,1,system:masters\n{cluster.users_token},user,2\n"
+    )
     box.run("openssl", "genrsa", "-out", "accounts.key", "2048")
     box.run("ip", "address", "add", "10.99.0.1/32", "dev", "lo")
     box.run("sysctl", "net.ipv4.ip_forward=1")  # between pods, and only in this network

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -113,6 +114,21 @@ def test_a_cluster_that_cannot_be_used(site, kubernetes):
     (site.cwd / "damaged").write_text("token: [secret")
     site.environment["KUBECONFIG"] = str(site.cwd / "damaged")
     assert "secret" not in site.refusal("csrun_cpu", "true")
+
+
+def test_the_documented_rights_are_enough_and_a_job_outlives_their_loss(site, kubernetes):
+    rights = {"jobs.batch": ["create", "get", "delete"], "pods": ["list", "patch"], "pods/log": ["get"]}
+    config = kubernetes.write_config(site.cwd / "kubeconfig", token=kubernetes.users_token)
+    site.environment["KUBECONFIG"] = str(config)
+    with contextlib.ExitStack() as stack:
+        with kubernetes.allowing_the_user(rights | {"events": ["list"]}):
+            assert "may not list its nodes" in site.output("csctl", "check")
+            launcher = stack.enter_context(site.running("csrun_cpu", *WAIT_FOR, "go"))
+        assert launcher.wait() == 2 and "refused" in launcher.stderr.read()
+    site.environment |= kubernetes.environment
+    assert site.phases() == ["SUCCEEDED", "RUNNING"]
+    (site.cwd / "go").touch()
+    assert site.reaches("SUCCEEDED", "SUCCEEDED")
 
 
 def test_a_job_that_cannot_be_asked_about_does_not_hide_the_others(site):
