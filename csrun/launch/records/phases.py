@@ -60,6 +60,8 @@ def _asked_together(records: Sequence[Record]) -> dict[tuple[str, str | None], l
 
 
 def _state_of(record: Record, status: Status | None, has_launcher: bool) -> JobState:
+    if record.ended is None and record.cancelled and status is None and not has_launcher:
+        record.finish(None)  # its scheduler has dropped it, and need not be asked again
     if record.ended is not None:
         return _final(record, Status(record.started, record.ended, record.exit_code, record.reason))
     if status is None and not has_launcher:

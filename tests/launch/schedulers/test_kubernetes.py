@@ -49,6 +49,7 @@ def test_detached_jobs_queue_for_the_system_and_csctl_follows_them(site):
     assert site.output("csctl", "logs", second) == "ready\nsaved\n"
     assert site.phases() == ["SUCCEEDED", "CANCELLED", "CANCELLED"]
     assert not (site.cwd / "ran").exists()
+    assert site.job(third)["ended"]
 
 
 def test_metrics_have_the_progress_of_attached_and_detached_jobs(site):
