@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 
-from csrun.state import checkpoint
+from csrun.state.checkpoint import saving
 from tests.training import toy
 from tests.training.toy import run_toy, saved, saved_steps, scalars
 
@@ -53,7 +53,7 @@ def test_a_run_compiles_resumes_and_saves_without_locks(tmp_path):
 
 
 def test_eval_all_in_the_middle_of_a_save_reads_only_whole_checkpoints(tmp_path, monkeypatch):
-    write, evaluated = checkpoint.write_hdf5, []
+    write, evaluated = saving.write_hdf5, []
 
     def evaluate_all(file):
         if not evaluated and saved_steps(tmp_path):
@@ -62,7 +62,7 @@ def test_eval_all_in_the_middle_of_a_save_reads_only_whole_checkpoints(tmp_path,
             evaluated.extend(scalars(tmp_path / "eval")["loss"])
 
     monkeypatch.setattr(
-        checkpoint, "write_hdf5", lambda state, file, **_: write(state, file, lambda: evaluate_all(file))
+        saving, "write_hdf5", lambda state, file, **_: write(state, file, lambda: evaluate_all(file))
     )
     run_toy(tmp_path, checkpoint_steps=3)
     assert evaluated == [3]
