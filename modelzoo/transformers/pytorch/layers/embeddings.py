@@ -25,7 +25,9 @@ class FixedPositions(nn.Module):
 
     def __init__(self, positions: int, width: int) -> None:
         super().__init__()
-        angles = torch.arange(positions)[:, None] * 1e4 ** -torch.linspace(0, 1, width // 2)
+        places = torch.arange(positions)
+        # Once transformers has loaded a model, linspace may ignore `with torch.device(...)` for good.
+        angles = places[:, None] * 1e4 ** -torch.linspace(0, 1, width // 2, device=places.device)
         pairs = torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
         self.register_buffer("fpe", F.pad(pairs, (0, width % 2)))
 

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import torch
 
@@ -11,6 +12,12 @@ def test_fixed_positions():
         for place in range(4)
     ]
     torch.testing.assert_close(layers.FixedPositions(9, 7)(4), torch.tensor(expected))
+
+
+def test_fixed_positions_are_built_without_memory_after_transformers_has_replaced_linspace(monkeypatch):
+    monkeypatch.setattr(torch, "linspace", partial(torch.linspace, device="cpu"))
+    with torch.device("meta"):
+        assert layers.FixedPositions(9, 7).fpe.is_meta
 
 
 def test_padded_positions():
