@@ -35,7 +35,7 @@ def build_optimizer(config: OptimizerConfig, model: torch.nn.Module) -> torch.op
     no_decay = {"weight_decay": 0.0} if "weight_decay" in arguments else {}
     groups: list[dict[str, Any]] = [{"params": decaying}, {"params": exempt, **no_decay}]
     # ASGD and Rprop copy the rate into their state, so it must be right from the start.
-    rate = _checked_schedule(config)(0)
+    rate = _checked_schedule(config, groups)(0)
     for kind, factor in sorted((config.adjust_learning_rate or {}).items()):
         groups += [
             {**group, "lr": rate * factor, RATE_FACTOR: factor} for group in _split_off(kind, groups, model)
@@ -61,7 +61,7 @@ def _split_off(kind: str, groups: list[dict[str, Any]], model: torch.nn.Module) 
 
 def build_update_rule(config: OptimizerConfig, optimizer: torch.optim.Optimizer, lead: int = 0) -> UpdateRule:
     """`lead` is how far the schedule runs ahead of the global step, as it may after a partial load."""
-    schedule = _checked_schedule(config)
+    schedule = _checked_schedule(config, optimizer.param_groups)
     return UpdateRule(
         optimizer,
         lambda updates_made: schedule(updates_made + lead),
@@ -72,12 +72,13 @@ def build_update_rule(config: OptimizerConfig, optimizer: torch.optim.Optimizer,
     )
 
 
-def _checked_schedule(config: OptimizerConfig) -> Schedule:
-    """A rate must still fit float32 when it is adjusted, and when Adam has divided it by 1 - beta1."""
+def _checked_schedule(config: OptimizerConfig, groups: list[dict[str, Any]]) -> Schedule:
+    """A rate must still fit the weights' type when it is adjusted, and when Adam divides it by 1 - beta1."""
     schedule, (_, arguments) = config.schedule(), config.formula()
     beta1 = arguments["betas"][0] if "betas" in arguments else 0
     factor = max([1, *(config.adjust_learning_rate or {}).values()])
-    highest = LARGEST * (1 - beta1) / factor
+    largest = min([LARGEST, *(torch.finfo(one.dtype).max for group in groups for one in group["params"])])
+    highest = largest * (1 - beta1) / factor
 
     def checked(t: int) -> float:
         if not abs(rate := schedule(t)) <= highest:

@@ -105,6 +105,12 @@ def test_any_number_reaches_torch_safely_or_is_refused_by_its_key(kind):
             assert any(key in str(error) for key in settings)
 
 
+@pytest.mark.parametrize(("dtype", "rate"), [(torch.float16, 1e5), (torch.bfloat16, 3.39e38)])
+def test_a_rate_must_fit_the_type_of_the_weights(dtype, rate):
+    with pytest.raises(UserError, match=r"^optimizer\.learning_rate overflows in update 1\."):
+        build_optimizer(config("SGD", learning_rate=rate), nn.Linear(2, 2, dtype=dtype))
+
+
 def test_a_vast_threshold_means_never():
     assert config("ASGD", t0=1e90, max_gradient_norm=1e90).t0 == 1e90
 
