@@ -14,9 +14,9 @@ from torch import Tensor
 from csrun.errors import UserError
 from modelzoo.common.registry import registry
 from modelzoo.transformers.data_processing.example_processor import (
+    EncoderProcessor,
     Example,
     ExampleInputConfig,
-    ExampleProcessor,
     Length,
     MakeExample,
     padded,
@@ -25,7 +25,7 @@ from modelzoo.transformers.data_processing.reading.masking import UNKNOWN, Maske
 from modelzoo.transformers.data_processing.reading.meta_file import index_rows, read_meta
 from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Header, Row, Table
 from modelzoo.transformers.data_processing.reading.text_lines import read_lines
-from modelzoo.transformers.data_processing.reading.vocabulary import Lookup, read_vocabulary
+from modelzoo.transformers.data_processing.reading.vocabulary import Lookup
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class BertCSVDynamicMaskConfig(PretrainingInputConfig):
     input_pad_id: NonNegativeInt | None = Field(None, description="The model's `pad_token_id` if unset")
 
 
-class PretrainingProcessor(ExampleProcessor):
+class PretrainingProcessor(EncoderProcessor):
     def __init__(
         self,
         params: Mapping[str, Any],
@@ -95,8 +95,7 @@ class PretrainingProcessor(ExampleProcessor):
         pad_token_id: int = 0,
         disable_nsp: bool | None = None,
     ) -> None:
-        super().__init__(params, section)
-        self.vocab_size, self.positions, self.pad_id = vocab_size, positions, pad_token_id
+        super().__init__(params, section, vocab_size, positions, pad_token_id)
         self.has_nsp = not (self.config.disable_nsp if disable_nsp is None else disable_nsp)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
@@ -126,7 +125,7 @@ class BertCSVDataProcessor(PretrainingProcessor):
 
     config_class = BertCSVConfig
 
-    def read(self) -> tuple[Table, MakeExample]:
+    def open(self) -> tuple[Table, MakeExample]:
         table = self._table(MASKED_COLUMNS + MASKED_NSP_COLUMNS * self.has_nsp)
         make = partial(self._example, *self._shape(table[0]))
         for row in table.rows(per_file=1):
@@ -174,10 +173,10 @@ class BertCSVDynamicMaskDataProcessor(PretrainingProcessor):
 
     config_class = BertCSVDynamicMaskConfig
 
-    def read(self) -> tuple[Table, MakeExample]:
+    def open(self) -> tuple[Table, MakeExample]:
         config: BertCSVDynamicMaskConfig = self.config
         table = self._table(TOKEN_COLUMNS + TOKEN_NSP_COLUMNS * self.has_nsp)
-        vocabulary = read_vocabulary(config.vocab_file, self.vocab_size)
+        vocabulary = self.read_vocabulary()
         if config.input_pad_id is not None:
             self.pad_id = config.input_pad_id
         if self.pad_id >= (self.vocab_size or 2**31):

@@ -1,7 +1,7 @@
 """The base of the processors that make each example from one row of text: BERT's, GLUE's and T5's."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 from csrun.state.batches import derive_seed
 from modelzoo.transformers.data_processing.loading import Folders, LoaderConfig, Processor, paths
 from modelzoo.transformers.data_processing.reading.sampling import EpochSampler
+from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary, read_vocabulary
 
 Example = dict[str, np.ndarray]
 MakeExample = Callable[[Any, np.random.Generator], Example]  # from a row
@@ -45,12 +46,13 @@ class Examples(Dataset[Example]):
 
     def __getitem__(self, key: int | tuple[int, int]) -> Example:
         epoch, index = key if isinstance(key, tuple) else (0, key)
+        index = range(len(self))[index]
         return self.make(self.rows[index], np.random.default_rng([derive_seed(self.seed), epoch, index]))
 
 
 class ExampleProcessor(Processor):
     @abstractmethod
-    def read(self) -> tuple[Any, MakeExample]:
+    def open(self) -> tuple[Any, MakeExample]:
         """The rows by number, and what makes an example of one."""
 
     @abstractmethod
@@ -60,8 +62,8 @@ class ExampleProcessor(Processor):
     def seed(self) -> int:
         return self.config.order_seed
 
-    def open(self) -> tuple[Examples, EpochSampler]:
-        dataset = Examples(*self.read(), self.seed)
+    def dataset_and_sampler(self) -> tuple[Examples, EpochSampler]:
+        dataset = Examples(*self.open(), self.seed)
         return dataset, EpochSampler(len(dataset), self.config.shuffle, dataset.seed)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
@@ -69,6 +71,24 @@ class ExampleProcessor(Processor):
 
     def blank_batch(self) -> dict[str, Tensor]:
         return self.collate([self.blank_example()] * self.config.batch_size)
+
+
+class EncoderProcessor(ExampleProcessor):
+    """For BERT and its classifier. The arguments after `section` are the model's."""
+
+    def __init__(
+        self,
+        params: Mapping[str, Any],
+        section: str,
+        vocab_size: int | None,
+        positions: int | None,
+        pad_token_id: int,
+    ) -> None:
+        super().__init__(params, section)
+        self.vocab_size, self.positions, self.pad_id = vocab_size, positions, pad_token_id
+
+    def read_vocabulary(self) -> Vocabulary:
+        return read_vocabulary(self.config.vocab_file, self.vocab_size)
 
 
 def padded(values: Sequence[int] | np.ndarray, length: int, filler: int = 0) -> np.ndarray:

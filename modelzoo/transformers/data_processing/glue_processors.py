@@ -12,9 +12,9 @@ from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from modelzoo.common.registry import registry
 from modelzoo.transformers.data_processing.example_processor import (
+    EncoderProcessor,
     Example,
     ExampleInputConfig,
-    ExampleProcessor,
     Length,
     MakeExample,
     padded,
@@ -23,7 +23,7 @@ from modelzoo.transformers.data_processing.reading.description import check_vers
 from modelzoo.transformers.data_processing.reading.masking import END, START, UNKNOWN
 from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Row, Table
 from modelzoo.transformers.data_processing.reading.text_lines import IndexedLines
-from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary, read_vocabulary
+from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class ClassifierInputConfig(ExampleInputConfig):
     attn_mask_pad_id: Literal[0] = Field(0, description="The attention mask's value for padding")
 
 
-class ClassifierProcessor(ExampleProcessor):
+class ClassifierProcessor(EncoderProcessor):
     config_class = ClassifierInputConfig
     text_columns: ClassVar[tuple[str, ...]]
     label_column: ClassVar[str]
@@ -58,13 +58,12 @@ class ClassifierProcessor(ExampleProcessor):
         num_labels: int = 2**31,
         problem_type: str = ONE_CLASS,
     ) -> None:
-        super().__init__(params, section)
-        self.vocab_size, self.positions, self.pad_id = vocab_size, positions, pad_token_id
+        super().__init__(params, section, vocab_size, positions, pad_token_id)
         self.num_labels, self.problem_type = num_labels, problem_type
         given = self.config.is_training
         self.is_training = section == "train_input" if given is None else given
 
-    def read(self) -> tuple[Table, MakeExample]:
+    def open(self) -> tuple[Table, MakeExample]:
         for folder in self.config.folders:
             check_version(folder)
         names = ("train.tsv",) if self.is_training else self.dev_files
@@ -84,7 +83,7 @@ class ClassifierProcessor(ExampleProcessor):
             without_text = without_text or (None if all(row.cells.values()) else row)
         if without_text:
             log.warning("%s has a label but no text.", without_text.line.where)
-        vocabulary = read_vocabulary(self.config.vocab_file, self.vocab_size)
+        vocabulary = self.read_vocabulary()
         start, end, unknown = (vocabulary.special(*names) for names in (START, END, UNKNOWN))
         return table, partial(self._example, vocabulary, start, end, unknown)
 

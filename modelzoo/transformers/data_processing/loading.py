@@ -53,7 +53,7 @@ class Processor(ABC):
         self.section = section
 
     @abstractmethod
-    def open(self) -> tuple[Any, Any]:
+    def dataset_and_sampler(self) -> tuple[Any, Any]:
         """A map-style dataset, and the sampler that orders it."""
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Processor(ABC):
         """A batch of the right shapes, made without the data if there is none."""
 
     def create_dataloader(self) -> DataLoader[Any]:
-        config, (dataset, sampler) = self.config, self.open()
+        config, (dataset, sampler) = self.config, self.dataset_and_sampler()
         drop_last = config.drops_last(self.section)
         if drop_last and len(sampler) < config.batch_size:
             raise UserError(

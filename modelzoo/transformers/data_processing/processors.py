@@ -41,7 +41,7 @@ class _TokensProcessor(Processor):
         config = self.config
         return MixtureSampler(self._pools(), config.num_samples, config.shuffle, config.order_seed)
 
-    def open(self) -> tuple[Any, MixtureSampler]:
+    def dataset_and_sampler(self) -> tuple[Any, MixtureSampler]:
         return self.dataset, self.sampler
 
     def collate(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -90,14 +90,14 @@ class GptHDF5MapDataProcessor(_TokensProcessor):
         )
         return dataset, [_pool(dataset, source, self.section) for source in self.config.sources]
 
-    def open(self) -> tuple[HDF5Dataset, MixtureSampler]:
+    def dataset_and_sampler(self) -> tuple[HDF5Dataset, MixtureSampler]:
         if self.config.max_sequence_length not in (None, length := self.dataset.sequence_length):
             log.warning(
                 "The data has sequences of %d tokens; %s.max_sequence_length is ignored.",
                 length,
                 self.section,
             )
-        return super().open()
+        return super().dataset_and_sampler()
 
     def blank_batch(self) -> dict[str, Tensor]:
         length = self.config.max_sequence_length or self._default_length

@@ -3,7 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from csrun.errors import UserError
 from modelzoo.common.registry import registry
 from modelzoo.transformers.data_processing.example_processor import (
     Example,
     ExampleProcessor,
+    Examples,
     MakeExample,
     padded,
 )
@@ -32,8 +34,8 @@ Pieces = list[list[str]]  # of each of an example's passages
 Pair = tuple[list[int], list[int]]  # the ids of a source and of its target
 
 
-class _PiecesProcessor(ExampleProcessor):
-    """The model's vocabulary sizes include its `extra_ids`."""
+class _PiecesProcessor(ExampleProcessor, Dataset[Pair]):
+    """Also a dataset of pairs without padding. The model's vocabulary sizes include its `extra_ids`."""
 
     def __init__(
         self,
@@ -61,7 +63,20 @@ class _PiecesProcessor(ExampleProcessor):
         """Unseeded evaluations hide the same spans in every run, so that any two compare."""
         return super().seed if self.section == "train_input" else self.config.shuffle_seed or 0
 
-    def read(self) -> tuple[PassageIndex, MakeExample]:
+    @cached_property
+    def _examples(self) -> Examples:
+        return self.dataset_and_sampler()[0]
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, key: int | tuple[int, int]) -> Pair:
+        example = self._examples[key]
+        source = example["input_ids"][example["attention_mask"] == 1]
+        target = example["labels"][example["decoder_attention_mask"] == 1]
+        return source[:-1].tolist(), target[:-1].tolist()  # less the end tokens
+
+    def open(self) -> tuple[PassageIndex, MakeExample]:
         config, section = self.config, self.section
         target_file = getattr(config, "tgt_vocab_file", None)
         encoder = PieceIds(config.src_vocab_file, self._extra_ids, config)

@@ -220,3 +220,10 @@ def test_targets_in_their_own_folder_with_their_own_vocabulary(make, tmp_path):
 def test_bad_pairs_are_named(make, files, message):
     with pytest.raises(UserError, match=message):
         make(TransformerDynamicDataProcessor, PAIRS | files).create_dataloader()
+
+
+def test_a_processor_is_itself_a_dataset_of_pairs(make):
+    processor = make()
+    assert isinstance(processor, torch.utils.data.Dataset)
+    assert [processor[index] for index in range(len(processor))] == pairs(processor)
+    assert processor[-1] == processor[0, len(processor) - 1]
