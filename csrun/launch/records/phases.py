@@ -1,5 +1,6 @@
 """A job's phase, from facts that outlive SIGKILL: its recorded end, a held lock, the scheduler's state."""
 
+import signal
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from csrun.launch.site_file import Site
 
 # UNKNOWN is for as long as the scheduler does not answer.
 PHASES = ("QUEUED", "RUNNING", "SUCCEEDED", "FAILED", "CANCELLED", "UNKNOWN")
-_STOPPED_BY = {130: "Stopped by SIGINT", 143: "Stopped by SIGTERM"}
+_STOPPED_BY = {128 + number: f"Stopped by {number.name}" for number in (signal.SIGINT, signal.SIGTERM)}
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,13 @@ def _asked_together(records: Sequence[Record]) -> dict[tuple[str, str | None], l
 
 
 def _state_of(record: Record, status: Status | None, has_launcher: bool) -> JobState:
-    if record.ended is None and record.cancelled and status is None and not has_launcher:
-        record.finish(None)  # its scheduler has dropped it, and need not be asked again
     if record.ended is not None:
         return _final(record, Status(record.started, record.ended, record.exit_code, record.reason))
     if status is None and not has_launcher:
-        return _final(record, Status(record.started, reason="Its launcher or node died, and left no result"))
+        if record.cancelled:
+            record.finish(None)  # its scheduler has dropped it, and need not be asked again
+        lost = "Its launcher or node died, and left no result"
+        return _final(record, Status(record.started, record.ended, reason=lost))
     status = status or Status()
     status = replace(status, started=record.started or status.started)
     if status.ended is None or has_launcher:  # a launcher is about to record the end
