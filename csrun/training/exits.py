@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from csrun import interrupts
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 
@@ -31,7 +32,8 @@ def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
 def reported_exits() -> Iterator[None]:
     """Any other exception is left to Python, which shows its traceback."""
     try:
-        yield
+        with interrupts.never_lost():
+            yield
     except UserError as error:
         _exit(1, f"error: {error}")
     except KeyboardInterrupt:

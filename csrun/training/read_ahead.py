@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from csrun import interrupts
 from csrun.errors import UserError
 from csrun.state.batches import BatchSource, Position
 
@@ -36,7 +37,7 @@ def read_batches(source: BatchSource, start: Position, limit: int | None) -> Bat
             batches = itertools.islice(source.read(start, share, shares), own_limit)
             receiver, sender = context.Pipe(duplex=False)
             pipes.append(receiver)
-            with sender:
+            with sender, interrupts.deferred():  # in the worker too, until it ignores them
                 worker = context.Process(target=_serve, args=(batches, sender, pipes))
                 worker.start()
                 workers.append(worker)

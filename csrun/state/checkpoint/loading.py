@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, BinaryIO
 
+from csrun import interrupts
 from csrun.errors import UserError
 from csrun.state.checkpoint.datasets import Datasets
 from csrun.state.checkpoint.hdf5 import is_older, read_attributes, read_hdf5
@@ -61,8 +62,9 @@ def _load(path: str | os.PathLike[str], lazily: bool) -> Any:
             raise _what_else(start)
         if not start.startswith(_GUARDED_HDF5_STARTS):
             try_out(lambda: _read_any_hdf5(_open(path, size, opened)), size)
-        datasets = _open(path, size, opened)
-        state, left_out = _read_any_hdf5(datasets)
+        with interrupts.deferred():  # inside HDF5, one would pass for damage
+            datasets = _open(path, size, opened)
+            state, left_out = _read_any_hdf5(datasets)
         if left_out is not None:
             log.warning(
                 "%s is in an older HDF5 format, so only its weights and its step are read. Left out: %s.",
@@ -105,7 +107,7 @@ def _explained(path: str | os.PathLike[str]) -> Iterator[None]:
 @contextmanager
 def _reading(path: str | os.PathLike[str], file: BinaryIO, size: int) -> Iterator[None]:
     """HDF5 looks at a file's size only on opening it, and later takes missing bytes for zeros."""
-    with _explained(path):
+    with interrupts.deferred(), _explained(path):
         try:
             yield
         finally:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from csrun import locks
+from csrun import interrupts, locks
 from csrun.errors import UserError
 from csrun.state.checkpoint.hdf5 import write_hdf5
 from csrun.state.checkpoint.tree import FormatError
@@ -20,8 +20,7 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     try:
         with _PatientFile(draft, "x+") as file:
             locks.hold(file.fileno())  # so that no job takes it for the leftover of a killed save
-            write_hdf5(state, file, after_leaf=file.raise_fault)
-            file.raise_fault()
+            _write(state, file)
             os.fsync(file.fileno())
             draft.replace(target)
     except FormatError as error:
@@ -64,6 +63,18 @@ class _PatientFile(io.FileIO):
     def raise_fault(self) -> None:
         if self.fault:
             raise self.fault
+
+
+def _write(state: Any, file: _PatientFile) -> None:
+    """A fault or a signal ends the work between two leaves, where HDF5 can still close the file."""
+    with interrupts.deferred() as deliver_signals:
+
+        def after_leaf() -> None:
+            deliver_signals()
+            file.raise_fault()
+
+        write_hdf5(state, file, after_leaf)
+    file.raise_fault()
 
 
 def _sync_folder(folder: Path) -> None:

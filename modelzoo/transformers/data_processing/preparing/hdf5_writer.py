@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from csrun import interrupts
 from csrun.errors import UserError
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, PARAMS_FILE, VERSION, data_files
 from modelzoo.transformers.data_processing.preparing.output_dir import SPLITS, flush, is_held_out, split_names
@@ -135,7 +136,7 @@ class _Draft:
         path = self._hidden / f"examples_{len(self._files):06}.h5"  # padded, because readers sort the names
         shape = (len(FEATURES), self._length)
         # Through a Python file, a full disk is an ordinary OSError and no file lock is needed.
-        with path.open("w+b") as raw, h5py.File(raw, "w", libver=_CHECKSUMMED) as file:
+        with interrupts.deferred(), path.open("w+b") as raw, h5py.File(raw, "w", libver=_CHECKSUMMED) as file:
             file.attrs["n_examples"] = len(examples)
             table = file.create_dataset(
                 "data", (len(examples), *shape), "<i4", chunks=(1, *shape), compression="gzip"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
 
+from csrun import interrupts
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.preparing.documents import PIECE_LENGTH, Piece, find_files
@@ -16,7 +17,8 @@ from modelzoo.transformers.data_processing.preparing.documents import PIECE_LENG
 def run_tool(work: Callable[[], None]) -> None:
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to tidy up
     try:
-        work()
+        with interrupts.never_lost():
+            work()
     except UserError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -10,6 +10,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Self
 
+from csrun import interrupts
 from csrun.errors import UserError
 
 _inherited: tuple[Callable[[Any], Any], ...] = ()
@@ -23,7 +24,7 @@ class Workers:
         self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (functions,))
 
     def __enter__(self) -> Self:
-        self._pool.submit(int).result()  # fork now, before any file is open or any thread runs
+        self._submit(int).result()  # fork now, before any file is open or any thread runs
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
@@ -35,11 +36,15 @@ class Workers:
         number = self._functions.index(function)
         pending: deque[Future[Any]] = deque()
         for item in items:
-            pending.append(self._pool.submit(_call, number, item))
+            pending.append(self._submit(_call, number, item))
             if len(pending) >= self._window:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+    def _submit(self, *call: Any) -> Future[Any]:
+        with interrupts.deferred():  # a pool that is cut short here can no longer end its workers
+            return self._pool.submit(*call)
 
 
 def _start(functions: tuple[Callable[[Any], Any], ...]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from csrun import interrupts
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.user_input.files import regular
@@ -76,7 +77,7 @@ def read_header(path: Path, names: Iterable[str]) -> tuple[list[tuple[int, ...]]
             raise UserError(f"{path} is empty. {REMEDY}")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.{mount_hint(path)}") from None
-    with reading(path), WaryFile(io.FileIO(path)) as raw, h5py.File(raw, "r") as file:
+    with interrupts.deferred(), reading(path), WaryFile(io.FileIO(path)) as raw, h5py.File(raw, "r") as file:
         shapes = [TokenArray(file, name, path).shape for name in names]
         if "n_examples" not in file.attrs:
             return shapes, []
