@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,8 @@ from tests.launch.clusters.slurm import slurm_cluster
 
 # Tests share the cores, and a thread that spins for another would keep that one from running.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# A shell ignores Ctrl-C for what it starts in the background, and the jobs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -16,6 +19,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith("tests/launch/") or {"slurm", "docker"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("launch"))
+        if "docker" in item.fixturenames:  # the first waits for .ci/run to install and to build the images
+            item.add_marker(pytest.mark.timeout(900))
 
 
 @pytest.fixture(autouse=True)

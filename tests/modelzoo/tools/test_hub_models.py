@@ -16,6 +16,8 @@ from tests.modelzoo.tools.converting import run, there_and_back
 
 ROOT = Path(__file__).parents[3]
 
+pytestmark = pytest.mark.timeout(900)  # the first run downloads them
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
