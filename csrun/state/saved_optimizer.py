@@ -1,7 +1,7 @@
 """A checkpoint's optimizer state, fitted to this run's optimizer."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from csrun.state.checkpoint.lazy import AnyTensor, can_fill, read, read_all, shape_of
 from csrun.state.checkpoint.names import match_weights
+from csrun.state.optimizers import parameter_groups
 from csrun.state.update import sample_state
 
 _FACTORED = ("row_var", "col_var")  # Adafactor's, whose axis of length 1 a writer may leave out
@@ -69,14 +70,24 @@ class SavedOptimizer:
         named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if len(self.names) == count and sorted(self.names) == sorted(named):
             return [named[name] for name in self.names]
+        for name, weight in model.named_parameters():
+            if not weight.requires_grad and name in self.names:
+                raise Misfit(f"it is for {name}, which the model does not train")
         groups = [group["params"] for group in optimizer.param_groups]
         trained = sum(map(len, groups))
         if len(self.groups) == 1:  # as a plain script makes it, perhaps with the frozen weights
             groups = [[w for w in model.parameters() if w.requires_grad or count > trained]]
+        elif not self._is_grouped_as(groups) and self._is_grouped_as(unadjusted := parameter_groups(model)):
+            groups = list(unadjusted)
         owners = [weight for group in groups for weight in self._in_saved_order(group, model)]
         if len(owners) != count:
             raise Misfit(f"it is for {count} weights, and the model trains {trained}")
+        if self.foreign_weights is None and not self._is_grouped_as(groups):
+            raise Misfit("it was saved with another optimizer.adjust_learning_rate, or other frozen weights")
         return owners
+
+    def _is_grouped_as(self, groups: Iterable[list[Any]]) -> bool:
+        return [len(group.get("params", [])) for group in self.groups] == list(map(len, groups))
 
     def _in_saved_order(self, weights: list[Any], model: torch.nn.Module) -> list[Any]:
         """The state goes by position, and the vendor's model may make its layers in another order."""

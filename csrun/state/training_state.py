@@ -30,7 +30,8 @@ class TrainingState:
     def to_checkpoint(self) -> dict[str, Any]:
         assert self.optimizer is not None
         names = {weight: name for name, weight in self.model.named_parameters()}
-        trained = [names[weight] for group in self.optimizer.param_groups for weight in group["params"]]
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        trained = [names.get(weight, "") for weight in weights]  # a model may have replaced one since
         return {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),

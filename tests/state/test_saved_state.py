@@ -58,16 +58,44 @@ def test_every_optimizer_goes_on_exactly(kind, tmp_path):
     assert_same_weights(advance(copy), advance(original))
 
 
-def test_each_weight_keeps_its_own_moments_when_the_params_group_them_anew(tmp_path):
-    def alike(**settings):
-        layers = OrderedDict(embedding=nn.Linear(2, 2), tanh=nn.Tanh(), out=nn.Linear(2, 2))
-        config = OptimizerConfig(optimizer_type="Adam", learning_rate=0.01, **settings)
-        return TrainingState(model := nn.Sequential(layers), build_optimizer(config, model), 0)
+def layers_alike(frozen=None, **settings):
+    layers = OrderedDict((name, nn.Linear(2, 2, bias=False)) for name in ("embedding", "middle", "out"))
+    if frozen:
+        layers[frozen].requires_grad_(False)
+    config = OptimizerConfig(optimizer_type="Adam", learning_rate=0.01, **settings)
+    return TrainingState(model := nn.Sequential(layers), build_optimizer(config, model), 0)
 
-    original = advance(alike())
-    saved = through_a_file(original.to_checkpoint(), tmp_path)
-    copy = restored(saved, alike(adjust_learning_rate={"embedding": 1}))
+
+def without_names(content):
+    """As the first releases wrote it."""
+    del content["csrun"]["trained"]
+    return content
+
+
+@pytest.mark.parametrize("written", [dict, without_names])
+def test_each_weight_keeps_its_own_moments_when_the_params_group_them_anew(tmp_path, written):
+    original = advance(layers_alike())
+    saved = through_a_file(written(original.to_checkpoint()), tmp_path)
+    copy = restored(saved, layers_alike(adjust_learning_rate={"embedding": 1}))
     assert_same_weights(advance(copy), advance(original))
+
+
+def test_moments_that_could_only_go_to_other_weights_are_refused():
+    with pytest.raises(UserError, match=r"it is for out\.weight, which the model does not train"):
+        restored(advance(layers_alike(frozen="middle")).to_checkpoint(), layers_alike(frozen="out"))
+    adjusted = advance(layers_alike(adjust_learning_rate={"embedding": 1}))
+    with pytest.raises(UserError, match=r"another optimizer\.adjust_learning_rate"):
+        restored(without_names(adjusted.to_checkpoint()), layers_alike())
+
+
+def test_a_model_that_ties_its_weights_while_it_runs_is_saved_and_goes_on(tmp_path):
+    def tied(state):
+        state.model.out.weight = state.model.embedding.weight
+        return state
+
+    original = advance(tied(layers_alike()))
+    copy = restored(through_a_file(original.to_checkpoint(), tmp_path), layers_alike())
+    assert_same_weights(advance(tied(copy)), advance(original))
 
 
 def test_settings_come_from_the_params_and_not_from_the_checkpoint():
