@@ -7,18 +7,17 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from csrun.state import optimizer_formulas
 from csrun.state.optimizer_defaults import DEFAULTS, HALVES
 from csrun.state.schedules import LARGEST, Amount, Phase, Schedule, Threshold, build_schedule
 from csrun.user_input.idle_keys import IDLE_OPTIMIZER_KEYS
 from csrun.user_input.spelling import did_you_mean
-from csrun.user_input.synonyms import SectionWithSynonyms, spelled
+from csrun.user_input.synonyms import SectionWithSynonyms, any_case, spelled
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-
-_LOWER = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
+Dynamic = Annotated[Literal["dynamic", "tf_dynamic"], any_case()]
 
 # The kinds of layer that adjust_learning_rate knows, by what the names of their weights contain.
 LAYERS = {
@@ -143,7 +142,7 @@ class OptimizerConfig(UpdateConfig):
         None, description="Lamb leaves out its scaling, which makes it AdamW without bias correction"
     )
     # Loss scaling guards float16's narrow range. csrun computes in float32 and bfloat16, which need none.
-    loss_scaling_factor: PositiveFloat | Annotated[Literal["dynamic", "tf_dynamic"], _LOWER] | None = Field(
+    loss_scaling_factor: PositiveFloat | Dynamic | None = Field(
         None,
         description="Only for [float16 on a GPU](gpus.md), as are `initial_loss_scale`, "
         "`steps_per_increase`, `min_loss_scale` and `max_loss_scale`. Unset, `dynamic`",

@@ -9,15 +9,13 @@ from typing import Any
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.training.flags import ExtraParsers, build_parser, device_keys
+from csrun.training.run_config import RIVALS
 from csrun.user_input.files import expanded
 from csrun.user_input.spelling import did_you_mean
 from csrun.user_input.yaml_file import read_yaml
 
 # These flags add to the lists in the params file.
 _PATH_LISTS = ("mount_dirs", "python_paths")
-
-# A flag of one of these groups also overrides the others in the params file.
-_RIVALS = [{"num_steps", "num_epochs"}, {"validate_only", "compile_only", "check_parity"}]
 
 
 def read_params(
@@ -39,7 +37,7 @@ def read_params(
         raise UserError(f"{path}: runconfig should be a group of 'key: value' lines.")
 
     # Parsed again on top of the file's values, so that these win over the defaults of the user's own flags.
-    overridden = {key for rivals in _RIVALS if rivals & flags.keys() for key in rivals}
+    overridden = {key for rivals in RIVALS if flags.keys() & rivals for key in rivals}
     overridden |= flags.keys() & {*_PATH_LISTS, "job_labels"}
     merged = argparse.Namespace()
     run = vars(merged)

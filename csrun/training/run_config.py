@@ -15,6 +15,7 @@ from pydantic import (
 
 from csrun.user_input.files import expanded
 from csrun.user_input.idle_keys import IDLE_RUN_KEYS
+from csrun.user_input.synonyms import any_case
 from csrun.user_input.validation import Section
 
 Mode = Literal["train", "eval", "train_and_eval", "eval_all"]
@@ -25,9 +26,10 @@ CheckpointPart = Literal[
     "model", "optimizer", "lr_scheduler", "grad_scaler", "dataloader", "sparsity", "global_step"
 ]
 CHECKPOINT_PARTS = frozenset(get_args(CheckpointPart))
+# The keys of a group exclude each other, so a flag for one overrides the others in the params file.
+RIVALS = ("num_steps", "num_epochs"), ("validate_only", "compile_only", "check_parity")
 
 _UPPER = BeforeValidator(lambda word: word.upper() if isinstance(word, str) else word)
-_LOWER = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 _PATH = BeforeValidator(lambda path: expanded(str(path)) if isinstance(path, str | int) else path)
 
 
@@ -37,7 +39,7 @@ def is_idle(key: object) -> bool:
 
 
 class RunConfig(Section):
-    mode: Annotated[Mode, _LOWER] = "train"
+    mode: Annotated[Mode, any_case()] = "train"
     target_device: Annotated[Device, _UPPER] | None = Field(
         default=None, description="As the [device word](training.md#devices)"
     )
@@ -117,7 +119,7 @@ class RunConfig(Section):
     )
     codegen: bool = Field(default=True, description="false runs the pipeline without generated code")
     num_workers_per_csx: NonNegativeInt = 0
-    execution_strategy: Annotated[Strategy, _LOWER] | None = Field(
+    execution_strategy: Annotated[Strategy, any_case()] | None = Field(
         default=None, description="Unset, a pipeline if the model fits the fabric and the job's memory"
     )
     store_dir: Annotated[Path, _PATH] | None = Field(
@@ -134,7 +136,7 @@ class RunConfig(Section):
     enable_distributed: bool = Field(
         default=False, description="Refuse to train on `GPU` without [torchrun](gpus.md#several-gpus)"
     )
-    dist_backend: Annotated[str, _LOWER] | None = None
+    dist_backend: Annotated[str, any_case()] | None = None
     dist_addr: str | None = None
     init_method: str | None = None
     main_process_id: NonNegativeInt | None = Field(
@@ -162,7 +164,7 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        for keys in (("num_steps", "num_epochs"), ("validate_only", "compile_only", "check_parity")):
+        for keys in RIVALS:
             if len(given := [key for key in keys if getattr(self, key)]) > 1:
                 raise ValueError(f"{' and '.join(given)} exclude each other. Keep one")
         if self.is_pretrained_checkpoint and not self.checkpoint_path:

@@ -1,11 +1,19 @@
-"""Keys that users may write under any of several names."""
+"""Keys and values that users may write in any of several ways."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from csrun.user_input.validation import Section
+
+
+def any_case(*names: str) -> BeforeValidator:
+    """Respell a value as the one of `names` that it matches, or else in lower case."""
+    known = {name.lower(): name for name in names}
+    return BeforeValidator(
+        lambda word: known.get(word.lower(), word.lower()) if isinstance(word, str) else word
+    )
 
 
 def spelled(*keys: str, description: str | None = None) -> Any:

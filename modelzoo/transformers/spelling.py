@@ -1,11 +1,5 @@
-"""Names in a params file, taken in any letter case."""
+"""Where the zoo's model folders, and users' copies of them, find `any_case`."""
 
-from pydantic import BeforeValidator
+from csrun.user_input.synonyms import any_case
 
-
-def any_case(*names: str) -> BeforeValidator:
-    """Respell a value as the one of `names` that it matches, or else in lower case."""
-    known = {name.lower(): name for name in names}
-    return BeforeValidator(
-        lambda word: known.get(word.lower(), word.lower()) if isinstance(word, str) else word
-    )
+__all__ = ["any_case"]
