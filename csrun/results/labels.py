@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from html import escape
 
 from csrun.plan.plan import Plan, Stage
+from csrun.user_input.letters import printable
 
 _COLOURS = ("#8ec3f0", "#ffc27d", "#93d9b0", "#f4a3b4", "#c2b0f0", "#f0e08a", "#86d6dc", "#d9b89c")
 
@@ -34,5 +35,4 @@ def short_names(plan: Plan) -> list[str]:
 
 
 def escaped(text: str) -> str:
-    """XML has no way to write most control characters."""
-    return escape("".join(letter if letter.isprintable() else "?" for letter in text))
+    return escape(printable(text))

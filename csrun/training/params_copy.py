@@ -7,9 +7,10 @@ import yaml
 
 from csrun.results.model_dir import replace_text
 from csrun.training.config import VERSION
+from csrun.user_input.yaml_file import Dumper
 
 
-class _Dumper(yaml.SafeDumper):
+class _Dumper(Dumper):
     """The user's code may put any object into the params."""
 
 

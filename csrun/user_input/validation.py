@@ -142,6 +142,10 @@ def _describe(errors: list[ErrorDetails], data: Any) -> list[str]:
         else:
             if error["type"] in ("model_type", "dict_type"):
                 rule = "Input should be a group of 'key: value' lines"
+            elif error["type"] == "path_type":
+                rule = "Input should be a path"
+            if error["type"] in ("path_type", "string_type") and isinstance(error["input"], int | float):
+                rule += " (put it in quotes)"
             value = "empty" if error["input"] is None else _quote.repr(error["input"])
             rules.setdefault(f"{key or 'the content'} is {value}", []).append(rule)
     for subject, broken in rules.items():

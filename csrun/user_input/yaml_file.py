@@ -26,6 +26,7 @@ _ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u3000]"
 _MISPLACED_SPACE = re.compile(rf"(?:^-?|:){_ODD_SPACE}|{_ODD_SPACE}(?:$|#)")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # which an escape can spell, but no path or log can hold
 _NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
+_EXPONENT = re.compile(r"[-+]?(\d++(\.\d*+)?|\.\d++)[eE][-+]?\d+$")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -84,6 +85,10 @@ class _Extent(NamedTuple):
     values: int
     characters: int
     levels: int
+
+
+class Dumper(yaml.SafeDumper):
+    """Quotes text such as `1e-3`, which `read_yaml` would take for a number."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -179,8 +184,7 @@ def _repeated_keys(mapping: yaml.MappingNode) -> Iterator[str]:
 
 
 # YAML 1.1 wants both a dot and a signed exponent in a float, which nobody types in a learning rate.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d++(\.\d*+)?|\.\d++)[eE][-+]?\d+$"), list("-+.0123456789")
-)
+for _kind in (_Loader, Dumper):
+    _kind.add_implicit_resolver(_NUMBER_TAGS[1], _EXPONENT, list("-+.0123456789"))
 # No setting is a date, but folders and labels are often named after one.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.yaml_constructors["tag:yaml.org,2002:str"])

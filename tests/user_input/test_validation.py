@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -19,14 +20,16 @@ class Phase(Section):
 class Params(Section):
     run: Run = Run()
     schedule: float | list[Phase] = 0.1
+    folder: Path = Path()
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         ({"run": {"max_step": 1}}, "p.yaml: run.max_step is not a known key. Did you mean max_steps?"),
+        ({"folder": 1e-3}, "folder is 0.001, but it should be a path (put it in quotes)."),
         ({"Run": {}}, "Did you mean run?"),
-        ({"zzz": 1}, "The keys here are: run, schedule."),
+        ({"zzz": 1}, "The keys here are: run, schedule, folder."),
         ({"run": {"max_steps": 0}}, "run.max_steps is 0, but it should be greater than 0."),
         ({"run": {"max_steps": True}}, "run.max_steps is true, but it should be a number."),
         ({"run": {"num_stages": "x"}}, "run.num_stages is 'x', but it should be a valid integer, or 'auto'."),

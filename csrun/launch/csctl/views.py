@@ -4,11 +4,13 @@ import json
 import pwd
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from csrun.launch.records.phases import JobState
 from csrun.launch.schedulers.interface import Node
+from csrun.user_input.letters import printable
 
 VERSION = 1
 
@@ -35,11 +37,10 @@ def job_data(state: JobState) -> dict[str, Any]:
 
 def job_details(state: JobState) -> dict[str, Any]:
     """With the command and its folders, for a caller who may read them."""
-    try:
-        private = json.loads(state.record.path("private.json").read_bytes())
-    except (OSError, ValueError):
-        private = {}
-    return {**job_data(state), **private}
+    details = job_data(state)
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        details = {**details, **json.loads(state.record.path("private.json").read_bytes())}
+    return details
 
 
 def jobs_table(states: Sequence[JobState]) -> str:
@@ -58,11 +59,14 @@ def nodes_table(nodes: Sequence[Node]) -> str:
 
 
 def as_text(data: dict[str, Any], form: str) -> str:
+    data = {"version": VERSION, **data}
     if form == "json":
-        return json.dumps({"version": VERSION, **data}, indent=2)
+        return json.dumps(data, indent=2)
     import yaml
 
-    return yaml.safe_dump({"version": VERSION, **data}, sort_keys=False, allow_unicode=True).rstrip()
+    from csrun.user_input.yaml_file import Dumper
+
+    return yaml.dump(data, Dumper=Dumper, sort_keys=False, allow_unicode=True).rstrip()
 
 
 def user_name(uid: int) -> str:
@@ -74,7 +78,7 @@ def user_name(uid: int) -> str:
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(printable("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)
 
 
 def _timestamp(seconds: float | None) -> str | None:

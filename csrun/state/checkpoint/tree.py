@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from csrun.user_input import letters
+
 MAX_DEPTH = 100
 
 Node = dict[str, Any]
@@ -32,7 +34,7 @@ def cause_of(error: Exception) -> str:
 
 def printable(text: object) -> str:
     """A message quotes names from the file, which can be any bytes and of any length."""
-    return "".join(letter if letter.isprintable() else "?" for letter in str(text)[:1000])
+    return letters.printable(str(text)[:1000])
 
 
 def flatten(state: Any) -> tuple[list[Any], list[tuple[str, Any]]]:

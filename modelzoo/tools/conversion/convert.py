@@ -17,7 +17,7 @@ from csrun.state import checkpoint
 from csrun.state.checkpoint.lazy import read_all
 from csrun.state.checkpoint.names import weights_in
 from csrun.user_input.files import read_json
-from csrun.user_input.yaml_file import read_yaml
+from csrun.user_input.yaml_file import Dumper, read_yaml
 from modelzoo.tools.conversion import hugging_face, releases
 from modelzoo.tools.conversion.family import Config, Family
 from modelzoo.tools.conversion.fitting import CheckedConfig, fit
@@ -121,7 +121,8 @@ class Conversion:
         return CheckedConfig(content, model, wanted, theirs)
 
     def _write_params(self, params: Config, path: Path) -> None:
-        text = yaml.safe_dump(releases.params_for(self.target, params), sort_keys=False, allow_unicode=True)
+        respelled = releases.params_for(self.target, params)
+        text = yaml.dump(respelled, Dumper=Dumper, sort_keys=False, allow_unicode=True)
         path.write_text(_PARAMS_HEADER * (self.source == "hf") + text, encoding="utf-8")
 
     def _fetch(self, given: Path, *, with_weights: bool) -> Path:

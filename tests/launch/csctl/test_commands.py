@@ -113,3 +113,14 @@ def test_labels_and_the_export(tmp_path):
 )
 def test_mistakes(tmp_path, line, message):
     assert message in Site(tmp_path).refusal("csctl", *line.split())
+
+
+def test_an_edited_record_neither_breaks_a_view_nor_reaches_the_terminal(tmp_path):
+    site = Site(tmp_path)
+    site.output("csrun_cpu", "true")
+    [path] = tmp_path.rglob("job.json")
+    labels = {"a": "1e3", "b": "two\nlines\x1b[2J"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"labels": labels}))
+    path.with_name("private.json").write_text("[]")
+    assert site.output("csctl", "get", "jobs", "-a").splitlines()[1].endswith("a=1e3,b=two?lines?[2J")
+    assert "a: '1e3'" in site.output("csctl", "get", "job", path.parent.name)
