@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 MAX_EVENTS_READ = 20_000
 RATE_SECONDS = 0.5  # the least that a rate is taken over
@@ -35,18 +36,23 @@ class Curves:
     rates: Points = field(default_factory=dict)  # of training, in samples a second by the clock
     resumes: list[int] = field(default_factory=list)  # the last step that is kept from each earlier run
     stride: int = 1  # one event in so many was read
+    faulty: set[Path] = field(default_factory=set)  # files that are damaged or cannot be read
 
 
 def read_curves(folder: Path, *, rewinds: bool) -> Curves:
     """`rewinds` says that a run replaces what earlier ones logged from its first step on, as in training."""
-    files = {}
+    curves, files = Curves(), {}
     for path in sorted(folder.glob("events.out.tfevents.*")):
-        with suppress(OSError, ValueError):  # unreadable, or still empty
-            files[path] = _record_starts(path)
-    curves = Curves(stride=max(1, math.ceil(sum(map(len, files.values())) / MAX_EVENTS_READ)))
+        files[path], is_sound = _record_starts(path)
+        if not is_sound:
+            curves.faulty.add(path)
+    curves.stride = max(1, math.ceil(sum(map(len, files.values())) / MAX_EVENTS_READ))
     for path, starts in files.items():
         # The first record only names the format. The next and the last are where the run began and ended.
-        events = list(_read_events(path, sorted({*starts[1 :: curves.stride], *starts[-1:]})))
+        chosen = sorted({*starts[1 :: curves.stride], *starts[-1:]})
+        events = list(_read_events(path, chosen))
+        if len(events) < len(chosen):
+            curves.faulty.add(path)
         logged: dict[str, Points] = {}
         for step, _, scalars in events:
             for tag, value in scalars.items():
@@ -82,25 +88,37 @@ def _rates(events: list[_Logged]) -> Points:
     return rates
 
 
-def _record_starts(path: Path) -> "array[int]":
-    """Up to the first record that is not whole, as when its run is writing it or was killed."""
+def _record_starts(path: Path) -> "tuple[array[int], bool]":
+    """Up to the first record that is not whole, and whether it is only unfinished, as after a kill."""
     starts, position, read_length = array("q"), 0, _LENGTH.unpack_from
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        room = len(content) - _HEAD - _TAIL
-        while position < room and 0 < (length := read_length(content, position)[0]) <= room - position:
-            starts.append(position)
-            position += _HEAD + length + _TAIL
-    return starts
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            room = len(content) - _HEAD - _TAIL
+            while position < room and 0 < (length := read_length(content, position)[0]) <= room - position:
+                starts.append(position)
+                position += _HEAD + length + _TAIL
+            return starts, position >= room or _is_sound(content[position : position + _HEAD])
+    except ValueError:  # it is still empty
+        return starts, True
+    except OSError:
+        return starts, False
 
 
 def _read_events(path: Path, starts: list[int]) -> Iterator[_Logged]:
     with suppress(OSError), path.open("rb") as file:
         for start in starts:
             file.seek(start)
-            (length,) = _LENGTH.unpack_from(file.read(_HEAD))
-            with suppress(DecodeError):
-                event = Event.FromString(file.read(length))
-                values = [value for value in event.summary.value if value.HasField("simple_value")]
-                yield _Logged(
-                    event.step, event.wall_time, {value.tag: value.simple_value for value in values}
-                )
+            if not _is_sound(head := file.read(_HEAD)):
+                continue
+            if _is_sound(record := file.read(_LENGTH.unpack_from(head)[0] + _TAIL)):
+                with suppress(DecodeError):
+                    yield _logged(Event.FromString(record[:-_TAIL]))
+
+
+def _is_sound(checked: bytes) -> bool:
+    return masked_crc32c(checked[:-_TAIL]) == int.from_bytes(checked[-_TAIL:], "little")
+
+
+def _logged(event: Event) -> _Logged:
+    scalars = {one.tag: one.simple_value for one in event.summary.value if one.HasField("simple_value")}
+    return _Logged(event.step, event.wall_time, scalars)

@@ -12,6 +12,7 @@ from csrun import leftovers, locks
 from csrun.errors import UserError
 
 _CHECKPOINT_NAME = re.compile(r"checkpoint_(\d+)((?:_\d+)*)\.mdl")
+_OTHER_MODEL_DIR = "Give --model_dir a folder that you may write to and that has room."
 
 
 @dataclass(frozen=True)
@@ -71,22 +72,19 @@ class ModelDir:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path, remedy: str = _OTHER_MODEL_DIR) -> Iterator[None]:
     """Make the file's folder, and word any failure to write the file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror or error}. "
-            "Give --model_dir a folder that you may write to and that has room."
-        ) from None
+        raise UserError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from None
 
 
-def replace_text(path: Path, text: str) -> None:
+def replace_text(path: Path, text: str, remedy: str = _OTHER_MODEL_DIR) -> None:
     """Readers see the old text or the new, never a part."""
     draft = path.with_name(f".writing-{secrets.token_hex(6)}.tmp")  # another job may be writing it too
-    with writing(path):
+    with writing(path, remedy):
         try:
             with draft.open("x", encoding="utf-8") as file:
                 locks.hold(file.fileno())

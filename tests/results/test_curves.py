@@ -51,12 +51,24 @@ def test_results_that_come_in_bundles_give_an_even_rate(tmp_path, monkeypatch):
 def test_a_file_that_is_cut_or_damaged_gives_what_is_whole(tmp_path):
     path = log(tmp_path, [1, 2, 3], math.inf)
     whole = path.read_bytes()
-    for content, steps in [
-        (whole[:-1], [1, 2]),
-        (whole + bytes(100), [1, 2, 3]),
-        (whole + b"\xff" * 100, [1, 2, 3]),
-        (whole[:-30] + b"\xff" * 30, [1, 2]),
-        (b"", []),
+    for content, steps, is_faulty in [
+        (whole[:-1], [1, 2], False),
+        (whole + bytes(100), [1, 2, 3], True),
+        (whole + b"\xff" * 100, [1, 2, 3], True),
+        (whole[:-30] + b"\xff" * 30, [1, 2], True),
+        (b"", [], False),
     ]:
         path.write_bytes(content)
-        assert list(read_curves(tmp_path, rewinds=True).by_tag.get("loss", {})) == steps
+        read = read_curves(tmp_path, rewinds=True)
+        assert list(read.by_tag.get("loss", {})) == steps
+        assert read.faulty == ({path} if is_faulty else set())
+
+
+def test_no_changed_byte_gives_a_wrong_point_or_loses_one_unsaid(tmp_path):
+    whole = (path := log(tmp_path, [1, 2, 3], 0.25)).read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x40]) + whole[place + 1 :])
+        read = read_curves(tmp_path, rewinds=True)
+        points, logged = read.by_tag.get("loss", {}), dict.fromkeys([1, 2, 3], 0.25)
+        assert points.items() <= logged.items()
+        assert points == logged or read.faulty == {path}

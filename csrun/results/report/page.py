@@ -59,19 +59,13 @@ def report_on(folder: str, destination: str | None) -> Path:
             f"The figures in {folder} do not fit together ({error!r}). If a last_run.json or "
             "performance.json in train/ or eval/ was edited or damaged, remove it."
         ) from None
-    try:
-        _save(contents)
-    except UserError:
-        raise UserError(f"Cannot write {target.report}. Name a folder of your own with --path.") from None
+    for path, text in contents.items():
+        replace_text(path, text, remedy="Name a folder of your own with --path.")
     return target.report.absolute()
 
 
 def write_report(model_dir: ModelDir) -> None:
-    _save(_contents(model_dir, model_dir))
-
-
-def _save(contents: dict[Path, str]) -> None:
-    for path, text in contents.items():
+    for path, text in _contents(model_dir, model_dir).items():
         replace_text(path, text)
 
 
@@ -124,6 +118,10 @@ def _part(mode: str, runs: dict[str, _Run]) -> Iterator[str | None]:
     compiled, measured = record.compiled, record.performance
     plan = compiled.plan if compiled else None
     yield from _heading(record)
+    for path in sorted(curves.faulty):
+        yield tag("div.error", tag("p", f"{path} is damaged or cannot be read, so steps may be missing."))
+    if record.summary_dir and not curves.by_tag and measured:
+        yield tag("p.note", f"There are no curves, as {record.summary_dir} holds no logged step of this run.")
     cards = [sections.limits(record, figures)] if figures else []
     if measured or plan:
         cards.append(sections.rate(measured, plan, figures))

@@ -142,6 +142,22 @@ def test_figures_that_do_not_fit_together_give_one_message(copied):
         report_on(str(copied), None)
 
 
+def test_the_page_says_why_it_lacks_steps(copied):
+    [events] = copied.glob("train/events.*")
+    events.write_bytes(events.read_bytes()[:-8] + bytes(8))
+    assert f"{events.name} is damaged" in report_on(str(copied), None).read_text()
+    record = json.loads((path := copied / "train" / "last_run.json").read_text())
+    path.write_text(json.dumps(record | {"summary_dir": "/moved"}))
+    assert "/moved holds no logged step" in report_on(str(copied), None).read_text()
+
+
+def test_the_file_that_cannot_be_written_is_named(copied):
+    (trace := copied / "train" / "trace.json").unlink()
+    trace.mkdir()
+    with pytest.raises(UserError, match=r"Cannot write .*trace\.json: Is a directory\. .*--path"):
+        report_on(str(copied), None)
+
+
 def test_a_compile_alone_shows_its_plan(copied):
     for name in ("train", "eval"):
         shutil.rmtree(copied / name)
