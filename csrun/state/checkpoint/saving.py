@@ -73,7 +73,7 @@ def _write(state: Any, file: _PatientFile) -> None:
             deliver_signals()
             file.raise_fault()
 
-        write_hdf5(state, file, after_leaf)
+        write_hdf5(state, file, after_leaf=after_leaf)
     file.raise_fault()
 
 
