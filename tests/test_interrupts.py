@@ -2,19 +2,25 @@
 
 import gc
 import itertools
+import multiprocessing
 import signal
 import sys
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
 from csrun import interrupts
+from csrun.compiler.tracing.recorder import Recorder
+from csrun.engine import processes
 from csrun.state.checkpoint import load, save
 from csrun.training.exits import Terminated, on_sigterm, reported_exits, terminate
+from tests.training.toy import run_toy
 
 STATE = {"weight": torch.ones(2)}
 
@@ -42,15 +48,59 @@ def test_an_ordinary_error_in_a_finalizer_is_only_reported(monkeypatch):
 
 def test_a_deferred_signal_waits_for_its_turn_or_for_the_end():
     events = []
-    with on_sigterm(lambda: events.append("signal")):
-        with interrupts.deferred() as deliver:
-            signal.raise_signal(signal.SIGTERM)
-            events.append("first")
-            deliver()
-            signal.raise_signal(signal.SIGTERM)
-            events.append("second")
+    with on_sigterm(lambda: events.append("signal")), interrupts.deferred() as deliver:
         signal.raise_signal(signal.SIGTERM)
-    assert events == ["first", "signal", "second", "signal", "signal"]
+        events.append("first")
+        deliver()
+        events.append("second")
+    with on_sigterm(lambda: events.append("signal")), interrupts.deferred():
+        signal.raise_signal(signal.SIGTERM)
+        events.append("third")
+    assert events == ["first", "signal", "second", "third", "signal"]
+
+
+def test_only_a_sigterm_that_is_no_echo_acts_again(monkeypatch):
+    acted = []
+    with on_sigterm(lambda: acted.append(time.monotonic())):
+        for now in (100, 101, 160):
+            monkeypatch.setattr(time, "monotonic", partial(float, now))
+            signal.raise_signal(signal.SIGTERM)
+    assert acted == [100, 160]
+
+
+def test_a_signal_does_not_cut_short_the_ending_of_the_workers(monkeypatch):
+    supervisor = processes.Supervisor()
+    workers = [psutil.Process(supervisor.start(name, lambda _: None).process.pid) for name in "ab"]
+    monkeypatch.setattr(processes, "_descendants", lambda _: signal.raise_signal(signal.SIGTERM) or [])
+    with pytest.raises(Terminated), on_sigterm(terminate):
+        supervisor.close()
+    assert [worker.is_running() for worker in workers] == [False, False]
+
+
+def test_a_stopped_run_ends_the_workers_that_it_left_and_no_others():
+    earlier, own = (multiprocessing.get_context("fork").Process(target=signal.pause) for _ in range(2))
+    earlier.start()
+    with pytest.raises(SystemExit), reported_exits():
+        own.start()
+        raise KeyboardInterrupt
+    earlier.terminate()
+    for process in (earlier, own):
+        process.join()
+    assert (earlier.exitcode, own.exitcode) == (-signal.SIGTERM, -signal.SIGKILL)
+
+
+def test_a_signal_waits_for_the_op_that_is_being_traced(tmp_path, monkeypatch):
+    dispatch, went_on = Recorder.__torch_dispatch__, []
+
+    def signalled(*args, **kwargs):
+        signal.raise_signal(signal.SIGTERM)
+        went_on.append(True)
+        return dispatch(*args, **kwargs)
+
+    monkeypatch.setattr(Recorder, "__torch_dispatch__", signalled)
+    with pytest.raises(Terminated):
+        run_toy(tmp_path, target_device="CSX", validate_only=True)
+    assert went_on
 
 
 def test_another_thread_can_save_and_load(tmp_path):

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from csrun import interrupts
 from csrun.engine.stalls import StackReader, Suspect, find_holdups, has_progressed
 from csrun.errors import UserError
 from csrun.state.heap import keeping_freed_memory
@@ -26,7 +27,6 @@ from csrun.state.heap import keeping_freed_memory
 _libc = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _OMP_PAUSE_HARD = 2
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _POLL_SECONDS = 1.0
 PEER_SECONDS = 1800  # another node may be compiling, and reports its own stalls
 
@@ -79,12 +79,9 @@ class Supervisor:
         )
         # A forked child would wait for ever on the OpenMP threads that it did not inherit.
         _libc.omp_pause_resource_all(_OMP_PAUSE_HARD)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        try:
+        with interrupts.deferred():  # in the worker too, until it has its own handlers
             process.start()
             self.workers.append(worker := Worker(name, process, ours, stack))
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
         self._selector.register(ours, selectors.EVENT_READ, worker)
         return worker
@@ -128,6 +125,7 @@ class Supervisor:
                 + "\nIf it is only slow, raise runconfig.stall_timeout_sec."
             )
 
+    @interrupts.deferred()
     def close(self) -> None:
         """Workers keep nothing that is not in shared memory, so none needs time to stop."""
         for worker in self.workers:
@@ -190,7 +188,6 @@ def _live(
     # The chief decides how the job ends, whichever of its processes is signalled.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os.kill(parent, signal.SIGTERM))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     gc.freeze()  # a collection would copy every page that holds one of the parent's objects
     torch.set_num_threads(threads)
     try:

@@ -42,27 +42,14 @@ class TrainingLoop:
         self._terminated = False
 
     def run(self, evaluate: Callable[[], None] | None = None, *, save_first: bool = False) -> None:
-        state, limits = self._state, self._limits
-        checkpoint_steps = self._run.checkpoint_steps
-        with on_sigterm(self._stop), self._reporter.following(self._meter, self._executor, state.step):
-            if save_first:
-                with self._meter.paused():
-                    self._save()
-            while state.step < limits.last_step and not self._terminated:
-                checkpoint_at = self._next_multiple(checkpoint_steps)
-                evaluation_at = self._next_multiple(limits.eval_interval)
-                try:
-                    self._run_until(min(checkpoint_at, evaluation_at))
-                except WorkerLost:
-                    if self._terminated:  # a job that was told to stop must not be restarted
-                        raise Terminated from None
-                    raise
-                if state.step == checkpoint_at and checkpoint_steps != 0:
-                    self._save()
-                if evaluate and state.step == evaluation_at and not self._terminated:
-                    self._evaluate(evaluate)
-            if self._terminated and self._meter.steps:
-                self._save()
+        state = self._state
+        try:
+            with on_sigterm(self._stop), self._reporter.following(self._meter, self._executor, state.step):
+                self._train(evaluate, save_first)
+        except WorkerLost:
+            if self._terminated:  # a job that was told to stop must not be restarted
+                raise Terminated from None
+            raise
 
         self._reporter.closing_rows["Trained to"] = f"step {state.step:,}, loss {self._loss:.5f}"
         if self._writer.written:
@@ -73,6 +60,23 @@ class TrainingLoop:
             self._reporter.finish(self._meter, self._executor.measurements())
         if self._terminated:
             raise Terminated
+
+    def _train(self, evaluate: Callable[[], None] | None, save_first: bool) -> None:
+        state, limits = self._state, self._limits
+        checkpoint_steps = self._run.checkpoint_steps
+        if save_first:
+            with self._meter.paused():
+                self._save()
+        while state.step < limits.last_step and not self._terminated:
+            checkpoint_at = self._next_multiple(checkpoint_steps)
+            evaluation_at = self._next_multiple(limits.eval_interval)
+            self._run_until(min(checkpoint_at, evaluation_at))
+            if state.step == checkpoint_at and checkpoint_steps != 0:
+                self._save()
+            if evaluate and state.step == evaluation_at and not self._terminated:
+                self._evaluate(evaluate)
+        if self._terminated and self._meter.steps:
+            self._save()
 
     def _next_multiple(self, interval: int | None) -> int:
         interval = interval or _ENDLESS

@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader
 
 from csrun.engine import processes
 from csrun.errors import UserError
+from csrun.training import report_keeper
+from csrun.training.exits import Terminated
 from tests.training import toy
 
 PIPELINE = {"target_device": "CSX", "codegen": False, "num_stages": 2, "checkpoint_steps": 4}
@@ -93,6 +95,20 @@ def test_restarts_run_out(tmp_path):
     with pytest.raises(UserError, match=r"Input worker 0 .* was killed by SIGKILL"):
         toy.run_toy(tmp_path, code, max_restarts=2, max_steps=20, **PIPELINE)
     assert len(list(tmp_path.glob("fault_*"))) == 3
+
+
+def test_a_job_that_is_told_to_stop_while_it_reports_a_loss_is_not_restarted(tmp_path, monkeypatch):
+    ending = report_keeper._ending
+
+    def signalled(error):
+        if isinstance(error, processes.WorkerLost):
+            signal.raise_signal(signal.SIGTERM)
+        return ending(error)
+
+    monkeypatch.setattr(report_keeper, "_ending", signalled)
+    code = with_fault(tmp_path, lambda: os.kill(os.getpid(), signal.SIGKILL), at=100)
+    with pytest.raises(Terminated):
+        toy.run_toy(tmp_path, code, max_restarts=1, max_steps=20, **PIPELINE)
 
 
 def test_an_exception_is_not_tried_again(tmp_path):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from csrun import interrupts
 from csrun.errors import UserError
 
 
@@ -34,7 +35,8 @@ class Spellings(TorchFunctionMode):
             return _stacked(args[-1]).to(dtype=dtype)
         if func is nn.functional.embedding:
             kwargs["sparse"] = False
-        return func(*args, **kwargs)
+        with interrupts.deferred():  # torch aborts on what some of its calls back to Python raise
+            return func(*args, **kwargs)
 
 
 def _items(tensor: Tensor) -> Any:
