@@ -67,7 +67,8 @@ def _leaving_no_workers() -> Iterator[None]:
         yield
     except (KeyboardInterrupt, Terminated):
         for worker in set(multiprocessing.active_children()).difference(earlier):
-            worker.kill()
+            if not worker.daemon:  # Python ends a loader's itself, and torch raises if they are killed
+                worker.kill()
         raise
 
 
