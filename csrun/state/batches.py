@@ -100,6 +100,8 @@ class BatchSource:
         seed_generators(self.seed, epoch)
         loader: Any = self.loader
         if not self.is_indexed:
+            if isinstance(loader, DataLoader) and self._order_follows_from_epoch():
+                loader._iterator = None  # persistent workers would keep the data set of their first epoch
             return _in_seeded_blocks(start_loader(loader), 1, self.seed, epoch)
         # A DataLoader makes this draw first; making it too keeps the order that its own generator gives.
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)

@@ -25,6 +25,14 @@ class Reshuffling(IterableDataset):
         return iter(torch.tensor(self.random.sample(range(100), 100)))
 
 
+class ByEpoch(IterableDataset):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(torch.tensor(random.Random(self.epoch).sample(range(100), 100)))
+
+
 LOADERS = {
     "shuffled": lambda: DataLoader(Noisy(), 8, shuffle=True),
     "its own generator": lambda: DataLoader(
@@ -32,6 +40,7 @@ LOADERS = {
     ),
     "weighted": lambda: DataLoader(Noisy(), 1, sampler=WeightedRandomSampler(range(100), 100)),
     "iterable with state": lambda: DataLoader(Reshuffling(), 8),
+    "persistent workers": lambda: DataLoader(ByEpoch(), 2, num_workers=1, persistent_workers=True),
     "a list": lambda: list(torch.arange(100).split(8)),
 }
 
