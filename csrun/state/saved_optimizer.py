@@ -84,7 +84,16 @@ class SavedOptimizer:
             raise Misfit(f"it is for {count} weights, and the model trains {trained}")
         if self.foreign_weights is None and not self._is_grouped_as(groups):
             raise Misfit("it was saved with another optimizer.adjust_learning_rate, or other frozen weights")
+        if len(self.names) == count and all(self.names):
+            self._check_owners(owners, named)
         return owners
+
+    def _check_owners(self, owners: list[Any], named: Mapping[str, Any]) -> None:
+        """Position may stand in for a name that has changed, but not overrule one that has stayed."""
+        bare = {name.removeprefix("model."): weight for name, weight in named.items()}
+        for name, owner in zip(self.names, owners, strict=True):
+            if named.get(name, bare.get(name.removeprefix("model."), owner)) is not owner:
+                raise Misfit(f"the model has gained or lost weights before {name}")
 
     def _is_grouped_as(self, groups: Iterable[list[Any]]) -> bool:
         return [len(group.get("params", [])) for group in self.groups] == list(map(len, groups))

@@ -58,8 +58,8 @@ def test_every_optimizer_goes_on_exactly(kind, tmp_path):
     assert_same_weights(advance(copy), advance(original))
 
 
-def layers_alike(frozen=None, **settings):
-    layers = OrderedDict((name, nn.Linear(2, 2, bias=False)) for name in ("embedding", "middle", "out"))
+def layers_alike(frozen=None, names=("embedding", "middle", "out"), **settings):
+    layers = OrderedDict((name, nn.Linear(2, 2, bias=False)) for name in names)
     if frozen:
         layers[frozen].requires_grad_(False)
     config = OptimizerConfig(optimizer_type="Adam", learning_rate=0.01, **settings)
@@ -86,6 +86,12 @@ def test_moments_that_could_only_go_to_other_weights_are_refused():
     adjusted = advance(layers_alike(adjust_learning_rate={"embedding": 1}))
     with pytest.raises(UserError, match=r"another optimizer\.adjust_learning_rate"):
         restored(without_names(adjusted.to_checkpoint()), layers_alike())
+
+
+def test_moments_do_not_shift_to_a_neighbour_when_a_layer_is_dropped_and_another_added():
+    saved = advance(layers_alike()).to_checkpoint()
+    with pytest.raises(UserError, match=r"gained or lost weights before out\.weight"):
+        restored(saved, layers_alike(names=("embedding", "out", "new")), strict=False)
 
 
 def test_a_model_that_ties_its_weights_while_it_runs_is_saved_and_goes_on(tmp_path):
