@@ -211,6 +211,10 @@ class Compilation:
         except (KeyError, TypeError, ValueError):  # a plan that cannot be read is made afresh
             return None
         if record.get("scope") != self._plan_scope or len(plan.stage_of_region) != len(self.regions):
+            log.warning(
+                "The checkpoint's plan is for other settings, another model, another kind of processor or "
+                "another torch, so a new one is made. Rounding and dropout's masks may differ from here on."
+            )
             return None
         if plan.est_bytes > memory:
             log.warning("The checkpoint's plan needs more memory than this job has, so a new one is made.")

@@ -85,11 +85,13 @@ def test_a_damaged_cache_is_built_again(tmp_path, caplog, pattern):
     assert "is damaged" in caplog.text
 
 
-def test_a_resumed_job_keeps_its_plan_on_other_cores(tmp_path):
+def test_a_resumed_job_keeps_its_plan_on_other_cores_and_says_when_it_cannot(tmp_path, caplog):
     first = compile_model(tmp_path, target_cores=1)
     assert compile_model(tmp_path, target_cores=4).plan != first.plan
     assert compile_model(tmp_path, target_cores=4, resumed_plan=first.plan_record).plan == first.plan
+    assert "a new one is made" not in caplog.text
     assert compile_model(tmp_path, num_stages=3, resumed_plan=first.plan_record).plan.num_stages == 3
+    assert "a new one is made" in caplog.text
 
 
 def test_another_node_gets_the_same_programs_from_a_plan_that_names_no_layer(tmp_path):
