@@ -46,6 +46,26 @@ def find_checkpoints(run: RunConfig) -> list[Path]:
     return found
 
 
+def warn_if_not_resuming(run: RunConfig) -> None:
+    """Whoever repeats the command of a killed job expects it to go on."""
+    if not (found := ModelDir(run.model_dir).checkpoints()):
+        return
+    if run.is_pretrained_checkpoint:
+        cause = "--checkpoint_path and --is_pretrained_checkpoint"
+    elif run.checkpoint_path and run.checkpoint_path.resolve() != found[-1].resolve():
+        cause = "--checkpoint_path"
+    elif not (run.checkpoint_path or run.autoload_last_checkpoint):
+        cause = "autoload_last_checkpoint: false"
+    elif "global_step" not in parts_to_load(run):
+        cause = "--load_checkpoint_states"
+    else:
+        return
+    log.warning(
+        f"This run does not go on from {found[-1]}. To do that, leave out {cause}. Otherwise prefer another "
+        "--model_dir: a later resume or evaluation takes the highest step of either run."
+    )
+
+
 def without_damaged(paths: list[Path]) -> Iterator[Path]:
     """Each is read through when it is asked for. Nothing could stand in for a lone one, so it is not."""
     if len(paths) < 2:
@@ -62,8 +82,8 @@ def without_damaged(paths: list[Path]) -> Iterator[Path]:
             yield path
     if not has_any:
         raise UserError(
-            f"All {len(paths)} checkpoints in {paths[0].parent} are damaged. Copy one there again, or start "
-            "afresh with another --model_dir."
+            f"All {len(paths)} checkpoints in {paths[0].parent} are damaged or gone. Copy one there again, "
+            "or start afresh with another --model_dir."
         )
 
 
@@ -135,11 +155,12 @@ class CheckpointWriter:
         self.written.append(path)
         self._prune()
 
-    def go_back(self) -> Path:
-        """For a restart: the newest of this run's that is sound. Later steps will be saved again."""
-        sound = next(without_damaged(self.written[::-1]))
-        if sound != self.written[-1]:
-            self._step, self.written = None, self.written[: self.written.index(sound) + 1]
+    def go_back(self, source: Path | None) -> Path:
+        """For a restart: the newest sound one of this run's, else its source. Later steps are saved again."""
+        sound = next(without_damaged([*self.written[::-1], *filter(None, [source])]))
+        while self.written and self.written[-1] != sound:
+            self.written.pop()
+            self._step = None
         return sound
 
     def _prune(self) -> None:

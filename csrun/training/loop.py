@@ -46,8 +46,9 @@ class TrainingLoop:
         try:
             with on_sigterm(self._stop), self._reporter.following(self._meter, self._executor, state.step):
                 self._train(evaluate, save_first)
-        except WorkerLost:
+        except WorkerLost as loss:
             if self._terminated:  # a job that was told to stop must not be restarted
+                log.warning(f"{loss}\nThe steps since the last checkpoint cannot be saved.")
                 raise Terminated from None
             raise
 

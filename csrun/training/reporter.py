@@ -116,6 +116,10 @@ class Reporter:
                 self.report.refresh_if_due()
             yield
 
+    def start_curves_anew(self) -> None:
+        """Readers expect the steps in one event file to rise, and a restart goes back."""
+        self._events.clear()
+
     def add_scalars(self, mode: str, step: int, scalars: Mapping[str, float]) -> None:
         if mode not in self._events:
             self._events[mode] = EventFile(ModelDir(self.run.summary_dir or self.run.model_dir).folder(mode))

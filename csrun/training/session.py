@@ -39,6 +39,7 @@ class Session:
             self._check_parity(self._builder.starting_state(source), self._run.check_parity)
             return
         if self._run.trains:
+            checkpoints.warn_if_not_resuming(self._run)
             self._restarts.run(partial(self._train, source))
         else:
             self._evaluate_each(self._builder.starting_state(source), sources)
@@ -47,8 +48,9 @@ class Session:
     def _train(self, source: Path | None) -> None:
         is_saved = bool(self._writer.written or (source and not self._run.checkpoint_path))
         if self._writer.written:  # this is a restart
-            source = self._writer.go_back()
-            self._builder.run = going_on(self._run, self._last_step)
+            source = self._writer.go_back(source)
+            self._builder.run = going_on(self._run, self._last_step) if self._writer.written else self._run
+        self._reporter.start_curves_anew()
         state = self._builder.starting_state(source)
         workload, limits = self._builder.training_workload(state)
         assert workload.update

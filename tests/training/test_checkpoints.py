@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import h5py
@@ -42,6 +43,25 @@ def test_a_schedule_that_is_not_loaded_starts_anew_and_resumes_from_there(traine
     run_toy(tmp_path, optimizer={"learning_rate": FALLING}, max_steps=8, **source)
     run_toy(tmp_path, optimizer={"learning_rate": FALLING}, max_steps=9)
     assert scalars(tmp_path / "train")["lr/0"] == pytest.approx({7: 0.1, 8: 0.09, 9: 0.08})
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "cause"),
+    [
+        (6, {"is_pretrained_checkpoint": True}, "--checkpoint_path and --is_pretrained_checkpoint"),
+        (3, {}, "--checkpoint_path"),
+        (None, {"autoload_last_checkpoint": False}, "autoload_last_checkpoint: false"),
+        (None, {"load_checkpoint_states": "model"}, "--load_checkpoint_states"),
+        (6, {"autoload_last_checkpoint": False}, None),
+        (None, {}, None),
+    ],
+)
+def test_a_run_that_passes_over_the_newest_checkpoint_says_how_to_go_on(copied, source, settings, cause):
+    run_toy(copied, max_steps=7, checkpoint_path=source and copied / f"checkpoint_{source}.mdl", **settings)
+    found = re.findall(
+        r"go on from (.*)\. To do that, leave out (.*?)\. ", (copied / "train/run.log").read_text()
+    )
+    assert found == ([(str(copied / "checkpoint_6.mdl"), cause)] if cause else [])
 
 
 def test_a_second_run_overwrites_no_checkpoint(tmp_path):
@@ -135,7 +155,7 @@ def test_a_restart_goes_back_past_a_damaged_checkpoint_and_saves_its_step_again(
     for state.step in (1, 2):
         writer.save(state)
     truncate(tmp_path / "checkpoint_2.mdl")
-    assert writer.go_back() == tmp_path / "checkpoint_1.mdl"
+    assert writer.go_back(None) == tmp_path / "checkpoint_1.mdl"
     writer.save(state)
     assert saved_steps(tmp_path) == [1, 2, 2]
 

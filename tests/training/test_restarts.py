@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from csrun.engine import processes
 from csrun.errors import UserError
+from csrun.results.curves import read_curves
 from csrun.training import report_keeper
 from csrun.training.exits import Terminated
 from tests.training import toy
@@ -80,7 +82,26 @@ def test_a_restarted_run_ends_as_an_unbroken_one(tmp_path, fault, settings):
     log = (tmp_path / "broken/train/run.log").read_text()
     assert "restart 1 of 1" in log and f"from checkpoint {tmp_path}/broken" in log
     assert toy.saved_steps(tmp_path / "broken") == [12, 14]
+    curves = read_curves(tmp_path / "broken/train", rewinds=True)
+    assert len(curves.resumes) == 1 and min(curves.rates.values()) > 0
     toy.assert_identical(toy.saved(tmp_path / "broken", 14), toy.saved(tmp_path / "unbroken", 14))
+
+
+@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_text("damaged")])
+def test_a_restart_without_checkpoints_of_its_own_goes_back_to_the_one_it_began_from(tmp_path, lose):
+    def fault():
+        while not (saved := tmp_path / "broken/checkpoint_4.mdl").exists():
+            time.sleep(0.01)
+        lose(saved)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    toy.run_toy(tmp_path / "start", max_steps=2)
+    changes = PIPELINE | {"checkpoint_path": tmp_path / "start/checkpoint_2.mdl", "compile_dir": tmp_path}
+    changes |= {"max_steps": None, "num_steps": 5}
+    toy.run_toy(tmp_path / "unbroken", **changes)
+    toy.run_toy(tmp_path / "broken", with_fault(tmp_path, fault, at=33), max_restarts=1, **changes)
+    assert "restart 1 of 1" in (tmp_path / "broken/train/run.log").read_text()
+    toy.assert_identical(toy.saved(tmp_path / "broken", 7), toy.saved(tmp_path / "unbroken", 7))
 
 
 def test_an_evaluation_is_repeated_without_going_back_in_training(tmp_path):
@@ -109,6 +130,8 @@ def test_a_job_that_is_told_to_stop_while_it_reports_a_loss_is_not_restarted(tmp
     code = with_fault(tmp_path, lambda: os.kill(os.getpid(), signal.SIGKILL), at=100)
     with pytest.raises(Terminated):
         toy.run_toy(tmp_path, code, max_restarts=1, max_steps=20, **PIPELINE)
+    log = (tmp_path / "train/run.log").read_text()
+    assert "was killed by SIGKILL" in log and "cannot be saved" in log
 
 
 def test_an_exception_is_not_tried_again(tmp_path):
