@@ -85,7 +85,7 @@ class RunConfig(Section):
     checkpoint_steps: NonNegativeInt | None = Field(
         default=None,
         description="Save at multiples of this global step and at the last. Unset saves only the last; 0 "
-        "saves none",
+        "saves only on SIGTERM",
     )
     max_checkpoints: PositiveInt | None = Field(
         default=None, description="Keep the newest N of those that this run wrote; unset, all"

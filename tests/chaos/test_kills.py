@@ -1,5 +1,6 @@
 """The short form of `make chaos`."""
 
+from tests.chaos import faults
 from tests.chaos.kills import MOMENTS, VICTIMS, Kill, Trial, plan_trials, run_unbroken
 
 
@@ -20,3 +21,7 @@ def test_the_seed_fixes_the_trials_and_they_cover_every_pair():
     assert trials == plan_trials(3, 18) != plan_trials(4, 18)
     kills = [kill for trial in trials for kill in trial.kills]
     assert (len(kills), len(set(kills))) == (18, len(VICTIMS) * len(MOMENTS))
+
+
+def test_a_pipeline_trains_with_a_full_dev_shm(tmp_path):
+    faults.test_a_full_dev_shm_does_not_matter(tmp_path, "pipeline")

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -64,7 +65,9 @@ def test_bad_settings(keys, cause):
         MNISTModel({"model": keys})
 
 
-@pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
+@pytest.mark.skipif(
+    not (FASHION.exists() or "CI" in os.environ), reason="needs Debian's dataset-fashion-mnist"
+)
 def test_the_default_config_learns():
     torch.manual_seed(0)
     params = default_params(data_dir=str(FASHION))
