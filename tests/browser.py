@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from contextlib import contextmanager
 
-import pytest
+from tests.missing import give_up
 
 FLAGS = (
     "--headless --remote-debugging-pipe --disable-gpu --disable-quic --no-first-run --hide-scrollbars "
@@ -61,7 +61,7 @@ class Tab:
 @contextmanager
 def browser_tab(profile):
     if not (program := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed")
+        give_up("chromium is not installed")
     flags = [*FLAGS.split(), f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]
     on_its_pipes = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null', "sh", program, *flags]
     # It ends when its pipe is closed.

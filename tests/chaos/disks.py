@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-import pytest
+from tests.missing import give_up
 
 _MOUNT = 'mount -t tmpfs -o "size=$1" small "$0" && echo mounted && cat'
 
@@ -32,7 +32,7 @@ def small_disk_at(mount_point, working_dir, size="16m"):
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", _MOUNT, mount_point, size]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("this machine allows no mount namespace")
+            give_up("this machine allows no mount namespace")
         yield Disk(holder, mount_point, working_dir)
 
 

@@ -1,6 +1,5 @@
 """The commands of the manual, from the checkout's install and from a wheel."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.end_to_end.model_folder import ROOT, ModelFolder, accuracy_in, losses_in
+from tests.missing import give_up
 from tests.modelzoo.common.neighbour import import_beside_another_distribution
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -106,9 +106,7 @@ def test_the_wheel_holds_every_file_of_the_packages(wheel):
 
 def test_three_stages_learn_fashion_mnist(folder):
     if not FASHION_MNIST.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "Debian's dataset-fashion-mnist is not installed"
-        )
+        give_up("Debian's dataset-fashion-mnist is not installed")
     data = {"data_dir": str(FASHION_MNIST)}
     folder.configure(
         train_input=data,

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
-import pytest
 import yaml
 
 from tests.launch.clusters.images import IMAGE
 from tests.launch.clusters.sandbox import STORE
 from tests.launch.clusters.slurm import SCHEDULER
+from tests.missing import give_up
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,7 +33,7 @@ class BackEnd:
 
     def require(self):
         if self.probe and not (shutil.which(self.probe[0]) and subprocess.run(self.probe).returncode == 0):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{self.name} cannot run on this machine")
+            give_up(f"{self.name} cannot run on this machine")
 
 
 BUBBLEWRAP = BackEnd(

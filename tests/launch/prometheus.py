@@ -6,9 +6,8 @@ import re
 import shutil
 import subprocess
 
-import pytest
-
 from tests.launch.clusters.sandbox import STORE, wait_for_install
+from tests.missing import give_up
 
 LINE = "2026-01-02 03:04:05,678 INFO:   | {} Device=CSX, Step={}, Loss={}, Rate=20.50 samples/sec, "
 LINE += "GlobalRate=10.25 samples/sec"
@@ -22,7 +21,7 @@ def printing(*lines):
 def promtool(*words, **options):
     wait_for_install()
     if not (program := shutil.which("promtool", path=f"{STORE}/prometheus/usr/bin:{os.environ['PATH']}")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("run tests/launch/clusters/install.sh")
+        give_up("run tests/launch/clusters/install.sh")
     result = subprocess.run([program, *words], capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
 

@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.missing import give_up
+
 ROOT = Path(__file__).parents[3]
 STORE = ROOT / "build/clusters"  # filled by install.sh
 PATH = f"{STORE}/programs/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -30,7 +32,6 @@ def require(name, *programs):
     lacks = [program for program in ("ip", *programs) if not shutil.which(program, path=PATH)]
     lacks += [str(path) for path in (STORE / "base.tar", STORE / "wheels") if not path.exists()]
     if lacks or os.getuid():
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         need = f"{lacks[0]}: run tests/launch/clusters/install.sh" if lacks else "root, to start its daemons"
         give_up(f"{name} needs {need}")
 

@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.missing import give_up
+
 SCHEDULER = {"kind": "slurm", "gres": "cs:1", "gres_node": "n1"}
 _SEARCH = f"{os.environ['PATH']}:/usr/sbin"
 
@@ -74,7 +76,6 @@ class Slurm:
 def slurm_cluster():
     programs = ("munged", "slurmctld", "slurmd", "srun")
     if missing := [name for name in programs if not shutil.which(name, path=_SEARCH)]:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(f"Slurm is not installed (no {missing[0]}): it needs the packages slurm-wlm and munge")
 
     # Not under pytest's folder, whose name can be too long for a socket.

@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from csrun.user_input.validation import validate
 from modelzoo.fc_mnist import pytorch as folder
 from modelzoo.fc_mnist.pytorch.data import get_eval_dataloader, get_train_dataloader
 from modelzoo.fc_mnist.pytorch.model import MNISTModel
+from tests.missing import give_up
 
 FOLDER = Path(folder.__file__).parent
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -65,10 +65,9 @@ def test_bad_settings(keys, cause):
         MNISTModel({"model": keys})
 
 
-@pytest.mark.skipif(
-    not (FASHION.exists() or "CI" in os.environ), reason="needs Debian's dataset-fashion-mnist"
-)
 def test_the_default_config_learns():
+    if not FASHION.exists():
+        give_up("needs Debian's dataset-fashion-mnist")
     torch.manual_seed(0)
     params = default_params(data_dir=str(FASHION))
     model = MNISTModel(params)
