@@ -4,18 +4,21 @@ import argparse
 import json
 import os
 import statistics
+import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from benchmarks import machine
-from benchmarks.processes import CSRUN_WSE, run_together
-from benchmarks.workloads import MINI, WORKLOADS, Transformer
+from benchmarks.job import CSRUN_WSE, ROOT, Job
+from benchmarks.models import gpt2_config
+from benchmarks.results import describe_machine
+from benchmarks.workloads import ADAMW, GPT2_MINI
+from csrun.errors import UserError
 
-MEDIUM = Transformer(vocabulary=50257, width=1024, depth=24, heads=16, length=512, is_tied=True)  # 354M
+RUN_PY = ROOT / "modelzoo/transformers/pytorch/gpt2/run.py"
+MEDIUM = gpt2_config(vocab_size=50257, width=1024, depth=24, length=512, tied=True)  # 354M
 
 
 class Run(NamedTuple):
@@ -24,21 +27,22 @@ class Run(NamedTuple):
     plan: dict[str, Any]
 
 
-def train(folder: Path, size: Transformer, batch_size: int, cores: int | None = None, **run: Any) -> Run:
-    gpt = WORKLOADS["gpt2_mini"]
-    params = gpt.params | {
-        "model": size.gpt_params(),
+def train(folder: Path, model: dict[str, Any], batch_size: int, cores: int | None = None, **run: Any) -> Run:
+    params = {
+        "model": model,
+        "optimizer": ADAMW,
         "train_input": {"data_processor": "DummyDataProcessor", "batch_size": batch_size},
         "runconfig": {"checkpoint_steps": 0, "seed": 1, **run},
     }
     folder.mkdir(exist_ok=True)
     (folder / "params.yaml").write_text(yaml.safe_dump(params))
     allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
-    launcher = ["taskset", "--cpu-list", allowed, *CSRUN_WSE, f"--mount-dirs={gpt.run_script.parent}:ro"]
-    finished = run_together([[*launcher, "python-pt", str(gpt.run_script), "--params=params.yaml"]], folder)
+    launcher = ["taskset", "--cpu-list", allowed, *CSRUN_WSE, f"--mount-dirs={RUN_PY.parent}:ro"]
+    with Job([*launcher, "python-pt", str(RUN_PY), "--params=params.yaml"], folder) as job:
+        job.wait()
     figures = json.loads((folder / "model_dir/performance.json").read_text())
     plans = [json.loads(path.read_text()) for path in folder.glob("model_dir/cs_*/plan.json")]
-    return Run(figures["samples_per_sec"], finished.peak_anonymous_bytes, plans[0] if plans else {})
+    return Run(figures["samples_per_sec"], job.peak_bytes, plans[0] if plans else {})
 
 
 def streaming(scratch: Path, steps: int) -> None:
@@ -56,7 +60,7 @@ def streaming(scratch: Path, steps: int) -> None:
     streamed: dict[str, Any] = {"execution_strategy": "weight_streaming", "checkpoint_steps": None}
     show("Weight streaming, with a save", train(scratch / "streamed", MEDIUM, 4, num_steps=steps, **streamed))
     show("Resumed for one step, with a save", train(scratch / "streamed", MEDIUM, 4, num_steps=1, **streamed))
-    deep, streamed["checkpoint_steps"] = replace(MEDIUM, depth=2 * MEDIUM.depth), 0
+    deep, streamed["checkpoint_steps"] = MEDIUM | {"num_hidden_layers": 48}, 0
     show("Twice the depth, one step", train(scratch / "deep", deep, 4, num_steps=1, **streamed))
 
 
@@ -65,7 +69,9 @@ def systems(scratch: Path, steps: int, rounds: int = 3) -> None:
     for _ in range(rounds):
         for count, earlier in runs.items():
             folder = scratch / f"systems_{count}"
-            earlier.append(train(folder, MINI, 32, cores=count, num_csx=count, num_steps=4 * steps * count))
+            earlier.append(
+                train(folder, GPT2_MINI, 32, cores=count, num_csx=count, num_steps=4 * steps * count)
+            )
     one, two = (statistics.median(run.samples_per_sec for run in runs[count]) for count in runs)
     forecast = next(f for f in runs[1][0].plan["forecasts"] if (f["nodes"], f["cores"]) == (1, 2))
     print(f"One system on one core: {one:.2f} samples/s. Two on two cores: {two:.2f}, {two / one:.2f} times.")
@@ -81,9 +87,12 @@ def main() -> None:
     parser.add_argument("what", choices=["streaming", "systems"])
     parser.add_argument("--steps", type=int, default=3, help="scales the length of a run (default: 3)")
     options = parser.parse_args()
-    print(f"Machine: {machine.describe()}")
+    print(f"Machine: {describe_machine()}")
     with tempfile.TemporaryDirectory(prefix="csrun-bench-") as scratch:
-        (streaming if options.what == "streaming" else systems)(Path(scratch), options.steps)
+        try:
+            (streaming if options.what == "streaming" else systems)(Path(scratch), options.steps)
+        except UserError as error:
+            sys.exit(str(error))
 
 
 if __name__ == "__main__":

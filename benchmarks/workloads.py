@@ -1,145 +1,136 @@
-"""What is trained. A new workload is one record here and one function in peer_models.py.
+"""What is trained: one record for each row of the table."""
 
-Nothing here imports torch: the process that measures memory would share its pages with the contenders.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import h5py
-import numpy as np
+from torch import Tensor, nn
 
-import modelzoo
-from modelzoo.fc_mnist.pytorch import idx
+from benchmarks import data, packed, text
+from benchmarks.models import HuggingFace, gpt2_config, zoo
 
-ZOO = Path(modelzoo.__file__).parent
-FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+ADAMW = {"optimizer_type": "AdamW", "learning_rate": 1e-4, "weight_decay": 0.01}
 
 
 @dataclass(frozen=True)
 class Workload:
-    batch_size: int
-    flops_per_sample: float  # in the matrix products of the forward and the backward pass
-    # csrun's side
-    run_script: Path
-    params: dict[str, dict[str, Any]]  # without data_dir, batch_size and runconfig
-    provide_data: Callable[[Path], Path]  # given a folder that it may fill, returns the data_dir
-    trial_steps: int  # a short run, which fills the compile cache and shows how many steps to time
-    # The peers' side
-    peer_model: str  # a function of peer_models.py
-    first_stage_layers: int
-    micro_batches: int
-
-
-def mnist_format_images(scratch: Path) -> Path:
-    if FASHION_MNIST.is_dir():
-        return FASHION_MNIST
-    random = np.random.default_rng(0)
-    images, labels = idx.file_names("train")
-    (scratch / images).write_bytes(idx.encode(random.integers(256, size=(60_000, 28, 28), dtype=np.uint8)))
-    (scratch / labels).write_bytes(idx.encode(random.integers(10, size=60_000)))
-    return scratch
-
-
-def random_tokens(vocabulary: int, length: int, scratch: Path) -> Path:
-    tokens = np.random.default_rng(0).integers(vocabulary, size=(4000, length + 1), dtype=np.int32)
-    examples = np.stack([tokens[:, :-1], np.ones_like(tokens[:, 1:]), tokens[:, 1:]], axis=1)
-    with h5py.File(scratch / "examples_0.h5", "w") as file:
-        file.attrs["n_examples"] = len(examples)
-        file.create_dataset("data", data=examples, chunks=(1, 3, length), compression="gzip")
-    return scratch
-
-
-@dataclass(frozen=True)
-class Transformer:
-    vocabulary: int
-    width: int
-    depth: int
-    heads: int
-    length: int
-    is_tied: bool = False
+    model: Callable[[], nn.Module]
+    loader: Callable[[int], data.Loader]
+    batch_size: int = 32
+    optimizer: Mapping[str, Any] = field(default_factory=lambda: ADAMW)
+    source: Literal["fortunes", "fashion-mnist", "random"] = "fortunes"
+    log_steps: int = 1  # a turn ends at a line of the log
+    packed_loss: Callable[[Any, data.Sample], Tensor] | None = None  # given the Hugging Face model
+    against_cpu_run: bool = False  # the only peer is the same run.py on CPU, which counts as `eager`
+    command_steps: int | None = None  # if set, whole commands of this many steps are timed
 
     @property
-    def gated_width(self) -> int:
-        """Llama's three feed-forward matrices then hold about as many weights as GPT's two."""
-        return round(8 * self.width / 3 / 16) * 16
-
-    def flops_per_sample(self, feed_forward_weights: int) -> int:
-        """6 for each weight and token, and attention counted as if it were not causal."""
-        weights = self.depth * (4 * self.width**2 + feed_forward_weights) + self.vocabulary * self.width
-        return self.length * (6 * weights + 12 * self.depth * self.length * self.width)
-
-    def gpt_params(self) -> dict[str, Any]:
-        return {
-            "vocab_size": self.vocabulary,
-            "hidden_size": self.width,
-            "filter_size": 4 * self.width,
-            "num_hidden_layers": self.depth,
-            "num_heads": self.heads,
-            "max_position_embeddings": self.length,
-            "dropout_rate": 0.0,
-            "share_embedding_weights": self.is_tied,
-        }
-
-    def llama_params(self) -> dict[str, Any]:
-        return {
-            "vocab_size": self.vocabulary,
-            "hidden_size": self.width,
-            "intermediate_size": self.gated_width,
-            "num_hidden_layers": self.depth,
-            "num_attention_heads": self.heads,
-            "use_cache": False,
-        }
+    def peers(self) -> list[str]:
+        if self.against_cpu_run:
+            return ["eager"]
+        return ["eager", "compile", "packed"] if self.packed_loss else ["eager", "compile"]
 
 
-MINI = Transformer(vocabulary=4096, width=256, depth=6, heads=4, length=128)
-SMALL = Transformer(vocabulary=50257, width=768, depth=12, heads=12, length=256, is_tied=True)
+WIDTH, DEPTH, HEADS, FFN_WIDTH, CLASSES = 256, 4, 4, 1024, len(text.TOPICS)
+GPT2_MINI = gpt2_config(vocab_size=4096, width=256, depth=6, length=128, tied=False)
+GPT2_SMALL = gpt2_config(vocab_size=50257, width=768, depth=12, length=256, tied=True)
 
-
-def language_model(size: Transformer, name: str, batch_size: int, cut: int, micro_batches: int) -> Workload:
-    is_llama = name.startswith("llama")
-    return Workload(
-        batch_size=batch_size,
-        flops_per_sample=size.flops_per_sample(
-            size.width * (3 * size.gated_width if is_llama else 8 * size.width)
-        ),
-        run_script=Path(__file__).with_name("llama.py")
-        if is_llama
-        else ZOO / "transformers/pytorch/gpt2/run.py",
-        params={
-            "train_input": {"data_processor": "GptHDF5DataProcessor", "shuffle": True},
-            "model": size.llama_params() if is_llama else size.gpt_params(),
-            "optimizer": {"optimizer_type": "AdamW", "learning_rate": 1e-4, "weight_decay": 0.01},
-        },
-        provide_data=partial(random_tokens, size.vocabulary, size.length),
-        trial_steps=2,
-        peer_model=name,
-        first_stage_layers=cut,
-        micro_batches=micro_batches,
-    )
-
+transformer = partial(
+    HuggingFace,
+    vocab_size=text.VOCAB_SIZE,
+    hidden_size=WIDTH,
+    num_hidden_layers=DEPTH,
+    num_attention_heads=HEADS,
+    intermediate_size=FFN_WIDTH,
+)
+bert_classifier = partial(transformer, "BertForSequenceClassification", num_labels=CLASSES)
+llama = partial(transformer, "LlamaForCausalLM", use_cache=False)
 
 WORKLOADS = {
-    "fc_mnist": Workload(
-        batch_size=128,
-        # 6 for each weight, but 4 in the first layer, whose input needs no gradient.
-        flops_per_sample=4 * 784 * 50 + 6 * (9 * 50 * 50 + 50 * 10),
-        run_script=ZOO / "fc_mnist/pytorch/run.py",
-        params={
-            "train_input": {"shuffle": True},
-            "model": {"hidden_size": 50, "depth": 10},
-            "optimizer": {"optimizer_type": "SGD", "learning_rate": 0.001, "momentum": 0.9},
-        },
-        provide_data=mnist_format_images,
-        trial_steps=1000,
-        peer_model="fc_mnist",
-        first_stage_layers=4,
-        micro_batches=2,
+    "bert_classify": Workload(bert_classifier, data.classification, packed_loss=packed.bert_classifier_loss),
+    "bert_mlm": Workload(
+        partial(transformer, "BertForMaskedLM"), data.masked_tokens, packed_loss=packed.bert_mlm_loss
     ),
-    "gpt2_mini": language_model(MINI, "gpt2_mini", batch_size=32, cut=5, micro_batches=16),
-    "gpt2_small": language_model(SMALL, "gpt2_small", batch_size=4, cut=9, micro_batches=4),
-    "llama_mini": language_model(MINI, "llama_mini", batch_size=32, cut=5, micro_batches=16),
+    "llama_sft": Workload(llama, data.prompts_and_answers, packed_loss=packed.llama_loss),
+    "zoo_bert": Workload(
+        partial(
+            zoo,
+            "bert_classifier",
+            vocab_size=text.VOCAB_SIZE,
+            max_position_embeddings=data.LENGTH,
+            hidden_size=WIDTH,
+            num_hidden_layers=DEPTH,
+            num_heads=HEADS,
+            filter_size=FFN_WIDTH,
+            num_labels=CLASSES,
+            dropout_rate=0.1,
+        ),
+        data.classification,
+        against_cpu_run=True,
+    ),
+    "zoo_t5": Workload(
+        partial(
+            zoo,
+            "t5",
+            src_vocab_size=text.VOCAB_SIZE,
+            extra_ids=data.SENTINELS,
+            d_model=WIDTH,
+            encoder_num_hidden_layers=DEPTH,
+            num_heads=HEADS,
+            d_kv=WIDTH // HEADS,
+            d_ff=FFN_WIDTH,
+            dropout_rate=0.1,
+        ),
+        data.corrupted_spans,
+        against_cpu_run=True,
+    ),
+    "bert_dynamic": Workload(
+        bert_classifier,
+        data.dynamic_classification,
+        batch_size=16,
+        log_steps=10,
+        against_cpu_run=True,
+        command_steps=data.DYNAMIC_BATCHES,
+    ),
+    "gpt2_mini": Workload(
+        partial(zoo, "gpt2", **GPT2_MINI), partial(data.random_tokens, 4096, 128), source="random"
+    ),
+    "gpt2_mini_dropout": Workload(
+        partial(zoo, "gpt2", **GPT2_MINI | {"dropout_rate": 0.1}),
+        partial(data.random_tokens, 4096, 128),
+        source="random",
+    ),
+    "gpt2_small": Workload(
+        partial(zoo, "gpt2", **GPT2_SMALL),
+        partial(data.random_tokens, 50257, 256),
+        batch_size=4,
+        source="random",
+    ),
+    "llama_mini": Workload(
+        # Three feed-forward matrices of this width hold as many weights as gpt2_mini's two.
+        partial(llama, vocab_size=4096, num_hidden_layers=6, intermediate_size=688),
+        partial(data.random_unshifted_tokens, 4096, 128),
+        source="random",
+    ),
+    "resnet": Workload(
+        partial(
+            HuggingFace,
+            "ResNetForImageClassification",
+            layer_type="basic",
+            depths=[2, 2, 2, 2],
+            hidden_sizes=[64, 128, 256, 512],
+            num_labels=CLASSES,
+        ),
+        partial(data.random_images, CLASSES),
+        source="random",
+    ),
+    "fc_mnist": Workload(
+        partial(zoo, "fc_mnist", hidden_size=50, depth=10),
+        data.fashion_mnist,
+        batch_size=128,
+        optimizer={"optimizer_type": "SGD", "learning_rate": 0.001, "momentum": 0.9},
+        source="fashion-mnist",
+        log_steps=100,
+    ),
 }
