@@ -3,6 +3,7 @@
 import argparse
 import math
 import shlex
+import signal
 import sys
 import tempfile
 import time
@@ -110,9 +111,12 @@ def main() -> None:
         report(options.results)
     except (UserError, OSError) as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The results of finished workloads are saved.")
     if failed:
         sys.exit(f"Failed, so not updated in the table: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or paused contenders would be left behind
     main()
