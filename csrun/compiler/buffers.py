@@ -5,7 +5,7 @@ A reshape, slice or transpose is no op, only another view.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -91,8 +91,24 @@ class View:
     def is_contiguous(self) -> bool:
         return self.has_strides(Buffer.contiguous(self.shape, self.dtype).strides)
 
+    @property
+    def innermost_axis(self) -> int:
+        """The one whose elements lie closest together, counted from the end."""
+        return min(range(-self.rank, 0), key=lambda axis: (self.shape[axis] == 1, self.strides[axis]))
+
     def has_strides(self, strides: Iterable[Dim]) -> bool:
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, strides, strict=True))
+
+    def expanded(self, shape: tuple[int, ...]) -> "View":
+        """Broadcast to `shape`. Every axis that is repeated, or has length 1, gets the stride 0."""
+        own = (stride if length > 1 else 0 for length, stride in zip(self.shape, self.strides, strict=True))
+        return replace(self, shape=shape, strides=(0,) * (len(shape) - self.rank) + tuple(own))
+
+    def narrowed(self, axis: int, start: int, length: int, every: int = 1) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = length, strides[axis] * every
+        offset = self.offset + start * self.strides[axis]
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
 
 
 def buffers_of(value: Any) -> list[Buffer]:

@@ -5,13 +5,14 @@ import json
 import logging
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from csrun.compiler import cache
 from csrun.compiler.compile_log import CompileLog
@@ -22,6 +23,7 @@ from csrun.compiler.notices import announce
 from csrun.compiler.passes.lowering import lower
 from csrun.compiler.planning.adapting import adapt
 from csrun.compiler.planning.planner import Planner
+from csrun.compiler.planning.samples import Sample, samples_of
 from csrun.compiler.planning.timing import describe_timings
 from csrun.compiler.programs import build_programs
 from csrun.compiler.regions import assign_regions, describe_regions
@@ -36,6 +38,7 @@ from csrun.plan.wiring import Wiring, program_folder
 from csrun.results.compile_files import write_compile_files
 from csrun.state.batch_layout import Layout, count_samples, describe, without_numbers
 from csrun.state.host_calls import HostCalls
+from csrun.state.model_state import named_state
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +74,9 @@ class Compilation:
         """For a compile that stops after matching kernels."""
         return self._log.write(self._settings.compile_dir / "cs_validated", self._trace.graph)
 
-    def build(self) -> None:
+    def build(self, batches: Sequence[Sequence[Tensor]] = ()) -> None:
+        """`batches` holds the tensors of the first few, in which the planner counts live tokens."""
+        self._batches = batches
         cache.clear_leftovers(self._settings.compile_dir)
         memory = host.tensor_memory()
         given = self._first_nodes_plan() or self._resumed_plan(memory)
@@ -174,7 +179,14 @@ class Compilation:
     def _build_all(self, folder: Path, given: Plan | None, memory: int) -> None:
         graph, size = self._trace.graph, count_samples(self._layout)
         planner = Planner(
-            graph, self.regions, size, self._settings, self._generates_code, self._cores, memory
+            graph,
+            self.regions,
+            size,
+            self._settings,
+            self._generates_code,
+            self._cores,
+            memory,
+            self._samples(),
         )
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             plan = given or planner.choose(Path(scratch))
@@ -188,13 +200,19 @@ class Compilation:
         write_compile_files(folder, plan, placement, describe_timings(plan.kernels, planner.timings))
         self._log.write(folder, graph)
 
+    def _samples(self) -> list[Sample]:
+        return samples_of(self._trace.graph, self._batches, self._trace.constants, named_state(self._model))
+
     def _build_programs(
         self, folder: Path, traced: Trace, plan: Plan, owners: dict[str, int] | None = None
     ) -> None:
+        split = partial(
+            lower, traced.graph, plan.batch_size, skips_dead_tokens=self._settings.skip_dead_tokens
+        )
         try:
-            graph = lower(traced.graph, plan.batch_size, plan.num_micro_batches)
+            graph = split(plan.num_micro_batches)
         except CannotSplit:  # only another shape of batch can fail where the plan's did not
-            graph, plan = lower(traced.graph, plan.batch_size, 1), replace(plan, num_micro_batches=1)
+            graph, plan = split(1), replace(plan, num_micro_batches=1)
         with cache.building(folder) as draft:
             build_programs(draft, graph, traced.constants, plan, owners)
 

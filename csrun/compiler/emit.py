@@ -13,6 +13,7 @@ import torch
 from csrun.compiler import support
 from csrun.compiler.buffers import Buffer, View
 from csrun.compiler.graph import Kernel, Op, Phase, Readers, Source, SourceKind, find_readers
+from csrun.compiler.masked import MASKED
 from csrun.compiler.native.library import Library, Segment
 from csrun.compiler.partition import StagePart
 from csrun.compiler.variables import Variables
@@ -26,6 +27,8 @@ from ctypes import c_void_p
 import torch
 from torch import empty_strided
 
+from csrun.compiler.dropout import *
+from csrun.compiler.masked import *
 from csrun.compiler.support import *
 
 aten = torch.ops.aten
@@ -182,14 +185,15 @@ class _Emitter:
         lines = [
             line for b in made for line in self.vars.allocate(b, self.micro_batches if in_micro_batch else 1)
         ]
-        pointers = "".join(f", {self.vars.pointer(buffer)}" for buffer in segment.pointers)
+        self.vars.loaded[numbers := f"n{len(self.vars.loaded)}"] = f"table({segment.numbers})"
+        pointers = "".join(f", {name}" for name in [numbers, *map(self.vars.pointer, segment.pointers)])
         lines.append(f"check({segment.name}({'j' if in_micro_batch else 0}{pointers}))  # {segment.place!r}")
         return _Statement(phase, lines, segment.pointers, made)
 
     def _op(self, phase: Phase, op: Op) -> _Statement:
         args = {name: self.vars.value(value) for name, value in op.args.items()}
         if op.gathers:
-            call = f"{_function(op)}({self.vars.name(op.result)}, j, {', '.join(args.values())})"
+            call = f"{self._function(op)}({self.vars.name(op.result)}, j, {', '.join(args.values())})"
             return _Statement(phase, [call], [*op.inputs, op.result], [])
         lines = []
         if op.draw is not None:
@@ -217,19 +221,27 @@ class _Emitter:
                 name, shape, strides = map(self.vars.value, (result.whole, result.shape, result.strides))
                 lines.append(f"{name} = conform({name}, {shape}, {strides})")
         lines += [f"{new} = put({name}, {new})" for new, name in stored.items()]
+        for index, mask in op.clears.items():
+            if cleared := op.results[index]:
+                lines.append(f"clear({self.vars.name(cleared)}, {self.vars.value(mask)})")
         return _Statement(phase, lines, op.inputs, op.outputs)
 
     def _call(self, op: Op, args: dict[str, str]) -> str:
-        if op.kernel is Kernel.ONEDNN or not op.schema:
-            return f"{_function(op)}({', '.join(args.values())})"
-        listed = ", ".join(
-            f"{name}={text}" if name in op.keyword_only else text for name, text in args.items()
-        )
-        return f"{'' if op.target.namespace == 'aten' else 'torch.ops.'}{op.target}({listed})"
+        named = () if op.kernel is Kernel.ONEDNN else op.keyword_only
+        listed = ", ".join(f"{name}={text}" if name in named else text for name, text in args.items())
+        return f"{self._function(op)}({listed})"
 
-
-def _function(op: Op) -> str:
-    return support.ONEDNN[op.name].__name__ if op.kernel is Kernel.ONEDNN else op.name
+    def _function(self, op: Op) -> str:
+        if op.kernel is Kernel.ONEDNN:
+            function = support.ONEDNN[op.name].__name__
+        elif op.schema:
+            function = f"{'' if op.target.namespace == 'aten' else 'torch.ops.'}{op.target}"
+        else:
+            function = op.name
+        if not (op.masks and op.name in MASKED):
+            return function
+        masks = ", ".join(f"{name}={self.vars.value(mask)}" for name, mask in op.masks.items())
+        return f"under_masks({op.name!r}, {function}, {masks})"
 
 
 def _returns_list(op: Op) -> bool:

@@ -47,6 +47,9 @@ class Op:
     draw: int | None = None  # tells apart the ops that draw random numbers
     written: tuple[str, ...] = ()  # arguments that it changes; it gets copies, which are its last results
     measures: tuple[tuple[int, int, Buffer], ...] = ()  # result, axis, and the scalar that takes its length
+    # Boolean tensors that say where it has work to do, and which rows of a result it zeroes. See `liveness`.
+    masks: dict[str, View] = field(default_factory=dict)
+    clears: dict[int, View] = field(default_factory=dict)
 
     @property
     def schema(self) -> torch.FunctionSchema | None:
@@ -68,7 +71,7 @@ class Op:
     @cached_property
     def inputs(self) -> list[Buffer]:
         sized = [(b.shape, b.strides) for b in self.outputs if not b.whole.is_static]
-        needed = buffers_of([*self.args.values(), sized])
+        needed = buffers_of([*self.args.values(), sized, *self.masks.values(), *self.clears.values()])
         return [buffer for buffer in needed if buffer not in self.outputs]
 
     @property
@@ -124,12 +127,17 @@ class Graph:
     parameters: dict[str, View] = field(default_factory=dict)
     gradients: dict[str, View] = field(default_factory=dict)
     writes: dict[Buffer, Buffer] = field(default_factory=dict)  # the model's state, and its new contents
+    skipped_share: View | None = None  # of a batch's arithmetic, where dead tokens are skipped
+    skip_obstacle: str | None = None  # the line of the model that needs every token
 
     def pruned(self) -> "Graph":
         return replace(self, ops=ops_behind(self.results(), self.ops))
 
     def results(self) -> list[Buffer]:
-        return [*buffers_of([self.outputs, list(self.gradients.values())]), *self.writes.values()]
+        return [
+            *buffers_of([self.outputs, self.skipped_share, *self.gradients.values()]),
+            *self.writes.values(),
+        ]
 
     def makers(self) -> dict[Buffer, Op]:
         return {buffer: op for op in self.ops for buffer in op.outputs}

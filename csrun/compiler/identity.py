@@ -49,5 +49,6 @@ def plan_inputs(graph: int, layout: Layout, request: Request, *, generates_code:
         "execution_strategy": settings.strategy == "weight_streaming" and "weight_streaming",
         "systems": settings.num_systems > 1 and f"{settings.num_systems} on {settings.num_nodes} node(s)",
         "multireplica": settings.multireplica and "True",
+        "skip_dead_tokens": not settings.skip_dead_tokens and "False",
     }
     return usual | {name: text for name, text in unusual.items() if text}

@@ -20,6 +20,10 @@ def announce(plan: Plan, settings: PipelineSettings) -> None:
         + (f"as {plan.num_micro_batches} micro-batches." if plan.num_micro_batches > 1 else "whole.")
     )
     _explain_split(plan, settings)
+    if (share := plan.est_skipped_token_share) is not None:
+        log.info(f"Skipping dead tokens saves {share:.0%} of the arithmetic in the first batches.")
+    if plan.skip_obstacle:
+        log.info(f"Not all padding can be skipped: {plan.skip_obstacle}.")
     if isinstance(settings.num_stages, int) and settings.num_stages > plan.num_stages:
         reason = "weight streaming has one" if plan.streams_weights else "a stage needs at least one region"
         log.info(f"num_stages is {settings.num_stages}, but {reason}.")

@@ -54,7 +54,7 @@ def partition(
         stage = _first_home(op.inputs, homes) if op.phase is Phase.FINISH else stage_of_region[op.region]
         parts[stage].ops[op.phase].append(op)
         homes |= dict.fromkeys(op.outputs, (stage, op.phase))
-    for index, view in enumerate(graph.outputs):
+    for index, view in enumerate([*graph.outputs, *filter(None, [graph.skipped_share])]):
         parts[_first_home(buffers_of(view), homes)].outputs[index] = view
     _assign_state(graph, parts, setup, homes, owners)
     for stage, part in enumerate(parts):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from csrun.compiler import cache
 from csrun.compiler.buffers import Buffer
 from csrun.compiler.emit import emit_stage
 from csrun.compiler.graph import Graph, Phase
@@ -30,7 +31,7 @@ def build_programs(
     else:
         firsts = [stage.first_region for stage in plan.stages]
         graph = reorder(graph, plan.regions, firsts, recomputes=plan.recomputes)
-    assign_kernels(units_of(graph.ops, generates_code=plan.generated_code), plan.kernels)
+    assign_kernels(units_of(graph.ops, {}, generates_code=plan.generated_code), plan.kernels)
     parts = partition(graph, plan.stage_of_region, plan.num_stages, owners)
     for part in parts:
         if plan.num_systems > 1 and plan.num_micro_batches > 1:
@@ -44,7 +45,8 @@ def build_programs(
         program = emit_stage(index, part, graph.sources, library, plan.num_micro_batches)
         program_file(folder, index).write_text(program, encoding="utf-8")
     if plan.generated_code:
-        library.build(folder, with_update=plan.mode == "train")
+        siblings = filter(cache.is_intact, folder.parent.glob("[0-9]*"))  # for other shapes of batch
+        library.build(folder, with_update=plan.mode == "train", others=siblings)
     if constants:
         with (folder / CONSTANTS_FILE).open("wb") as file:
             torch.save({key: tensor.detach() for key, tensor in constants.items()}, file)
@@ -57,6 +59,7 @@ def build_programs(
         owners={name: index for index, part in enumerate(parts) for name in part.gradients},
         totals=tuple(_message(part.totals) for part in parts),
         stored=_message(parts[0].stored),
+        tells_skipped_share=graph.skipped_share is not None,
     ).write(folder)
 
 

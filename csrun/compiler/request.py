@@ -19,6 +19,7 @@ class PipelineSettings:
     num_nodes: int = 1
     multireplica: bool = False  # the planner may use more systems than that
     codegen: bool = True
+    skip_dead_tokens: bool = True
     fabric: str = "CS-2"
     target_cores: int | None = None  # None means those of this process
     input_workers: int | None = None  # None leaves it to the loader

@@ -34,7 +34,12 @@ def put(place: Tensor, result: Tensor) -> None:
 
 
 def bind(library: ctypes.CDLL, name: str, pointers: int) -> Callable[..., int]:
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_long, *[ctypes.c_void_p] * pointers)((name, library))
+    """A generated function. It takes the micro-batch's index, a `table` and its pointers."""
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_long, *[ctypes.c_void_p] * (1 + pointers))((name, library))
+
+
+def table(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_long]:
+    return (ctypes.c_long * len(numbers))(*numbers)
 
 
 def check(status: int) -> None:
@@ -63,7 +68,10 @@ def accumulate(total: Tensor, index: int, part: Tensor) -> None:
 
 def accumulate_product(total: Tensor, index: int, left: Tensor, right: Tensor, continues: bool) -> None:
     """`continues` says that the micro-batch has added to the total already."""
-    total.addmm_(left, right, beta=1 if index or continues else 0)
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=1 if index or continues else 0)
+    else:  # a float32 total of bfloat16 products
+        accumulate(total, index or continues, left @ right)
 
 
 def collect(whole: Tensor, index: int, part: Tensor, chunk: int) -> None:

@@ -1,17 +1,23 @@
 """Input workers: each loads its share of the batches into a stream to the first stage."""
 
 import itertools
-from contextlib import closing
+import threading
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from csrun.engine.processes import Failure, Supervisor, naming_shortages
+from csrun.engine.reports import pack, unpack
 from csrun.engine.stalls import note_progress
 from csrun.engine.stream import END, Header, Stream
 from csrun.errors import UserError
 from csrun.plan.wiring import Wiring
 from csrun.state.batch_layout import Layout, take_apart, without_numbers
 from csrun.state.batches import BatchSource, Position
+
+SAMPLE_BATCHES, SAMPLE_SECONDS, MAX_SAMPLE_BYTES = 12, 0.5, 2**24
 
 
 class NewLayout(NamedTuple):
@@ -33,17 +39,44 @@ class BadBatch(NamedTuple):
     text: str
 
 
-def first_layout(source: BatchSource, stall_seconds: float) -> Layout:
+class FirstBatches(NamedTuple):
+    layout: Layout  # of the very first
+    tensors: list[list[Tensor]]  # of a few that have this layout, if they are small
+
+
+def first_batches(source: BatchSource, stall_seconds: float) -> FirstBatches:
     """Read in a process of its own, which leaves the loader's state and open files as they were."""
 
     def peek(chief: Connection) -> None:
-        _, batch = next(source.read(Position()))
-        chief.send(NewLayout(take_apart(batch)[0]))
+        batches = (take_apart(batch) for _, batch in source.read(Position()))
+        layout, first = next(batches)
+        # Only batches of tokens or masks differ in how much work they take.
+        has_tokens = any(tensor.dim() > 1 and not tensor.is_floating_point() for tensor in first)
+        packed = []
+        if sum(tensor.nbytes for tensor in first) <= MAX_SAMPLE_BYTES:
+            with suppress(TypeError, RuntimeError):  # a tensor that NumPy cannot hold
+                packed.append(_packed(first))
+
+        def read_on() -> None:
+            with suppress(Exception):  # it is for the run to report a bad batch, when it gets there
+                for other, tensors in itertools.islice(batches, SAMPLE_BATCHES - 1):
+                    if other == layout:
+                        packed.append(_packed(tensors))
+
+        if packed and has_tokens and source.is_indexed:
+            reader = threading.Thread(target=read_on, daemon=True)
+            reader.start()
+            reader.join(SAMPLE_SECONDS)
+        chief.send((layout, list(packed)))
 
     with naming_shortages(), closing(Supervisor(stall_seconds)) as supervisor:
         supervisor.start("input worker 0", peek)
-        _, message = next(supervisor.listen())
-    return message.layout
+        _, (layout, packed) = next(supervisor.listen())
+    return FirstBatches(layout, [list(map(unpack, batch)) for batch in packed])
+
+
+def _packed(tensors: list[Tensor]) -> list[Any]:
+    return [pack(tensor.detach().clone()) for tensor in tensors]
 
 
 def feed(

@@ -63,6 +63,7 @@ class BatchResult(NamedTuple):
     outputs: list[Tensor]  # those after the loss
     norms: tuple[float, float] | None  # of all the gradients, and all the weights that they changed
     ended: float
+    skipped_share: float  # of the arithmetic, which was on dead tokens
 
 
 class Systems(NamedTuple):
@@ -223,5 +224,6 @@ class Pipeline:
         if squares := [report.squared_norms for report in reports if report.squared_norms]:
             norms = math.sqrt(sum(a for a, _ in squares)), math.sqrt(sum(b for _, b in squares))
         others = [unpack(outputs[number]) for number in range(1, len(outputs))]
+        skipped = others.pop().item() if wiring.tells_skipped_share else 0.0
         position, ended = Position(epoch, batch), max(report.ended for report in reports)
-        return BatchResult(layout, wiring.batch_size, position, outputs[0][0], others, norms, ended)
+        return BatchResult(layout, wiring.batch_size, position, outputs[0][0], others, norms, ended, skipped)

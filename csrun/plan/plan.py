@@ -69,6 +69,10 @@ class Plan:
     num_systems: int = 1  # on all the nodes; each has all the stages, and a share of the micro-batches
     num_nodes: int = 1
     forecasts: tuple[Forecast, ...] = ()
+    est_skipped_token_share: float | None = (
+        None  # in the first batches; None if unknown or nothing is skipped
+    )
+    skip_obstacle: str | None = None  # the model's line that needs every token
 
     @property
     def num_stages(self) -> int:

@@ -42,6 +42,7 @@ class Wiring:
     owners: dict[str, int]  # the stage that updates each trained weight
     totals: tuple[Message, ...]  # for each stage, the sums over micro-batches that the systems add up
     stored: Message  # under weight streaming, the other tensors that wait in the store
+    tells_skipped_share: bool = False  # in one more output, after the graph's own
 
     def write(self, folder: Path) -> None:
         (folder / WIRING_FILE).write_bytes(TypeAdapter(Wiring).dump_json(self, indent=1))

@@ -88,6 +88,10 @@ def _host_section(plan: Plan) -> str:
         facts["Why it is not split"] = plan.split_obstacle
     elif plan.num_micro_batches == 1:
         facts["Why it is not split"] = "micro_batch_size asks for that, or it is fastest here"
+    if plan.est_skipped_token_share is not None:
+        facts["Dead tokens skipped"] = f"{plan.est_skipped_token_share:.0%} of the first batches' arithmetic"
+    if plan.skip_obstacle:
+        facts["Why padding is computed"] = plan.skip_obstacle
     facts["Activations"] = "computed again, to save memory" if plan.recomputes else "kept"
     facts["Predicted tensor memory"] = f"{plan.est_bytes / 2**20:,.0f} MiB"
     rows = [

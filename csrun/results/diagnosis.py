@@ -209,6 +209,13 @@ def _notes(figures: Figures) -> Iterator[Finding]:
         yield Finding("Activations are computed twice", None, cause, "Give the job more memory.")
     if plan and plan.split_obstacle and plan.mode == "train":  # whole batches follow each other in evaluation
         yield _whole_batch(plan, None)
+    if plan and plan.skip_obstacle:
+        yield Finding(
+            "Padding is computed",
+            None,
+            f"{plan.skip_obstacle}.",
+            "If the batches are padded and the padding should not count, mask it out there.",
+        )
     if figures.update >= HEAVY_UPDATE:
         cause = (
             f"Updating the weights took {figures.update:.0%} of the timed step, whatever the batch's size."

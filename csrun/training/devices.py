@@ -135,6 +135,7 @@ class Target:
             num_nodes=nodes,
             multireplica=run.multireplica and trains,
             codegen=run.codegen,
+            skip_dead_tokens=run.skip_dead_tokens,
             fabric=self.job.fabric,
             target_cores=self.job.target_cores,
             input_workers=run.num_workers_per_csx or self.job.input_workers,

@@ -11,7 +11,7 @@ from torch import nn
 from csrun.compiler.compilation import Compilation
 from csrun.compiler.request import PipelineSettings, Request
 from csrun.compiler.weightless import build_without_weights
-from csrun.engine.inputs import Route, first_layout
+from csrun.engine.inputs import Route, first_batches
 from csrun.engine.pipeline import Feed, Pipeline, Programs, Systems
 from csrun.engine.store import Store
 from csrun.errors import UserError
@@ -34,12 +34,12 @@ class PipelineExecutor:
         self._update = update = workload.update
         optimizer = update.optimizer if update else None
         source = workload.batches
-        layout = first_layout(source, systems.patience())
+        layout, batches = first_batches(source, systems.patience())
         start = time.perf_counter()
         self._compiled = compiled = Compilation(
             workload.model, layout, Request(settings, optimizer, workload.autocast)
         )
-        compiled.build()
+        compiled.build(batches)
         self.plan = compiled.plan
         self.plan_record: dict[str, Any] | None = compiled.plan_record
         self._fabric = settings.fabric
@@ -53,6 +53,7 @@ class PipelineExecutor:
         self._compile_time = time.perf_counter() - start
         self._stalled_time = 0.0
         self._running = False
+        self._batches, self._skipped_shares = 0, 0.0
 
         workers = (settings.input_workers or source.requested_workers or 1) if source.is_indexed else 1
         programs = Programs(compiled.folder, compiled.plan, compiled.program_key, self._route)
@@ -68,6 +69,8 @@ class PipelineExecutor:
         loss, samples = 0.0, 0
         for count, batch in enumerate(self._pipeline.run(steps), start=1):
             self._host_calls[batch.layout].make(batch.outputs)
+            self._batches += 1
+            self._skipped_shares += batch.skipped_share
             loss, samples = loss + batch.loss, samples + batch.samples
             if count % per_step == 0:
                 gradients, weights = batch.norms or (None, None)
@@ -99,6 +102,8 @@ class PipelineExecutor:
                 "num_nodes": plan.num_nodes,
                 "num_stages": plan.num_stages,
                 "num_micro_batches": plan.num_micro_batches,
+                "skipped_token_share": self._skipped_shares / max(self._batches, 1),
+                "skip_obstacle": plan.skip_obstacle,
                 "stages": [
                     {
                         "busy_time": stage.busy,
@@ -147,12 +152,13 @@ def compile_only(
 ) -> None:
     model = build_without_weights(build_model)
     request = Request(settings, optimizer(model) if optimizer else None, autocast)
-    compiled = Compilation(model, take_apart(example_batch())[0], request)
+    layout, tensors = take_apart(example_batch())
+    compiled = Compilation(model, layout, request)
     if validate_only:
         print(layer_table(compiled.regions), flush=True)
         log.info(f"Validation passed: every op has a kernel. The log is {compiled.write_log()}")
     else:
-        compiled.build()
+        compiled.build([tensors])
         if table := forecast_table(compiled.plan):
             print(f"On other machines (a prediction; nothing here is measured):\n{table}", flush=True)
         log.info(f"Compile completed successfully! The report is {compiled.folder / 'compile_report.txt'}")

@@ -118,6 +118,9 @@ class RunConfig(Section):
         default="auto", description="The pipeline's stages: a number, `auto` or `per_layer`"
     )
     codegen: bool = Field(default=True, description="false runs the pipeline without generated code")
+    skip_dead_tokens: bool = Field(
+        default=True, description="false computes padding and other tokens that cannot affect the result"
+    )
     num_workers_per_csx: NonNegativeInt = 0
     execution_strategy: Annotated[Strategy, any_case()] | None = Field(
         default=None, description="Unset, a pipeline if the model fits the fabric and the job's memory"

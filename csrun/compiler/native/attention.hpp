@@ -1,5 +1,7 @@
-// Scaled dot-product attention, a head at a time, on matmul's tiles. Scores never leave the cache, and
-// those after the last key that the mask shows are not computed.
+// Scaled dot-product attention with dropout, a head at a time, on matmul's tiles.
+//
+// A head's live queries and keys are gathered first. Scores never leave the cache, and those after the last
+// key that the mask shows are not computed.
 #pragma once
 #include "matmul.hpp"
 #include "rows.hpp"
@@ -9,163 +11,227 @@ template <typename T>
 struct Heads {
   T* data;
   long batch_stride, head_stride, row_stride;
-  T* row(long batch, long head, long r) const { return data + batch * batch_stride + head * head_stride + r * row_stride; }
 };
 template <typename T>
 Heads(T*, long, long, long) -> Heads<T>;
 
-template <long BATCH, long HEADS, long QUERIES, long KEYS, long SIZE, bool CAUSAL>
 struct Attention {
-  static constexpr long PADDED_KEYS = pieces(KEYS, TILE_COLUMNS) * TILE_COLUMNS;
-  static constexpr long PADDED_SIZE = pieces(SIZE, TILE_COLUMNS) * TILE_COLUMNS;
-  static constexpr long STRIDE = PADDED_KEYS + 16;  // of scores; a power of two would crowd one cache set
-  static constexpr long WORK = BATCH * HEADS * QUERIES * KEYS * SIZE / 8;
+  long batch, heads, queries, keys, size;
+  bool is_causal;
+  float scale, keep;  // `keep` is the share of the weights that dropout keeps
+  Heads<int32_t> row_keys;  // of dropout; null without it
+  const int32_t* column_keys;
+  Mask live_queries, live_keys;
 
-  // One head's rows as contiguous floats.
-  template <long ROWS>
-  struct Matrix : Scratch<float> {
-    Matrix() : Scratch<float>(ROWS * SIZE) {}
-    template <typename T>
-    void load(Heads<T> from, long batch, long head, float scale = 1) {
-      for (long r = 0; r < ROWS; ++r) {
-        const T* source = from.row(batch, head, r);
-        for_each(SIZE, [&, to = data + r * SIZE](long i) { to[i] = widen(source[i]) * scale; });
-      }
+  long work() const { return batch * heads * queries * keys * size / 8; }
+};
+
+// Rows of floats that a tile can read in whole vectors.
+struct Matrix : Scratch<float> {
+  const long stride;
+  Matrix(long rows, long columns) : Scratch<float>(rows * padded(columns)), stride(padded(columns)) {
+    memset(data, 0, rows * stride * 4);
+  }
+  static long padded(long columns) { return (pieces(columns, 16) | 1) * 16; }  // a power of two crowds one cache set
+  float* row(long r) const { return data + r * stride; }
+};
+
+// c (+)= a b for up to TILE_ROWS rows of a, whose strides are given.
+OUTLINED void multiply(long rows, long columns, long depth, const float* a, long a_row, long a_step, const Matrix& b,
+                       long b_first, bool adds, const Matrix& c, long c_first) {
+  Strip strip;
+  strip.rows = rows, strip.a_step = a_step, strip.depth = depth, strip.adds = adds, strip.bias = nullptr;
+  for (long r = 0; r < TILE_ROWS; ++r)
+    strip.a[r] = a + smaller(r, rows - 1) * a_row, strip.c[r] = c.row(c_first + smaller(r, rows - 1));
+  multiply_strip(strip, b.row(b_first), b.stride, TILE_COLUMNS, 0, pieces(columns, LANES) * LANES);
+}
+
+// One head. Its queries and keys are numbered among the live ones.
+struct Head {
+  const Attention& of;
+  const long batch, head;
+  const Live queries, keys;
+  Scratch<int32_t> column_keys;
+
+  Head(const Attention& of, long index)
+      : of(of), batch(index / of.heads), head(index % of.heads),
+        queries(from_row(of.live_queries, index * of.queries), of.queries),
+        keys(from_row(of.live_keys, index * of.keys), of.keys), column_keys(of.keys + LANES) {
+    if (of.column_keys)
+      for (long n = 0; n < keys.count; ++n) column_keys[n] = of.column_keys[keys[n]];
+  }
+
+  template <typename T>
+  T* row(Heads<T> tensor, long r) const {
+    return tensor.data + batch * tensor.batch_stride + head * tensor.head_stride + r * tensor.row_stride;
+  }
+
+  template <typename T>
+  __attribute__((noinline)) void load(Heads<T> from, const Live& rows, const Matrix& to, float scale = 1) const {
+    for (long r = 0; r < rows.count; ++r)
+      for_each(of.size, [=, source = row(from, rows[r]), target = to.row(r)](long i) { target[i] = widen(source[i]) * scale; });
+  }
+
+  template <typename T>
+  __attribute__((noinline)) void save(const Matrix& from, const Live& rows, Heads<T> to, float scale = 1) const {
+    for (long r = 0; r < rows.count; ++r)
+      for_each(of.size, [=, source = from.row(r), target = row(to, rows[r])](long i) { store(target + i, source[i] * scale); });
+  }
+
+  void transpose_keys(const Matrix& from, const Matrix& to) const {
+    transpose(keys.count, of.size, from, from.stride, to, to.stride);
+  }
+
+  // How many keys causality leaves to a query.
+  long before(long query) const {
+    if (!of.is_causal) return keys.count;
+    long low = 0, high = keys.count;
+    while (low < high) {
+      const long middle = (low + high) / 2;
+      keys[middle] <= queries[query] ? low = middle + 1 : high = middle;
     }
-    template <typename T>
-    void save(Heads<T> to, long batch, long head, float scale = 1) const {
-      for (long r = 0; r < ROWS; ++r) {
-        T* target = to.row(batch, head, r);
-        for_each(SIZE, [&, from = data + r * SIZE](long i) { store(target + i, from[i] * scale); });
-      }
-    }
-    // As the right side of a product: itself, or its transpose.
-    void pack(float* panels) const { pack_panels<SIZE, SIZE, 1>(0, SIZE, ROWS, data, panels); }
-    void pack_transposed(float* panels) const { pack_panels<ROWS, 1, SIZE>(0, ROWS, SIZE, data, panels); }
-  };
+    return low;
+  }
 
-  static long visible(long query) { return CAUSAL ? smaller(query + 1, KEYS) : KEYS; }
-  static long padded(long keys) { return pieces(keys, TILE_COLUMNS) * TILE_COLUMNS; }
-
-  // How many keys, in whole strips and no fewer than `keys`, hold all that queries m..m + rows can see.
+  // How many keys, in whole strips and no fewer than `least`, hold all that queries m..m + rows can see.
   template <typename M>
-  static long reach(Heads<M> mask, long batch, long head, long m, long rows, long keys) {
+  long reach(Heads<M> mask, long m, long rows, long least) const {
     for (long query = m + rows - 1; query >= m; --query) {
-      long end = visible(query);
+      long end = before(query);
       if (mask.data)
-        for (const M* row = mask.row(batch, head, query); end > keys && widen(row[end - 1]) == -__builtin_inff();) --end;
-      keys = end > keys ? end : keys;
+        for (const M* bias = row(mask, queries[query]); end > least && widen(bias[keys[end - 1]]) == -__builtin_inff();) --end;
+      least = end > least ? end : least;
     }
-    return smaller(KEYS, pieces(keys, TILE_ROWS) * TILE_ROWS);
-  }
-
-  template <long ROWS>
-  static void against_keys(const float* rows, const float* transposed, long keys, float* out) {
-    for (long n = 0; n < keys; n += TILE_COLUMNS)
-      tile<ROWS, TILE_COLUMNS, SIZE, 1>(SIZE, rows, transposed + n * SIZE, nullptr, 0, out + n, STRIDE);
-  }
-
-  // out (+)= weights times rows `first`..`first + depth` of a packed matrix of TOTAL rows.
-  template <long ROWS, long A_ROW, long A_INNER, long TOTAL>
-  static void mix(const float* weights, const float* panels, long first, long depth, bool adds, float* out) {
-    in_pieces<SIZE, TILE_COLUMNS>(0, SIZE, [&](long n, auto columns) {
-      tile<ROWS, columns.value, A_ROW, A_INNER>(depth, weights, panels + n * TOTAL + first * TILE_COLUMNS,
-                                                adds ? out + n : nullptr, SIZE, out + n, SIZE);
-    });
+    return smaller(keys.count, pieces(least, TILE_ROWS) * TILE_ROWS);
   }
 
   // Adds the mask to one query's scores, and hides those from its last visible key up to `width`.
   template <typename M>
-  static void apply_mask(float* scores, Heads<M> mask, long batch, long head, long query, long width) {
-    const long shown = smaller(visible(query), width);
-    if (mask.data) for_each(shown, [&, row = mask.row(batch, head, query)](long i) { scores[i] += widen(row[i]); });
-    for (long i = shown; i < width; ++i) scores[i] = -__builtin_inff();
+  void apply_mask(float* scores, Heads<M> mask, long query, long width) const {
+    const long shown = smaller(before(query), width);
+    if (mask.data) {
+      const M* const bias = row(mask, queries[query]);
+      if (keys.has_gaps())
+        for (long n = 0; n < shown; ++n) scores[n] += widen(bias[keys[n]]);
+      else
+        for_each(shown, [=, first = bias + keys.first()](long n) { scores[n] += widen(first[n]); });
+    }
+    for (long n = shown; n < width; ++n) scores[n] = -__builtin_inff();
   }
 
-  template <typename T, typename M>
-  static void forward(float scale, Heads<T> query, Heads<T> key, Heads<T> value, Heads<M> mask, Heads<T> out,
-                      Heads<float> log_totals) {
-    parallel<WORK>(BATCH * HEADS, [=](long begin, long end) {
-      Matrix<QUERIES> q, mixed;
-      Matrix<KEYS> loaded;
-      Scratch<float> k_transposed(PADDED_KEYS * SIZE), v(KEYS * PADDED_SIZE), scores(TILE_ROWS * STRIDE);
-      for (long index = begin; index < end; ++index) {
-        const long batch = index / HEADS, head = index % HEADS;
-        q.load(query, batch, head, scale);
-        loaded.load(key, batch, head), loaded.pack_transposed(k_transposed);
-        loaded.load(value, batch, head), loaded.pack(v);
-        in_pieces<QUERIES, TILE_ROWS>(0, QUERIES, [&](long m, auto rows) {
-          const long keys = reach(mask, batch, head, m, rows.value, 0), width = padded(keys);
-          float shares[TILE_ROWS];
-          against_keys<rows.value>(q + m * SIZE, k_transposed, keys, scores);
-          for (long r = 0; r < rows.value; ++r) {
-            float* const row = scores + r * STRIDE;
-            apply_mask(row, mask, batch, head, m + r, width);
-            float largest = largest_of(width, row);
-            if (largest == -__builtin_inff()) largest = 0;  // as in torch, a query that sees nothing gives zeros
-            const float total = total_of(width, [&](long i) { return row[i] = exponential(row[i] - largest); });
-            shares[r] = total == 0 ? 0.f : 1.f / total;
-            *log_totals.row(batch, head, m + r) = total == 0 ? 0.f : largest + __builtin_logf(total);
-          }
-          mix<rows.value, STRIDE, 1, KEYS>(scores, v, 0, keys, false, mixed + m * SIZE);
-          for (long r = 0; r < rows.value; ++r)
-            for_each(SIZE, [&, row = mixed + (m + r) * SIZE](long i) { row[i] *= shares[r]; });
-        });
-        mixed.save(out, batch, head);
-      }
-    });
-  }
-
-  template <typename T, typename M>
-  static void backward(float scale, Heads<T> grad, Heads<T> query, Heads<T> key, Heads<T> value, Heads<T> out,
-                       Heads<float> log_totals, Heads<M> mask, Heads<T> grad_query, Heads<T> grad_key,
-                       Heads<T> grad_value) {
-    constexpr long BLOCK = 8 * TILE_ROWS;  // queries whose scores are held at once
-    parallel<WORK>(BATCH * HEADS, [=](long begin, long end) {
-      Matrix<QUERIES> q, g, dq;
-      Matrix<KEYS> dk, dv;
-      Scratch<float> k_transposed(PADDED_KEYS * SIZE), v_transposed(PADDED_KEYS * SIZE), k(KEYS * PADDED_SIZE);
-      Scratch<float> q_packed(QUERIES * PADDED_SIZE), g_packed(QUERIES * PADDED_SIZE);
-      Scratch<float> weights(BLOCK * STRIDE), slopes(BLOCK * STRIDE);
-      for (long index = begin; index < end; ++index) {
-        const long batch = index / HEADS, head = index % HEADS;
-        q.load(query, batch, head, scale), q.pack(q_packed);
-        g.load(grad, batch, head), g.pack(g_packed);
-        dk.load(key, batch, head), dk.pack_transposed(k_transposed), dk.pack(k);
-        dv.load(value, batch, head), dv.pack_transposed(v_transposed);
-        memset(dk, 0, KEYS * SIZE * 4), memset(dv, 0, KEYS * SIZE * 4);
-        for (long m0 = 0; m0 < QUERIES; m0 += BLOCK) {
-          const long m1 = smaller(QUERIES, m0 + BLOCK);
-          long keys = 0, reaches[BLOCK / TILE_ROWS];  // of each strip of queries; they only rise
-          in_pieces<QUERIES, TILE_ROWS>(m0, m1, [&](long m, auto rows) {
-            reaches[(m - m0) / TILE_ROWS] = keys = reach(mask, batch, head, m, rows.value, keys);
-            const long width = padded(keys);
-            float *const p = weights + (m - m0) * STRIDE, *const ds = slopes + (m - m0) * STRIDE;
-            against_keys<rows.value>(q + m * SIZE, k_transposed, keys, p);
-            against_keys<rows.value>(g + m * SIZE, v_transposed, keys, ds);
-            for (long r = 0, at = 0; r < rows.value; ++r, at += STRIDE) {
-              const T* const mixed = out.row(batch, head, m + r);
-              const float* const grad_row = g + (m + r) * SIZE;
-              const float along = total_of(SIZE, [&](long i) { return grad_row[i] * widen(mixed[i]); });
-              const float log_total = *log_totals.row(batch, head, m + r);
-              apply_mask(p + at, mask, batch, head, m + r, width);
-              for_each(width, [&](long i) {
-                p[at + i] = exponential(p[at + i] - log_total);
-                ds[at + i] = p[at + i] * (ds[at + i] - along);
-              });
-            }
-            mix<rows.value, STRIDE, 1, KEYS>(ds, k, 0, keys, false, dq + m * SIZE);
-          });
-          long strip = 0;
-          in_pieces<KEYS, TILE_ROWS>(0, keys, [&](long n, auto rows) {
-            while (reaches[strip] <= n) ++strip;  // the queries before it have no scores for these keys
-            const long first = m0 + strip * TILE_ROWS, at = (first - m0) * STRIDE + n;
-            mix<rows.value, 1, STRIDE, QUERIES>(weights + at, g_packed, first, m1 - first, true, dv + n * SIZE);
-            mix<rows.value, 1, STRIDE, QUERIES>(slopes + at, q_packed, first, m1 - first, true, dk + n * SIZE);
-          });
-        }
-        dq.save(grad_query, batch, head, scale), dk.save(grad_key, batch, head), dv.save(grad_value, batch, head);
-      }
-    });
-  }
+  int32_t row_key(long query) const { return *row(of.row_keys, queries[query]); }
 };
+
+// Turns scores into weights that are yet to be divided by their total. As in torch, hidden ones alone give zeros.
+struct Exponentials {
+  float largest, total;
+  Exponentials(float* scores, long width) : largest(largest_of(width, scores)) {
+    if (largest == -__builtin_inff()) largest = 0;
+    total = total_of(width, [=, top = largest](long n) { return scores[n] = exponential(scores[n] - top); });
+  }
+  float share() const { return total == 0 ? 0.f : 1.f / total; }
+  float log_total() const { return total == 0 ? 0.f : largest + __builtin_logf(total); }
+};
+
+template <typename T, typename M>
+OUTLINED void attention(const Attention& of, Heads<T> query, Heads<T> key, Heads<T> value, Heads<M> mask, Heads<T> out,
+                        Heads<float> log_totals) {
+  Queue queue{of.batch * of.heads};
+  parallel(of.work(), queue.count, [&](long, long) {
+    const Matrix q(of.queries, of.size), v(of.keys, of.size), k_transposed(of.size, of.keys);
+    const Matrix scores(TILE_ROWS, of.keys), mixed(TILE_ROWS, of.size);
+    for (long index; queue.take(index);) {
+      const Head head(of, index);
+      head.load(query, head.queries, q, of.scale);
+      head.load(key, head.keys, v), head.transpose_keys(v, k_transposed);
+      head.load(value, head.keys, v);
+      for (long m = 0; m < head.queries.count; m += TILE_ROWS) {
+        const long rows = smaller(TILE_ROWS, head.queries.count - m);
+        const long keys = head.reach(mask, m, rows, 0), width = pieces(keys, LANES) * LANES;
+        float shares[TILE_ROWS];
+        multiply(rows, keys, of.size, q.row(m), q.stride, 1, k_transposed, 0, false, scores, 0);
+        for (long r = 0; r < rows; ++r) {
+          float* const weights = scores.row(r);
+          head.apply_mask(weights, mask, m + r, width);
+          const Exponentials exponentials(weights, width);
+          shares[r] = exponentials.share() / of.keep;
+          *head.row(log_totals, head.queries[m + r]) = exponentials.log_total();
+          if (of.column_keys)
+            for_each(width, [=, own = head.row_key(m + r), others = head.column_keys.data, keep = of.keep](long n) {
+              weights[n] *= is_kept(own, others[n], keep) ? 1.f : 0.f;
+            });
+        }
+        multiply(rows, of.size, keys, scores, scores.stride, 1, v, 0, false, mixed, 0);
+        for (long r = 0; r < rows; ++r)
+          for_each(of.size, [from = mixed.row(r), to = head.row(out, head.queries[m + r]), share = shares[r]](long i) {
+            store(to + i, from[i] * share);
+          });
+      }
+    }
+  });
+}
+
+// Turns one query's scores into its weights, and their gradients into those of the scores.
+OUTLINED void differentiate_softmax(const Head& head, long query, long width, float log_total, float along, float* weights,
+                                    float* slopes) {
+  if (!head.of.column_keys)
+    return for_each(width, [=](long n) {
+      weights[n] = exponential(weights[n] - log_total);
+      slopes[n] = weights[n] * (slopes[n] - along);
+    });
+  // With dropout torch takes a plain softmax. `log_total` would differ from it where finfo.min hides every key.
+  const float share = Exponentials(weights, width).share(), keep = head.of.keep, gain = 1.f / keep;
+  for_each(width, [=, own = head.row_key(query), others = head.column_keys.data](long n) {
+    const float weight = weights[n] * share, noise = is_kept(own, others[n], keep) ? gain : 0.f;
+    slopes[n] = weight * (slopes[n] * noise - along);
+    weights[n] = weight * noise;
+  });
+}
+
+template <typename T, typename M>
+OUTLINED void attention_backward(const Attention& of, Heads<T> grad, Heads<T> query, Heads<T> key, Heads<T> value,
+                                 Heads<T> out, Heads<float> log_totals, Heads<M> mask, Heads<T> grad_query,
+                                 Heads<T> grad_key, Heads<T> grad_value) {
+  Queue queue{of.batch * of.heads};
+  parallel(of.work(), queue.count, [&](long, long) {
+    const Matrix q(of.queries, of.size), g(of.queries, of.size), dq(of.queries, of.size);
+    const Matrix k(of.keys, of.size), dk(of.keys, of.size), dv(of.keys, of.size);
+    const Matrix k_transposed(of.size, of.keys), v_transposed(of.size, of.keys);
+    const Matrix weights(BLOCK_ROWS, of.keys), slopes(BLOCK_ROWS, of.keys);
+    for (long index; queue.take(index);) {
+      const Head head(of, index);
+      head.load(query, head.queries, q, of.scale), head.load(grad, head.queries, g);
+      head.load(value, head.keys, k), head.transpose_keys(k, v_transposed);
+      head.load(key, head.keys, k), head.transpose_keys(k, k_transposed);
+      memset(dk, 0, head.keys.count * dk.stride * 4), memset(dv, 0, head.keys.count * dv.stride * 4);
+      for (long m0 = 0; m0 < head.queries.count; m0 += BLOCK_ROWS) {
+        const long m1 = smaller(head.queries.count, m0 + BLOCK_ROWS);
+        long keys = 0, reaches[BLOCK_ROWS / TILE_ROWS];  // of each strip of queries; they only rise
+        for (long m = m0; m < m1; m += TILE_ROWS) {
+          const long rows = smaller(TILE_ROWS, m1 - m), at = m - m0;
+          reaches[at / TILE_ROWS] = keys = head.reach(mask, m, rows, keys);
+          const long width = pieces(keys, LANES) * LANES;
+          multiply(rows, keys, of.size, q.row(m), q.stride, 1, k_transposed, 0, false, weights, at);
+          multiply(rows, keys, of.size, g.row(m), g.stride, 1, v_transposed, 0, false, slopes, at);
+          for (long r = 0; r < rows; ++r) {
+            const long place = head.queries[m + r];
+            const float along = total_of(
+                of.size, [own = g.row(m + r), mixed = head.row(out, place)](long i) { return own[i] * widen(mixed[i]); });
+            head.apply_mask(weights.row(at + r), mask, m + r, width);
+            differentiate_softmax(head, m + r, width, *head.row(log_totals, place), along, weights.row(at + r),
+                                  slopes.row(at + r));
+          }
+          multiply(rows, of.size, keys, slopes.row(at), slopes.stride, 1, k, 0, false, dq, m);
+        }
+        for (long n = 0, strip = 0; n < keys; n += TILE_ROWS) {
+          while (reaches[strip] <= n) ++strip;  // the queries before it have no scores for these keys
+          const long rows = smaller(TILE_ROWS, keys - n), at = strip * TILE_ROWS, depth = m1 - m0 - at;
+          multiply(rows, of.size, depth, weights.row(at) + n, 1, weights.stride, g, m0 + at, true, dv, n);
+          multiply(rows, of.size, depth, slopes.row(at) + n, 1, slopes.stride, q, m0 + at, true, dk, n);
+        }
+      }
+      head.save(dq, head.queries, grad_query, of.scale);
+      head.save(dk, head.keys, grad_key), head.save(dv, head.keys, grad_value);
+    }
+  });
+}

@@ -1,4 +1,4 @@
-// Scratch memory, and elementary functions written so that loops over them vectorise.
+// Scratch memory, threads, live rows, and elementary functions written so that loops over them vectorise.
 // Only C headers are included: a whole library then builds in a second or two.
 #pragma once
 #include <stdint.h>
@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define OUTLINED static __attribute__((noinline, noclone, unused))
 
 template <typename T>
 struct Scratch {
@@ -14,6 +15,7 @@ struct Scratch {
   explicit Scratch(long size) : memory(malloc(size * sizeof(T) + 64)), data((T*)((uintptr_t(memory) | 63) + 1)) {
     if (!memory) abort();
   }
+  Scratch(const Scratch&) = delete;
   ~Scratch() { free(memory); }
   void release() { free(memory), memory = nullptr; }
   operator T*() const { return data; }
@@ -34,32 +36,99 @@ INLINE long threads_for(long work) {
   return work < 2 * WORK_PER_THREAD || omp_in_parallel() ? 1 : smaller(omp_get_max_threads(), work / WORK_PER_THREAD);
 }
 
-// Calls `body(begin, end)` on shares of 0..count. No result may depend on where a share ends.
-template <long WORK, typename Body>
-INLINE void parallel(long count, Body body) {
-  const long threads = smaller(threads_for(WORK), count);
-  if (threads <= 1) return body(0, count);
+typedef void Share(const void* body, long begin, long end);
+
+OUTLINED void run_shares(long work, long count, Share* share, const void* body) {
+  const long threads = smaller(threads_for(work), count);
+  if (threads <= 1) return share(body, 0, count);
   struct Shared {
-    Body& body;
+    Share* share;
+    const void* body;
     long count;
-  } shared{body, count};
+  } shared{share, body, count};
   GOMP_parallel(
       [](void* data) {
         const Shared& shared = *(Shared*)data;
-        const long share = omp_get_thread_num(), shares = omp_get_num_threads();
-        shared.body(shared.count * share / shares, shared.count * (share + 1) / shares);
+        const long thread = omp_get_thread_num(), threads = omp_get_num_threads();
+        shared.share(shared.body, shared.count * thread / threads, shared.count * (thread + 1) / threads);
       },
       &shared, threads, 0);
 }
 
-// A bfloat16 is held as its bits, and computed with as a float.
-INLINE float widen(float value) { return value; }
-INLINE float widen(uint16_t half) {
-  const uint32_t bits = uint32_t(half) << 16;
+// Calls `body(begin, end)` on shares of 0..count. No result may depend on where a share ends.
+template <typename Body>
+INLINE void parallel(long work, long count, Body body) {
+  auto share = [](const void* shared, long begin, long end) {
+    const Body own = *(const Body*)shared;  // a copy that no store can change stays in registers
+    own(begin, end);
+  };
+  run_shares(work, count, share, &body);
+}
+
+// Hands out 0..count to the threads one at a time, for items of unequal cost.
+struct Queue {
+  long count, next = 0;
+  bool take(long& item) { return (item = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < count; }
+};
+
+// A mask has a byte for each row, which is 0 if the row is dead. Without a mask every row is live.
+typedef const uint8_t* Mask;
+
+INLINE Mask from_row(Mask mask, long row) { return mask ? mask + row : nullptr; }
+
+// The numbers of the live rows, in order.
+struct Live : Scratch<long> {
+  long count = 0;
+  __attribute__((noinline)) Live(Mask mask, long rows) : Scratch<long>(rows + 1) {
+    long found = 0;
+    for (long r = 0; r < rows; ++r) data[found] = r, found += !mask || mask[r];
+    count = found;
+  }
+  long first() const { return count ? data[0] : 0; }
+  long end() const { return count ? data[count - 1] + 1 : 0; }
+  bool has_gaps() const { return end() - first() > count; }
+};
+
+template <typename Body>
+INLINE void for_each_row(Mask mask, long rows, long work_per_row, Body body) {
+  const Live live(mask, rows);
+  parallel(live.count * work_per_row, live.count, [=, numbers = live.data](long begin, long end) {
+    for (long i = begin; i < end; ++i) body(numbers[i]);
+  });
+}
+
+template <typename Body>
+INLINE void for_each(long length, Body body) {
+#pragma omp simd
+  for (long i = 0; i < length; ++i) body(i);
+}
+
+// Zeroes the rows that `mask` marks.
+template <typename T>
+OUTLINED void clear(Mask mask, long rows, long length, T* x) {
+  if (length > 1) return for_each_row(mask, rows, length / 2, [=](long r) { memset(x + r * length, 0, length * sizeof(T)); });
+  parallel(rows / 2, rows, [=](long begin, long end) {
+    for_each(end - begin, [=](long i) { x[begin + i] = mask[begin + i] ? 0 : x[begin + i]; });
+  });
+}
+
+// Whether dropout keeps the element with these keys. It must agree with `kept` in dropout.py.
+INLINE bool is_kept(uint32_t row_key, uint32_t column_key, float keep) {
+  uint32_t bits = row_key + column_key;
+  bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+  return float(int32_t(bits >> 8)) < keep * 16777216.f;
+}
+
+INLINE float float_from_bits(uint32_t bits) {
   float value;
   memcpy(&value, &bits, 4);
   return value;
 }
+
+// A bfloat16 is held as its bits, and computed with as a float.
+INLINE float widen(float value) { return value; }
+INLINE float widen(uint16_t half) { return float_from_bits(uint32_t(half) << 16); }
 INLINE uint16_t to_bfloat16(float value) {
   uint32_t bits;
   memcpy(&bits, &value, 4);
@@ -68,12 +137,7 @@ INLINE uint16_t to_bfloat16(float value) {
 INLINE void store(float* to, float value) { *to = value; }
 INLINE void store(uint16_t* to, float value) { *to = to_bfloat16(value); }
 
-INLINE float power_of_two(int32_t n) {
-  const int32_t bits = (n + 127) << 23;
-  float value;
-  memcpy(&value, &bits, 4);
-  return value;
-}
+INLINE float power_of_two(int32_t n) { return float_from_bits((n + 127) << 23); }
 
 // e^x = 2^n e^r with |r| <= ln(2)/2, where seven terms of the series reach float32's precision.
 INLINE float exponential(float x) {

@@ -1,52 +1,82 @@
-// C = A B for a shape and strides that are known when compiling.
+// C = A B, for the live rows of A and over the live part of the inner axis.
 //
-// A tile of C stays in registers while a panel of B, packed to lie in the L1 cache, meets rows of A from L2.
+// A tile of C stays in registers while a few rows of A, in the L1 cache, meet a block of B that is packed to
+// lie in L2. A tile has a pointer for each of its rows, so dead rows between them cost nothing.
 #pragma once
 #include "basics.hpp"
 
 #if defined(__AVX512F__)
-constexpr long LANES = 16, TILE_VECTORS = 4, DEPTH = 128;
+constexpr long LANES = 16, TILE_VECTORS = 4;
 #elif defined(__AVX__)
-constexpr long LANES = 8, TILE_VECTORS = 2, DEPTH = 256;
+constexpr long LANES = 8, TILE_VECTORS = 2;
 #elif defined(__aarch64__)
-constexpr long LANES = 4, TILE_VECTORS = 4, DEPTH = 256;
+constexpr long LANES = 4, TILE_VECTORS = 4;
 #else
-constexpr long LANES = 4, TILE_VECTORS = 2, DEPTH = 256;
+constexpr long LANES = 4, TILE_VECTORS = 2;
 #endif
 constexpr long TILE_ROWS = 6, TILE_COLUMNS = LANES * TILE_VECTORS;
-constexpr long BLOCK_ROWS = 16 * TILE_ROWS, BLOCK_COLUMNS = 1024;
+constexpr long BLOCK_ROWS = 8 * TILE_ROWS, BLOCK_COLUMNS = 256, BLOCK_DEPTH = 256;
 
 typedef float Vector __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
 #define UNROLLED _Pragma("GCC unroll 16")
 
-// `start`, if given, holds what the tile begins from: a bias (stride 0) or C itself.
-template <long ROWS, long COLUMNS, long A_ROW, long A_INNER>
-__attribute__((noinline)) static void tile(long depth, const float* a, const float* panel, const float* start,
-                                           long start_stride, float* c, long c_stride) {
-  constexpr long FULL = COLUMNS / LANES, REST = COLUMNS % LANES, VECTORS = FULL + (REST > 0);
-  Vector sums[ROWS][VECTORS] = {};
-  UNROLLED for (long r = 0; r < ROWS; ++r) {
-    UNROLLED for (long n = 0; n < COLUMNS + 15; n += 16) __builtin_prefetch(c + r * c_stride + smaller(n, COLUMNS - 1), 1);
+// Up to TILE_ROWS rows of A, and the rows of C that they give.
+struct Strip {
+  const float* a[TILE_ROWS];  // those past `rows` repeat the last, so that they can be read
+  float* c[TILE_ROWS];
+  long rows, a_step, depth;
+  bool adds;  // to what C holds
+  const float* bias;
+};
+
+// `b` must have whole vectors in each row, whatever lies past `columns`.
+template <long VECTORS>
+OUTLINED void tile(const Strip& strip, const float* b, long b_step, long column, long columns) {
+  Vector sums[TILE_ROWS][VECTORS] = {};
+  const float* a[TILE_ROWS];
+  UNROLLED for (long r = 0; r < TILE_ROWS; ++r) {
+    a[r] = strip.a[r];
+    UNROLLED for (long n = 0; n < VECTORS * LANES; n += 16) __builtin_prefetch(strip.c[r] + column + n, 1);
   }
-  _Pragma("GCC unroll 4") for (long k = 0; k < depth; ++k, a += A_INNER, panel += TILE_COLUMNS) {
-    UNROLLED for (long r = 0; r < ROWS; ++r) {
-      UNROLLED for (long v = 0; v < VECTORS; ++v) sums[r][v] += a[r * A_ROW] * ((const Vector*)panel)[v];
+  const long a_step = strip.a_step;
+  _Pragma("GCC unroll 2") for (long k = strip.depth, at = 0; k > 0; --k, at += a_step, b += b_step) {
+    UNROLLED for (long r = 0; r < TILE_ROWS; ++r) {
+      UNROLLED for (long v = 0; v < VECTORS; ++v) sums[r][v] += a[r][at] * ((const Vector*)b)[v];
     }
   }
-  UNROLLED for (long r = 0; r < ROWS; ++r) {
-    float* row = c + r * c_stride;
-    const float* from = start + r * start_stride;
-    UNROLLED for (long v = 0; v < FULL; ++v) {
-      ((Vector*)row)[v] = start ? sums[r][v] + ((const Vector*)from)[v] : sums[r][v];
+  const long rows = strip.rows;
+  const bool adds = strip.adds;
+  const float* const bias = strip.bias ? strip.bias + column : nullptr;
+  if (columns == VECTORS * LANES) {
+    UNROLLED for (long r = 0; r < TILE_ROWS; ++r) {
+      if (r == rows) return;
+      Vector* const row = (Vector*)(strip.c[r] + column);
+      const Vector* const start = adds ? row : (const Vector*)bias;
+      UNROLLED for (long v = 0; v < VECTORS; ++v) row[v] = start ? sums[r][v] + start[v] : sums[r][v];
     }
-    if constexpr (REST > 0) {
-      const Vector last = sums[r][FULL];
-      UNROLLED for (long n = 0; n < REST; ++n) {
-        row[FULL * LANES + n] = start ? last[n] + from[FULL * LANES + n] : last[n];
-      }
-    }
+    return;
+  }
+  float spilled[TILE_ROWS][VECTORS * LANES];
+  UNROLLED for (long r = 0; r < TILE_ROWS; ++r) {
+    UNROLLED for (long v = 0; v < VECTORS; ++v) ((Vector*)spilled[r])[v] = sums[r][v];
+  }
+  for (long r = 0; r < rows; ++r) {
+    float* const row = strip.c[r] + column;
+    if (const float* const start = adds ? row : bias) for_each(columns, [&](long n) { spilled[r][n] += start[n]; });
+    memcpy(row, spilled[r], columns * 4);
+  }
+}
+
+// Columns `begin..end` of a strip. B's rows lie `b_step` apart, and its panels of TILE_COLUMNS `b_next` apart.
+OUTLINED void multiply_strip(const Strip& strip, const float* b, long b_step, long b_next, long begin, long end) {
+  for (long n = begin; n < end; n += TILE_COLUMNS, b += b_next) {
+    const long columns = smaller(TILE_COLUMNS, end - n), vectors = pieces(columns, LANES);
+    if (vectors == TILE_VECTORS) tile<TILE_VECTORS>(strip, b, b_step, n, columns);
+    else if (vectors == 1) tile<1>(strip, b, b_step, n, columns);
+    else if (vectors == 2) tile<2>(strip, b, b_step, n, columns);
+    else tile<TILE_VECTORS - 1>(strip, b, b_step, n, columns);
   }
 }
 
@@ -61,113 +91,133 @@ INLINE void transpose_quad(const float* from, long from_stride, float* to, long 
   *(Quad*)(to + 3 * to_stride) = Quad{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
-// Copies `depth` x USED values into a panel whose rows are WIDTH long.
-template <long USED, long WIDTH, long INNER, long ACROSS>
-INLINE void pack(long depth, const float* from, float* panel) {
-  if constexpr (USED < WIDTH) memset(panel, 0, depth * WIDTH * 4);
-  if constexpr (ACROSS == 1) {
-    for (long k = 0; k < depth; ++k) memcpy(panel + k * WIDTH, from + k * INNER, USED * 4);
-  } else {
-    constexpr long QUADS = INNER == 1 ? USED / 4 * 4 : 0;
-    const long quad_depth = depth / 4 * 4;
-    for (long n = 0; n < QUADS; n += 4)
-      for (long k = 0; k < quad_depth; k += 4) transpose_quad(from + n * ACROSS + k, ACROSS, panel + k * WIDTH + n, WIDTH);
-    for (long n = 0; n < USED; ++n)
-      for (long k = n < QUADS ? quad_depth : 0; k < depth; ++k) panel[k * WIDTH + n] = from[k * INNER + n * ACROSS];
+OUTLINED void transpose(long rows, long columns, const float* from, long from_stride, float* to, long to_stride) {
+  const long quad_rows = rows / 4 * 4, quad_columns = columns / 4 * 4;
+  for (long r = 0; r < quad_rows; r += 4)
+    for (long c = 0; c < quad_columns; c += 4)
+      transpose_quad(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
+  for (long r = 0; r < rows; ++r)
+    for (long c = r < quad_rows ? quad_columns : 0; c < columns; ++c) to[c * to_stride + r] = from[r * from_stride + c];
+}
+
+struct Operand {
+  const float* data;
+  long next, row, column;  // strides: to the next matrix of a batch, and within one
+};
+
+// Copies the rows `inner` of B, from column `begin` to `end`, into panels of TILE_COLUMNS.
+OUTLINED void pack_right(Operand b, const long* inner, long depth, long begin, long end, float* panels) {
+  const long whole = (end - begin) / TILE_COLUMNS * TILE_COLUMNS, rest = end - begin - whole;
+  if (rest) memset(panels + whole * depth, 0, depth * TILE_COLUMNS * 4);
+  if (b.row == 1 && depth && inner[depth - 1] - inner[0] < depth) {
+    for (long n = begin; n < end; n += TILE_COLUMNS)
+      transpose(smaller(TILE_COLUMNS, end - n), depth, b.data + n * b.column + inner[0], b.column,
+                panels + (n - begin) * depth, TILE_COLUMNS);
+    return;
+  }
+  for (long k = 0; k < depth; ++k) {
+    const float* const from = b.data + inner[k] * b.row + begin * b.column;
+    float* const to = panels + k * TILE_COLUMNS;
+    if (b.column != 1) {
+      for (long n = 0; n < end - begin; ++n) to[n / TILE_COLUMNS * TILE_COLUMNS * depth + n % TILE_COLUMNS] = from[n * b.column];
+      continue;
+    }
+    for (long n = 0; n < whole; n += TILE_COLUMNS) {
+      UNROLLED for (long v = 0; v < TILE_VECTORS; ++v) ((Vector*)(to + n * depth))[v] = ((const Vector*)(from + n))[v];
+    }
+    if (rest) memcpy(to + whole * depth, from + whole, rest * 4);
   }
 }
 
-// Calls `body(start, length)` for each piece of `begin..end`, with the length as a constant.
-template <long VALUE>
-struct Constant {
-  static constexpr long value = VALUE;
+// Copies up to BLOCK_ROWS rows of A, at the columns `inner`, into a block that holds column after column.
+OUTLINED void pack_left(Operand a, const long* rows, long height, const long* inner, long depth, float* block) {
+  const bool is_adjacent = a.row == 1 && rows[height - 1] - rows[0] < height;
+  for (long k = 0; k < depth; ++k, block += BLOCK_ROWS) {
+    const float* const from = a.data + inner[k] * a.column;
+    if (is_adjacent && height == BLOCK_ROWS) {
+      UNROLLED for (long m = 0; m < BLOCK_ROWS; m += LANES) {
+        *(Vector*)(block + m) = *(const Vector*)(from + rows[0] + m);
+        __builtin_prefetch(from + rows[0] + m + BLOCK_ROWS, 0, 2);
+      }
+    } else if (is_adjacent) {
+      memcpy(block, from + rows[0], height * 4);
+    } else {
+      for (long m = 0; m < height; ++m) block[m] = from[rows[m] * a.row];
+    }
+  }
+}
+
+struct Product {
+  Operand a, b;
+  const float* bias;
+  bool adds;
+  float* c;
+  long c_row;
 };
-template <long TOTAL, long PIECE, typename Body>
-INLINE void in_pieces(long begin, long end, Body body) {
-  long at = begin;
-  if constexpr (TOTAL >= PIECE)
-    for (; at + PIECE <= end; at += PIECE) body(at, Constant<PIECE>());
-  if constexpr (TOTAL % PIECE > 0)
-    if (at < end) body(at, Constant<TOTAL % PIECE>());
-}
 
-// Packs columns n0..n1 of B, `depth` rows of them, panel after panel.
-template <long N, long INNER, long ACROSS>
-INLINE void pack_panels(long n0, long n1, long depth, const float* b, float* panels) {
-  // Rows that lie far apart are read a few at a time from end to end, as the prefetcher likes them.
-  const long rows = ACROSS == 1 && INNER > 256 ? 8 : depth;
-  for (long k = 0; k < depth; k += rows)
-    in_pieces<N, TILE_COLUMNS>(n0, n1, [&](long n, auto columns) {
-      pack<columns.value, TILE_COLUMNS, INNER, ACROSS>(smaller(rows, depth - k), b + k * INNER + n * ACROSS,
-                                                       panels + (n - n0) * depth + k * TILE_COLUMNS);
-    });
-}
-
-template <long M, long N, long K, long A_ROW, long A_INNER, long B_INNER, long B_COLUMN>
-__attribute__((noinline)) static void matmul_part(long m_begin, long m_end, long n_begin, long n_end, const float* a,
-                                                  const float* b, const float* bias, bool adds, float* c) {
-  constexpr long SLICE = pieces(K, pieces(K, DEPTH));
-  // A small product takes all its rows at once, so each panel is used up right after it is packed.
-  constexpr bool IS_SMALL = M <= 2 * BLOCK_ROWS && N * K <= 1 << 17;
-  constexpr long ROWS = IS_SMALL ? 2 * BLOCK_ROWS : BLOCK_ROWS;
-  constexpr long PANELS = SLICE * TILE_COLUMNS * (IS_SMALL ? 1 : pieces(smaller(N, BLOCK_COLUMNS), TILE_COLUMNS));
-  constexpr bool PACKS_A = A_INNER > 64 && N > 4 * TILE_COLUMNS;  // far-apart columns evict one another
-  Scratch<float> panels(PANELS + PACKS_A * SLICE * ROWS);
-  float* const strips = panels + PANELS;
-  for (long n0 = n_begin; n0 < n_end; n0 += BLOCK_COLUMNS) {
-    const long n1 = smaller(n_end, n0 + BLOCK_COLUMNS);
-    for (long k0 = 0; k0 < K; k0 += SLICE) {
-      const long depth = smaller(SLICE, K - k0);
-      const bool continues = adds || k0 > 0;
-      if constexpr (!IS_SMALL) pack_panels<N, B_INNER, B_COLUMN>(n0, n1, depth, b + k0 * B_INNER, panels);
-      for (long m0 = m_begin; m0 < m_end; m0 += ROWS) {
-        const long m1 = smaller(m_end, m0 + ROWS);
-        if constexpr (PACKS_A)
-          for (long k = 0; k < depth; k += 8)
-            in_pieces<M, TILE_ROWS>(m0, m1, [&](long m, auto rows) {
-              pack<rows.value, TILE_ROWS, A_INNER, A_ROW>(smaller(8, depth - k), a + m * A_ROW + (k0 + k) * A_INNER,
-                                                          strips + (m - m0) * depth + k * TILE_ROWS);
-            });
-        in_pieces<N, TILE_COLUMNS>(n0, n1, [&](long n, auto columns) {
-          constexpr long COLUMNS = columns.value;
-          float* const panel = panels + (IS_SMALL ? 0 : (n - n0) * depth);
-          if constexpr (IS_SMALL) pack<COLUMNS, TILE_COLUMNS, B_INNER, B_COLUMN>(depth, b + k0 * B_INNER + n * B_COLUMN, panel);
-          in_pieces<M, TILE_ROWS>(m0, m1, [&](long m, auto rows) {
-            float* const corner = c + m * N + n;
-            const float* const start = continues ? corner : bias ? bias + n : nullptr;
-            const float* const left = PACKS_A ? strips + (m - m0) * depth : a + m * A_ROW + k0 * A_INNER;
-            tile<rows.value, COLUMNS, PACKS_A ? 1 : A_ROW, PACKS_A ? TILE_ROWS : A_INNER>(
-                depth, left, panel, start, continues ? N : 0, corner, N);
-          });
-        });
+// The given rows of C, from column `begin` to `end`.
+OUTLINED void multiply_part(const Product& p, const long* rows, long height, long begin, long end, const Live& inner) {
+  if (!height || begin >= end) return;
+  const long slices = inner.count ? pieces(inner.count, BLOCK_DEPTH) : 1, slice = pieces(inner.count, slices);
+  const bool packs_left = inner.has_gaps() || p.a.column > BLOCK_ROWS;  // far-apart columns evict one another
+  const long panel_floats = slice * pieces(smaller(end - begin, BLOCK_COLUMNS), TILE_COLUMNS) * TILE_COLUMNS;
+  Scratch<float> panels(panel_floats + packs_left * slice * BLOCK_ROWS);
+  float* const block = panels + panel_floats;
+  for (long n0 = begin; n0 < end; n0 += BLOCK_COLUMNS) {
+    const long n1 = smaller(end, n0 + BLOCK_COLUMNS);
+    for (long s = 0; s < slices; ++s) {
+      const long* const ks = inner + s * slice;
+      Strip strip;
+      strip.depth = smaller(slice, inner.count - s * slice), strip.a_step = packs_left ? BLOCK_ROWS : p.a.column;
+      strip.adds = p.adds || s > 0, strip.bias = p.bias;
+      pack_right(p.b, ks, strip.depth, n0, n1, panels);
+      const float* const left = p.a.data + (strip.depth ? ks[0] : 0) * p.a.column;
+      for (long m = 0; m < height; m += TILE_ROWS) {
+        if (packs_left && m % BLOCK_ROWS == 0) pack_left(p.a, rows + m, smaller(BLOCK_ROWS, height - m), ks, strip.depth, block);
+        strip.rows = smaller(TILE_ROWS, height - m);
+        for (long r = 0; r < TILE_ROWS; ++r) {
+          const long own = m + smaller(r, strip.rows - 1);
+          strip.a[r] = packs_left ? block + own % BLOCK_ROWS : left + rows[own] * p.a.row;
+          strip.c[r] = p.c + rows[own] * p.c_row;
+        }
+        multiply_strip(strip, panels, TILE_COLUMNS, TILE_COLUMNS * strip.depth, n0, n1);
       }
     }
   }
 }
 
-template <long M, long N, long K, long... STRIDES>
-static void matmul(const float* a, const float* b, const float* bias, bool adds, float* c) {
-  constexpr long WORK = M * N * K / 32;
+// Of the dead columns, only those before the first live one and after the last are skipped.
+OUTLINED void matmul(long M, long N, long K, Operand a, Operand b, const float* bias, bool adds, float* c, Mask row_mask,
+                     Mask column_mask, Mask inner_mask) {
+  const Live rows(row_mask, M), inner(inner_mask, K);
+  if (adds && !inner.count) return;
+  long first = 0, end = N;
+  while (column_mask && first < end && !column_mask[first]) ++first;
+  while (column_mask && first < end && !column_mask[end - 1]) --end;
+  const long height = rows.count, width = end - first, work = (height + TILE_ROWS) * width * (inner.count + 16) / 32;
   // Threads take a grid of parts, as square as can be: each part reads its own rows of A and columns of B.
-  const long threads = threads_for(WORK);
+  const long threads = threads_for(work);
   long down = 1;
   for (long parts = 2; parts <= threads; ++parts)
-    if (threads % parts == 0 && M / parts + N * parts / threads < M / down + N * down / threads) down = parts;
+    if (threads % parts == 0 && height / parts + width * parts / threads < height / down + width * down / threads) down = parts;
   const long across = threads / down;
-  parallel<WORK>(threads, [=](long begin, long end) {
-    auto row = [=](long part) { return smaller(M, pieces(M, TILE_ROWS) * part / down * TILE_ROWS); };
-    auto column = [=](long part) { return smaller(N, pieces(N, TILE_COLUMNS) * part / across * TILE_COLUMNS); };
-    for (long part = begin; part < end; ++part) {
+  const Product product{a, b, bias, adds, c, N};
+  parallel(work, threads, [&](long begin, long stop) {
+    auto row = [=](long part) { return smaller(height, pieces(height, TILE_ROWS) * part / down * TILE_ROWS); };
+    auto column = [=](long part) { return first + smaller(width, pieces(width, TILE_COLUMNS) * part / across * TILE_COLUMNS); };
+    for (long part = begin; part < stop; ++part) {
       const long y = part / across, x = part % across;
-      matmul_part<M, N, K, STRIDES...>(row(y), row(y + 1), column(x), column(x + 1), a, b, bias, adds, c);
+      multiply_part(product, rows + row(y), row(y + 1) - row(y), column(x), column(x + 1), inner);
     }
   });
 }
 
-template <long COUNT, long A_NEXT, long B_NEXT, long M, long N, long K, long... STRIDES>
-static void batched_matmul(const float* a, const float* b, float* c) {
-  parallel<COUNT * M * N * K / 32>(COUNT, [=](long begin, long end) {
-    for (long i = begin; i < end; ++i)
-      matmul_part<M, N, K, STRIDES...>(0, M, 0, N, a + i * A_NEXT, b + i * B_NEXT, nullptr, false, c + i * M * N);
+OUTLINED void batched_matmul(long count, long M, long N, long K, Operand a, Operand b, float* c, Mask row_mask,
+                             Mask column_mask, Mask inner_mask) {
+  Queue queue{count};
+  parallel(count * M * N * K / 32, count, [&](long, long) {
+    for (long i; queue.take(i);)
+      matmul(M, N, K, {a.data + i * a.next, 0, a.row, a.column}, {b.data + i * b.next, 0, b.row, b.column}, nullptr, false,
+             c + i * M * N, from_row(row_mask, i * M), from_row(column_mask, i * N), from_row(inner_mask, i * K));
   });
 }

@@ -1,7 +1,5 @@
 """One loop for a run of elementwise ops, whose intermediate values stay in registers."""
 
-import math
-from collections.abc import Callable
 from string import Formatter
 from typing import Any
 
@@ -9,15 +7,8 @@ import torch
 
 from csrun.compiler.buffers import Buffer, View
 from csrun.compiler.graph import Op
-
-C_TYPES = {
-    torch.float32: "float",
-    torch.bfloat16: "uint16_t",
-    torch.int64: "int64_t",
-    torch.int32: "int32_t",
-    torch.bool: "uint8_t",
-}
-FLOATS = (torch.float32, torch.bfloat16)  # both are computed with as floats
+from csrun.compiler.native.arguments import C_TYPES, FLOATS, Arguments
+from csrun.compiler.native.loops import LoopNest
 
 # Operands come converted to the result's type. A mode argument, where there is one, is part of the key.
 _ANY_TYPE = {
@@ -27,6 +18,9 @@ _ANY_TYPE = {
     "fill": "{value}",
     "full": "{fill_value}",
     "full_like": "{fill_value}",
+    "logical_and": "bool({self:raw}) & bool({other:raw})",
+    "logical_not": "!{self:raw}",
+    "logical_or": "bool({self:raw}) | bool({other:raw})",
     "masked_fill": "{mask:raw} ? {value} : {self}",
     "ones": "1",
     "ones_like": "1",
@@ -39,6 +33,7 @@ _FLOAT = {
     "accumulate": "(j ? {total} : 0.f) + {part}",
     "add": "{self} + {alpha} * {other}",
     "div": "{self} / {other}",
+    "dropout": "is_kept({row_keys:raw}, {column_keys:raw}, {keep}) ? {self} * {gain} : 0.f",
     "exp": "exponential({self})",
     "gelu none": "gelu({self})",
     "gelu tanh": "gelu_tanh({self})",
@@ -46,6 +41,8 @@ _FLOAT = {
     "gelu_backward tanh": "{grad_output} * gelu_tanh_slope({self})",
     "mul": "{self} * {other}",
     "neg": "-{self}",
+    "pow -0.5": "1.f / __builtin_sqrtf({self})",
+    "pow -1.5": "1.f / ({self} * __builtin_sqrtf({self}))",
     "pow 1": "{self}",
     "pow 2": "{self} * {self}",
     "pow 3": "{self} * {self} * {self}",
@@ -97,7 +94,8 @@ def fused_runs(ops: list[Op]) -> list[list[Op]]:
             and is_pointwise(run[0])
             and is_pointwise(op)
             and (op.phase, op.region) == (run[0].phase, run[0].region)  # so cuts do not change rounding
-            and not run[-1].gathers
+            and not (run[-1].gathers or run[-1].clears)
+            and op.masks == run[0].masks
             and op.result.shape == run[0].result.shape
             and all(view == view.buffer.whole for view in op.operands if view.buffer in made)
         ):
@@ -107,73 +105,34 @@ def fused_runs(ops: list[Op]) -> list[list[Op]]:
     return runs
 
 
-def pointwise_loop(run: list[Op], stored: list[Buffer], address: Callable[[View], str]) -> str:
-    shape, registers = run[0].result.shape, {op.result: f"v{index}" for index, op in enumerate(run)}
-    loaded = [view for op in run for view in op.operands if view.buffer not in registers]
-    views = list(dict.fromkeys([*(buffer.whole for buffer in stored), *loaded]))
-    loops = merged_axes(shape, [_broadcast_strides(view, len(shape)) for view in views])
-
-    def element(view: View) -> str:
-        terms = [f"i{d} * {strides[views.index(view)]}" for d, (_, strides) in enumerate(loops)]
-        return f"({address(view)})[{' + '.join(terms) or 0}]"
-
+def pointwise_loop(run: list[Op], stored: list[Buffer], arguments: Arguments) -> str:
+    registers = {op.result: f"v{index}" for index, op in enumerate(run)}
+    loaded = list(dict.fromkeys(v for op in run for v in op.operands if v.buffer not in registers))
+    nest = LoopNest([*(buffer.whole for buffer in stored), *loaded], run[0].masks.get("rows"), arguments)
     # Loading ahead of any choice between values lets the compiler vectorise the loop.
-    names = {view: f"x{index}" for index, view in enumerate(dict.fromkeys(loaded))}
-    body = [f"const auto {name} = {element(view)};" for view, name in names.items()]
+    names = {view: f"x{index}" for index, view in enumerate(loaded)}
+    body = [f"const auto {name} = {nest.element(view)};" for view, name in names.items()]
     names |= {buffer.whole: name for buffer, name in registers.items()}
     values = {
         view: f"widen({name})" if view.dtype == torch.bfloat16 else name for view, name in names.items()
     }
     for op in run:
-        total = {"total": element(op.result.whole)} if op.gathers else {}
-        expression = _Operands(op, values).vformat(str(_template(op)), (), op.args | total)
+        total = {"total": nest.element(op.result.whole)} if op.gathers else {}
+        expression = _Operands(op, values, arguments).vformat(str(_template(op)), (), op.args | total)
         if op.result.dtype == torch.bfloat16:
             expression = f"to_bfloat16({expression})"
         body.append(f"const {C_TYPES[op.result.dtype]} {registers[op.result]} = {expression};")
-    body += [f"{element(buffer.whole)} = {registers[buffer]};" for buffer in stored]
-    if not loops:
-        return " ".join(["{", *body, "}"])
-    # A single loop is shared out in whole vectors, so that no element moves to a loop's scalar end.
-    outer, grain = loops[0][0], 64 if len(loops) == 1 else 1
-    heads = [f"for (long i0 = begin * {grain}; i0 < smaller({outer}, end * {grain}); ++i0)"]
-    heads += [f"for (long i{d} = 0; i{d} < {length}; ++i{d})" for d, (length, _) in enumerate(loops) if d]
-    heads.insert(-1, "#pragma omp simd")
-    start = f"parallel<{run[0].result.size * len(run)}>({-(-outer // grain)}, [=](long begin, long end) {{"
-    return "\n".join([start, *heads, "{", *(f"  {line}" for line in body), "}});"])
-
-
-def merged_axes(shape: tuple[int, ...], strides: list[tuple[int, ...]]) -> list[tuple[int, list[int]]]:
-    """Loops that cover `shape` in the first tensor's memory order: each one's length and its strides."""
-    loops: list[tuple[int, list[int]]] = []
-    for axis in sorted((a for a, length in enumerate(shape) if length > 1), key=lambda a: -strides[0][a]):
-        steps = [own[axis] for own in strides]
-        if loops and loops[-1][1] == [step * shape[axis] for step in steps]:
-            loops[-1] = (loops[-1][0] * shape[axis], steps)
-        else:
-            loops.append((shape[axis], steps))
-    return loops
-
-
-def _broadcast_strides(view: View, rank: int) -> tuple[int, ...]:
-    own = (stride if length > 1 else 0 for length, stride in zip(view.shape, view.strides, strict=True))
-    return (0,) * (rank - view.rank) + tuple(own)
+    body += [f"{nest.element(buffer.whole)} = {registers[buffer]};" for buffer in stored]
+    return nest.around(body, work_per_element=len(run))
 
 
 class _Operands(Formatter):
-    def __init__(self, op: Op, values: dict[View, str]) -> None:
+    def __init__(self, op: Op, values: dict[View, str], arguments: Arguments) -> None:
         self._type = (C_TYPES | {torch.bool: "bool", torch.bfloat16: "float"})[op.result.dtype]
-        self._values = values
+        self._values, self._arguments = values, arguments
 
     def format_field(self, value: Any, format_spec: str) -> str:
         if isinstance(value, str):
             return value
-        text = self._values[value] if isinstance(value, View) else literal(value)
+        text = self._values[value] if isinstance(value, View) else self._arguments.scalar(value)
         return text if format_spec == "raw" else f"{self._type}({text})"
-
-
-def literal(number: float) -> str:
-    if not isinstance(number, float):
-        return f"{int(number)}L" if number > -(2**63) else "INT64_MIN"
-    if math.isnan(number):
-        return '__builtin_nanf("")'
-    return f"float({number!r})" if math.isfinite(number) else f"{'-' * (number < 0)}__builtin_inff()"

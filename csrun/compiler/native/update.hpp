@@ -9,11 +9,10 @@ struct Weight {
 
 template <typename Body>
 INLINE void for_each_value(long size, Body body) {
-  auto share = [=](long begin, long end) {
+  parallel(2 * size, pieces(size, 64), [=](long begin, long end) {
 #pragma omp simd
     for (long i = begin * 64; i < smaller(size, end * 64); ++i) body(i);
-  };
-  size < WORK_PER_THREAD ? share(0, pieces(size, 64)) : parallel<1L << 30>(pieces(size, 64), share);
+  });
 }
 
 // `scale` is what averaging and clipping multiply the gradients by.

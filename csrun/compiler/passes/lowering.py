@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 
 from csrun.compiler.graph import Graph
+from csrun.compiler.liveness.analysis import skip_dead_tokens
 from csrun.compiler.passes.chunked_logits import chunk_large_logits
 from csrun.compiler.passes.fused_loss import fuse_cross_entropy
+from csrun.compiler.passes.keyed_dropout import use_keyed_dropout
 from csrun.compiler.passes.reordering import delay_weight_gradients, recompute_activations
 from csrun.compiler.passes.sparing import add_embedding_rows, drop_plain_copies
 from csrun.compiler.passes.streaming import layer_starts
@@ -14,12 +16,13 @@ from csrun.plan.cuts import balanced_cuts
 from csrun.plan.plan import Region
 
 
-def lower(graph: Graph, batch_size: int, parts: int) -> Graph:
+def lower(graph: Graph, batch_size: int, parts: int, *, skips_dead_tokens: bool = True) -> Graph:
     """Raises CannotSplit."""
-    graph = split_batch(graph, batch_size, parts)
-    for rewrite in (drop_plain_copies, fuse_cross_entropy, chunk_large_logits, add_embedding_rows):
-        graph = rewrite(graph)
-    return graph
+    graph = split_batch(use_keyed_dropout(graph), batch_size, parts)
+    graph = fuse_cross_entropy(drop_plain_copies(graph))
+    if skips_dead_tokens:
+        graph = skip_dead_tokens(graph, batch_size, parts)
+    return add_embedding_rows(chunk_large_logits(graph, parts))
 
 
 def reorder(graph: Graph, regions: Sequence[Region], firsts: list[int], *, recomputes: bool) -> Graph:

@@ -6,7 +6,7 @@ timed on this host, and the timings decide.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from csrun.compiler.graph import Graph
 from csrun.compiler.passes.lowering import lower
 from csrun.compiler.planning.estimates import Cost, Estimator, Shape
 from csrun.compiler.planning.forecasts import forecasts
+from csrun.compiler.planning.samples import Sample, typical_masks
 from csrun.compiler.planning.timing import Timing, time_units
 from csrun.compiler.planning.units import Unit
 from csrun.compiler.request import PipelineSettings
@@ -34,6 +35,7 @@ class Planner:
     generates_code: bool
     cores: int
     memory: int  # for tensors
+    samples: Sequence[Sample] = ()
     timings: dict[str, Timing] = field(default_factory=dict)  # those behind the chosen plan
     _obstacle: str | None = None
 
@@ -56,7 +58,7 @@ class Planner:
         timings = time_units(wanted, scratch)
 
         def measured(unit: Unit, threads: int) -> float:
-            timing = timings.get((unit.signature, threads))
+            timing = timings.get((unit.workload, threads))
             return timing.seconds[timing.kernel] if timing else unit.rough_seconds(threads)
 
         plans = {shape: self._plan(shape, measured) for shape in shapes}
@@ -64,8 +66,9 @@ class Planner:
         for shape, plan in plans.items():
             if plan.est_samples_per_sec > plans[best].est_samples_per_sec * (1 + MARGIN) and self._fits(plan):
                 best = shape
-        contested = (unit.signature for unit in self._estimator.units(best) if len(unit.kernels) > 1)
-        self.timings = {name: timing for name in contested if (timing := timings.get((name, best.threads)))}
+        # Of the units with one signature, that with the most live tokens decides.
+        contested = sorted({unit.workload for unit in self._estimator.units(best) if len(unit.kernels) > 1})
+        self.timings = {key[0]: timing for key in contested if (timing := timings.get((key, best.threads)))}
         return replace(
             plans[best],
             kernels={name: timing.kernel.value for name, timing in self.timings.items()},
@@ -77,17 +80,23 @@ class Planner:
         if lowered:
             return lowered
         share = math.ceil(self.batch_size / self.settings.num_systems)
-        sizes = [min(size, share)] if isinstance(size, int) else [math.ceil(share / 2**n) for n in range(7)]
+        halves = [math.ceil(share / 2**n) for n in range(share.bit_length() + 1)]  # down to one sample
+        sizes = [min(size, share)] if isinstance(size, int) else halves
         for parts in sorted({fewest_parts(self.batch_size, size) for size in sizes}):
             try:
-                lowered[parts] = lower(self.graph, self.batch_size, parts)
+                self._add_lowered(parts)
             except CannotSplit as refusal:
                 if max(lowered, default=1) == 1:
                     self._obstacle = str(refusal)
                 break
         if not lowered:
-            lowered[1] = lower(self.graph, self.batch_size, 1)
+            self._add_lowered(1)
         return lowered
+
+    def _add_lowered(self, parts: int) -> None:
+        graph = lower(self.graph, self.batch_size, parts, skips_dead_tokens=self.settings.skip_dead_tokens)
+        self._estimator.lowered[parts] = graph
+        self._estimator.masks[parts] = typical_masks(graph, parts, self.samples)
 
     def _shapes(self, *, streams: bool, recomputes: bool) -> Iterator[Shape]:
         settings, lowered = self.settings, self._lower()
@@ -152,6 +161,8 @@ class Planner:
             streams_weights=shape.streams,
             num_systems=shape.systems * shape.nodes,
             num_nodes=shape.nodes,
+            est_skipped_token_share=self._estimator.masks[shape.parts].skipped_share,
+            skip_obstacle=self._estimator.lowered[shape.parts].skip_obstacle,
         )
 
 

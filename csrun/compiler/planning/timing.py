@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ import torch
 from torch import Tensor
 
 from csrun.compiler import support
-from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Kernel, Op
+from csrun.compiler.buffers import Buffer
+from csrun.compiler.graph import Kernel
 from csrun.compiler.native.library import Library, Segment
-from csrun.compiler.planning.units import Unit, shared_among
+from csrun.compiler.planning.running import run_ops
+from csrun.compiler.planning.units import Unit, Workload, shared_among
 from csrun.compiler.splitting.rules import RULES
 from csrun.plan import host
 from csrun.state.heap import keeping_freed_memory
@@ -35,9 +37,10 @@ class Timing(NamedTuple):
     seconds: dict[Kernel, float]  # of every candidate
 
 
-def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[str, int], Timing]:
-    """The timing for each signature and number of threads. What cannot be timed is left out."""
-    distinct = {(unit.signature, threads): unit for unit, threads in wanted if _can_be_timed(unit)}
+def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[Workload, int], Timing]:
+    """The timing for each workload and number of threads. What cannot be timed is left out."""
+    distinct = {(unit.workload, threads): unit for unit, threads in wanted if _can_be_timed(unit)}
+    distinct = {key: _with_own_masks(unit) for key, unit in distinct.items()}
     library = Library()
     segments = {
         key: library.segment(list(unit.ops), {buffer: [None] for buffer in unit.ops[-1].outputs})
@@ -68,6 +71,25 @@ def describe_timings(winners: Mapping[str, str], timings: Mapping[str, Timing]) 
     return lines if winners else []
 
 
+def _with_own_masks(unit: Unit) -> Unit:
+    """Each mask gets a buffer to itself, which is the same in every micro-batch."""
+    own = {
+        m: Buffer.contiguous(m.shape, m.dtype).whole
+        for op in unit.ops
+        for m in (*op.masks.values(), *op.clears.values())
+    }
+    ops = tuple(
+        replace(
+            op,
+            masks={name: own[mask] for name, mask in op.masks.items()},
+            clears={index: own[mask] for index, mask in op.clears.items() if mask in unit.masks},
+        )
+        for op in unit.ops
+    )
+    values = {new: unit.masks.get(old, torch.ones(old.shape, dtype=torch.bool)) for old, new in own.items()}
+    return Unit(ops, unit.is_generated, values)
+
+
 def _bytes_of(unit: Unit) -> int:
     return sum(buffer.nbytes for buffer in {b for op in unit.ops for b in (*op.inputs, *op.outputs)})
 
@@ -83,14 +105,16 @@ def _can_be_timed(unit: Unit) -> bool:
 
 def _time(unit: Unit, threads: int, segment: Segment | None, library: Any) -> Timing:
     tensors = {buffer: _made_up(buffer) for op in unit.ops for buffer in (*op.inputs, *op.outputs)}
+    tensors |= {mask.buffer: values for mask, values in unit.masks.items()}
     index = int(unit.ops[-1].gathers)  # a sum's later micro-batches are the usual ones
     calls: dict[Kernel, Callable[[], object]] = {}
     for kernel in unit.kernels:
         if kernel is Kernel.GENERATED and segment:
             function = support.bind(library, segment.name, len(segment.pointers))
-            calls[kernel] = partial(function, index, *(tensors[b].data_ptr() for b in segment.pointers))
+            pointers = (tensors[buffer].data_ptr() for buffer in segment.pointers)
+            calls[kernel] = partial(function, index, support.table(segment.numbers), *pointers)
         else:
-            calls[kernel] = partial(_run, unit.ops, kernel, index, dict(tensors))
+            calls[kernel] = partial(run_ops, unit.ops, dict(tensors), kernel, index)
     available = min(threads, host.usable_cores())
     with _using_threads(available):
         # One thread's own clock does not count the time that other programs take from it.
@@ -126,25 +150,6 @@ def _made_up(buffer: Buffer) -> Tensor:
     if buffer.dtype.is_floating_point:
         flat.fill_(0.5)[::3] = 0.25
     return flat.as_strided(buffer.shape, buffer.strides)
-
-
-def _value(tensors: dict[Buffer, Tensor], argument: Any) -> Any:
-    if isinstance(argument, View):
-        return support.view(tensors[argument.buffer], argument.shape, argument.strides, argument.offset)
-    return [_value(tensors, item) for item in argument] if isinstance(argument, list) else argument
-
-
-def _run(ops: tuple[Op, ...], kernel: Kernel, index: int, tensors: dict[Buffer, Tensor]) -> None:
-    value = partial(_value, tensors)  # a recursive closure would keep the tensors until a collection
-    for op in ops:
-        named = op.keyword_only
-        args = [value(argument) for name, argument in op.args.items() if name not in named]
-        target = support.ONEDNN[op.name] if kernel is Kernel.ONEDNN else op.target
-        if op.gathers:
-            args = [tensors[op.result], index, *args]
-        result: Any = target(*args, **{name: value(op.args[name]) for name in named})
-        if op is not ops[-1]:
-            tensors[op.result] = support.conform(result, op.result.shape, op.result.strides)
 
 
 @contextmanager

@@ -1,14 +1,18 @@
 """The pieces of a graph that are given a kernel, and timed, as one: an op, or a run that fuses."""
 
 import itertools
-from collections import Counter
+import math
+import operator
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
+import numpy
 import torch
+from torch import Tensor
 
-from csrun.compiler.buffers import View
+from csrun.compiler.buffers import Buffer, View
 from csrun.compiler.graph import Kernel, Op
 from csrun.compiler.kernels import count_flops
 from csrun.compiler.native.library import has_native_kernel
@@ -19,16 +23,32 @@ FLOPS_PER_CORE = 70e9
 TORCH_CALL_SECONDS = 8e-6
 SECONDS_PER_THREAD = 100e-6  # less than this is not shared out
 _BANDWIDTHS = ((2**20, 40e9), (2**23, 20e9), (2**63, 10e9))  # by a buffer's size, for the cache that holds it
+_MATMULS = ("mm", "addmm", "accumulate_product")
+SAME_SHARE = 1.1  # live shares within this factor of each other are timed once
+
+Workload = tuple[str, int]  # a signature, and a grade of its live share
 
 
 @dataclass(frozen=True, eq=False)
 class Unit:
     ops: tuple[Op, ...]
     is_generated: bool  # whether generated code is one of its kernels
+    masks: Mapping[View, Tensor]  # the typical values of any masks
+
+    @cached_property
+    def live_shares(self) -> dict[str, float]:
+        known = {name: self.masks[mask] for name, mask in self.ops[0].masks.items() if mask in self.masks}
+        return {name: numpy.count_nonzero(mask.numpy()) / mask.numel() for name, mask in known.items()}
+
+    @cached_property
+    def workload(self) -> Workload:
+        """Units with one workload take about the same time."""
+        share = math.prod(self.live_shares.values())
+        return self.signature, round(math.log(share + 1e-3, SAME_SHARE))
 
     @cached_property
     def signature(self) -> str:
-        """Units with one signature take the same time."""
+        """Its ops and their shapes."""
         made = {op.result for op in self.ops}
         operands = [view for op in self.ops for view in op.operands if view.buffer not in made]
         views = " ".join(map(_geometry, operands))
@@ -38,7 +58,7 @@ class Unit:
     def kernels(self) -> list[Kernel]:
         """The first is taken unless another proves faster."""
         op = self.ops[0]
-        is_product = op.name in ("mm", "addmm", "accumulate_product") and op.is_static
+        is_product = op.name in _MATMULS and op.is_static
         onednn = is_product and op.args.get("alpha", 1) == op.args.get("beta", 1) == 1
         onednn &= all(view.dtype == torch.float32 and view.size for view in op.operands)
         onednn &= op.name != "addmm" or op.operands[0].shape == op.result.shape[-1:]
@@ -54,7 +74,18 @@ class Unit:
         if self.ops[0].name == "embedding":
             touched = {}
         touched |= {buffer: buffer.nbytes for op in self.ops for buffer in op.outputs}
-        return sum(map(count_flops, self.ops)) / FLOPS_PER_CORE + sum(map(memory_seconds, touched.values()))
+        live, weights = math.prod(self.live_shares.values()), self._weights()
+        moving = sum(
+            memory_seconds(n) * (live > 0 if buffer is weights else live) for buffer, n in touched.items()
+        )
+        return live * sum(map(count_flops, self.ops)) / FLOPS_PER_CORE + moving
+
+    def _weights(self) -> Buffer | None:
+        """The matrix that a linear layer or its gradient passes over whole, however few tokens are live."""
+        op = self.ops[0]
+        if op.name not in _MATMULS:
+            return None
+        return op.result if "inner" in op.masks else op.operands[-1].buffer
 
     def rough_seconds(self, threads: int) -> float:
         calls = 0 if self.is_generated else len(self.ops) * TORCH_CALL_SECONDS
@@ -71,29 +102,40 @@ def shared_among(seconds: float, threads: int) -> float:
     return seconds / used**0.85
 
 
-def units_of(ops: Iterable[Op], *, generates_code: bool) -> list[Unit]:
+def units_of(ops: Iterable[Op], masks: Mapping[View, Tensor], *, generates_code: bool) -> list[Unit]:
     units = []
     for is_generated, members in itertools.groupby(ops, lambda op: generates_code and has_native_kernel(op)):
         run = list(members)
         groups = fused_runs(run) if is_generated else [[op] for op in run]
-        units += [Unit(tuple(group), is_generated) for group in groups]
+        units += [Unit(tuple(group), is_generated, masks) for group in groups]
     return units
 
 
 def assign_kernels(units: list[Unit], winners: Mapping[str, str]) -> None:
-    """A shape that was never timed gets the kernel that mostly won for such ops."""
-    usual: dict[str, Counter[str]] = {}
-    for signature, kernel in winners.items():
-        usual.setdefault(signature.split()[0], Counter())[kernel] += 1
+    """A shape that was never timed gets the kernel of the most similar one.
+
+    That is its own twin at another sequence length, so every length can use one library of generated code.
+    """
+    timed: dict[str, list[str]] = {}
+    for signature in winners:
+        timed.setdefault(signature.split()[0], []).append(signature)
+
+    @cache
+    def winner(signature: str) -> str | None:
+        candidates = timed.get(signature.split()[0], [])
+        return winners.get(max(candidates, key=partial(_similarity, signature), default=""))
+
     for unit in units:
-        ranked = [
-            winners.get(unit.signature),
-            *(k for k, _ in usual.get(unit.signature.split()[0], Counter()).most_common()),
-        ]
         offered = unit.kernels
-        kernel = Kernel(next((name for name in ranked if name in offered), offered[0]))
+        kernel = next((kernel for kernel in offered if kernel == winner(unit.signature)), offered[0])
         for op in unit.ops:
             op.kernel = kernel
+
+
+def _similarity(first: str, second: str) -> tuple[bool, int]:
+    """Whether two signatures differ in their numbers only, and how many of those agree."""
+    one, other = (re.split(r"(\d+)", signature) for signature in (first, second))
+    return one[::2] == other[::2], sum(map(operator.eq, one[1::2], other[1::2]))
 
 
 def _geometry(view: View) -> str:

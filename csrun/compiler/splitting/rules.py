@@ -60,7 +60,7 @@ def _except(op: Op, mixed: set[int], size_argument: str | None = None) -> Iterat
         yield Option([axis] * len(op.operands), [axis] * len(op.results), size_argument)
 
 
-@_rule("""
+POINTWISE = """
     _prelu_kernel _prelu_kernel_backward _to_copy abs acos acosh add addcdiv addcmul asin asinh atan atan2
     atanh bernoulli bitwise_and bitwise_not bitwise_or bitwise_xor ceil celu clamp clamp_max clamp_min clone
     complex conj_physical copysign cos cosh digamma div elu elu_backward empty_like eq erf erfc erfinv exp
@@ -73,8 +73,11 @@ def _except(op: Op, mixed: set[int], size_argument: str | None = None) -> Iterat
     rand_like randint_like randn_like reciprocal relu remainder round rsqrt rsub sgn sigmoid sigmoid_backward
     sign signbit silu silu_backward sin sinc sinh softplus softplus_backward softshrink softshrink_backward
     special_entr special_xlog1py sqrt sub tan tanh tanh_backward threshold threshold_backward trunc uniform
-    where xlogy
-""")
+    where xlogy dropout
+""".split()  # noqa: SIM905
+
+
+@_rule(" ".join(POINTWISE))
 def _pointwise(op: Op) -> Iterator[Option]:
     rank = len(op.result.shape)
     for axis in range(rank):
@@ -293,10 +296,13 @@ def _per_image(op: Op) -> Iterator[Option]:
         yield Option([0] * len(op.operands), [0] * len(op.results))
 
 
-@_rule("_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward")
+@_rule("""
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
+    dropout_attention dropout_attention_backward
+""")
 def _attention(op: Op) -> Iterator[Option]:
     mask = op.args["attn_mask"]
-    tensors = dict.fromkeys(op.args, 0) | {"attn_mask": mask and _broadcast(mask, 0, 4)}
+    tensors = dict.fromkeys(op.args, 0) | {"attn_mask": mask and _broadcast(mask, 0, 4), "column_keys": None}
     yield _option(op, [0] * len(op.results), **tensors)
 
 

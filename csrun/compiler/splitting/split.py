@@ -153,16 +153,16 @@ class _Splitter:
                 self._mark_late(op, [whole], None)
 
     def _add_up(self, op: Op, part: Buffer, whole: Buffer) -> None:
-        if whole.dtype in (torch.bfloat16, torch.float16):  # as one kernel would, round only at the end
-            total = replace(whole, dtype=torch.float32)
+        is_narrow = whole.dtype in (torch.bfloat16, torch.float16)
+        total = replace(whole, dtype=torch.float32) if is_narrow else whole
+        if op.name == "mm":
+            left, right = op.operands
+            self._follow(op, support.accumulate_product, total, left=left, right=right, continues=False)
+        else:
             self._follow(op, support.accumulate, total, part=part.whole)
+        if is_narrow:  # as one kernel would, round only at the end
             rounding = {"self": total.whole, "dtype": whole.dtype}
             self.ops.append(Op(torch.ops.aten._to_copy.default, rounding, (whole,), op.origin, Phase.FINISH))
-        elif op.name == "mm":
-            left, right = op.operands
-            self._follow(op, support.accumulate_product, whole, left=left, right=right, continues=False)
-        else:
-            self._follow(op, support.accumulate, whole, part=part.whole)
 
     def _operand(self, op: Op, division: Division, position: int) -> View:
         view, cut = op.operands[position], division.operands[position]

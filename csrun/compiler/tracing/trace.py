@@ -4,7 +4,7 @@ import itertools
 import logging
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -19,6 +19,7 @@ from csrun.compiler.buffers import Buffer
 from csrun.compiler.graph import Graph, Phase, Source, SourceKind
 from csrun.compiler.listing import listing
 from csrun.compiler.request import Request
+from csrun.compiler.tracing.attention import fusing_attention
 from csrun.compiler.tracing.origins import Origins, place_of
 from csrun.compiler.tracing.recorder import SYMBOLIC, Recorder, storage_key
 from csrun.compiler.tracing.side_effects import Snapshot, clear_memoised_functions
@@ -124,7 +125,7 @@ class _Run:
     def _run_model(self, batch: Any, request: Request) -> tuple[Tensor, dict[str, Tensor]]:
         with (
             self._recorder,
-            FixedNoise() if request.settings.fixed_noise else nullcontext(),
+            FixedNoise() if request.settings.fixed_noise else fusing_attention(),
             Spellings(self._recorder.rebind),
             self._origins.following_layers(),
             divert_host_calls(self._defer),

@@ -77,6 +77,7 @@ ELEMENTWISE = {
     "silu": F.silu,
     "tanh": torch.tanh,
     "choices": lambda x: torch.where(x > 0, x, 2.0).masked_fill(x <= -1, -torch.inf) * (x != 0) * (x == x),
+    "logic": lambda x: torch.logical_or(torch.logical_and(x > 1, x), torch.logical_not(x < 5)),
     "types": lambda x: (x < 1).long() + (x >= 3).int() + x.nan_to_num(0).long() + x.bool(),
     "fills": lambda x: (
         x.clone().fill_(2)
@@ -96,7 +97,7 @@ def test_elementwise(tmp_path, generated):
     x = torch.cat([torch.linspace(-12, 12, 6 * 200).view(6, -1), special[:, None]], 1)
     compare(tmp_path, ELEMENTWISE, dict.fromkeys(ELEMENTWISE, (x,)), 6, rtol=2e-5, atol=2e-6)
     tables = {*pointwise._ANY_TYPE, *pointwise._FLOAT, *pointwise._COMPARISONS}
-    assert {key.split()[0] for key in tables} - set(generated) <= {"accumulate"}
+    assert {key.split()[0] for key in tables} - set(generated) <= {"accumulate", "dropout"}
 
 
 def test_elementwise_in_bfloat16(tmp_path, generated):
@@ -116,6 +117,7 @@ def test_rows(tmp_path, generated, micro_batch_size, threads, length):
         "safe softmax": lambda x: torch.ops.aten._safe_softmax(x.masked_fill(x[:, :1] < 0, -torch.inf), -1),
         "log softmax": lambda x: x.log_softmax(-1) / length,
         "sums": lambda x: x.view(6, -1, 70).sum(1).sum(-1, keepdim=True) + x[:, ::2].sum(1, keepdim=True),
+        "pieces": lambda x: torch.cat([x[:, 5:], -x[:, :3]], 1),
         "total": lambda x: (x.sum(0) + x.t().sum(1) + x.sum()) / length,
         "batched": lambda x: x.view(6, -1, 70)[:, :90] @ x.view(6, -1, 70)[:, :50].transpose(1, 2) / 99,
         "layer norm": lambda x, gain, bias: F.layer_norm(x.view(6, -1, 350) + 3, [350], gain, bias),

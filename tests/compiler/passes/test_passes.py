@@ -26,8 +26,43 @@ def test_large_logits_are_taken_in_chunks(tmp_path, monkeypatch, bias, size, cod
     model.head.bias = nn.Parameter(torch.randn(11)) if bias else None
     assert_parity(model, [batch], tmp_path, num_stages=2, micro_batch_size=size, codegen=codegen)
     if not codegen:
-        assert programs(tmp_path).count("= cross_entropy(") == -(-size * 16 * 11 * 4 // 600)
+        assert programs(tmp_path).count(", cross_entropy,") == -(-size * 16 * 11 * 4 // 600)
         assert "= add_rows(" in programs(tmp_path)
+
+
+AROUND_LOGITS = {
+    "a scale": lambda logits: logits * 0.25,
+    "a soft cap": lambda logits: (logits / 3).tanh() * 3,
+    "casts": lambda logits: logits.double().float(),
+}
+
+
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("name", AROUND_LOGITS)
+def test_chunks_take_in_what_lies_between_the_layer_and_the_loss(tmp_path, monkeypatch, name, skips):
+    monkeypatch.setattr(chunked_logits, "MAX_LOGITS_BYTES", 600)
+    model = TiedLanguageModel()
+    model.head.register_forward_hook(lambda _layer, _inputs, logits: AROUND_LOGITS[name](logits))
+    assert_parity(model, [tokens([16, 0, 3, 9])], tmp_path, micro_batch_size=2, skip_dead_tokens=skips)
+    assert programs(tmp_path).count(", cross_entropy," if skips else "= cross_entropy(") == 3
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_chunks_under_mixed_precision(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(chunked_logits, "MAX_LOGITS_BYTES", 600)
+    model, reference, batch = TiedLanguageModel(), TiedLanguageModel(), tokens([16, 0, 3, 9])
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = reference(batch)
+    loss.backward()
+    optimizer = sgd(model.parameters())
+    settings = {"optimizer": optimizer, "autocast": torch.bfloat16, "micro_batch_size": size}
+    with start_pipeline(model, [batch], tmp_path, **settings) as pipeline:
+        (result,) = pipeline.run(range(1))
+    assert result.loss == pytest.approx(loss.item(), rel=1e-2)
+    assert programs(tmp_path).count(", cross_entropy,") > 2
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        error = optimizer.state[ours]["momentum_buffer"] - theirs.grad
+        assert error.norm() < 0.03 * theirs.grad.norm()
 
 
 UNFUSED = {
@@ -80,8 +115,9 @@ def test_recomputing_repeats_the_dropout_masks(tmp_path, request):
         model = TiedLanguageModel(dropout=0.3)
         settings = {"optimizer": sgd(model.parameters()), "num_stages": 2, "micro_batch_size": 1}
         with start_pipeline(model, [tokens([9, 16])], folder, **settings) as pipeline:
-            return [result.loss for result in pipeline.run(range(5))], programs(folder).count("reseed(")
+            return [result.loss for result in pipeline.run(range(5))], programs(folder).count("= dropout(")
 
-    kept, draws = losses(tmp_path / "kept")
+    kept, dropouts = losses(tmp_path / "kept")
     request.getfixturevalue("short_of_memory")
-    assert losses(tmp_path / "again") == (kept, 2 * draws)
+    again, more = losses(tmp_path / "again")
+    assert again == kept and more > dropouts

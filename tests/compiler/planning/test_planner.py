@@ -34,7 +34,7 @@ def test_whichever_kernel_is_fastest_is_used_named_and_right(tmp_path, monkeypat
     assert all(any(line.startswith(winner) and line.endswith(name) for line in report) for name in products)
     for program in tmp_path.glob("cs_*/programs/*/stage_1.py"):  # the shape that was not timed follows suit
         text = program.read_text()
-        assert ("onednn_mm(" in text, "aten.mm." in text) == (winner is Kernel.ONEDNN, winner is Kernel.TORCH)
+        assert ("onednn_mm" in text, "aten.mm." in text) == (winner is Kernel.ONEDNN, winner is Kernel.TORCH)
 
 
 def deep(*between):

@@ -1,0 +1,56 @@
+"""What a generated function is given: a pointer for each buffer, and a table of numbers.
+
+Sizes, strides and scalars come from the table, so the function's text is the same for every sequence length.
+"""
+
+import ctypes
+from collections import defaultdict
+
+import torch
+
+from csrun.compiler.buffers import Buffer, View
+
+C_TYPES = {
+    torch.float32: "float",
+    torch.bfloat16: "uint16_t",
+    torch.int64: "int64_t",
+    torch.int32: "int32_t",
+    torch.bool: "uint8_t",
+}
+FLOATS = (torch.float32, torch.bfloat16)  # both are computed with as floats
+
+
+class Arguments:
+    """Each method returns C++ for a value."""
+
+    def __init__(self) -> None:
+        self.names: dict[Buffer, str] = defaultdict(lambda: f"p{len(self.names)}")
+        self.numbers: list[int] = []
+        self.declarations: list[str] = []
+
+    def address(self, view: View | None) -> str:
+        if view is None:
+            return "nullptr"
+        offset = f" + {self.size(view.offset)}" if view.offset else ""
+        step = f" + j * {self.size(view.step)}" if view.step else ""
+        return self.names[view.buffer] + offset + step
+
+    def size(self, number: int) -> str:
+        return self._entry("long", "{}", number)
+
+    def sizes(self, *numbers: int) -> str:
+        return ", ".join(map(self.size, numbers))
+
+    def scalar(self, number: float) -> str:
+        if not isinstance(number, float):
+            return f"{int(number)}L" if number in (0, 1) else self.size(number)
+        if number == 1:  # a factor that the C++ compiler can then leave out
+            return "1.f"
+        bits = ctypes.c_int32.from_buffer(ctypes.c_float(number)).value
+        return self._entry("float", "float_from_bits({})", bits)
+
+    def _entry(self, kind: str, reading: str, number: int) -> str:
+        index = len(self.numbers)
+        self.numbers.append(number)
+        self.declarations.append(f"const {kind} n{index} = {reading.format(f'numbers[{index}]')};")
+        return f"n{index}"

@@ -1,0 +1,40 @@
+"""Runs ops on torch's kernels in the compiler's own process, as a stage's program would."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from csrun.compiler import masked, support
+from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.graph import Kernel, Op
+
+
+def value_of(tensors: dict[Buffer, Tensor], argument: Any) -> Any:
+    if isinstance(argument, View):
+        return support.view(tensors[argument.buffer], argument.shape, argument.strides, argument.offset)
+    return [value_of(tensors, item) for item in argument] if isinstance(argument, list | tuple) else argument
+
+
+def run_ops(
+    ops: Iterable[Op], tensors: dict[Buffer, Tensor], kernel: Kernel = Kernel.TORCH, index: int = 0
+) -> None:
+    """The results are added to `tensors`. `index` is the micro-batch's, for an op that sums over them."""
+    value = partial(value_of, tensors)  # a recursive closure would keep the tensors until a collection
+    for op in ops:
+        named = () if kernel is Kernel.ONEDNN else op.keyword_only
+        args = [value(argument) for name, argument in op.args.items() if name not in named]
+        function = support.ONEDNN[op.name] if kernel is Kernel.ONEDNN else op.target
+        if op.name in masked.MASKED:
+            function = masked.under_masks(op.name, function, **{n: value(m) for n, m in op.masks.items()})
+        if op.gathers:
+            function(tensors[op.result], index, *args)
+            continue
+        returned: Any = function(*args, **{name: value(op.args[name]) for name in named})
+        results = returned if isinstance(returned, list | tuple) else [returned]
+        for position, (buffer, result) in enumerate(zip(op.results, results, strict=True)):
+            if buffer:
+                tensors[buffer] = support.conform(result, buffer.shape, buffer.strides)
+                if position in op.clears:
+                    masked.clear(tensors[buffer], value(op.clears[position]))
