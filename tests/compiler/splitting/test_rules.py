@@ -70,7 +70,8 @@ def check(target, named, results, division):
             )
 
 
-@pytest.mark.parametrize("name", RULES)
+# Attention with dropout is no operator of torch's. test_dropout.py splits it.
+@pytest.mark.parametrize("name", [name for name in RULES if not name.startswith("dropout_attention")])
 def test_parts_give_the_whole_result(name):
     tried = 0
     for target, args in samples(name):
