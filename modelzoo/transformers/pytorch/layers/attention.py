@@ -10,7 +10,8 @@ from modelzoo.transformers.pytorch.initializers import Initializer
 
 from .basics import linear
 
-UNSEEN = -1e9  # finite, so that an example that is all padding gives no NaN
+# Finite, so that an example that is all padding gives no NaN, yet so low that the compiler can skip padding.
+UNSEEN = torch.finfo(torch.bfloat16).min
 
 
 def attention_bias(visible: Tensor) -> Tensor:
