@@ -29,6 +29,7 @@ from csrun.compiler.programs import build_programs
 from csrun.compiler.regions import assign_regions, describe_regions
 from csrun.compiler.request import Request
 from csrun.compiler.splitting.split import CannotSplit
+from csrun.compiler.tracing.templates import Tracer
 from csrun.compiler.tracing.trace import Trace, trace
 from csrun.errors import UserError
 from csrun.plan import host
@@ -43,6 +44,7 @@ from csrun.state.model_state import named_state
 log = logging.getLogger(__name__)
 
 PLAN_FILE = "plan.json"
+LOGGED_SHAPES = 4
 
 
 class Specialised(NamedTuple):
@@ -61,8 +63,12 @@ class Compilation:
         self._log = CompileLog(settings.compile_dir)
         self._generates_code = settings.codegen and find_compiler() is not None
         self._cores = settings.target_cores or host.usable_cores()
+        self._tracer = Tracer(model, request)
+        self._shapes_built = 0
         with self._working():
-            self._trace, self.regions = self._analyse(layout)
+            self._log.note(f"tracing {type(model).__name__} for {request.mode} on {describe(layout)}")
+            self._trace = trace(model, layout, request)
+            self.regions = self._analyse(self._trace, layout)
         self.key = graph_key(self._trace)
         inputs = plan_inputs(self.key, layout, request, generates_code=self._generates_code)
         # A checkpoint's plan outlives an upgrade, and a move to another number of cores.
@@ -107,23 +113,33 @@ class Compilation:
         """Build programs for another shape of batch, on the same stages."""
         if layout == self._layout:
             return Specialised(self.program_key, layout, self._wiring, self._trace.host_calls)
-        if (general := without_numbers(layout)) != layout:
-            with suppress(UserError):  # numbers that the model leaves alone, such as indices, may vary
-                trace(self._model, general, self._request)
-                layout = general
         try:
             with self._working():
-                traced, regions = self._analyse(layout)
+                layout, traced = self._trace_another(layout)
                 key = program_key(graph_key(traced), self.plan)
                 if not cache.is_intact(folder := program_folder(self.folder, key)):
-                    log.info("Compiling for another shape of batch: %s", describe(layout))
-                    first = self._wiring.owners
-                    owners = {name: first.get(name, 0) for name in traced.graph.parameters if first}
-                    plan = adapt(self.plan, traced.graph, regions, count_samples(layout), owners)
-                    self._build_programs(folder, traced, plan, owners)
+                    self._build_another(folder, traced, layout)
         except UserError as error:
             raise UserError(f"A batch is {describe(layout)}, not {describe(self._layout)}. {error}") from None
         return Specialised(key, layout, Wiring.read(folder), traced.host_calls)
+
+    def _trace_another(self, layout: Layout) -> tuple[Layout, Trace]:
+        self._log.note(f"tracing again on {describe(layout)}")
+        if (general := without_numbers(layout)) != layout:
+            with suppress(UserError):  # numbers that the model leaves alone, such as indices, may vary
+                return general, self._tracer.trace(general)
+        return layout, self._tracer.trace(layout)
+
+    def _build_another(self, folder: Path, traced: Trace, layout: Layout) -> None:
+        self._shapes_built += 1
+        if self._shapes_built <= LOGGED_SHAPES:
+            more = " Further shapes are not logged." if self._shapes_built == LOGGED_SHAPES else ""
+            log.info("Compiling for another shape of batch: %s.%s", describe(layout), more)
+        regions = self._analyse(traced, layout)
+        first = self._wiring.owners
+        owners = {name: first.get(name, 0) for name in traced.graph.parameters if first}
+        plan = adapt(self.plan, traced.graph, regions, count_samples(layout), owners)
+        self._build_programs(folder, traced, plan, owners)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -137,17 +153,14 @@ class Compilation:
             if was_enabled:
                 gc.enable()
 
-    def _analyse(self, layout: Layout) -> tuple[Trace, tuple[Region, ...]]:
-        request = self._request
-        self._log.note(f"tracing {type(self._model).__name__} for {request.mode} on {describe(layout)}")
-        traced = trace(self._model, layout, request)
+    def _analyse(self, traced: Trace, layout: Layout) -> tuple[Region, ...]:
         require_kernels(traced.graph.ops)
         names = assign_regions(traced.graph)
         regions = describe_regions(
-            traced.graph, names, count_samples(layout), request.optimizer_state_copies()
+            traced.graph, names, count_samples(layout), self._request.optimizer_state_copies()
         )
         self._log.note(f"matched {len(traced.graph.ops)} ops to kernels, in {len(regions)} regions")
-        return traced, regions
+        return regions
 
     def _reuse(self, given: Plan | None, memory: int) -> Plan | None:
         """The cache's usual place is for the first plan made. One that must differ from it goes beside it."""

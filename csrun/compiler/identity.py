@@ -13,11 +13,21 @@ from csrun.compiler.tracing.trace import Trace
 from csrun.plan import host
 from csrun.plan.plan import Plan
 from csrun.state.batch_layout import Layout, describe
+from csrun.state.host_calls import HostCalls
+
+Fingerprint = tuple[int, int, HostCalls]
 
 
 def graph_key(traced: Trace) -> int:
     contents = (storage(tensor).view(torch.uint8).numpy().tobytes() for tensor in traced.constants.values())
     return cache.digest(listing(traced.graph), *contents)
+
+
+def fingerprint(traced: Trace) -> Fingerprint:
+    """Equal for traces that give the same programs and host calls. It holds only within one process."""
+    numbers = {op: number for number, op in enumerate(traced.graph.ops)}
+    links = tuple((op.origin, op.phase, op.forward and numbers.get(op.forward)) for op in numbers)
+    return graph_key(traced), hash(links), traced.host_calls
 
 
 def program_key(graph: int, plan: Plan) -> int:

@@ -4,10 +4,12 @@ A compiled model's `forward` runs only once, on tensors without values. A call m
 is noted then, and repeated after every batch with that whole batch's values.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -29,6 +31,13 @@ class HostCalls:
         leaves, self._spec = tree_flatten([(call.args, call.kwargs) for call in calls])
         self._leaves = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 
+    def __eq__(self, other: object) -> bool:
+        """Whether both are sure to do the same."""
+        return isinstance(other, HostCalls) and (
+            self._spec == other._spec
+            and _is_same([self._functions, self._leaves], [other._functions, other._leaves])
+        )
+
     def make(self, tensors: list[torch.Tensor]) -> None:
         if self._functions:
             remaining = iter(tensors)
@@ -37,6 +46,30 @@ class HostCalls:
                 self._functions, tree_unflatten(leaves, self._spec), strict=True
             ):
                 function(*args, **kwargs)
+
+
+def _is_same(first: Any, second: Any, depth: int = 8) -> bool:
+    """A function that is defined in `forward` is a new object in each trace, so its parts are compared."""
+    if first is second:
+        return True
+    if type(first) is not type(second) or not depth:
+        return False
+    if isinstance(first, int | float | str | MethodType | BuiltinMethodType):
+        return first == second
+    parts, others = _parts(first), _parts(second)
+    if parts is None or others is None or len(parts) != len(others):
+        return False
+    return all(_is_same(part, other, depth - 1) for part, other in zip(parts, others, strict=True))
+
+
+def _parts(value: Any) -> Sequence[Any] | None:
+    if isinstance(value, FunctionType):
+        with suppress(ValueError):  # a cell may be empty
+            captured = [cell.cell_contents for cell in value.__closure__ or ()]
+            return [value.__code__, value.__defaults__, value.__kwdefaults__, *captured]
+    if isinstance(value, partial):
+        return [value.func, value.args, list(value.keywords.items())]
+    return value if isinstance(value, list | tuple) else None
 
 
 _listener: ContextVar[Callable[[HostCall], None] | None] = ContextVar("listener", default=None)

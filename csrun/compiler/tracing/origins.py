@@ -23,6 +23,10 @@ _PLUMBING = (
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 
 
+def is_plumbing(file: str) -> bool:
+    return file.startswith(_PLUMBING)
+
+
 def place_of(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The innermost line outside torch and, if that is a library's, the user's line that led there."""
     library = None
@@ -30,7 +34,7 @@ def place_of(frames: Iterable[tuple[FrameType, int]]) -> str:
         file = frame.f_code.co_filename
         if frame.f_code.co_name == "_run_model":
             break
-        if file.startswith(_PLUMBING):
+        if is_plumbing(file):
             continue
         if not file.startswith(_LIBRARIES):
             return f"{library} (from {file}:{line})" if library else f"{file}:{line}"

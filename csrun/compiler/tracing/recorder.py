@@ -5,13 +5,13 @@ hooks, `no_grad` and checkpointing. It follows storages, not tensors, so views a
 no rules of their own.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
@@ -21,11 +21,11 @@ from csrun.compiler.buffers import Buffer, Symbolic, View
 from csrun.compiler.graph import Op, Origin, Source, SourceKind, overwrite_args
 from csrun.compiler.tracing.rewrites import REWRITES
 from csrun.compiler.tracing.schemas import by_name, draw_number, functional_form, written_arguments
+from csrun.compiler.tracing.symbols import SYMBOLIC, Size, Symbols, depends_on_values, is_backed
 from csrun.errors import UserError
 from csrun.state.host_calls import call_on_host
 
 aten = torch.ops.aten
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # These have no result, so they would be pruned. The chief makes them, before it saves anything.
 _CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default)
 
@@ -34,15 +34,25 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def _is_part(view: View) -> bool:
+    return view.buffer.size > 0 and not view.covers_buffer  # an empty buffer was resized for `out=`
+
+
+def _can_replace(new: View, old: View) -> bool:
+    return new.dtype == old.dtype and new.covers_buffer and new.has_strides(old.strides)
+
+
 class Recorder(TorchDispatchMode):
-    def __init__(self, locate: Callable[[], Origin], announce: Callable[[Op], None]) -> None:
+    def __init__(
+        self, locate: Callable[[], Origin], announce: Callable[[Op], None], symbols: Symbols
+    ) -> None:
         super().__init__()
         self.ops: list[Op] = []
         self.sources: dict[Buffer, Source] = {}
         self.constants: dict[Buffer, Tensor] = {}
         self.current: Any = None  # the operator under way, for error messages
-        self._locate, self._announce = locate, announce
-        self._fakes = FakeTensorMode(shape_env=ShapeEnv())
+        self._locate, self._announce, self._symbols = locate, announce, symbols
+        self._fakes = FakeTensorMode(shape_env=symbols.shape_env)
         self._twins: dict[int, Tensor] = {}  # a flat fake for each storage from outside
         self._contents: dict[int, Buffer] = {}  # what each fake storage holds now
         self._scalars: dict[Any, Buffer] = {}
@@ -50,21 +60,23 @@ class Recorder(TorchDispatchMode):
         self._rewriting: set[Any] = set()
         self._alive: list[Tensor] = []  # a freed storage's key could come back
 
-    def new_source(self, buffer: Buffer, source: Source) -> Tensor:
-        self.sources[buffer] = source
+    def new_source(self, shape: list[Any], dtype: torch.dtype, source: Source) -> Tensor:
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         with self._fakes:
-            fake = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype)
+            fake = torch.empty_strided(shape, strides, dtype=dtype)
+        buffer = Buffer(tuple(self._operand(shape)), tuple(self._operand(strides)), dtype)
+        self.sources[buffer] = source
         self._hold(fake, buffer)
         return fake
 
     def adopt(self, tensor: Tensor, source: Source) -> None:
         """Make the storage of a tensor from outside a source, unless it is one already."""
         if storage_key(tensor) not in self._twins:
-            buffer = Buffer.contiguous([tensor.untyped_storage().nbytes() // tensor.itemsize], tensor.dtype)
-            self._twins[storage_key(tensor)] = self.new_source(buffer, source)
+            size = tensor.untyped_storage().nbytes() // tensor.itemsize
+            self._twins[storage_key(tensor)] = twin = self.new_source([size], tensor.dtype, source)
             self._alive.append(tensor)
             if source.kind is SourceKind.CONSTANT:
-                self.constants[buffer] = tensor
+                self.constants[self._contents[storage_key(twin)]] = tensor
 
     def view(self, tensor: Tensor) -> View:
         owner = tensor if self._is_ours(tensor) else self._twin(tensor)
@@ -84,10 +96,10 @@ class Recorder(TorchDispatchMode):
         with self._fakes:
             new = self.view(value.expand(target.shape))
         old = self.view(target)
-        if old.buffer.size and not old.covers_buffer:  # an empty one was resized for `out=`
+        if self._symbols.choose(_is_part, old):
             result = Buffer(old.buffer.shape, old.buffer.strides, old.dtype)
             self._add(support.overwrite, overwrite_args(old.buffer.whole, new, old), (result,))
-        elif new.dtype == old.dtype and new.covers_buffer and new.has_strides(old.strides):
+        elif self._symbols.choose(_can_replace, new, old):
             result = new.buffer
         else:
             result = Buffer(old.shape, old.strides, old.dtype)
@@ -139,7 +151,7 @@ class Recorder(TorchDispatchMode):
         args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs))
         named = by_name(func, args, kwargs)
         operands = {name: self._operand(value) for name, value in named.items()}
-        with self._fakes:
+        with self._fakes, self._symbols.shape_rules():
             result = func(*args, **kwargs)
         if isinstance(result, SYMBOLIC) and func is aten._local_scalar_dense.default:
             self._bind_item(result, operands["self"])
@@ -211,7 +223,7 @@ class Recorder(TorchDispatchMode):
         if fake.layout is not torch.strided:
             raise UserError("It makes a sparse tensor, and only dense ones are compiled. Use a dense one.")
         if storage_key(fake) not in self._contents and (
-            any(isinstance(length, torch.SymInt) for length in fake.shape)
+            any(depends_on_values(length) for length in fake.shape)
             or fake.untyped_storage().nbytes() == fake.numel() * fake.itemsize
         ):
             return fake
@@ -222,7 +234,7 @@ class Recorder(TorchDispatchMode):
         if not isinstance(fake, Tensor):
             return None
         for axis, length in enumerate(fake.shape):
-            symbol = length.node.expr if isinstance(length, torch.SymInt) else None
+            symbol = length.node.expr if isinstance(length, SYMBOLIC) and not is_backed(length) else None
             if symbol is not None and symbol.is_Symbol and symbol not in self._scalars:
                 self._scalars[symbol] = Buffer((), (), torch.int64)
                 measures.append((index, axis, self._scalars[symbol]))
@@ -251,6 +263,9 @@ class Recorder(TorchDispatchMode):
         symbols = sorted(expression.free_symbols, key=str)
         if not symbols:
             return number.node.pytype(expression)
+        if is_backed(number):  # a float is fixed by a guard, since sympy would round it in another way
+            is_int = isinstance(number, torch.SymInt)
+            return Size(number.node.hint, expression) if is_int else number.node.pytype(number)
         slots = {s: type(s)(f"{{{index}}}", **s.assumptions0) for index, s in enumerate(symbols)}
         template = PythonPrinter().doprint(expression.xreplace(slots))
         return Symbolic(template, tuple(self._scalars[symbol] for symbol in symbols))

@@ -11,6 +11,8 @@ from torch._decomp import get_decompositions
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import _disable_current_modes
 
+from csrun.compiler.tracing.symbols import depends_on_values
+
 aten = torch.ops.aten
 NONE, MEAN, SUM = range(3)  # a loss's `reduction`
 
@@ -121,10 +123,14 @@ def _stack(tensors: list[Tensor], dim: int = 0) -> Tensor:
 @_rewrites(aten.slice_backward.default)
 def _slice_backward(grad: Tensor, sizes: list[int], dim: int, start: int, end: int, step: int) -> Any:
     """A concatenation can be divided along its own axis, as `both[:rows]` and `both[rows:]` need."""
-    if dim != 0 or step != 1 or not all(isinstance(n, int) for n in (*sizes, start, end)):
+    if step != 1 or any(map(depends_on_values, (*sizes, start, end))):
         return NotImplemented
-    before = range(sizes[0])[start:end].start
-    after = sizes[0] - before - len(grad)
+    if grad.shape[dim] == sizes[dim]:  # torch skips such a slice itself, unless the size is symbolic
+        return grad
+    if dim != 0:
+        return NotImplemented
+    before = max(start + sizes[0], 0) if start < 0 else min(start, sizes[0])
+    after = sizes[0] - before - grad.shape[0]
     zeros = [[grad.new_zeros(()).expand(n, *sizes[1:])] if n else [] for n in (before, after)]
     return torch.cat([*zeros[0], grad, *zeros[1]]).contiguous()
 

@@ -21,9 +21,10 @@ from csrun.compiler.listing import listing
 from csrun.compiler.request import Request
 from csrun.compiler.tracing.attention import fusing_attention
 from csrun.compiler.tracing.origins import Origins, place_of
-from csrun.compiler.tracing.recorder import SYMBOLIC, Recorder, storage_key
+from csrun.compiler.tracing.recorder import Recorder, storage_key
 from csrun.compiler.tracing.side_effects import Snapshot, clear_memoised_functions
 from csrun.compiler.tracing.spellings import Spellings, both_branches
+from csrun.compiler.tracing.symbols import SYMBOLIC, Symbols
 from csrun.errors import UserError
 from csrun.state.batch_layout import Layout, TensorSpec, Unreadable, put_together
 from csrun.state.fixed_noise import FixedNoise
@@ -41,14 +42,15 @@ class Trace:
     host_calls: HostCalls  # take the graph's outputs after the loss
 
 
-def trace(model: nn.Module, layout: Layout, request: Request) -> Trace:
+def trace(model: nn.Module, layout: Layout, request: Request, symbols: Symbols | None = None) -> Trace:
     """Leaves the model and the random generators as they were."""
+    symbols = symbols or Symbols(layout)
     before = Snapshot(model)
     try:
         model.train(request.training)
-        run = _Run(model, layout, request)
+        run = _Run(model, layout, request, symbols)
         if run.carried or run.drifting:
-            _check_next_batch(run, _Run(model, layout, request))
+            _check_next_batch(run, _Run(model, layout, request, symbols))
         if any(isinstance(tensor, fake_tensor.FakeTensor) for tensor in run.trace.constants.values()):
             raise UserError(
                 "The model reads a tensor that it put into a cache outside its modules when it was compiled "
@@ -85,11 +87,11 @@ def _carried_state(name: str) -> UserError:
 class _Run:
     """One pass of the model under the recorder."""
 
-    def __init__(self, model: nn.Module, layout: Layout, request: Request) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, request: Request, symbols: Symbols) -> None:
         self.carried: dict[int, str] = {}  # storages that the pass left in attributes, with their names
         self.drifting: list[str] = []  # Python values that the pass moved on
         self._model, self._origins = model, Origins(model)
-        self._recorder = recorder = Recorder(self._origins.locate, self._origins.note)
+        self._recorder = recorder = Recorder(self._origins.locate, self._origins.note, symbols)
         self._calls: list[HostCall] = []
         self._state = named_state(model)
         for name, tensor in self._state.items():
@@ -99,10 +101,16 @@ class _Run:
         index = itertools.count()
 
         def make_tensor(spec: TensorSpec) -> Tensor:
-            return recorder.new_source(Buffer.contiguous(*spec), Source(SourceKind.BATCH, next(index)))
+            number = next(index)
+            return recorder.new_source(symbols.shape(number), spec.dtype, Source(SourceKind.BATCH, number))
 
         before = Snapshot(model)
-        with self._naming_faults(), torch.set_grad_enabled(request.training), _as_compiled():
+        with (
+            self._naming_faults(),
+            torch.set_grad_enabled(request.training),
+            _as_compiled(),
+            symbols.posing_as_numbers(),
+        ):
             loss, gradients = self._run_model(put_together(layout, make_tensor), request)
         self._follow_rebound_buffers(before)
         leaves = tree_leaves([(call.args, call.kwargs) for call in self._calls])
@@ -175,7 +183,7 @@ class _Run:
         for name, old, new in before.changes():
             if isinstance(old, Tensor) and storage_key(old) in read:
                 raise _carried_state(name)
-            if type(new) in (int, float, bool):
+            if type(new) in (int, float, bool, *SYMBOLIC):
                 self.drifting.append(f"`{name}`")
             for tensor in (leaf for leaf in tree_leaves(new) if isinstance(leaf, fake_tensor.FakeTensor)):
                 buffer = self._recorder.view(tensor).buffer

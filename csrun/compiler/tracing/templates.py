@@ -1,0 +1,155 @@
+"""Traces for new shapes of batch, made by putting numbers into one trace with symbolic sizes."""
+
+import logging
+from collections import defaultdict
+from dataclasses import fields, replace
+from typing import Any
+
+import sympy
+from torch import nn
+
+from csrun.compiler.buffers import Buffer, Dim, Symbolic, View
+from csrun.compiler.graph import Graph, Op
+from csrun.compiler.identity import Fingerprint, fingerprint
+from csrun.compiler.request import Request
+from csrun.compiler.tracing.symbols import Dimension, Size, Symbols
+from csrun.compiler.tracing.trace import Trace, trace
+from csrun.errors import UserError
+from csrun.state.batch_layout import Container, Layout, TensorSpec, tensor_specs
+
+log = logging.getLogger(__name__)
+
+# A symbolic trace costs several concrete ones, so a short last batch alone does not earn one.
+SHAPES_PER_TEMPLATE = 3
+MAX_TEMPLATES, MAX_FAILURES, MAX_MISSES = 8, 2, 64
+
+
+class Tracer:
+    """Traces further shapes of batch, mostly without running the model once its batches prove to vary."""
+
+    def __init__(self, model: nn.Module, request: Request) -> None:
+        self._model, self._request = model, request
+        self._templates: list[Template] = []
+        self._misses: dict[Layout, Fingerprint] = {}  # the latest layouts that no template served
+        self._failures = 0
+
+    def trace(self, layout: Layout) -> Trace:
+        for template in self._templates:
+            if traced := template.instantiate(layout):
+                return traced
+        traced = trace(self._model, layout, self._request)
+        traced = replace(traced, graph=_Substitution({})(traced.graph))  # for its strides
+        if len(self._templates) < MAX_TEMPLATES and self._failures < MAX_FAILURES:
+            self._misses = dict(list(self._misses.items())[-MAX_MISSES:]) | {layout: fingerprint(traced)}
+            alike = [other for other in self._misses if _structure(other) == _structure(layout)]
+            groups = _varying_dimensions(alike)
+            specs = list(tensor_specs(layout))
+            # Torch takes a size of 0 or 1 as fixed, so such a batch cannot be the example.
+            sizes = [specs[tensor].shape[axis] for (tensor, axis), *_ in groups]
+            if len(alike) >= SHAPES_PER_TEMPLATE and min(sizes) > 1:
+                self._add_template(layout, groups, {other: self._misses.pop(other) for other in alike})
+        return traced
+
+    def _add_template(
+        self, example: Layout, groups: list[list[Dimension]], known: dict[Layout, Fingerprint]
+    ) -> None:
+        try:
+            template = Template(self._model, example, groups, self._request)
+            template.check(known)
+        except Exception as error:  # concrete traces work, and they only take longer
+            self._failures += 1
+            if self._failures == MAX_FAILURES:
+                log.info("Each new shape of batch is traced again. %s", str(error).partition("\n")[0])
+        else:
+            self._templates.append(template)
+
+
+class Template:
+    """A trace that holds `Size`s, and the guards under which it is right."""
+
+    def __init__(
+        self, model: nn.Module, example: Layout, groups: list[list[Dimension]], request: Request
+    ) -> None:
+        self._structure = _structure(example)
+        self._symbols = Symbols(example, groups)
+        self._trace = trace(model, example, request, self._symbols)
+        self._guards = self._symbols.guards()
+
+    def check(self, known: dict[Layout, Fingerprint]) -> None:
+        """Compare with concrete traces. A resumed run meets the shapes in another order."""
+        served = {layout: traced for layout in known if (traced := self.instantiate(layout))}
+        if len(served) < 2:
+            raise UserError("The model needs a size as a plain number, as `len` and `range` do.")
+        if any(fingerprint(traced) != known[layout] for layout, traced in served.items()):
+            raise UserError("With symbolic sizes the model gives another graph, or other step closures.")
+
+    def instantiate(self, layout: Layout) -> Trace | None:
+        if _structure(layout) != self._structure:
+            return None
+        values = self._symbols.bind(list(tensor_specs(layout)))
+        if values is None or not all(guard.xreplace(values) for guard in self._guards):
+            return None
+        substitute = _Substitution(values)
+        if any(function(*substitute(args)) != result for function, args, result in self._symbols.choices):
+            return None
+        return replace(self._trace, graph=substitute(self._trace.graph))
+
+
+class _Substitution:
+    """Copies the parts of a graph with plain ints for their `Size`s."""
+
+    def __init__(self, values: dict[sympy.Symbol, sympy.Integer]) -> None:
+        self._numbers: dict[sympy.Expr, int] = {}
+        self._values = values
+        self._copies: dict[int, Any] = {}
+
+    def __call__(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Size:
+            if value.expression not in self._numbers:
+                self._numbers[value.expression] = int(value.expression.xreplace(self._values))
+            return self._numbers[value.expression]
+        if kind is tuple or kind is list:
+            return kind([item if type(item) is int else self(item) for item in value])
+        if kind is dict:
+            return {self(key): self(item) for key, item in value.items()}
+        if kind not in _FIELDS:
+            return value
+        if id(value) not in self._copies:
+            parts = {name: self(getattr(value, name)) for name in _FIELDS[kind]}
+            if kind in (View, Buffer) and 1 in parts["shape"]:
+                parts["strides"] = _standard_strides(parts["shape"], parts["strides"])
+            self._copies[id(value)] = kind(**parts)
+        return self._copies[id(value)]
+
+
+_FIELDS = {kind: [field.name for field in fields(kind)] for kind in (Graph, Op, View, Buffer, Symbolic)}
+
+
+def _standard_strides(shape: tuple[Dim, ...], strides: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    """The stride of an axis of length 1 means nothing, and torch picks another when sizes are symbolic."""
+    if Symbolic in map(type, (*shape, *strides)):
+        return strides
+    standard, span = list(strides), 1
+    for axis in reversed(range(len(shape))):
+        if shape[axis] == 1:
+            standard[axis] = span
+        span = standard[axis] * shape[axis]
+    return tuple(standard)
+
+
+def _structure(layout: Layout) -> Layout:
+    """The layout without its sizes."""
+    if isinstance(layout, Container):
+        return layout._replace(items=tuple(map(_structure, layout.items)))
+    return layout._replace(shape=(0,) * len(layout.shape)) if isinstance(layout, TensorSpec) else layout
+
+
+def _varying_dimensions(layouts: list[Layout]) -> list[list[Dimension]]:
+    """Those whose sizes differ between the layouts, grouped where they are equal in each."""
+    groups: dict[tuple[int, ...], list[Dimension]] = defaultdict(list)
+    for tensor, specs in enumerate(zip(*map(tensor_specs, layouts), strict=True)):
+        for axis, sizes in enumerate(zip(*(spec.shape for spec in specs), strict=True)):
+            if len(set(sizes)) > 1:
+                groups[sizes].append((tensor, axis))
+    return list(groups.values())
