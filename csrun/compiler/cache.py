@@ -9,17 +9,19 @@ import logging
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import csrun
 from csrun import leftovers, locks
 from csrun.errors import UserError
+from csrun.plan.wiring import program_folder
 
 log = logging.getLogger(__name__)
 
 INPUTS_FILE = "inputs.json"
+MAX_PROGRAMS = 512  # shapes of batch that the cache keeps for one compile
 _CHECKSUMS_FILE = "checksums.json"
 _FOR_READERS = (".svg", ".txt", ".log")  # people may edit or delete these
 
@@ -56,7 +58,7 @@ def is_intact(folder: Path) -> bool:
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """Yield a folder that becomes `folder` once it is complete, unless another job got there first."""
-    draft = folder.with_name(f".building-{_machine()}-{secrets.token_hex(8)}")
+    draft = folder.with_name(_draft_name())
     try:
         with writing_to(folder.parent):
             draft.mkdir(parents=True)
@@ -66,6 +68,37 @@ def building(folder: Path) -> Iterator[Path]:
                 _publish(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+class ProgramFolders:
+    """Where one compile's programs lie. Once the cache is full, further ones go to a folder of this job."""
+
+    def __init__(self, compiled: Path) -> None:
+        self._compiled = compiled
+        self._own = program_folder(compiled, 0).with_name(_draft_name())  # cleared if the job is killed
+        self._lock = ExitStack()
+
+    def find(self, key: int) -> Path:
+        own = self._own / str(key)
+        return own if own.exists() else program_folder(self._compiled, key)
+
+    def place(self, key: int) -> Path:
+        """Where to build programs that are missing or damaged."""
+        if (folder := self.find(key)).exists() or len(list(folder.parent.glob("[0-9]*"))) < MAX_PROGRAMS:
+            return folder
+        if not self._own.exists():
+            with writing_to(folder.parent):
+                self._own.mkdir()
+                self._lock.enter_context(locks.exclusively(self._own))
+        return self._own / str(key)
+
+    def discard(self, key: int) -> None:
+        """This job is done with these programs. Those in the cache stay."""
+        shutil.rmtree(self._own / str(key), ignore_errors=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self._own, ignore_errors=True)
+        self._lock.close()
 
 
 def clear_leftovers(compile_dir: Path) -> None:
@@ -134,6 +167,10 @@ def _publish(draft: Path, folder: Path) -> None:
             if target.is_dir():
                 shutil.rmtree(target, ignore_errors=True)
             path.replace(target)
+
+
+def _draft_name() -> str:
+    return f".building-{_machine()}-{secrets.token_hex(8)}"
 
 
 @cache

@@ -29,6 +29,7 @@ from csrun.compiler.programs import build_programs
 from csrun.compiler.regions import assign_regions, describe_regions
 from csrun.compiler.request import Request
 from csrun.compiler.splitting.split import CannotSplit
+from csrun.compiler.tracing.side_effects import Snapshot
 from csrun.compiler.tracing.templates import Tracer
 from csrun.compiler.tracing.trace import Trace, trace
 from csrun.errors import UserError
@@ -64,6 +65,7 @@ class Compilation:
         self._generates_code = settings.codegen and find_compiler() is not None
         self._cores = settings.target_cores or host.usable_cores()
         self._tracer = Tracer(model, request)
+        self._attributes = Snapshot(model)
         self._shapes_built = 0
         with self._working():
             self._log.note(f"tracing {type(model).__name__} for {request.mode} on {describe(layout)}")
@@ -88,6 +90,7 @@ class Compilation:
         given = self._first_nodes_plan() or self._resumed_plan(memory)
         self.plan = self._reuse(given, memory) or self._compile(given, memory)
         self.program_key = program_key(self.key, self.plan)
+        self.programs = cache.ProgramFolders(self.folder)
         # Even after a compile: the folder is another job's, with other programs, if that got there first.
         if not cache.is_intact(programs := program_folder(self.folder, self.program_key)):
             with self._working():
@@ -117,11 +120,21 @@ class Compilation:
             with self._working():
                 layout, traced = self._trace_another(layout)
                 key = program_key(graph_key(traced), self.plan)
-                if not cache.is_intact(folder := program_folder(self.folder, key)):
-                    self._build_another(folder, traced, layout)
+                if not cache.is_intact(folder := self.programs.find(key)):
+                    self._build_another(folder := self.programs.place(key), traced, layout)
         except UserError as error:
             raise UserError(f"A batch is {describe(layout)}, not {describe(self._layout)}. {error}") from None
         return Specialised(key, layout, Wiring.read(folder), traced.host_calls)
+
+    def is_current(self) -> bool:
+        """Whether the model still does what was compiled. A step closure may have changed it since."""
+        # A number could matter to other shapes of batch alone, which the trace below would not show.
+        if any(isinstance(change.new, int | float | str) for change in self._attributes.changes()):
+            return False
+        with suppress(UserError):
+            traced = trace(self._model, self._layout, self._request)
+            return graph_key(traced) == self.key and traced.host_calls == self._trace.host_calls
+        return False
 
     def _trace_another(self, layout: Layout) -> tuple[Layout, Trace]:
         self._log.note(f"tracing again on {describe(layout)}")

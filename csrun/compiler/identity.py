@@ -6,7 +6,9 @@ from dataclasses import replace
 import torch
 
 from csrun.compiler import cache
+from csrun.compiler.graph import Graph, SourceKind
 from csrun.compiler.listing import listing
+from csrun.compiler.partition import StagePart
 from csrun.compiler.request import Request
 from csrun.compiler.support import storage
 from csrun.compiler.tracing.trace import Trace
@@ -34,6 +36,17 @@ def program_key(graph: int, plan: Plan) -> int:
     """Another job may plan a damaged cache afresh, and its programs must never be taken for this plan's."""
     on_every_node = replace(Plan.from_record(plan.to_record()), generated_code=False)
     return cache.digest(str(graph), json.dumps(on_every_node.to_record(), sort_keys=True))
+
+
+def sharing_key(graph: Graph, parts: list[StagePart]) -> int:
+    """Equal for programs in which each stage reads and changes the same weights and buffers."""
+    names = {b: str(graph.sources[b].key) for b in graph.sources_of(SourceKind.PARAMETER, SourceKind.BUFFER)}
+    uses = []
+    for part in parts:
+        read = {buffer for op in part.all_ops for buffer in op.inputs}.union(part.results) & names.keys()
+        uses += [sorted(map(names.__getitem__, buffers)) for buffers in (read, part.writes)]
+        uses.append(sorted(part.gradients))
+    return cache.digest(json.dumps(uses))
 
 
 def plan_inputs(graph: int, layout: Layout, request: Request, *, generates_code: bool) -> dict[str, str]:

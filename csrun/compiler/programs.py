@@ -8,6 +8,7 @@ from csrun.compiler import cache
 from csrun.compiler.buffers import Buffer
 from csrun.compiler.emit import emit_stage
 from csrun.compiler.graph import Graph, Phase
+from csrun.compiler.identity import sharing_key
 from csrun.compiler.native.library import Library
 from csrun.compiler.partition import StagePart, partition
 from csrun.compiler.passes.lowering import reorder, reorder_for_streaming
@@ -60,6 +61,7 @@ def build_programs(
         totals=tuple(_message(part.totals) for part in parts),
         stored=_message(parts[0].stored),
         tells_skipped_share=graph.skipped_share is not None,
+        sharing=sharing_key(graph, parts),
     ).write(folder)
 
 

@@ -45,28 +45,29 @@ class Crew:
     ) -> None:
         self.seat, self._leads, self._peers, self._let_go = seats[member], member == 0, peers, let_go
         self._children = [seats[n] for n in range(1, len(seats)) if n & (n - 1) == member]
-        self._pieces: dict[int, _Pieces] = {}
+        self._totals: Message = ()
+        self._pieces = _Pieces([], [[] for _ in self._children])
 
     def start(self, header: Header, totals: Message, batch: Message, tensors: list[Tensor]) -> None:
         """Set the children to work, and clear this system's totals. Only a first stage has a batch."""
         # Before the children write: where a file system cannot reserve room, libc writes zeros to get it.
-        if header.key not in self._pieces:
+        if totals is not self._totals:
             slots = list(_in_pieces(totals))
             own, *others = (seat.totals.tensors(slots) for seat in (self.seat, *self._children))
-            self._pieces[header.key] = _Pieces(own, others)
+            self._totals, self._pieces = totals, _Pieces(own, others)
         for child in reversed(self._children):
             child.orders.claim()
             for place, tensor in zip(child.orders.tensors(header.key, [batch])[0], tensors, strict=True):
                 place.copy_(tensor)
             child.orders.header = header
             child.orders.send()
-        for piece in self._pieces[header.key].own:
+        for piece in self._pieces.own:
             piece.zero_()
             self._let_go()
 
-    def add_up(self, key: int, watch: Stopwatch) -> None:
+    def add_up(self, watch: Stopwatch) -> None:
         """Makes the leader's totals those of the whole batch. Rows that a system did not take are zero."""
-        own, of_children = self._pieces[key]
+        own, of_children = self._pieces
         for child, theirs in zip(self._children, of_children, strict=True):
             child.done.take()
             watch.resume()

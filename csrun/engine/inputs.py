@@ -2,6 +2,8 @@
 
 import itertools
 import threading
+from collections import OrderedDict
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -11,13 +13,15 @@ from torch import Tensor
 from csrun.engine.processes import Failure, Supervisor, naming_shortages
 from csrun.engine.reports import pack, unpack
 from csrun.engine.stalls import note_progress
-from csrun.engine.stream import END, Header, Stream
+from csrun.engine.stream import END, REWOUND, Header, Stream
 from csrun.errors import UserError
 from csrun.plan.wiring import Wiring
 from csrun.state.batch_layout import Layout, take_apart, without_numbers
 from csrun.state.batches import BatchSource, Position
 
 SAMPLE_BATCHES, SAMPLE_SECONDS, MAX_SAMPLE_BYTES = 12, 0.5, 2**24
+MAX_ROUTES = 512  # that a worker remembers
+REWIND = "rewind"  # from the chief, once the data has ended
 
 
 class NewLayout(NamedTuple):
@@ -28,9 +32,9 @@ class NewLayout(NamedTuple):
 
 class Route(NamedTuple):
     key: int
-    layout: int
+    number: int  # new in each answer, from 1
     wiring: Wiring
-    reads_numbers: bool  # if the model reads none of the batch's Python numbers, they need not match
+    layout: Layout  # without the batch's Python numbers if the model reads none of them
 
 
 class BadBatch(NamedTuple):
@@ -88,26 +92,40 @@ def feed(
     stream: Stream,
     chief: Connection,
 ) -> None:
-    routes: dict[Layout, Route] = {}
+    routes: OrderedDict[Layout, Route] = OrderedDict()  # the least recently used first
     count = None if limit is None else len(range(share, limit, shares))
-    try:
-        for position, batch in itertools.islice(source.read(start, share, shares, note_progress), count):
-            note_progress()
-            layout, tensors = take_apart(batch)
-            route = routes.get(layout) or routes.get(without_numbers(layout))
-            if route is None:
-                chief.send(NewLayout(layout))
-                if isinstance(route := chief.recv(), Failure):
-                    raise UserError(route.text)
-                routes[layout if route.reads_numbers else without_numbers(layout)] = route
-            stream.claim()
-            for place, tensor in zip(
-                stream.tensors(route.key, [route.wiring.batch])[0], tensors, strict=True
-            ):
-                place.copy_(tensor.detach() if tensor.requires_grad else tensor)
-            stream.header = Header(route.key, route.layout, position.epoch, position.batch)
-            stream.send()
-    except Exception as error:
-        chief.send(BadBatch(Failure.of(f"input worker {share}", error).text))
     while True:
-        stream.signal(END)
+        try:
+            batches = itertools.islice(source.read(start, share, shares, note_progress), count)
+            _send_batches(batches, routes, stream, chief)
+        except Exception as error:
+            chief.send(BadBatch(Failure.of(f"input worker {share}", error).text))
+        while not chief.poll():
+            stream.signal(END)
+        chief.recv()  # REWIND
+        stream.signal(REWOUND)
+
+
+def _send_batches(
+    batches: Iterator[tuple[Position, Any]],
+    routes: OrderedDict[Layout, Route],
+    stream: Stream,
+    chief: Connection,
+) -> None:
+    for position, batch in batches:
+        note_progress()
+        layout, tensors = take_apart(batch)
+        route = routes.get(layout) or routes.get(without_numbers(layout))
+        if route is None:
+            chief.send(NewLayout(layout))
+            if isinstance(route := chief.recv(), Failure):
+                raise UserError(route.text)
+            routes[route.layout] = route
+        routes.move_to_end(route.layout)
+        # The news travels with this batch, so the chief has the results of all earlier ones by then.
+        dropped = routes.popitem(last=False)[1].number if len(routes) > MAX_ROUTES else 0
+        stream.claim()
+        for place, tensor in zip(stream.tensors(route.key, [route.wiring.batch])[0], tensors, strict=True):
+            place.copy_(tensor.detach() if tensor.requires_grad else tensor)
+        stream.header = Header(route.key, route.number, dropped, position.epoch, position.batch)
+        stream.send()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from csrun.engine.crew import Seat
-from csrun.engine.inputs import BadBatch, NewLayout, Route, feed
+from csrun.engine.inputs import REWIND, BadBatch, NewLayout, Route, feed
 from csrun.engine.link import Link
 from csrun.engine.memory import SharedMemory, share
 from csrun.engine.nodes import Nodes
@@ -42,7 +42,7 @@ _Closable = TypeVar("_Closable", Stream, Link, Seat, SharedMemory, Supervisor)
 
 
 class Programs(NamedTuple):
-    folder: Path
+    folder_of: Callable[[int], Path]
     plan: Plan
     key: int
     route: Callable[[Layout], Route]  # builds the programs for a batch's layout
@@ -56,7 +56,8 @@ class Feed(NamedTuple):
 
 
 class BatchResult(NamedTuple):
-    layout: int
+    route: int
+    dropped: int  # a route that no later batch takes, or 0
     samples: int
     position: Position
     loss: float
@@ -87,6 +88,10 @@ def _share_state(model: torch.nn.Module, update: UpdateRule | None, store: Store
     share(tensors, aliases, store.place if store else None)
 
 
+def _addresses(model: torch.nn.Module) -> dict[str, int]:
+    return {name: tensor.data_ptr() for name, tensor in named_state(model).items()}
+
+
 class Pipeline:
     @naming_shortages()
     def __init__(
@@ -103,6 +108,7 @@ class Pipeline:
         _share_state(model, update, store)
         return_freed_memory()  # or every worker would inherit it
         self._programs, self._update, self._state = programs, update, named_state(model)
+        self._model, self._addresses = model, _addresses(model)
         self._routes: dict[int, Route] = {}
         self._nodes = nodes if plan.num_nodes > 1 else None
         self._lookups: dict[Worker, str] = {}
@@ -127,11 +133,12 @@ class Pipeline:
             if nodes:
                 for line in nodes.lines:
                     supervisor.watch(line, partial(nodes.read, line))
+            self._inputs = []
             for index, stream in enumerate(streams):
                 work = partial(feed, inputs.source, inputs.start, inputs.limit, index, len(streams), stream)
-                supervisor.start(f"input worker {index}", work)
+                self._inputs.append(supervisor.start(f"input worker {index}", work))
             node = self._nodes.node if self._nodes else 0
-            setup = StageSetup(programs.folder, programs.key, plan, self._state, node, links, seats, store)
+            setup = StageSetup(programs.folder_of, programs.key, plan, self._state, node, links, seats, store)
             self._start_stages(
                 setup, Lead(update, seed, streams, self._memories, self._stopping, self._nodes)
             )
@@ -162,6 +169,19 @@ class Pipeline:
                 yield self._combine([reports.popleft() for reports in self._reports])
         if missing and self._bad_batch and not self._stopping[0]:
             raise UserError(self._bad_batch)
+
+    def can_rewind(self) -> bool:
+        """Whether the workers are alive, and still share the model's tensors."""
+        is_alive = all(worker.process.is_alive() for worker in self._supervisor.workers)
+        return is_alive and _addresses(self._model) == self._addresses
+
+    def rewind(self) -> None:
+        """Go back to the start of the data, which must have ended, and measure afresh."""
+        self.latest, self._timed = {}, {}
+        for worker in (*self._inputs, *self._stages):
+            worker.send(REWIND)
+        while len(self.latest) < len(self._stages):
+            self._listen()
 
     def stop_early(self) -> None:
         self._stopping[0] = 1
@@ -209,12 +229,13 @@ class Pipeline:
             route = self._programs.route(layout)
         except UserError as error:
             return Failure(str(error))
-        self._routes[route.key] = route
+        self._routes[route.number] = route
         return route
 
     def _combine(self, reports: list[BatchReport]) -> BatchResult:
-        key, layout, epoch, batch, *_ = reports[0].header
-        wiring = self._routes[key].wiring
+        _, route, dropped, epoch, batch, *_ = reports[0].header
+        wiring = self._routes[route].wiring
+        self._routes.pop(dropped, None)
         outputs = {
             number: packed
             for numbers, report in zip(wiring.outputs, reports, strict=True)
@@ -226,4 +247,4 @@ class Pipeline:
         others = [unpack(outputs[number]) for number in range(1, len(outputs))]
         skipped = others.pop().item() if wiring.tells_skipped_share else 0.0
         position, ended = Position(epoch, batch), max(report.ended for report in reports)
-        return BatchResult(layout, wiring.batch_size, position, outputs[0][0], others, norms, ended, skipped)
+        return BatchResult(route, dropped, wiring.batch_size, position, outputs[0][0], others, norms, ended, skipped)

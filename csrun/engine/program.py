@@ -1,10 +1,12 @@
 """Loads the programs that the compiler wrote, and words their failures."""
 
 import ctypes
+import hashlib
 import runpy
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,9 @@ from torch import Tensor
 from csrun.errors import UserError
 from csrun.plan.wiring import CONSTANTS_FILE, LIBRARY_FILE, program_file
 
+MAX_COMPILED = 256  # programs whose Python is kept as bytecode
+_libraries: dict[bytes, ctypes.CDLL] = {}  # by content, since most shapes of batch have a copy of the same
+
 
 def load_program(
     folder: Path, stage: int, state: dict[str, Tensor], given: list[Tensor], next_turn: Callable[..., None]
@@ -21,14 +26,23 @@ def load_program(
     """`given` holds the wiring's totals and stored tensors."""
     path = folder / CONSTANTS_FILE
     constants = torch.load(path, weights_only=True, mmap=True) if path.exists() else {}
-    load = runpy.run_path(str(program_file(folder, stage)))["load"]
-    return load(state, constants, open_library(folder), given, next_turn)
+    return _run_file(program_file(folder, stage))(state, constants, open_library(folder), given, next_turn)
+
+
+@lru_cache(MAX_COMPILED)
+def _run_file(path: Path) -> Callable[..., Any]:
+    return runpy.run_path(str(path))["load"]
 
 
 def open_library(folder: Path) -> ctypes.CDLL | None:
     path = folder.absolute() / LIBRARY_FILE
+    if not path.exists():
+        return None
     try:
-        return ctypes.CDLL(str(path)) if path.exists() else None
+        digest = hashlib.blake2b(path.read_bytes()).digest()
+        if digest not in _libraries:
+            _libraries[digest] = ctypes.CDLL(str(path))
+        return _libraries[digest]
     except OSError as error:
         raise UserError(
             f"Cannot load the generated code: {error}. Give --compile_dir a folder whose file system "

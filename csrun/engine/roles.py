@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from csrun.engine.inputs import REWIND
 from csrun.engine.link import sum_over_stages
 from csrun.engine.memory import SharedMemory
 from csrun.engine.nodes import Nodes
@@ -20,11 +21,11 @@ from csrun.engine.peers import Peers
 from csrun.engine.program import naming_the_models_line, open_library
 from csrun.engine.reports import BatchReport, Idle, pack
 from csrun.engine.stage import Stage, StageSetup
-from csrun.engine.stream import DRAIN, END, Header, Stream
+from csrun.engine.stream import DRAIN, END, REWOUND, Header, Stream
 from csrun.engine.updater import Updater
-from csrun.plan.wiring import program_folder
 from csrun.results.timeline import INPUT, WAIT
 from csrun.state.batches import derive_seed
+from csrun.state.heap import return_freed_memory
 from csrun.state.update import UpdateRule
 
 REPORT_SECONDS = 0.05  # results go to the chief in bundles, so that it does not wake for every step
@@ -66,13 +67,14 @@ class _Leader:
         peers = Peers(lead.nodes, index, chief) if lead.nodes else None
         self.stage, self.lead, self.chief = Stage(index, 0, setup, chief, peers), lead, chief
         self.steps_begun = 0
+        self.waited_before = (0.0, 0.0)  # the data was last rewound
         self.before, self.after = self.stage.before, self.stage.after
         self.peers = None if self.before else peers  # the first stages keep the nodes in step
         self.sources = itertools.cycle([self.before.down] if self.before else lead.inputs)
-        self.latest_key = setup.key
+        self.sharing = self.stage.program(setup.key).wiring.sharing
         self.updater: Updater | None = None
         if lead.update:
-            library = open_library(program_folder(setup.compiled, setup.key))
+            library = open_library(setup.folder_of(setup.key))
             memory = lead.optimizer_memories[index]
             self.updater = Updater(
                 lead.update, setup.state, library, memory, self._sum_over_stages, setup.store
@@ -82,7 +84,10 @@ class _Leader:
         chief, elapsed = self.chief, 0.0
         while True:
             chief.send(self._idle(elapsed))
-            steps = chief.recv()
+            if (steps := chief.recv()) == REWIND:
+                self._rewind()
+                elapsed = 0.0
+                continue
             start = sent = time.perf_counter()
             reports = []
             for report in self._run(steps):
@@ -92,6 +97,19 @@ class _Leader:
                     reports, sent = [], time.perf_counter()
             chief.send(reports)
             elapsed += time.perf_counter() - start
+            if not self.updater:  # training needs the memory until the next evaluation
+                self.stage.let_go()
+                return_freed_memory()
+
+    def _rewind(self) -> None:
+        """The input workers start on the data again, and the measurements from zero."""
+        if not self.before:
+            for stream in self.lead.inputs:
+                while stream.next_header().key != REWOUND:
+                    stream.release()
+                stream.release()
+            self.sources = itertools.cycle(self.lead.inputs)
+        self.steps_begun, self.waited_before = 0, self._waits()
 
     def _run(self, steps: range) -> Iterator[BatchReport]:
         """The first stage decides where the steps end, and tells the others."""
@@ -111,7 +129,7 @@ class _Leader:
             self.steps_begun += not within
             is_timed = self.steps_begun.bit_count() == 1  # ever more seldom, so that it costs nothing
             seed = derive_seed(lead.seed, step, within)
-            header = Header(*source.header[:4], seed, (step + 1) * is_timed)
+            header = Header(*source.header[:5], seed, (step + 1) * is_timed)
             stage.watch.begin(header.timed_step, WAIT if self.before else INPUT, asked)
             if peers:
                 batch = stage.program(header.key).wiring.batch
@@ -137,13 +155,22 @@ class _Leader:
         key = source.next_header().key
         if key in (END, DRAIN):
             source.release()
-        # Other programs may share out the model's state in another way, so the batch before must end first.
-        if key == DRAIN or (not self.before and key not in (END, self.latest_key)):
-            if self.after:
-                self.after.down.signal(DRAIN)
-            self._sum_over_stages(0.0)
-            self.latest_key = key
-        return None if key == END else self._next_source() if key == DRAIN else source
+        if key == END:
+            return None
+        if key == DRAIN:
+            self._drain()
+            return self._next_source()
+        # A program's messages keep its own stages from racing for the model's state, but not another's.
+        if not self.before and (sharing := self.stage.program(key).wiring.sharing) != self.sharing:
+            self._drain()
+            self.sharing = sharing
+        return source
+
+    def _drain(self) -> None:
+        """Wait until every stage has ended the batches so far."""
+        if self.after:
+            self.after.down.signal(DRAIN)
+        self._sum_over_stages(0.0)
 
     def _sum_over_stages(self, own: float) -> float:
         self.stage.watch.lap("update")  # of which this is a part, if the batch is timed
@@ -151,11 +178,16 @@ class _Leader:
         self.stage.watch.resume()
         return total
 
-    def _idle(self, elapsed: float) -> Idle:
+    def _waits(self) -> tuple[float, float]:
+        """Seconds in all, and those for input."""
         stage = self.stage
         for_input = sum(stream.waited for stream in self.lead.inputs)
         waiting = for_input + sum(link.down.waited + link.up.waited for link in stage.setup.links[0])
         waiting += stage.crew.waited if stage.crew else 0.0
+        return waiting, for_input
+
+    def _idle(self, elapsed: float) -> Idle:
+        waiting, for_input = (now - then for now, then in zip(self._waits(), self.waited_before, strict=True))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         state = self.updater.share_state() if self.updater else {}
         return Idle(state, elapsed - waiting, waiting, for_input, peak)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,9 @@ from csrun.engine.store import Store
 from csrun.engine.stream import Header, Stream
 from csrun.plan.plan import Plan
 from csrun.plan.schedule import Action, backlog, schedule, share_of
-from csrun.plan.wiring import Wiring, program_folder
+from csrun.plan.wiring import Wiring
+
+MAX_LOADED = 16  # programs; each holds a few megabytes of tensors, and is quick to load again
 
 Results = tuple[list[Tensor], dict[str, Tensor]]  # the outputs, and the gradients by their weights' names
 
@@ -27,7 +30,7 @@ Results = tuple[list[Tensor], dict[str, Tensor]]  # the outputs, and the gradien
 class StageSetup:
     """What all the stages on a node have in common."""
 
-    compiled: Path
+    folder_of: Callable[[int], Path]  # the programs with that key
     key: int  # of the programs that are loaded at the start
     plan: Plan
     state: dict[str, Tensor]
@@ -56,7 +59,7 @@ class Stage:
         self.let_go: Callable[..., None] = setup.store.let_go if setup.store else lambda: None
         self.crew = Crew(setup.seats[index], system, peers, self.let_go) if setup.seats else None
         self._stored = setup.store.new_file() if setup.store else None
-        self._programs: dict[int, _Program] = {}
+        self.program = lru_cache(MAX_LOADED)(self._load)
         self.program(setup.key)
 
     def take_batch(self, source: Stream, header: Header) -> Results | None:
@@ -95,7 +98,7 @@ class Stage:
         self.watch.lap("setup")
         self._take_passes(passes, actions, share)
         if crew:
-            crew.add_up(key, self.watch)
+            crew.add_up(self.watch)
         results = None
         if leads:
             if after and far.finish is not None:
@@ -141,11 +144,9 @@ class Stage:
         while delayed:
             take_a_weight_gradient()
 
-    def program(self, key: int) -> _Program:
-        if key in self._programs:
-            return self._programs[key]
+    def _load(self, key: int) -> _Program:
         setup, plan = self.setup, self.setup.plan
-        with naming_damage(folder := program_folder(setup.compiled, key)):
+        with naming_damage(folder := setup.folder_of(key)):
             wiring = Wiring.read(folder)
             given = self.crew.seat.totals.tensors(wiring.totals[self.index]) if self.crew else []
             given += self._stored.tensors(wiring.stored) if self._stored else []
@@ -153,10 +154,9 @@ class Stage:
             if wiring.num_micro_batches > 1:
                 system = setup.node * len(setup.links) + self.system
                 share = share_of(system, plan.num_systems, wiring.num_micro_batches)
-            self._programs[key] = _Program(
+            return _Program(
                 load_program(folder, self.index, setup.state, given, self.let_go),
                 wiring,
                 share,
                 schedule(self.index, plan.num_stages, len(share), training=plan.mode == "train"),
             )
-        return self._programs[key]

@@ -19,16 +19,18 @@ from csrun.plan.wiring import Message
 
 
 class Header(NamedTuple):
-    key: int  # of the programs that take this batch, or END or DRAIN
-    layout: int = 0  # the chief's number for the batch's layout
+    key: int  # of the programs that take this batch, or one of the signals below
+    route: int = 0  # the chief's number for the batch's route
+    dropped: int = 0  # that of a route which no later batch takes
     epoch: int = 0  # the position after this batch
     batch: int = 0
     seed: int = 0  # of the model's random numbers
     timed_step: int = 0  # the step's number from 1, if it is measured for the timeline
 
 
-END, DRAIN = -1, -2
-_HEADER = struct.Struct("6q")
+END, DRAIN, REWOUND = -1, -2, -3
+_HEADER = struct.Struct("7q")
+MAX_MAPPED = 256  # pairs of a layout and a slot
 
 
 class Semaphore:
@@ -99,8 +101,10 @@ class Stream:
         _HEADER.pack_into(self._headers, self._slot * _HEADER.size, *header)
 
     def tensors(self, key: Hashable, messages: Sequence[Message]) -> list[list[Tensor]]:
-        """The current slot as these messages. `key` names the layout, which is mapped once."""
+        """The current slot as these messages. `key` names the layout, whose tensors are kept."""
         if (key, self._slot) not in self._mapped:
+            if len(self._mapped) == MAX_MAPPED:
+                self._mapped.clear()
             flat = iter(
                 self._memories[self._slot].tensors([slot for message in messages for slot in message])
             )

@@ -1,6 +1,7 @@
 """What the engine must know to run the programs that were built for one shape of batch."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -42,14 +43,20 @@ class Wiring:
     owners: dict[str, int]  # the stage that updates each trained weight
     totals: tuple[Message, ...]  # for each stage, the sums over micro-batches that the systems add up
     stored: Message  # under weight streaming, the other tensors that wait in the store
+    sharing: int  # a digest of which stages read and change each of the model's weights and buffers
     tells_skipped_share: bool = False  # in one more output, after the graph's own
 
     def write(self, folder: Path) -> None:
-        (folder / WIRING_FILE).write_bytes(TypeAdapter(Wiring).dump_json(self, indent=1))
+        (folder / WIRING_FILE).write_bytes(_adapter().dump_json(self))
 
     @staticmethod
     def read(folder: Path) -> "Wiring":
-        return TypeAdapter(Wiring).validate_json((folder / WIRING_FILE).read_bytes())
+        return _adapter().validate_json((folder / WIRING_FILE).read_bytes())
+
+
+@cache
+def _adapter() -> TypeAdapter[Wiring]:
+    return TypeAdapter(Wiring)
 
 
 def program_folder(compiled: Path, key: int) -> Path:

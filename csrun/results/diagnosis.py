@@ -19,6 +19,10 @@ INPUT_ADVICE = (
     "Raise the loader's `num_workers` if there are cores to spare, fetch whole batches with `__getitems__`, "
     "or prepare the data ahead."
 )
+COMPILE_ADVICE = (
+    "Pad batches to fewer lengths, such as multiples of 16, and keep `--compile_dir` for the next run."
+)
+LONG_COMPILE_SECONDS = 10
 
 
 class Finding(NamedTuple):
@@ -30,7 +34,7 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Figures:
-    """`checkpoints` is a share of the whole time, and the other shares are of the rest."""
+    """`compiling` is a share of the whole time, `checkpoints` of the rest, and the others of what is left."""
 
     device: str
     plan: Plan | None
@@ -41,6 +45,8 @@ class Figures:
     awaiting_sums: float = 0.0  # and this is not
     update: float = 0.0
     slowness: float = 1.0  # no share, but the busiest stage's work over the predicted time for it
+    compiling: float = 0.0
+    first_compile: float = 0.0  # seconds, if it took longer than the run
 
     @classmethod
     def of(cls, performance: Performance, plan: Plan | None, timeline: Timeline | None) -> Self | None:
@@ -57,7 +63,11 @@ class Figures:
                 return None
             waited, busy = share_of(rows[0], {INPUT}), tuple(1 - share_of(row, {INPUT, WAIT}) for row in rows)
         saving = performance.checkpoint_time / performance.total_time
-        figures = cls(performance.device, plan, busy, waited, saving)
+        figures = cls(
+            performance.device, plan, busy, waited, saving, compiling=performance.compile_wait_share
+        )
+        if (first := performance.compile_time - performance.compile_wait_time) > performance.total_time:
+            figures = replace(figures, first_compile=first)
         if plan and performance.total_samples:
             predicted = performance.total_samples / plan.est_samples_per_sec
             figures = replace(figures, slowness=max(busy) * running / predicted)
@@ -79,10 +89,19 @@ def _awaiting_sums(row: Sequence[Span]) -> float:
 
 def diagnose(figures: Figures) -> list[Finding]:
     """What limits the job most comes first."""
-    losses = sorted(_losses(figures), key=lambda loss: -(loss.share or 0))
+
+    def of_the_whole(finding: Finding) -> Finding:
+        return finding._replace(share=(finding.share or 0) * (1 - figures.compiling))
+
+    cause = "The stages wait while programs are built for a new shape of batch."
+    losses = [
+        Finding("Compiling", figures.compiling, cause, COMPILE_ADVICE),
+        *map(of_the_whole, _losses(figures)),
+    ]
+    losses.sort(key=lambda loss: -(loss.share or 0))
     limiting = [loss for loss in losses if (loss.share or 0) >= LIMITING]
     lesser = [loss for loss in losses if NOTICEABLE <= (loss.share or 0) < LIMITING]
-    findings = [*limiting, _arithmetic(figures), *lesser]
+    findings = [*limiting, of_the_whole(_arithmetic(figures)), *lesser]
     titles = {finding.title for finding in findings}
     return findings + [note for note in _notes(figures) if note.title not in titles]
 
@@ -181,8 +200,11 @@ def _arithmetic(figures: Figures) -> Finding:
 
 
 def _notes(figures: Figures) -> Iterator[Finding]:
-    """Why the arithmetic is slower than it could be."""
+    """Why the job is slower than it could be, where no share of its time was measured."""
     plan = figures.plan
+    if figures.first_compile >= LONG_COMPILE_SECONDS:
+        cause = f"Compiling took {figures.first_compile:.0f} s, which is longer than the steps so far."
+        yield Finding("Compiling", None, cause, "Keep `--compile_dir` for the next run, which reuses it.")
     if figures.slowness >= SLOW:
         yield Finding(
             "Slower than when compiled",

@@ -8,7 +8,7 @@ from typing import Any
 from csrun.results.model_dir import ModelDir, replace_text
 
 VERSION = 1
-INPUT_BOUND_SHARE = 0.25  # of the running time spent waiting for batches
+INPUT_BOUND_SHARE = 0.25  # of the running time spent waiting for batches, or for their programs
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Performance:
     est_samples_per_sec: float | None
     details: dict[str, Any] = field(default_factory=dict)
     checkpoint_time: float = 0.0  # the part of `total_time`
+    compile_wait_time: float = 0.0  # for new shapes of batch on the way; not part of `total_time`
 
     @property
     def samples_per_sec(self) -> float:
@@ -34,6 +35,15 @@ class Performance:
     @property
     def suspected_input_bottleneck(self) -> bool:
         return self.input_wait_time > INPUT_BOUND_SHARE * self.total_time
+
+    @property
+    def compile_wait_share(self) -> float:
+        """Of the time from the first sample in to the last result out."""
+        return self.compile_wait_time and self.compile_wait_time / (self.total_time + self.compile_wait_time)
+
+    @property
+    def suspected_compile_bottleneck(self) -> bool:
+        return self.compile_wait_share > INPUT_BOUND_SHARE
 
     @property
     def busy_shares(self) -> tuple[float, ...]:
@@ -46,6 +56,7 @@ class Performance:
         record = {"version": VERSION, **asdict(self)}
         record["samples_per_sec"] = self.samples_per_sec
         record["suspected_input_bottleneck"] = self.suspected_input_bottleneck
+        record["suspected_compile_bottleneck"] = self.suspected_compile_bottleneck
         record.update(record.pop("details"))
         text = json.dumps(record, indent=2) + "\n"
         latest = model_dir.performance

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -71,3 +71,11 @@ class Executor(Protocol):
         """So far. It may be called between any two results, and after a failure."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Rewindable(Protocol):
+    """An executor that is worth keeping from one evaluation to the next."""
+
+    def rewind(self) -> bool:
+        """Go back to the start of the data, which has ended. False if it takes a new executor."""

@@ -11,7 +11,7 @@ from csrun.state.training_state import TrainingState
 from csrun.state.update import UpdateRule
 from csrun.training.checkpoints import CheckpointWriter
 from csrun.training.console import ProgressBar
-from csrun.training.executor import Executor, StepResult
+from csrun.training.executor import Executor, Rewindable, StepResult
 from csrun.training.exits import Terminated, on_sigterm, terminate
 from csrun.training.limits import Limits
 from csrun.training.reporter import Reporter
@@ -139,10 +139,36 @@ class TrainingLoop:
         self._executor.stop_early()
 
 
-def evaluate(executor: Executor, global_step: int, length: int | None, reporter: Reporter) -> None:
+class Evaluator:
+    """Evaluates one model again and again, on the same programs and workers while that is possible."""
+
+    def __init__(self, start: Callable[[], Executor], length: int | None, reporter: Reporter) -> None:
+        self._start, self._length, self._reporter = start, length, reporter
+        self._executor: Executor | None = None
+
+    def run(self, global_step: int) -> None:
+        self._reporter.forget_model_reports()
+        try:
+            executor = self._executor
+            if not (isinstance(executor, Rewindable) and executor.rewind()):
+                self.close()
+                executor = self._executor = self._start()
+            _evaluate(executor, global_step, self._length, self._reporter)
+        except BaseException:
+            self.close()
+            raise
+        if not isinstance(executor, Rewindable):
+            self.close()
+
+    def close(self) -> None:
+        executor, self._executor = self._executor, None
+        if executor:
+            executor.close()
+
+
+def _evaluate(executor: Executor, global_step: int, length: int | None, reporter: Reporter) -> None:
     """Go once through the data, of `length` batches if that is known, and report at `global_step`."""
     run = reporter.run
-    reporter.forget_model_reports()
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     total = min(filter(None, [run.eval_steps, length]), default=None)

@@ -1,5 +1,6 @@
 """The pipeline executor, where the compiler's programs meet the engine."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -8,22 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from csrun.compiler.compilation import Compilation
+from csrun.compiler.compilation import Compilation, Specialised
 from csrun.compiler.request import PipelineSettings, Request
 from csrun.compiler.weightless import build_without_weights
 from csrun.engine.inputs import Route, first_batches
 from csrun.engine.pipeline import Feed, Pipeline, Programs, Systems
 from csrun.engine.store import Store
-from csrun.errors import UserError
 from csrun.results.compile_files import forecast_table, layer_table
 from csrun.results.run_record import Compiled
-from csrun.state.batch_layout import Layout, describe, take_apart, without_numbers
-from csrun.state.host_calls import HostCalls
+from csrun.state.batch_layout import Layout, take_apart, without_numbers
 from csrun.training.executor import Measurements, StepResult, Workload
 
 log = logging.getLogger(__name__)
-
-MANY_LAYOUTS, MAX_LAYOUTS = 8, 512
 
 
 class PipelineExecutor:
@@ -48,15 +45,16 @@ class PipelineExecutor:
         self._led = nodes if nodes and nodes.node == 0 and self.plan.num_nodes > 1 else None
         if self._led:
             self._led.tell(plan=compiled.node_plan)
-        self._routes: dict[Layout, Route] = {}
-        self._host_calls: list[HostCalls] = []  # by a route's layout number
+        self._routes: dict[int, Specialised] = {}  # by number, those that an input worker may still use
+        self._numbers = itertools.count(1)
+        self._new_shapes = 0
         self._compile_time = time.perf_counter() - start
         self._stalled_time = 0.0
         self._running = False
         self._batches, self._skipped_shares = 0, 0.0
 
         workers = (settings.input_workers or source.requested_workers or 1) if source.is_indexed else 1
-        programs = Programs(compiled.folder, compiled.plan, compiled.program_key, self._route)
+        programs = Programs(compiled.programs.find, compiled.plan, compiled.program_key, self._route)
         feed = Feed(source, workload.start, workload.max_batches, workers)
         self._pipeline = Pipeline(programs, workload.model, update, workload.seed, feed, systems)
         self._programming_time = time.perf_counter() - start - self._compile_time
@@ -68,7 +66,9 @@ class PipelineExecutor:
         per_step = self._update.batches_per_step if self._update else 1
         loss, samples = 0.0, 0
         for count, batch in enumerate(self._pipeline.run(steps), start=1):
-            self._host_calls[batch.layout].make(batch.outputs)
+            self._routes[batch.route].host_calls.make(batch.outputs)
+            if batch.dropped:
+                self._drop_route(batch.dropped)
             self._batches += 1
             self._skipped_shares += batch.skipped_share
             loss, samples = loss + batch.loss, samples + batch.samples
@@ -76,6 +76,17 @@ class PipelineExecutor:
                 gradients, weights = batch.norms or (None, None)
                 yield StepResult(loss / per_step, samples, batch.position, gradients, weights, batch.ended)
                 loss, samples = 0.0, 0
+
+    def rewind(self) -> bool:
+        start = time.perf_counter()
+        if not (self._pipeline.can_rewind() and self._compiled.is_current()):
+            return False
+        self._compile_time = time.perf_counter() - start
+        self._stalled_time, self._new_shapes, self._running = 0.0, 0, False
+        self._batches, self._skipped_shares = 0, 0.0
+        self._pipeline.rewind()
+        self._programming_time = time.perf_counter() - start - self._compile_time
+        return True
 
     def stop_early(self) -> None:
         self._pipeline.stop_early()
@@ -104,6 +115,7 @@ class PipelineExecutor:
                 "num_micro_batches": plan.num_micro_batches,
                 "skipped_token_share": self._skipped_shares / max(self._batches, 1),
                 "skip_obstacle": plan.skip_obstacle,
+                "num_shapes_compiled": self._new_shapes,
                 "stages": [
                     {
                         "busy_time": stage.busy,
@@ -117,28 +129,25 @@ class PipelineExecutor:
 
     def close(self) -> None:
         self._pipeline.close()
+        self._compiled.programs.close()
 
     def _route(self, layout: Layout) -> Route:
-        if known := self._routes.get(layout) or self._routes.get(without_numbers(layout)):
-            return known
-        if len(self._routes) in (MANY_LAYOUTS, MAX_LAYOUTS):
-            text = (
-                f"The data has over {len(self._routes)} shapes of batch, such as {describe(layout)} and "
-                f"{describe(next(iter(self._routes)))}, and each is compiled. Pad batches to a few lengths."
-            )
-            if len(self._routes) == MAX_LAYOUTS:
-                raise UserError(text)
-            log.warning(text)
-        start = time.perf_counter()
-        programs = self._compiled.specialise(layout)
-        spent = time.perf_counter() - start
-        self._compile_time += spent
-        self._stalled_time += spent * self._running
-        self._routes[programs.layout] = Route(
-            programs.key, len(self._host_calls), programs.wiring, programs.layout == layout
-        )
-        self._host_calls.append(programs.host_calls)
-        return self._routes[programs.layout]
+        served = (layout, without_numbers(layout))
+        programs = next((known for known in self._routes.values() if known.layout in served), None)
+        if programs is None:
+            start = time.perf_counter()
+            programs = self._compiled.specialise(layout)
+            spent = time.perf_counter() - start
+            self._compile_time += spent
+            self._stalled_time += spent * self._running
+            self._new_shapes += 1
+        self._routes[number := next(self._numbers)] = programs
+        return Route(programs.key, number, programs.wiring, programs.layout)
+
+    def _drop_route(self, number: int) -> None:
+        key = self._routes.pop(number).key
+        if all(programs.key != key for programs in self._routes.values()):
+            self._compiled.programs.discard(key)
 
 
 def compile_only(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from csrun.results.diagnosis import INPUT_ADVICE
+from csrun.results.diagnosis import COMPILE_ADVICE, INPUT_ADVICE
 from csrun.results.events import EventFile
 from csrun.results.model_dir import ModelDir
 from csrun.results.performance import Performance
@@ -81,6 +81,7 @@ class Meter:
             est_samples_per_sec=measured.est_samples_per_sec,
             details=measured.details,
             checkpoint_time=self._checkpoint_time,
+            compile_wait_time=measured.stalled_time,
         )
 
 
@@ -159,5 +160,11 @@ class Reporter:
             share = min(performance.input_wait_time / performance.total_time, 1)
             self.closing_rows[f"{meter.mode.title()} input"] = advice = (
                 f"{share:.0%} of the time went to waiting for batches. {INPUT_ADVICE.replace('`', '')}"
+            )
+            log.info(advice)
+        if performance.suspected_compile_bottleneck and performance.compile_wait_time > NOTICEABLE_SECONDS:
+            self.closing_rows[f"{meter.mode.title()} compiles"] = advice = (
+                f"{performance.compile_wait_share:.0%} of the time went to compiling for new shapes of "
+                f"batch. {COMPILE_ADVICE.replace('`', '')}"
             )
             log.info(advice)

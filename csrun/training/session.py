@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from csrun.training.console import show_summary
 from csrun.training.devices import Target
 from csrun.training.executor import Workload
 from csrun.training.limits import length_of
-from csrun.training.loop import TrainingLoop, evaluate
+from csrun.training.loop import Evaluator, TrainingLoop
 from csrun.training.ranks import Ranks
 from csrun.training.reporter import Reporter
 from csrun.training.restarts import Restarts, going_on
@@ -55,39 +55,37 @@ class Session:
         workload, limits = self._builder.training_workload(state)
         assert workload.update
         self._last_step = limits.last_step
-        evaluation = partial(self._evaluate, state, self._eval_batches()) if self._run.evaluates else None
+        evaluator = self._evaluator(state) if self._run.evaluates else None
         self._builder.copy_params()
         executor = self._target.executor(
             workload, self._builder.systems, state.scaler, self._ranks, resumed_plan=state.plan
         )
-        with closing(executor):
+        with closing(executor), closing(evaluator) if evaluator else nullcontext():
+            evaluation = partial(self._evaluate, evaluator, state) if evaluator else None
             loop = TrainingLoop(executor, state, workload.update, limits, self._reporter, self._writer)
             loop.run(evaluation, save_first=self._run.save_initial_checkpoint and not is_saved)
 
     def _evaluate_each(self, state: TrainingState, further_checkpoints: Iterable[Path]) -> None:
-        batches = self._eval_batches()
-        self._builder.copy_params()
-        self._evaluate(state, batches)
-        for path in further_checkpoints:
-            checkpoints.restore(checkpoints.read_checkpoint(path), state, self._run)
-            self._evaluate(state, batches)
+        with closing(self._evaluator(state)) as evaluator:
+            self._builder.copy_params()
+            self._evaluate(evaluator, state)
+            for path in further_checkpoints:
+                checkpoints.restore(checkpoints.read_checkpoint(path), state, self._run)
+                self._evaluate(evaluator, state)
 
-    def _eval_batches(self) -> BatchSource:
+    def _evaluator(self, state: TrainingState) -> Evaluator:
         loader = self._builder.loader("eval")
         if length_of(loader) is None and not self._run.eval_steps:
             log.warning("The evaluation loader has no length. If its data has no end, set eval_steps.")
-        return BatchSource(loader, self._builder.seed, repeat=False)
-
-    def _evaluate(self, state: TrainingState, batches: BatchSource) -> None:
+        batches = BatchSource(loader, self._builder.seed, repeat=False)
         workload = Workload(
             state.model, batches, state.seed, autocast=self._target.autocast, max_batches=self._run.eval_steps
         )
+        start = partial(self._target.executor, workload, self._builder.systems)
+        return Evaluator(start, length_of(loader), self._reporter)
 
-        def attempt() -> None:
-            with closing(self._target.executor(workload, self._builder.systems)) as executor:
-                evaluate(executor, state.step, length_of(batches.loader), self._reporter)
-
-        self._restarts.run(attempt)
+    def _evaluate(self, evaluator: Evaluator, state: TrainingState) -> None:
+        self._restarts.run(partial(evaluator.run, state.step))
 
     def _check_parity(self, state: TrainingState, steps: int) -> None:
         from csrun.training.parity import check_parity

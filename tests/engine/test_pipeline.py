@@ -110,11 +110,14 @@ def test_host_calls_get_the_whole_batch_from_any_stage(tmp_path, size):
     torch.testing.assert_close((ours[:2], our_keywords), (theirs[:2], their_keywords))
 
 
-def test_numbers_in_the_batch_are_compiled_in_only_if_they_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("csrun.training.pipeline.MAX_LAYOUTS", 3)
+def test_numbers_in_the_batch_are_compiled_in_only_if_they_are_read(tmp_path):
     seen = []
     batches = [(x, index, index % 2) for index, (x, _) in enumerate(rows(*[8] * 6))]
     assert_parity(with_layers(lambda m, b: m.a(b[0]).square().mean()), batches, tmp_path, steps=6)
+    unread = with_layers(lambda m, b: m.a(b[0]).mean())
+    with start_pipeline(unread, batches, tmp_path) as pipeline:
+        assert len(list(pipeline.run(range(9)))) == 6
+        assert pipeline.measurements().details["num_shapes_compiled"] == 2
     model = with_layers(lambda m, b: call_on_host(seen.append, b[1]) or m.a(b[0]).mean())
     with start_pipeline(model, [(x, odd) for x, _, odd in batches], tmp_path) as pipeline:
         assert len(list(pipeline.run(range(9)))) == 6
@@ -216,7 +219,7 @@ def test_stopping_early_ends_on_a_whole_step(tmp_path):
 
 def test_a_program_damaged_after_the_chiefs_check_is_named(tmp_path, monkeypatch):
     def damaging(programs, *others):
-        next(programs.folder.glob("programs/*/stage_0.py")).write_text("def (")
+        (programs.folder_of(programs.key) / "stage_0.py").write_text("def (")
         return Pipeline(programs, *others)
 
     monkeypatch.setattr("csrun.training.pipeline.Pipeline", damaging)

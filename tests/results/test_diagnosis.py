@@ -35,6 +35,7 @@ SYSTEMS = replace(ONE, num_systems=4)
         ),
         (Figures("CSX", WHOLE, (0.5, 0.5)), "The batch cannot be split", 0.5, "model.py:12"),
         (Figures("CSX", ONE, (1.0,), checkpoints=0.6), "Saving checkpoints", 0.6, "checkpoint_steps"),
+        (Figures("CSX", ONE, (1.0,), compiling=0.7), "Compiling", 0.7, "fewer lengths"),
         (
             Figures("CSX", SYSTEMS, (0.8,), adding_up=0.1, awaiting_sums=0.2),
             "Adding up between systems",
@@ -84,14 +85,21 @@ def test_work_that_is_slow_for_other_reasons_is_noted():
     assert (small.title, "40%" in small.cause) == ("A small batch", True)
 
 
+@pytest.mark.parametrize(("seconds", "notes"), [(5.0, ["Compiling"]), (50.0, [])])
+def test_a_first_compile_that_outlasts_the_run_is_noted(seconds, notes):
+    stages = {"stages": [{"busy_time": seconds, "waiting_time": 0}]}
+    figures = Figures.of(Performance("train", "CSX", 5, 100, seconds, 20.0, 0, 0, 1.0, stages), None, None)
+    assert [finding.title for finding in diagnose(figures)] == ["Arithmetic", *notes]
+
+
 SHARES = st.floats(0, 1)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
-@given(st.tuples(SHARES, SHARES), SHARES, SHARES, SHARES, SHARES)
-def test_no_time_is_counted_twice(busy, waited, saving, adding, awaiting):
+@given(st.tuples(SHARES, SHARES), SHARES, SHARES, SHARES, SHARES, SHARES)
+def test_no_time_is_counted_twice(busy, waited, saving, adding, awaiting, compiling):
     figures = Figures("CSX", replace(TWO, num_systems=2), busy, waited, saving, adding * min(busy), awaiting)
-    shares = [finding.share for finding in diagnose(figures)]
+    shares = [finding.share for finding in diagnose(replace(figures, compiling=compiling))]
     assert min(shares) >= 0
     assert sum(shares) <= 1 + 1e-9
 
