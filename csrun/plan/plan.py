@@ -1,6 +1,7 @@
 """What the compiler decided: a model's regions and their grouping into stages."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -91,9 +92,14 @@ class Plan:
         return {
             "version": VERSION,
             "num_stages": self.num_stages,
-            **TypeAdapter(Plan).dump_python(self, mode="json"),
+            **_adapter().dump_python(self, mode="json"),
         }
 
     @staticmethod
     def from_record(record: Any) -> "Plan":
-        return TypeAdapter(Plan).validate_python(record)
+        return _adapter().validate_python(record)
+
+
+@cache
+def _adapter() -> TypeAdapter[Plan]:
+    return TypeAdapter(Plan)
