@@ -257,7 +257,7 @@ class Compilation:
         if record.get("scope") != self._plan_scope or len(plan.stage_of_region) != len(self.regions):
             log.warning(
                 "The checkpoint's plan is for other settings, another model, another kind of processor or "
-                "another torch, so a new one is made. Rounding and dropout's masks may differ from here on."
+                "another torch, so a new one is made. Rounding and random numbers may differ from here on."
             )
             return None
         if plan.est_bytes > memory:

@@ -247,4 +247,6 @@ class Pipeline:
         others = [unpack(outputs[number]) for number in range(1, len(outputs))]
         skipped = others.pop().item() if wiring.tells_skipped_share else 0.0
         position, ended = Position(epoch, batch), max(report.ended for report in reports)
-        return BatchResult(route, dropped, wiring.batch_size, position, outputs[0][0], others, norms, ended, skipped)
+        return BatchResult(
+            route, dropped, wiring.batch_size, position, outputs[0][0], others, norms, ended, skipped
+        )

@@ -46,6 +46,10 @@ class Performance:
         return self.compile_wait_share > INPUT_BOUND_SHARE
 
     @property
+    def skipped_token_share(self) -> float:
+        return float(self.details.get("skipped_token_share", 0.0))
+
+    @property
     def busy_shares(self) -> tuple[float, ...]:
         """Of each stage's time, if the stages have given their totals."""
         times = [(stage["busy_time"], stage["waiting_time"]) for stage in self.details.get("stages", [])]

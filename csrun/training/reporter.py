@@ -156,6 +156,8 @@ class Reporter:
         self.closing_rows[f"{meter.mode.title()} speed"] = (
             f"{performance.samples_per_sec:,.1f} samples/s, measured on {self.device}"
         )
+        if skipped := performance.skipped_token_share:
+            log.info("Skipping dead tokens saved %.0f%% of the arithmetic.", 100 * skipped)
         if performance.suspected_input_bottleneck and performance.input_wait_time > NOTICEABLE_SECONDS:
             share = min(performance.input_wait_time / performance.total_time, 1)
             self.closing_rows[f"{meter.mode.title()} input"] = advice = (

@@ -33,7 +33,13 @@ def test_masks_have_the_rate_and_are_independent(tmp_path, codegen):
         call_on_host(seen.extend, [first, second])
         return (first + second).mean()
 
-    train(Custom(loss, one=nn.Parameter(torch.ones(()))), [torch.ones(4, 128, 256)], tmp_path, 2, codegen=codegen)
+    train(
+        Custom(loss, one=nn.Parameter(torch.ones(()))),
+        [torch.ones(4, 128, 256)],
+        tmp_path,
+        2,
+        codegen=codegen,
+    )
     noise = torch.stack(seen).flatten(1, 2)  # by call and step, row and column
     torch.testing.assert_close(noise[noise != 0], torch.tensor(4 / 3).expand(noise.count_nonzero()))
     centred = (noise - 1) * 3**0.5  # its variance is 1

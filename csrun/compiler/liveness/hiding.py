@@ -9,7 +9,7 @@ from csrun.compiler.splitting.rules import POINTWISE
 
 
 def find_hidden_scores(graph: Graph, facts: Facts) -> None:
-    scores = _scores(graph)
+    scores = find_scores(graph)
     for op in graph.ops:
         if not scores.isdisjoint(op.outputs) and not facts.is_given(op.result.whole):
             visible = _visible(op, facts) if op.is_static and op.result.size and not op.written else None
@@ -19,7 +19,7 @@ def find_hidden_scores(graph: Graph, facts: Facts) -> None:
                 )
 
 
-def _scores(graph: Graph) -> set[Buffer]:
+def find_scores(graph: Graph) -> set[Buffer]:
     """What reaches a softmax or an attention op's mask element for element."""
     scores: set[Buffer] = set()
     for op in reversed(graph.ops):

@@ -2,13 +2,19 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
-from csrun.compiler.buffers import Buffer
-from csrun.compiler.graph import Graph, Op, Phase
+from torch import Tensor
+
+from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.graph import Graph, Op, Phase, SourceKind
 from csrun.compiler.kernels import count_flops, match_kernel
-from csrun.compiler.liveness.facts import Facts
+from csrun.compiler.liveness.facts import HIDDEN, Facts
+from csrun.compiler.liveness.hiding import find_scores
 
 WORTH_TELLING = 0.25  # of the forward pass's matmuls
+LOOKS_HIDDEN = -1000
+HINT = "; only a boolean, -inf or finfo.min mask hides a key"
 
 
 def find_obstacle(graph: Graph, facts: Facts, batch_size: int) -> str | None:
@@ -35,8 +41,27 @@ def find_obstacle(graph: Graph, facts: Facts, batch_size: int) -> str | None:
         return None
     op = max(causes, key=lambda cause: cause[0])[1]
     name = "attention" if "attention" in op.name else op.name
-    hint = "; only a boolean, -inf or finfo.min mask hides a key" if name in ("attention", "bmm") else ""
+    hint = HINT if name in ("attention", "bmm") else ""
     return f"`{name}` in {op.origin.layer} at {op.origin.place} needs every token{hint}"
+
+
+def attention_biases(graph: Graph) -> Iterator[tuple[Op, View]]:
+    """The tensors that the batch alone decides and that meet attention's scores, with the ops where they do."""
+    scores, from_weights = find_scores(graph), graph.from_weights()
+    from_batch = graph.downstream_of(graph.sources_of(SourceKind.BATCH))
+    for op in graph.ops:
+        if op.result in from_weights and (op.result in scores or op.args.get("attn_mask")):
+            for view in op.operands:
+                is_bias = view.buffer in scores and view.dtype.is_floating_point and view.is_static
+                if is_bias and view.buffer in from_batch and view.buffer not in from_weights:
+                    yield op, view
+
+
+def describe_weak_mask(op: Op, bias: Tensor) -> str | None:
+    """If the bias looks meant to hide keys, yet is too near 0 to prove that it does."""
+    if not len(weak := bias[(bias <= LOOKS_HIDDEN) & (bias.double() > HIDDEN)]):
+        return None
+    return f"the attention mask in {op.origin.layer} at {op.origin.place} is {weak[0]:g}{HINT}"
 
 
 def _rows(buffer: Buffer) -> int:

@@ -14,7 +14,7 @@ from csrun.compiler.graph import Graph
 from csrun.compiler.passes.lowering import lower
 from csrun.compiler.planning.estimates import Cost, Estimator, Shape
 from csrun.compiler.planning.forecasts import forecasts
-from csrun.compiler.planning.samples import Sample, typical_masks
+from csrun.compiler.planning.samples import Sample, find_weak_mask, typical_masks
 from csrun.compiler.planning.timing import Timing, time_units
 from csrun.compiler.planning.units import Unit
 from csrun.compiler.request import PipelineSettings
@@ -41,6 +41,7 @@ class Planner:
 
     def __post_init__(self) -> None:
         self._estimator = Estimator(self.regions, self.generates_code)
+        self._weak_mask = find_weak_mask(self.graph, self.samples) if self.settings.skip_dead_tokens else None
 
     def choose(self, scratch: Path) -> Plan:
         if self.settings.strategy == "weight_streaming":
@@ -162,7 +163,7 @@ class Planner:
             num_systems=shape.systems * shape.nodes,
             num_nodes=shape.nodes,
             est_skipped_token_share=self._estimator.masks[shape.parts].skipped_share,
-            skip_obstacle=self._estimator.lowered[shape.parts].skip_obstacle,
+            skip_obstacle=self._weak_mask or self._estimator.lowered[shape.parts].skip_obstacle,
         )
 
 

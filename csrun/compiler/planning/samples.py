@@ -1,8 +1,8 @@
 """Computes a graph's masks for the first few batches, so that the planner counts live tokens."""
 
 import statistics
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from csrun.compiler.buffers import Buffer, View
 from csrun.compiler.graph import Graph, SourceKind, ops_behind
+from csrun.compiler.liveness.obstacle import attention_biases, describe_weak_mask
 from csrun.compiler.planning.running import run_ops, value_of
 from csrun.compiler.support import storage
 
@@ -45,8 +46,7 @@ def typical_masks(graph: Graph, parts: int, samples: Sequence[Sample]) -> Typica
     seen: dict[View, list[Tensor]] = {mask: [] for mask in masks}
     shares = []
     for sample in samples:
-        # What a bad batch raises is for the run to report, when it gets there.
-        with suppress(RuntimeError, LookupError, TypeError, ValueError), torch.random.fork_rng(devices=[]):
+        with _trying():
             run_ops(setup, tensors := dict(sample))
             shares.append(tensors[graph.skipped_share.buffer].item())
             for mask in masks:
@@ -57,6 +57,26 @@ def typical_masks(graph: Graph, parts: int, samples: Sequence[Sample]) -> Typica
     return TypicalMasks(
         {mask: _most_typical(torch.cat(seen[mask])) for mask in masks}, statistics.fmean(shares)
     )
+
+
+def find_weak_mask(graph: Graph, samples: Sequence[Sample]) -> str | None:
+    """Names an attention mask, such as one of -10,000, that keeps padding from being skipped."""
+    biases = {view: op for op, view in attention_biases(graph)}
+    setup = ops_behind([view.buffer for view in biases], graph.ops)
+    for sample in samples[:1]:
+        with _trying():
+            run_ops(setup, tensors := dict(sample))
+            return next(
+                filter(None, (describe_weak_mask(op, value_of(tensors, v)) for v, op in biases.items())), None
+            )
+    return None
+
+
+@contextmanager
+def _trying() -> Iterator[None]:
+    """What a bad batch raises is for the run to report, when it gets there."""
+    with suppress(RuntimeError, LookupError, TypeError, ValueError), torch.random.fork_rng(devices=[]):
+        yield
 
 
 def _most_typical(masks: Tensor) -> Tensor:

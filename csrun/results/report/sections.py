@@ -54,6 +54,8 @@ def rate(measured: Performance | None, plan: Plan | None, figures: Figures | Non
         if abs(ratio - 1) > GOOD_PREDICTION:
             text += " It timed the kernels alone, on the machine as it was then."
         parts.append(tag("p", text))
+    if skipped := measured.skipped_token_share if measured else plan and plan.est_skipped_token_share:
+        parts.append(tag("p", f"{skipped:.0%} of the arithmetic was on dead tokens, and was skipped."))
     if plan:
         parts.append(_stage_table(plan, figures))
     if measured:

@@ -90,6 +90,7 @@ EXACT = {
 LEAKY = {
     "mask of -3": fused(lambda m, b: bias(b, -3.0)),
     "mask of -10000": written_out(lambda m, scores, b: scores + bias(b, -10000.0)),
+    "filled with -1e9": written_out(lambda m, scores, b: scores.masked_fill(~seen(b), -1e9)),
     "no mask": fused(lambda m, b: None),
     "scaled mask": written_out(lambda m, scores, b: (scores + bias(b, LOWEST)) * 1e-38),
     "two masks": written_out(lambda m, scores, b: (scores + bias(b, LOWEST)) * 1.0 + bias(b, -1.0).mT),
