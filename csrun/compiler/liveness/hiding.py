@@ -47,6 +47,8 @@ def _visible(op: Op, facts: Facts) -> Mask | None:
         (one, if_one), (other, if_other) = (
             (facts.visible(args[n], shape), taken) for n, taken in choice.items()
         )
+        if one == other:
+            return one
         return one and other and (one & if_one) | (other & if_other)
     # Any other op might turn hidden scores into ones that only look ordinary.
     given = [value for value in args.values() if isinstance(value, float)]

@@ -46,7 +46,7 @@ def find_obstacle(graph: Graph, facts: Facts, batch_size: int) -> str | None:
 
 
 def attention_biases(graph: Graph) -> Iterator[tuple[Op, View]]:
-    """The tensors that the batch alone decides and that meet attention's scores, with the ops where they do."""
+    """What is added to attention's scores and depends on the batch alone, with the op that adds it."""
     scores, from_weights = find_scores(graph), graph.from_weights()
     from_batch = graph.downstream_of(graph.sources_of(SourceKind.BATCH))
     for op in graph.ops:
