@@ -5,9 +5,10 @@ often it is asked for, and over only those axes along which its operands vary.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -26,6 +27,7 @@ from csrun.compiler.liveness.digits import (
 aten = torch.ops.aten
 AND, OR = aten.logical_and.default, aten.logical_or.default
 MAX_PROOF_DEPTH = 5  # an implication that is missed costs one more small op
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class MaskOps:
@@ -35,6 +37,7 @@ class MaskOps:
         self.ops: list[Op] = []
         self.operands: dict[Buffer, tuple[Any, Mask, Mask]] = {}  # of each AND and OR
         self.implications: dict[tuple[Mask, Mask], bool] = {}
+        self.answers: dict[tuple, Any] = {}
         self._origin = origin
         self._results: dict[tuple, Buffer] = {}
         self._ages: dict[Buffer, int] = {}
@@ -65,8 +68,19 @@ class MaskOps:
         return Mask(self, view.shape, result, _packed(digits))
 
 
-@dataclass(frozen=True)
-class Mask:
+def remembered(function: Function) -> Function:
+    """Equal layers ask the same of equal masks, and each new sequence length repeats the analysis."""
+
+    @wraps(function)
+    def look_up(mask: "Mask", *args: Any) -> Any:
+        if (result := mask.ops.answers.get(key := (function, mask, args))) is None:
+            result = mask.ops.answers[key] = function(mask, *args)
+        return result
+
+    return cast(Function, look_up)
+
+
+class Mask(NamedTuple):
     ops: MaskOps
     shape: tuple[int, ...]
     values: Buffer | bool  # a bool if every element has that value in every batch
@@ -93,6 +107,7 @@ class Mask:
         """Another view of the same values, with an axis for each digit."""
         return Mask(self.ops, tuple(length for length, _ in digits), self.values, merged(digits), self.offset)
 
+    @remembered
     def as_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> "Mask":
         if isinstance(self.values, bool):
             return self.ops.full(shape, self.values)
@@ -100,6 +115,7 @@ class Mask:
             return Mask(self.ops, shape, self.values, layout[0], self.offset + layout[1])
         return self._copied().as_strided(shape, strides, offset)
 
+    @remembered
     def expand(self, shape: tuple[int, ...]) -> "Mask":
         if shape == self.shape:
             return self
@@ -122,11 +138,12 @@ class Mask:
 
     def __invert__(self) -> "Mask":
         if isinstance(self.values, bool):
-            return replace(self, values=not self.values)
+            return self._replace(values=not self.values)
         source = self._view(merged(digit for digit in self.digits if digit.stride))
         result = self.ops.call(aten.logical_not.default, source.shape, self=source)
         return Mask(self.ops, self.shape, result, _packed(self.digits))
 
+    @remembered
     def any(self, *axes: int) -> "Mask":
         """The axes stay, with length 1."""
         reduced = {axis % len(self.shape) for axis in axes}
@@ -165,6 +182,7 @@ class Mask:
         result = self.ops.call(aten.constant_pad_nd.default, padded_shape, self=source, pad=tuple(widths))
         return Mask(self.ops, shape, result, _packed([(n, axis in axes) for axis, n in enumerate(shape)]))
 
+    @remembered
     def operand(self) -> View:
         """What a kernel reads: for each index of the first axis, the micro-batch, a contiguous tensor."""
         shape, size = self.shape[1:], math.prod(self.shape[1:])
@@ -176,6 +194,7 @@ class Mask:
             return self._copied().operand()
         return self.any(0)._copied().operand()
 
+    @remembered
     def _combine(self, target: Any, other: "Mask") -> "Mask":
         shape = tuple(map(max, self.shape, other.shape))
         first, second = self.expand(shape), other.expand(shape)
@@ -203,6 +222,7 @@ class Mask:
         steps = dict(zip(order, contiguous_strides([lengths[axis] for axis in order]), strict=True))
         return Mask(self.ops, shape, result, merged((n, steps.get(a, 0)) for a, n in enumerate(lengths)))
 
+    @remembered
     def _operands(self, target: Any) -> list["Mask"]:
         """The two masks that this one is the AND or the OR of, if it is."""
         if isinstance(self.values, bool) or self.values not in self.ops.operands:

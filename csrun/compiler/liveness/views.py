@@ -3,9 +3,10 @@
 import math
 
 from csrun.compiler.liveness.digits import by_axis, contiguous_strides
-from csrun.compiler.liveness.masks import Mask
+from csrun.compiler.liveness.masks import Mask, remembered
 
 
+@remembered
 def in_memory(mask: Mask, strides: tuple[int, ...], offset: int, size: int, row: int = 1) -> Mask:
     """A mask of `size` elements that is true at least wherever the view shows a true element of `mask`.
 
