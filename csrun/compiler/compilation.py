@@ -216,10 +216,11 @@ class Compilation:
         )
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             plan = given or planner.choose(Path(scratch))
-        placement = placement_of(plan, self._settings.fabric)
-        self._log.note(f"placed the regions on a {placement.fabric.name} fabric")
-        self._log.note(f"planned {plan.num_stages} stage(s) and {plan.num_micro_batches} micro-batch(es)")
-        self._build_programs(program_folder(folder, program_key(self.key, plan)), self._trace, plan)
+            placement = placement_of(plan, self._settings.fabric)
+            self._log.note(f"placed the regions on a {placement.fabric.name} fabric")
+            self._log.note(f"planned {plan.num_stages} stage(s) and {plan.num_micro_batches} micro-batch(es)")
+            programs = program_folder(folder, program_key(self.key, plan))
+            self._build_programs(programs, self._trace, plan, libraries=[Path(scratch)])
         self._log.note("built the stage programs")
         (folder / PLAN_FILE).write_text(json.dumps(plan.to_record(), indent=1))
         (folder / cache.INPUTS_FILE).write_text(json.dumps(self._inputs, indent=1))
@@ -230,7 +231,12 @@ class Compilation:
         return samples_of(self._trace.graph, self._batches, self._trace.constants, named_state(self._model))
 
     def _build_programs(
-        self, folder: Path, traced: Trace, plan: Plan, owners: dict[str, int] | None = None
+        self,
+        folder: Path,
+        traced: Trace,
+        plan: Plan,
+        owners: dict[str, int] | None = None,
+        libraries: Sequence[Path] = (),
     ) -> None:
         split = partial(
             lower, traced.graph, plan.batch_size, skips_dead_tokens=self._settings.skip_dead_tokens
@@ -240,7 +246,7 @@ class Compilation:
         except CannotSplit:  # only another shape of batch can fail where the plan's did not
             graph, plan = split(1), replace(plan, num_micro_batches=1)
         with cache.building(folder) as draft:
-            build_programs(draft, graph, traced.constants, plan, owners)
+            build_programs(draft, graph, traced.constants, plan, owners, libraries)
 
     def _cached_plan(self) -> Plan | None:
         return self._read_plan() if cache.is_intact(self.folder) else None

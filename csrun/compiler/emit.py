@@ -14,7 +14,8 @@ from csrun.compiler import support
 from csrun.compiler.buffers import Buffer, View
 from csrun.compiler.graph import Kernel, Op, Phase, Readers, Source, SourceKind, find_readers
 from csrun.compiler.masked import MASKED
-from csrun.compiler.native.library import Library, Segment
+from csrun.compiler.native.library import Library
+from csrun.compiler.native.segments import Segment, group
 from csrun.compiler.partition import StagePart
 from csrun.compiler.variables import Variables
 
@@ -135,13 +136,13 @@ class _Emitter:
                 yield from self._sends(phase)
                 yield _Statement(phase, ["send()"], [], [])
             if phase is Phase.WEIGHTS:
-                for step in self.library.group(part.ops[phase], readers, longest=1):
+                for step in group(part.ops[phase], readers, self.library, longest=1):
                     yield self._step(phase, step)
                     yield _Statement(phase, ["yield"], [], [])
             elif part.turns:
                 yield from self._turns(phase, readers)
             else:
-                yield from (self._step(phase, step) for step in self.library.group(part.ops[phase], readers))
+                yield from (self._step(phase, step) for step in group(part.ops[phase], readers, self.library))
             if phase is not Phase.SETUP:
                 yield from self._sends(phase)
         yield self._results()
@@ -152,7 +153,7 @@ class _Emitter:
             if turn[0].phase is phase:
                 ahead = list(dict.fromkeys(b for op in following for b in op.inputs if b in self.vars.fixed))
                 yield _Statement(phase, [f"next_turn([{self.vars.listed(ahead)}])"], ahead, [])
-                yield from (self._step(phase, step) for step in self.library.group(turn, readers))
+                yield from (self._step(phase, step) for step in group(turn, readers, self.library))
 
     def _sends(self, phase: Phase) -> Iterator[_Statement]:
         for index, buffer in enumerate(self.part.sent[phase]):
@@ -179,15 +180,15 @@ class _Emitter:
         return self._segment(phase, step) if isinstance(step, Segment) else self._op(phase, step)
 
     def _segment(self, phase: Phase, segment: Segment) -> _Statement:
-        self.vars.loaded[segment.name] = f"bind(library, {segment.name!r}, {len(segment.pointers)})"
+        name = f"segment{len(self.vars.loaded)}"
+        self.vars.loaded[name] = f"bind(library, {len(segment.pointers)}, {segment.script})"
         in_micro_batch = _SCOPE[phase] == "micro"
         made = [buffer for buffer in segment.outputs if buffer not in self.totals]
         lines = [
             line for b in made for line in self.vars.allocate(b, self.micro_batches if in_micro_batch else 1)
         ]
-        self.vars.loaded[numbers := f"n{len(self.vars.loaded)}"] = f"table({segment.numbers})"
-        pointers = "".join(f", {name}" for name in [numbers, *map(self.vars.pointer, segment.pointers)])
-        lines.append(f"check({segment.name}({'j' if in_micro_batch else 0}{pointers}))  # {segment.place!r}")
+        pointers = "".join(f", {self.vars.pointer(buffer)}" for buffer in segment.pointers)
+        lines.append(f"check({name}({'j' if in_micro_batch else 0}{pointers}))  # {segment.place!r}")
         return _Statement(phase, lines, segment.pointers, made)
 
     def _op(self, phase: Phase, op: Op) -> _Statement:

@@ -1,5 +1,7 @@
 """Builds the stage programs for one shape of batch, and the wiring that connects them."""
 
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -25,14 +27,15 @@ def build_programs(
     constants: dict[int, torch.Tensor],
     plan: Plan,
     owners: dict[str, int] | None = None,
+    libraries: Iterable[Path] = (),
 ) -> None:
-    """`graph` is already lowered to the plan's micro-batches."""
+    """`graph` is already lowered. The folders `libraries` may hold its generated code, built already."""
     if plan.streams_weights:
         graph, layer_starts = reorder_for_streaming(graph)
     else:
         firsts = [stage.first_region for stage in plan.stages]
         graph = reorder(graph, plan.regions, firsts, recomputes=plan.recomputes)
-    assign_kernels(units_of(graph.ops, {}, generates_code=plan.generated_code), plan.kernels)
+    assign_kernels(units_of(graph, {}, generates_code=plan.generated_code), plan.kernels)
     parts = partition(graph, plan.stage_of_region, plan.num_stages, owners)
     for part in parts:
         if plan.num_systems > 1 and plan.num_micro_batches > 1:
@@ -47,7 +50,7 @@ def build_programs(
         program_file(folder, index).write_text(program, encoding="utf-8")
     if plan.generated_code:
         siblings = filter(cache.is_intact, folder.parent.glob("[0-9]*"))  # for other shapes of batch
-        library.build(folder, with_update=plan.mode == "train", others=siblings)
+        library.build(folder, itertools.chain(libraries, siblings))
     if constants:
         with (folder / CONSTANTS_FILE).open("wb") as file:
             torch.save({key: tensor.detach() for key, tensor in constants.items()}, file)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,13 +34,13 @@ def put(place: Tensor, result: Tensor) -> None:
         place.data = result
 
 
-def bind(library: ctypes.CDLL, name: str, pointers: int) -> Callable[..., int]:
-    """A generated function. It takes the micro-batch's index, a `table` and its pointers."""
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_long, *[ctypes.c_void_p] * (1 + pointers))((name, library))
-
-
-def table(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_long]:
-    return (ctypes.c_long * len(numbers))(*numbers)
+def bind(library: ctypes.CDLL, pointers: int, script: Sequence[int | str]) -> Callable[..., int]:
+    """A segment of generated code, as a function of the micro-batch's index and that many pointers."""
+    words = [
+        (ctypes.cast(library[w], ctypes.c_void_p).value or 0) if isinstance(w, str) else w for w in script
+    ]
+    kind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_long, *[ctypes.c_void_p] * pointers)
+    return partial(kind(("run_segment", library)), (ctypes.c_long * len(words))(*words))
 
 
 def check(status: int) -> None:

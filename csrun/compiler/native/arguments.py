@@ -1,14 +1,13 @@
-"""What a generated function is given: a pointer for each buffer, and a table of numbers.
+"""What a generated function is given: a pointer for each view, and a table of numbers.
 
 Sizes, strides and scalars come from the table, so the function's text is the same for every sequence length.
 """
 
 import ctypes
-from collections import defaultdict
 
 import torch
 
-from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.buffers import View
 
 C_TYPES = {
     torch.float32: "float",
@@ -24,16 +23,16 @@ class Arguments:
     """Each method returns C++ for a value."""
 
     def __init__(self) -> None:
-        self.names: dict[Buffer, str] = defaultdict(lambda: f"p{len(self.names)}")
+        self.views: dict[View, str] = {}
         self.numbers: list[int] = []
         self.declarations: list[str] = []
 
     def address(self, view: View | None) -> str:
-        if view is None:
-            return "nullptr"
-        offset = f" + {self.size(view.offset)}" if view.offset else ""
-        step = f" + j * {self.size(view.step)}" if view.step else ""
-        return self.names[view.buffer] + offset + step
+        if view and view not in self.views:
+            index, kind = len(self.views), C_TYPES[view.dtype]
+            self.views[view] = f"p{index}"
+            self.declarations.append(f"{kind}* const p{index} = ({kind}*)pointers[{index}];")
+        return self.views[view] if view else "nullptr"
 
     def size(self, number: int) -> str:
         return self._entry("long", "{}", number)

@@ -8,16 +8,21 @@
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINED static __attribute__((noinline, noclone, unused))
 
+// Memory is aligned by hand: glibc does not reuse a freed aligned block for the next of its size.
+INLINE char* allocate(long bytes) {
+  char* const memory = (char*)malloc(bytes + 64);
+  if (!memory) abort();
+  return memory;
+}
+INLINE char* aligned(char* memory) { return (char*)((uintptr_t(memory) | 63) + 1); }
+
 template <typename T>
 struct Scratch {
-  void* memory;  // aligned by hand: glibc does not reuse a freed aligned block for the next of its size
-  T* data;
-  explicit Scratch(long size) : memory(malloc(size * sizeof(T) + 64)), data((T*)((uintptr_t(memory) | 63) + 1)) {
-    if (!memory) abort();
-  }
+  char* const memory;
+  T* const data;
+  explicit Scratch(long size) : memory(allocate(size * sizeof(T))), data((T*)aligned(memory)) {}
   Scratch(const Scratch&) = delete;
   ~Scratch() { free(memory); }
-  void release() { free(memory), memory = nullptr; }
   operator T*() const { return data; }
 };
 

@@ -30,7 +30,7 @@ class LoopNest:
                 terms.append(f"i{depth}")
             elif stride:
                 terms.append(f"i{depth} * {self._arguments.size(stride)}")
-        return f"({self._arguments.address(view)})[{' + '.join(terms) or 0}]"
+        return f"{self._arguments.address(view)}[{' + '.join(terms) or 0}]"
 
     def around(self, body: list[str], work_per_element: int) -> str:
         if not self._loops:

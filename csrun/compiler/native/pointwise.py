@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Op
+from csrun.compiler.graph import Op, Phase
 from csrun.compiler.native.arguments import C_TYPES, FLOATS, Arguments
 from csrun.compiler.native.loops import LoopNest
 
@@ -94,6 +94,7 @@ def fused_runs(ops: list[Op]) -> list[list[Op]]:
             and is_pointwise(run[0])
             and is_pointwise(op)
             and (op.phase, op.region) == (run[0].phase, run[0].region)  # so cuts do not change rounding
+            and op.phase not in (Phase.SETUP, Phase.FINISH)  # each stage has its own selection of these
             and not (run[-1].gathers or run[-1].clears)
             and op.masks == run[0].masks
             and op.result.shape == run[0].result.shape

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torch import Tensor
+
+from csrun.compiler.buffers import View
 from csrun.compiler.graph import Graph, Phase, SourceKind
 from csrun.compiler.passes.lowering import reorder, reorder_for_streaming
 from csrun.compiler.passes.streaming import layer_starts
 from csrun.compiler.planning.memory import stage_bytes, streamed_bytes
-from csrun.compiler.planning.samples import TypicalMasks
 from csrun.compiler.planning.units import Unit, memory_seconds, shared_among, units_of
 from csrun.plan.cuts import balanced_cuts
 from csrun.plan.plan import Region
@@ -57,7 +59,7 @@ class Estimator:
     regions: tuple[Region, ...]
     generates_code: bool
     lowered: dict[int, Graph] = field(default_factory=dict)  # by the number of micro-batches
-    masks: dict[int, TypicalMasks] = field(default_factory=dict)  # likewise
+    masks: dict[int, dict[View, Tensor]] = field(default_factory=dict)  # likewise; if missing, all true
     _arranged: dict[tuple, tuple[Graph, list[Unit]]] = field(default_factory=dict)
     _rows: dict[tuple, list[list[float]]] = field(default_factory=dict)
     _readers: dict[int, list[set[int]]] = field(default_factory=dict)
@@ -104,8 +106,8 @@ class Estimator:
                 graph, _ = reorder_for_streaming(graph)
             else:
                 graph = reorder(graph, self.regions, [0] * shape.stages, recomputes=shape.recomputes)
-            masks = self.masks[shape.parts].values
-            self._arranged[key] = graph, units_of(graph.ops, masks, generates_code=self.generates_code)
+            masks = self.masks.get(shape.parts, {})
+            self._arranged[key] = graph, units_of(graph, masks, generates_code=self.generates_code)
         return self._arranged[key]
 
     def _region_times(self, shape: Shape, cost: Cost) -> list[list[float]]:

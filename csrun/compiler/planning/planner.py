@@ -14,7 +14,7 @@ from csrun.compiler.graph import Graph
 from csrun.compiler.passes.lowering import lower
 from csrun.compiler.planning.estimates import Cost, Estimator, Shape
 from csrun.compiler.planning.forecasts import forecasts
-from csrun.compiler.planning.samples import Sample, find_weak_mask, typical_masks
+from csrun.compiler.planning.samples import Sample, find_weak_mask, typical_masks, typical_sample
 from csrun.compiler.planning.timing import Timing, time_units
 from csrun.compiler.planning.units import Unit
 from csrun.compiler.request import PipelineSettings
@@ -38,6 +38,7 @@ class Planner:
     samples: Sequence[Sample] = ()
     timings: dict[str, Timing] = field(default_factory=dict)  # those behind the chosen plan
     _obstacle: str | None = None
+    _typical: tuple[Sample, float] | None = None
 
     def __post_init__(self) -> None:
         self._estimator = Estimator(self.regions, self.generates_code)
@@ -97,7 +98,9 @@ class Planner:
     def _add_lowered(self, parts: int) -> None:
         graph = lower(self.graph, self.batch_size, parts, skips_dead_tokens=self.settings.skip_dead_tokens)
         self._estimator.lowered[parts] = graph
-        self._estimator.masks[parts] = typical_masks(graph, parts, self.samples)
+        self._typical = self._typical or typical_sample(graph, self.samples)
+        if self._typical:
+            self._estimator.masks[parts] = typical_masks(graph, parts, self._typical[0])
 
     def _shapes(self, *, streams: bool, recomputes: bool) -> Iterator[Shape]:
         settings, lowered = self.settings, self._lower()
@@ -162,7 +165,7 @@ class Planner:
             streams_weights=shape.streams,
             num_systems=shape.systems * shape.nodes,
             num_nodes=shape.nodes,
-            est_skipped_token_share=self._estimator.masks[shape.parts].skipped_share,
+            est_skipped_token_share=self._typical[1] if self._typical else None,
             skip_obstacle=self._weak_mask or self._estimator.lowered[shape.parts].skip_obstacle,
         )
 

@@ -1,9 +1,11 @@
 """Runs ops on torch's kernels in the compiler's own process, as a stage's program would."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from csrun.compiler import masked, support
@@ -38,3 +40,13 @@ def run_ops(
                 tensors[buffer] = support.conform(result, buffer.shape, buffer.strides)
                 if position in op.clears:
                     masked.clear(tensors[buffer], value(op.clears[position]))
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -4,25 +4,19 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from csrun.compiler.buffers import Buffer, View
 from csrun.compiler.graph import Graph, SourceKind, ops_behind
 from csrun.compiler.liveness.obstacle import attention_biases, describe_weak_mask
-from csrun.compiler.planning.running import run_ops, value_of
+from csrun.compiler.planning.running import run_ops, using_threads, value_of
 from csrun.compiler.support import storage
 
 Sample = Mapping[Buffer, Tensor]  # the sources of a graph, for one batch
-
-
-class TypicalMasks(NamedTuple):
-    """A mask that is missing counts as true everywhere."""
-
-    values: dict[View, Tensor]  # of the micro-batch in which each has the nearest to its mean live share
-    skipped_share: float | None = None
 
 
 def samples_of(
@@ -38,25 +32,34 @@ def samples_of(
     return [shared | dict(zip(inputs, map(Tensor.contiguous, batch), strict=True)) for batch in batches]
 
 
-def typical_masks(graph: Graph, parts: int, samples: Sequence[Sample]) -> TypicalMasks:
-    masks = list(dict.fromkeys(m for op in graph.ops for m in (*op.masks.values(), *op.clears.values())))
+def typical_sample(graph: Graph, samples: Sequence[Sample]) -> tuple[Sample, float] | None:
+    """The one whose skipped share is nearest to the mean, and that mean."""
     if not graph.skipped_share:
-        return TypicalMasks({})
-    setup = ops_behind([view.buffer for view in (*masks, graph.skipped_share)], graph.ops)
-    seen: dict[View, list[Tensor]] = {mask: [] for mask in masks}
-    shares = []
+        return None
+    setup, shares = ops_behind([graph.skipped_share.buffer], graph.ops), []
     for sample in samples:
         with _trying():
             run_ops(setup, tensors := dict(sample))
-            shares.append(tensors[graph.skipped_share.buffer].item())
-            for mask in masks:
-                by_part = replace(mask, shape=(parts, *mask.shape), strides=(mask.step, *mask.strides))
-                seen[mask].append(value_of(tensors, by_part))
+            shares.append((sample, tensors[graph.skipped_share.buffer].item()))
     if not shares:
-        return TypicalMasks({})
-    return TypicalMasks(
-        {mask: _most_typical(torch.cat(seen[mask])) for mask in masks}, statistics.fmean(shares)
-    )
+        return None
+    mean = statistics.fmean(share for _, share in shares)
+    return min(shares, key=lambda pair: abs(pair[1] - mean))[0], mean
+
+
+def typical_masks(graph: Graph, parts: int, sample: Sample) -> dict[View, Tensor]:
+    """Each mask, in the micro-batch in which it is nearest to its mean."""
+    masks = list(dict.fromkeys(m for op in graph.ops for m in (*op.masks.values(), *op.clears.values())))
+    values = {}
+    with _trying():
+        run_ops(ops_behind([mask.buffer for mask in masks], graph.ops), tensors := dict(sample))
+        for mask in masks:
+            by_part = value_of(
+                tensors, replace(mask, shape=(parts, *mask.shape), strides=(mask.step, *mask.strides))
+            )
+            counts = numpy.array([numpy.count_nonzero(part) for part in by_part.numpy()])
+            values[mask] = by_part[abs(counts - counts.mean()).argmin()].clone()
+    return values
 
 
 def find_weak_mask(graph: Graph, samples: Sequence[Sample]) -> str | None:
@@ -75,10 +78,9 @@ def find_weak_mask(graph: Graph, samples: Sequence[Sample]) -> str | None:
 @contextmanager
 def _trying() -> Iterator[None]:
     """What a bad batch raises is for the run to report, when it gets there."""
-    with suppress(RuntimeError, LookupError, TypeError, ValueError), torch.random.fork_rng(devices=[]):
+    with (
+        suppress(RuntimeError, LookupError, TypeError, ValueError),
+        torch.random.fork_rng(devices=[]),
+        using_threads(1),
+    ):
         yield
-
-
-def _most_typical(masks: Tensor) -> Tensor:
-    counts = masks.flatten(1).numpy().sum(1)
-    return masks[abs(counts - counts.mean()).argmin()].clone()

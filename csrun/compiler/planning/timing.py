@@ -4,8 +4,8 @@ import ctypes
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,8 +17,10 @@ from torch import Tensor
 from csrun.compiler import support
 from csrun.compiler.buffers import Buffer
 from csrun.compiler.graph import Kernel
-from csrun.compiler.native.library import Library, Segment
-from csrun.compiler.planning.running import run_ops
+from csrun.compiler.native.library import Library
+from csrun.compiler.native.segments import Segment, segment_of
+from csrun.compiler.native.steps import steps_of
+from csrun.compiler.planning.running import run_ops, using_threads
 from csrun.compiler.planning.units import Unit, Workload, shared_among
 from csrun.compiler.splitting.rules import RULES
 from csrun.plan import host
@@ -27,6 +29,7 @@ from csrun.state.heap import keeping_freed_memory
 # Timings are noisy, and a close call should not change the last bits of a run from one compile to the next.
 MARGIN, MARGIN_SECONDS = 0.1, 10e-6
 ROUNDS, SAMPLE_SECONDS, ENOUGH_SECONDS = 7, 200e-6, 0.2
+WARM_UP_SECONDS = 5e-3  # that a first call may lose, as when a library sets itself up
 CALL_SECONDS = 1e-6  # into generated code, which a program pays once for a whole run of kernels
 MAX_SECONDS, MAX_BYTES = 2.0, 2**29  # a larger unit is only estimated, to keep compiling quick and small
 _SAFE_WITH_ZERO_INDICES = {*RULES, "embedding_dense_backward", "add_rows", "collect", "cross_entropy"}
@@ -39,15 +42,20 @@ class Timing(NamedTuple):
 
 def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[Workload, int], Timing]:
     """The timing for each workload and number of threads. What cannot be timed is left out."""
-    distinct = {(unit.workload, threads): unit for unit, threads in wanted if _can_be_timed(unit)}
+    library, distinct = Library(), {}
+    for unit, threads in wanted:
+        if _can_be_timed(unit):
+            distinct[unit.workload, threads] = unit
+        if unit.is_generated:  # so that the stages' programs can take this library as it is
+            for step in steps_of(unit.ops, unit.stored):
+                library.add(step)
     distinct = {key: _with_own_masks(unit) for key, unit in distinct.items()}
-    library = Library()
     segments = {
-        key: library.segment(list(unit.ops), {buffer: [None] for buffer in unit.ops[-1].outputs})
+        key: segment_of([unit.ops], {buffer: [None] for buffer in unit.stored}, library)
         for key, unit in distinct.items()
         if unit.is_generated
     }
-    loaded = ctypes.CDLL(str(library.build(scratch, with_update=False))) if segments else None
+    loaded = ctypes.CDLL(str(library.build(scratch))) if segments else None
     timings = {}
     with torch.random.fork_rng(devices=[]), torch.no_grad(), keeping_freed_memory():
         # The largest go first, so that the rest fit into the memory that they free.
@@ -87,7 +95,7 @@ def _with_own_masks(unit: Unit) -> Unit:
         for op in unit.ops
     )
     values = {new: unit.masks.get(old, torch.ones(old.shape, dtype=torch.bool)) for old, new in own.items()}
-    return Unit(ops, unit.is_generated, values)
+    return replace(unit, ops=ops, masks=values)
 
 
 def _bytes_of(unit: Unit) -> int:
@@ -110,13 +118,13 @@ def _time(unit: Unit, threads: int, segment: Segment | None, library: Any) -> Ti
     calls: dict[Kernel, Callable[[], object]] = {}
     for kernel in unit.kernels:
         if kernel is Kernel.GENERATED and segment:
-            function = support.bind(library, segment.name, len(segment.pointers))
+            function = support.bind(library, len(segment.pointers), segment.script)
             pointers = (tensors[buffer].data_ptr() for buffer in segment.pointers)
-            calls[kernel] = partial(function, index, support.table(segment.numbers), *pointers)
+            calls[kernel] = partial(function, index, *pointers)
         else:
             calls[kernel] = partial(run_ops, unit.ops, dict(tensors), kernel, index)
     available = min(threads, host.usable_cores())
-    with _using_threads(available):
+    with using_threads(available):
         # One thread's own clock does not count the time that other programs take from it.
         samples = _race(calls, time.thread_time if available == 1 else time.perf_counter)
     if segment:
@@ -140,23 +148,13 @@ def _race(calls: dict[Kernel, Callable[[], object]], clock: Callable[[], float])
         best = min(map(min, samples.values()))
         if best * done * done > ENOUGH_SECONDS:
             break
-        if done > 2:
-            calls = {kernel: call for kernel, call in calls.items() if min(samples[kernel]) <= 1.5 * best}
+        limit = 1.5 * best if done > 2 else 3 * best + WARM_UP_SECONDS
+        calls = {kernel: call for kernel, call in calls.items() if min(samples[kernel]) <= limit}
     return {kernel: statistics.median_low(times) for kernel, times in samples.items()}
 
 
 def _made_up(buffer: Buffer) -> Tensor:
-    flat = torch.zeros(buffer.size, dtype=buffer.dtype)
-    if buffer.dtype.is_floating_point:
-        flat.fill_(0.5)[::3] = 0.25
+    pattern = [0.25, 0.5, 0.5] if buffer.dtype.is_floating_point else [0]
+    flat = torch.tensor(pattern, dtype=buffer.dtype).repeat(1024)
+    flat = flat.repeat(math.ceil(buffer.size / len(flat)))
     return flat.as_strided(buffer.shape, buffer.strides)
-
-
-@contextmanager
-def _using_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

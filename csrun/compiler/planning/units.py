@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Kernel, Op
+from csrun.compiler.graph import Graph, Kernel, Op
 from csrun.compiler.kernels import count_flops
-from csrun.compiler.native.library import has_native_kernel
+from csrun.compiler.masked import MASKED
 from csrun.compiler.native.pointwise import fused_runs
+from csrun.compiler.native.steps import has_native_kernel, read_after
 
 # A rough machine. It shortlists plans, and stands in for ops that cannot be timed.
 FLOPS_PER_CORE = 70e9
@@ -32,6 +33,7 @@ Workload = tuple[str, int]  # a signature, and a grade of its live share
 @dataclass(frozen=True, eq=False)
 class Unit:
     ops: tuple[Op, ...]
+    stored: list[Buffer]  # the results that other ops read
     is_generated: bool  # whether generated code is one of its kernels
     masks: Mapping[View, Tensor]  # the typical values of any masks
 
@@ -58,6 +60,9 @@ class Unit:
     def kernels(self) -> list[Kernel]:
         """The first is taken unless another proves faster."""
         op = self.ops[0]
+        has_dropout = any("dropout" in member.name for member in self.ops)
+        if self.is_generated and (has_dropout or ("rows" in op.masks and op.name not in MASKED)):
+            return [Kernel.GENERATED]  # torch would make several passes, or compute the dead rows
         is_product = op.name in _MATMULS and op.is_static
         onednn = is_product and op.args.get("alpha", 1) == op.args.get("beta", 1) == 1
         onednn &= all(view.dtype == torch.float32 and view.size for view in op.operands)
@@ -102,12 +107,13 @@ def shared_among(seconds: float, threads: int) -> float:
     return seconds / used**0.85
 
 
-def units_of(ops: Iterable[Op], masks: Mapping[View, Tensor], *, generates_code: bool) -> list[Unit]:
-    units = []
+def units_of(graph: Graph, masks: Mapping[View, Tensor], *, generates_code: bool) -> list[Unit]:
+    units, readers = [], graph.readers()
+    ops = sorted(graph.ops, key=lambda op: op.phase)  # as they will run, which decides what fuses
     for is_generated, members in itertools.groupby(ops, lambda op: generates_code and has_native_kernel(op)):
         run = list(members)
         groups = fused_runs(run) if is_generated else [[op] for op in run]
-        units += [Unit(tuple(group), is_generated, masks) for group in groups]
+        units += [Unit(tuple(group), read_after(group, readers), is_generated, masks) for group in groups]
     return units
 
 

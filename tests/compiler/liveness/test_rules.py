@@ -20,9 +20,9 @@ def computed_tokens(model, batch, folder):
     layout, tensors = take_apart(batch)
     traced = trace(model, layout, Request(PipelineSettings(folder), sgd(model.parameters())))
     graph = lower(traced.graph, blocks.SIZE, 1)
-    masks = typical_masks(graph, 1, samples_of(graph, [tensors], traced.constants, named_state(model)))
+    masks = typical_masks(graph, 1, *samples_of(graph, [tensors], traced.constants, named_state(model)))
     rows = next(op for op in graph.ops if op.name == "addmm").masks.get("rows")
-    return masks.values[rows].view_as(batch["mask"]) if rows else torch.ones_like(batch["mask"]).bool()
+    return masks[rows].view_as(batch["mask"]) if rows else torch.ones_like(batch["mask"]).bool()
 
 
 def tokens_that_matter(model, batch):

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from csrun.compiler.graph import Kernel
-from csrun.compiler.native import calls, library, pointwise
+from csrun.compiler.native import calls, pointwise, segments
 from csrun.compiler.planning import planner
 from csrun.state.host_calls import call_on_host
 from tests.models import Custom
@@ -53,13 +52,13 @@ def compare(folder, functions, inputs, micro_batch_size, threads=1, **tolerances
 @pytest.fixture
 def generated(monkeypatch):
     """The names of the ops that generated code ran. It gets all that it can run, whatever the timings."""
-    names, group = [], library.Library.group
+    names, steps_of = [], segments.steps_of
 
-    def noting(self, ops, *rest, **options):
-        names.extend(op.name for op in ops if op.kernel is Kernel.GENERATED)
-        return group(self, ops, *rest, **options)
+    def noting(ops, stored):
+        names.extend(op.name for op in ops)
+        return steps_of(ops, stored)
 
-    monkeypatch.setattr(library.Library, "group", noting)
+    monkeypatch.setattr(segments, "steps_of", noting)
     monkeypatch.setattr(planner, "time_units", lambda *_: {})
     return names
 
