@@ -46,7 +46,7 @@ class Figures:
     update: float = 0.0
     slowness: float = 1.0  # no share, but the busiest stage's work over the predicted time for it
     compiling: float = 0.0
-    first_compile: float = 0.0  # seconds, if it took longer than the run
+    other_compiling: float = 0.0  # seconds before the first step or beside the stages, if they weigh
 
     @classmethod
     def of(cls, performance: Performance, plan: Plan | None, timeline: Timeline | None) -> Self | None:
@@ -66,8 +66,8 @@ class Figures:
         figures = cls(
             performance.device, plan, busy, waited, saving, compiling=performance.compile_wait_share
         )
-        if (first := performance.compile_time - performance.compile_wait_time) > performance.total_time:
-            figures = replace(figures, first_compile=first)
+        if (other := performance.compile_time - performance.compile_wait_time) > LIMITING * running:
+            figures = replace(figures, other_compiling=other)
         if plan and performance.total_samples:
             predicted = performance.total_samples / plan.est_samples_per_sec
             figures = replace(figures, slowness=max(busy) * running / predicted)
@@ -202,8 +202,11 @@ def _arithmetic(figures: Figures) -> Finding:
 def _notes(figures: Figures) -> Iterator[Finding]:
     """Why the job is slower than it could be, where no share of its time was measured."""
     plan = figures.plan
-    if figures.first_compile >= LONG_COMPILE_SECONDS:
-        cause = f"Compiling took {figures.first_compile:.0f} s, which is longer than the steps so far."
+    if figures.other_compiling >= LONG_COMPILE_SECONDS:
+        cause = (
+            f"Compiling took {figures.other_compiling:.0f} s, before the first step or for new shapes of "
+            "batch while the stages worked. It then takes their cores, if the job has none to spare."
+        )
         yield Finding("Compiling", None, cause, "Keep `--compile_dir` for the next run, which reuses it.")
     if figures.slowness >= SLOW:
         yield Finding(

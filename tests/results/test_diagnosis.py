@@ -85,8 +85,8 @@ def test_work_that_is_slow_for_other_reasons_is_noted():
     assert (small.title, "40%" in small.cause) == ("A small batch", True)
 
 
-@pytest.mark.parametrize(("seconds", "notes"), [(5.0, ["Compiling"]), (50.0, [])])
-def test_a_first_compile_that_outlasts_the_run_is_noted(seconds, notes):
+@pytest.mark.parametrize(("seconds", "notes"), [(50.0, ["Compiling"]), (500.0, [])])
+def test_compiling_that_no_stage_waited_for_is_noted_if_it_weighs(seconds, notes):
     stages = {"stages": [{"busy_time": seconds, "waiting_time": 0}]}
     figures = Figures.of(Performance("train", "CSX", 5, 100, seconds, 20.0, 0, 0, 1.0, stages), None, None)
     assert [finding.title for finding in diagnose(figures)] == ["Arithmetic", *notes]
