@@ -146,9 +146,9 @@ def run_on_one_host(folder, count, code=toy.CODE, **changes):
 def test_three_nodes_wait_for_one_that_compiles_past_the_stall_timeout(tmp_path, monkeypatch):
     build = Compilation.build
 
-    def slowly(self):
+    def slowly(self, *args):
         time.sleep(7 if os.environ["CSRUN_NODE"] == "2" else 0)
-        build(self)
+        build(self, *args)
 
     monkeypatch.setattr(Compilation, "build", slowly)
     changes = {"train_input": {"batch_size": 6}, "optimizer": {"grad_accum_steps": 2}, "max_steps": 3}
