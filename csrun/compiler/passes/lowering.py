@@ -9,7 +9,7 @@ from csrun.compiler.passes.chunked_logits import chunk_large_logits
 from csrun.compiler.passes.fused_loss import fuse_cross_entropy
 from csrun.compiler.passes.keyed_dropout import use_keyed_dropout
 from csrun.compiler.passes.reordering import delay_weight_gradients, recompute_activations
-from csrun.compiler.passes.sparing import add_embedding_rows, drop_plain_copies
+from csrun.compiler.passes.sparing import add_embedding_rows, drop_plain_copies, drop_repeated_setup
 from csrun.compiler.passes.streaming import layer_starts
 from csrun.compiler.splitting.split import split_batch
 from csrun.plan.cuts import balanced_cuts
@@ -19,7 +19,7 @@ from csrun.plan.plan import Region
 def lower(graph: Graph, batch_size: int, parts: int, *, skips_dead_tokens: bool = True) -> Graph:
     """Raises CannotSplit."""
     graph = split_batch(use_keyed_dropout(graph), batch_size, parts)
-    graph = fuse_cross_entropy(drop_plain_copies(graph))
+    graph = fuse_cross_entropy(drop_repeated_setup(drop_plain_copies(graph)))
     if skips_dead_tokens:
         graph = skip_dead_tokens(graph, batch_size, parts)
     return add_embedding_rows(chunk_large_logits(graph, parts))

@@ -39,6 +39,28 @@ def drop_plain_copies(graph: Graph) -> Graph:
     return replace(graph, ops=ops)
 
 
+def drop_repeated_setup(graph: Graph) -> Graph:
+    """Each layer may convert the same attention mask for itself. One copy serves them all."""
+    same: dict[Buffer, Buffer] = {}
+    first: dict[tuple, Op] = {}
+    # A number that a shape depends on is named in other places than operands.
+    sizes = (buffer for op in graph.ops if not op.is_static for buffer in op.inputs)
+    kept = {*graph.results(), *graph.from_weights(), *sizes}
+    ops = []
+    for op in graph.ops:
+        if not same.keys().isdisjoint(op.inputs):
+            op = op.with_operands(lambda view: replace(view, buffer=same.get(view.buffer, view.buffer)))
+        is_pure = op.phase is Phase.SETUP and op.is_static and op.draw is None and not op.written
+        if is_pure and op.schema and op.target.namespace == "aten" and kept.isdisjoint(op.outputs):
+            layouts = [(b.shape, b.strides, b.dtype) for b in op.outputs]
+            key = (op.target, repr([*op.args.values(), layouts]), *(view.buffer for view in op.operands))
+            if (earlier := first.setdefault(key, op)) is not op:
+                same |= zip(op.outputs, earlier.outputs, strict=True)
+                continue
+        ops.append(op)
+    return replace(graph, ops=ops)
+
+
 def add_embedding_rows(graph: Graph) -> Graph:
     """Where a table has a gradient from elsewhere, as a tied one has, add the looked-up rows to that."""
     makers, readers = graph.makers(), graph.readers()

@@ -65,6 +65,15 @@ def test_chunks_under_mixed_precision(tmp_path, monkeypatch, size):
         assert error.norm() < 0.03 * theirs.grad.norm()
 
 
+def test_equal_setup_ops_run_once_and_others_stay_apart(tmp_path):
+    def loss(m, batch):
+        x, column = batch[0], batch[0][:, :1]
+        return (m.a(x) * column.exp() + m.b(x) * column.exp() + m.c(x) * x[:, 1:2].exp()).mean()
+
+    assert_parity(with_layers(loss), rows(), tmp_path, num_stages=1)
+    assert programs(tmp_path).count("aten.exp.") == 2
+
+
 UNFUSED = {
     "scores that are used twice": lambda x, y: F.cross_entropy(x, y, label_smoothing=0.1),
     "a weight that depends on the loss": lambda x, y: F.cross_entropy(x, y, reduction="none").square().mean(),
