@@ -25,6 +25,7 @@ class PipelineSettings:
     input_workers: int | None = None  # None leaves it to the loader
     resumed_plan: dict[str, Any] | None = None  # the `plan_record` in the checkpoint that is resumed
     node_plan: dict[str, Any] | None = None  # node 0's `Compilation.node_plan`, which the others follow
+    shapes_vary: bool = False  # so the chief will compile while the stages run
     fixed_noise: bool = False  # for comparing with plain PyTorch under `FixedNoise`
 
 

@@ -46,6 +46,7 @@ class BadBatch(NamedTuple):
 class FirstBatches(NamedTuple):
     layout: Layout  # of the very first
     tensors: list[list[Tensor]]  # of a few that have this layout, if they are small
+    shapes_vary: bool  # among those few
 
 
 def first_batches(source: BatchSource, stall_seconds: float) -> FirstBatches:
@@ -56,7 +57,7 @@ def first_batches(source: BatchSource, stall_seconds: float) -> FirstBatches:
         layout, first = next(batches)
         # Only batches of tokens or masks differ in how much work they take.
         has_tokens = any(tensor.dim() > 1 and not tensor.is_floating_point() for tensor in first)
-        packed = []
+        packed, layouts = [], {layout}
         if sum(tensor.nbytes for tensor in first) <= MAX_SAMPLE_BYTES:
             with suppress(TypeError, RuntimeError):  # a tensor that NumPy cannot hold
                 packed.append(_packed(first))
@@ -64,6 +65,7 @@ def first_batches(source: BatchSource, stall_seconds: float) -> FirstBatches:
         def read_on() -> None:
             with suppress(Exception):  # it is for the run to report a bad batch, when it gets there
                 for other, tensors in itertools.islice(batches, SAMPLE_BATCHES - 1):
+                    layouts.add(other)
                     if other == layout:
                         packed.append(_packed(tensors))
 
@@ -71,12 +73,12 @@ def first_batches(source: BatchSource, stall_seconds: float) -> FirstBatches:
             reader = threading.Thread(target=read_on, daemon=True)
             reader.start()
             reader.join(SAMPLE_SECONDS)
-        chief.send((layout, list(packed)))
+        chief.send((layout, list(packed), len(layouts) > 2))  # a second may be the short last batch
 
     with naming_shortages(), closing(Supervisor(stall_seconds)) as supervisor:
         supervisor.start("input worker 0", peek)
-        _, (layout, packed) = next(supervisor.listen())
-    return FirstBatches(layout, [list(map(unpack, batch)) for batch in packed])
+        _, (layout, packed, shapes_vary) = next(supervisor.listen())
+    return FirstBatches(layout, [list(map(unpack, batch)) for batch in packed], shapes_vary)
 
 
 def _packed(tensors: list[Tensor]) -> list[Any]:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ class PipelineExecutor:
         self._update = update = workload.update
         optimizer = update.optimizer if update else None
         source = workload.batches
-        layout, batches = first_batches(source, systems.patience())
+        layout, batches, shapes_vary = first_batches(source, systems.patience())
+        settings = replace(settings, shapes_vary=shapes_vary)
         start = time.perf_counter()
         self._compiled = compiled = Compilation(
             workload.model, layout, Request(settings, optimizer, workload.autocast)

@@ -41,8 +41,6 @@ _FLOAT = {
     "gelu_backward tanh": "{grad_output} * gelu_tanh_slope({self})",
     "mul": "{self} * {other}",
     "neg": "-{self}",
-    "pow -0.5": "1.f / __builtin_sqrtf({self})",
-    "pow -1.5": "1.f / ({self} * __builtin_sqrtf({self}))",
     "pow 1": "{self}",
     "pow 2": "{self} * {self}",
     "pow 3": "{self} * {self} * {self}",

@@ -43,6 +43,11 @@ class Shape(NamedTuple):
         return max(1, (self.cores - self.spare_cores) // (self.systems * self.stages))
 
     @property
+    def has_threads_on_every_core(self) -> bool:
+        """Then a kernel's threads all wait for the one whose core another process has taken."""
+        return self.threads > 1 and self.threads * self.systems * self.stages == self.cores
+
+    @property
     def share(self) -> int:
         """The most micro-batches that a system takes."""
         return math.ceil(self.parts / (self.systems * self.nodes))
@@ -82,8 +87,8 @@ class Estimator:
         loading = INPUT_SECONDS + batch_bytes / INPUT_BYTES_PER_SECOND
         joins = self._shares_weights(shape.parts, firsts)
         seconds = batch_seconds(times, shape.share, training=training, joins=joins)
-        if shape.threads > 1 and shape.threads * shape.systems * shape.stages == shape.cores:
-            seconds += loading  # a kernel's threads all wait for the one whose core the loader has taken
+        if shape.has_threads_on_every_core:
+            seconds += loading
         crowded = (shape.systems * sum(busy) + loading) / shape.cores
         return Estimate(max(seconds, crowded, loading), firsts, busy)
 

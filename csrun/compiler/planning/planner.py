@@ -24,6 +24,7 @@ from csrun.plan.plan import SYSTEM_COUNTS, Overflow, Plan, Region, Stage
 
 SHORTLIST = 3
 MARGIN = 0.04  # by which timings must favour a plan over the one before it, so that noise seldom decides
+BESIDE_COMPILING = 0.7  # the worth of a plan whose threads stall whenever the chief compiles another shape
 
 
 @dataclass
@@ -64,9 +65,14 @@ class Planner:
             return timing.seconds[timing.kernel] if timing else unit.rough_seconds(threads)
 
         plans = {shape: self._plan(shape, measured) for shape in shapes}
+
+        def merit(shape: Shape) -> float:
+            is_disturbed = self.settings.shapes_vary and shape.has_threads_on_every_core
+            return plans[shape].est_samples_per_sec * (BESIDE_COMPILING if is_disturbed else 1)
+
         best = shapes[0]
         for shape, plan in plans.items():
-            if plan.est_samples_per_sec > plans[best].est_samples_per_sec * (1 + MARGIN) and self._fits(plan):
+            if merit(shape) > merit(best) * (1 + MARGIN) and self._fits(plan):
                 best = shape
         # Of the units with one signature, that with the most live tokens decides.
         contested = sorted({unit.workload for unit in self._estimator.units(best) if len(unit.kernels) > 1})
