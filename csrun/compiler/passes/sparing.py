@@ -55,7 +55,7 @@ def drop_repeated_setup(graph: Graph) -> Graph:
             layouts = [(b.shape, b.strides, b.dtype) for b in op.outputs]
             key = (op.target, repr([*op.args.values(), layouts]), *(view.buffer for view in op.operands))
             if (earlier := first.setdefault(key, op)) is not op:
-                same |= zip(op.outputs, earlier.outputs, strict=True)
+                same.update(zip(op.outputs, earlier.outputs, strict=True))
                 continue
         ops.append(op)
     return replace(graph, ops=ops)
