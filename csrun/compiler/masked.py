@@ -132,8 +132,15 @@ def _zeroing(*names: str | None) -> Callable[..., Any]:
     return run
 
 
+def _attention_backward(function: Callable[..., Any], masks: Masks, *args: Any, **options: Any) -> Any:
+    tensors, logsumexp, settings = args[:5], args[5], args[6:]
+    if "queries" in masks:  # so that a dead query has no weights, however large its bias
+        logsumexp = logsumexp.masked_fill(~masks["queries"].view(logsumexp.shape), math.inf)
+    run = _zeroing("queries", "queries", "keys", "keys", "queries")
+    return run(function, masks, *tensors, logsumexp, *settings, **options)
+
+
 _ATTENTION = _zeroing("queries", "keys", "keys")
-_ATTENTION_BACKWARD = _zeroing("queries", "queries", "keys", "keys", "queries", "queries")
 
 # Any other op has only masks that a kernel may ignore.
 MASKED: dict[str, Callable[..., Any]] = {
@@ -146,7 +153,7 @@ MASKED: dict[str, Callable[..., Any]] = {
     "sum": _zeroing("inner"),
     "native_layer_norm_backward": _zeroing("inner", "inner", None, "inner", "inner"),
     "_scaled_dot_product_flash_attention_for_cpu": _ATTENTION,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _ATTENTION_BACKWARD,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
     "dropout_attention": _ATTENTION,
-    "dropout_attention_backward": _ATTENTION_BACKWARD,
+    "dropout_attention_backward": _attention_backward,
 }

@@ -44,11 +44,13 @@ def skip_dead_tokens(graph: Graph, batch_size: int, parts: int) -> Graph:
 def _with_masks(rule: Rule, facts: Facts) -> Op:
     op = rule.op
     if not op.is_static:
-        for buffer in op.inputs:  # among them the scalars that its shapes depend on
-            facts.demand(buffer.whole)
+        for buffer in op.inputs:
+            if not buffer.shape:  # a number that a shape may depend on
+                facts.demand(buffer.whole)
     needs = [
         facts.through(facts.needs[b], b.whole) if b in facts.needs else facts.full(b, False)
-        for b in (op.outputs if type(rule) is not Rule else [])
+        for b in op.outputs
+        if op.is_static and type(rule) is not Rule
     ]
     clears = {}
     for buffer, computed in zip(op.outputs, rule.compute(needs), strict=False):

@@ -43,6 +43,9 @@ class Facts:
         """Whether masks can be computed from its values."""
         return self.is_in_setup(view) and view.buffer not in self._from_state and view.is_static
 
+    def is_from_batch(self, view: View) -> bool:
+        return self.is_given(view) and view.buffer in self._from_batch
+
     def spread(self, view: View) -> View:
         """A view of a setup tensor with the micro-batch as its first axis."""
         return replace(view, shape=(self.parts, *view.shape), strides=(view.step, *view.strides), step=0)
@@ -74,7 +77,7 @@ class Facts:
     def nonzero_factor(self, view: View) -> Mask:
         """As `nonzero`, but a factor that has one value for each token is looked at, for it may be a mask."""
         is_per_token = view.rank <= 2 or view.strides[-1] == 0
-        if is_per_token and self.is_given(view) and view.buffer in self._from_batch:
+        if is_per_token and self.is_from_batch(view):
             return self.differs(view)
         return self.nonzero(view)
 
@@ -84,7 +87,8 @@ class Facts:
             return self.ops.full((self.parts, *shape), not value <= HIDDEN)
         view = value.expanded(shape)
         if view.buffer in self.visibles:
-            return (known := self.visibles[view.buffer]) and self.through(known, view)
+            known = self.visibles[view.buffer]
+            return None if known is None else self.through(known, view)
         can_hide = view.dtype.is_floating_point and self.is_given(view)
         return self.exceeds(view, _hiding_value(view.dtype)) if can_hide else self.full(view)
 
@@ -93,11 +97,11 @@ class Facts:
         buffer = view.buffer
         if self.is_in_setup(view) or not buffer.whole.is_static or not buffer.size:
             return
+        if not view.is_static:
+            view, need = buffer.whole, None
         # A garbage integer could be an index or a divisor.
         if need is None or not (view.dtype.is_floating_point or view.dtype == torch.bool):
             need = read = self.full(view)
-        if not view.is_static:
-            view, need, read = buffer.whole, self.full(buffer), None
         if view.size:
             for known, mask in ((self.needs, need), (self.reads, read or need)):
                 mask = self.in_memory(mask, view)

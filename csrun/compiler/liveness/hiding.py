@@ -1,11 +1,23 @@
 """Follows an attention mask from where it meets the scores to the softmax that turns hidden ones to zeros."""
 
-from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.buffers import Buffer
 from csrun.compiler.graph import Graph, Op
-from csrun.compiler.liveness.facts import Facts
+from csrun.compiler.liveness.facts import HIDDEN, Facts
 from csrun.compiler.liveness.masks import Mask
 from csrun.compiler.liveness.rules import Pointwise
 from csrun.compiler.splitting.rules import POINTWISE
+
+# The arguments whose hidden scores an op is known to pass on.
+_PASSED_ON = {
+    "_to_copy": ("self",),
+    "add": ("self", "other"),
+    "baddbmm": ("self",),
+    "clamp_min": ("self", "min"),
+    "clone": ("self",),
+    "masked_fill": ("self", "value"),
+    "maximum": ("self", "other"),
+    "where": ("self", "other"),
+}
 
 
 def find_hidden_scores(graph: Graph, facts: Facts) -> None:
@@ -13,10 +25,10 @@ def find_hidden_scores(graph: Graph, facts: Facts) -> None:
     for op in graph.ops:
         if not scores.isdisjoint(op.outputs) and not facts.is_given(op.result.whole):
             visible = _visible(op, facts) if op.is_static and op.result.size and not op.written else None
-            if visible is None or not visible.is_full:
-                facts.visibles |= dict.fromkeys(
-                    op.outputs, visible and facts.in_memory(visible, op.result.whole)
-                )
+            if visible is None:
+                facts.visibles |= dict.fromkeys(op.outputs, None)
+            elif not visible.is_full:
+                facts.visibles[op.result] = facts.in_memory(visible, op.result.whole)
 
 
 def find_scores(graph: Graph) -> set[Buffer]:
@@ -35,33 +47,34 @@ def find_scores(graph: Graph) -> set[Buffer]:
 
 
 def _visible(op: Op, facts: Facts) -> Mask | None:
-    shape, args = op.result.shape, op.args
-    if facts.is_in_setup(op.result.whole) and any(view.step for view in op.operands):
+    known = {
+        name: facts.visible(value, op.result.shape)
+        for name, value in op.args.items()
+        if name in _PASSED_ON.get(op.name, ())
+    }
+    if not known or op.args.get("beta" if op.name == "baddbmm" else "alpha", 1) != 1:
+        return None if _may_hide(op, facts) else facts.full(op.result)
+    masks = {name: mask for name, mask in known.items() if mask is not None}
+    if len(masks) < len(known):
         return None
-    if op.name in ("clone", "_to_copy"):
-        return facts.visible(args["self"], shape)
-    if op.name == "add" and args["alpha"] == 1:
-        first, second = (facts.visible(args[name], shape) for name in ("self", "other"))
-        return first and second and first & second
+    first, last = (list(masks.values())[index] for index in (0, -1))
+    if first == last:
+        return first
+    if op.name == "add":
+        return first & last
+    if op.name in ("maximum", "clamp_min"):
+        return first | last
     if choice := Pointwise(op, facts).choice():
-        (one, if_one), (other, if_other) = (
-            (facts.visible(args[n], shape), taken) for n, taken in choice.items()
-        )
-        if one == other:
-            return one
-        return one and other and (one & if_one) | (other & if_other)
-    # Any other op might turn hidden scores into ones that only look ordinary.
-    given = [value for value in args.values() if isinstance(value, float)]
-    hides = any(view.buffer in facts.visibles for view in op.operands) or any(
-        not mask or not mask.is_full for mask in (facts.visible(number, shape) for number in given)
-    )
-    return None if hides or _may_carry_a_mask(op, facts) else facts.full(op.result)
+        one, other = (masks[name] & taken for name, taken in choice.items())
+        return one | other
+    return None
 
 
-def _may_carry_a_mask(op: Op, facts: Facts) -> bool:
-    def is_given_float(view: View) -> bool:
-        return view.dtype.is_floating_point and facts.is_given(view)
-
-    return op.name in ("sub", "where", "masked_fill", "minimum", "baddbmm", "cat", "overwrite") and any(
-        map(is_given_float, op.operands)
-    )
+def _may_hide(op: Op, facts: Facts) -> bool:
+    """Whether an op that is not followed might turn hidden scores into ones that only look ordinary."""
+    if any(view.buffer in facts.visibles for view in op.operands):
+        return True
+    if any(isinstance(value, float) and abs(value) >= -HIDDEN for value in op.args.values()):
+        return True
+    can_apply_a_mask = op.name in ("add", "baddbmm", "cat", "minimum", "overwrite", "rsub", "sub")
+    return can_apply_a_mask and any(v.dtype.is_floating_point and facts.is_given(v) for v in op.operands)

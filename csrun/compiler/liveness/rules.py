@@ -136,12 +136,10 @@ class Pointwise(Rule):
         op, facts, partner = self.op, self.facts, "other" if name == "self" else "self"
         if op.name == "mul":
             return self._nonzero(partner)
-        if op.name == "add" and facts.visibles.get(op.result):
+        if op.name == "add" and facts.visibles.get(op.result) is not None:
             own, bias = (facts.visible(op.args[key], op.result.shape) for key in (name, partner))
-            other = op.args[partner]
-            # Where both hide a score, one of them must still do so.
-            if own and bias and (own.is_full or not isinstance(other, View) or facts.is_in_setup(other)):
-                return bias
+            if own is not None and bias is not None:
+                return bias | ~own  # where both hide a score, the sum overflows to -inf
         return facts.full(op.result)
 
 
@@ -271,11 +269,39 @@ class Indexing(RowWise):
     def nonzero(self) -> list[Mask]:
         if self.op.name in ("gather", "index", "index_select"):
             return []
-        return [self.facts.nonzero(self.op.args["self"]) | self._picked()]
+        changed, axes = self._picked(), self._operand_axes(-1)
+        if self.op.name == "scatter_add" and axes:
+            changed &= self._in_results(self._to_rows(self.facts.nonzero(self.op.args["src"]), axes))[0]
+        return [self.facts.nonzero(self.op.args["self"]) | changed]
 
     def _demand(self, index: int, view: View, rows: Mask) -> None:
         is_table = index == 0 and self.op.name in ("gather", "index", "index_select")
         self.facts.demand(view, rows & self._picked() if is_table else rows)
+
+
+class Selection(Rule):
+    """`x[mask]` and its backward pass, whose other tensors have shapes that depend on the batch."""
+
+    def applies(self) -> bool:
+        if self.op.name not in ("index", "index_put") or len(self.op.args["indices"]) != 1:
+            return False
+        table, (mask,) = self.op.args["self"], self.op.args["indices"]
+        return table.is_static and table.size > 0 and mask.dtype == torch.bool and self.facts.is_given(mask)
+
+    def _selected(self) -> Mask:
+        selected = self.facts.differs(self.op.args["indices"][0])
+        return selected.reshape(*selected.shape, *[1] * (1 + self.op.args["self"].rank - len(selected.shape)))
+
+    def nonzero(self) -> list[Mask]:
+        return (
+            [] if self.op.name == "index" else [self.facts.nonzero(self.op.args["self"]) | self._selected()]
+        )
+
+    def compute(self, needs: list[Mask]) -> list[Mask]:
+        if self.op.name == "index_put":
+            return super().compute(needs)
+        self.facts.demand(self.op.args["self"], self._selected())
+        return []
 
 
 class Pieces(Rule):
@@ -363,7 +389,12 @@ class Sum(Rule):
 
 class Matmul(Rule):
     def _factors(self) -> tuple[Mask, Mask]:
-        left, right = map(self.facts.nonzero, self.op.operands[-2:])
+        """Where they may be nonzero. A single row or column may be a mask that pools the tokens."""
+        facts = self.facts
+        left, right = (
+            facts.differs(view) if 1 in view.shape[-2:] and facts.is_from_batch(view) else facts.nonzero(view)
+            for view in self.op.operands[-2:]
+        )
         return left, right
 
     def nonzero(self) -> list[Mask]:
@@ -384,7 +415,9 @@ class Matmul(Rule):
         for bias in biases:
             facts.demand(bias.expanded(op.result.shape), live)
         self.masks = {"rows": _flat(rows), "columns": _flat(columns), "inner": _flat(inner)}
-        return [rows & columns if rows.is_full or columns.is_full else live] if not biases else [live]
+        if biases or not (rows.is_full or columns.is_full):
+            return [live]
+        return [rows & columns]  # more than is needed, so that less is cleared
 
 
 def _whole_rows(rows: Mask, columns: Mask, matrix: View) -> Mask:
@@ -454,13 +487,15 @@ class Attention(Rule):
     def _keys(self, queries: Mask) -> Mask:
         facts, args = self.facts, self.op.args
         shape, bias = (*args["query"].shape[:3], args["key"].shape[2]), args["attn_mask"]
-        seen = (bias and facts.visible(bias, shape)) or facts.ops.full((facts.parts, *shape), True)
+        seen = facts.visible(0.0 if bias is None else bias, shape)
+        if seen is None:
+            return facts.ops.full((facts.parts, *shape[:2], shape[3], 1), True)
         if args["is_causal"] and not (queries.is_full and seen.is_full):
             order = facts.ops.call(masked.causal, shape[2:], queries=shape[2], keys=shape[3])
             seen &= facts.ops.of(order.whole).reshape(1, 1, 1, *shape[2:])
         if bias:  # a query that sees nothing attends to all that finfo.min hides, but not to what -inf does
-            finite = facts.exceeds(bias.expanded(shape), -math.inf) if facts.is_given(bias) else None
-            seen |= ~seen.any(-1) & finite if finite else ~seen.any(-1)
+            blind = ~seen.any(-1)
+            seen |= blind & facts.exceeds(bias.expanded(shape), -math.inf) if facts.is_given(bias) else blind
         return _along((queries & seen).any(-2), -1).transposed
 
     def nonzero(self) -> list[Mask]:
@@ -508,4 +543,5 @@ def rule_for(op: Op, facts: Facts) -> Rule:
         for kind in (RULES.get(op.name, RowWise), RowWise):
             if (op.draw is None or kind is ShapeOnly) and (rule := kind(op, facts)).applies():
                 return rule
-    return Rule(op, facts)
+    selection = Selection(op, facts)
+    return selection if selection.applies() else Rule(op, facts)

@@ -10,7 +10,8 @@ from csrun.compiler.liveness.masks import Mask, remembered
 def in_memory(mask: Mask, strides: tuple[int, ...], offset: int, size: int, row: int = 1) -> Mask:
     """A mask of `size` elements that is true at least wherever the view shows a true element of `mask`.
 
-    Gaps inside runs of `row` elements are filled in, since kernels skip whole rows only.
+    Gaps inside runs of `row` elements are filled in, since kernels skip whole rows only. For a view that
+    shows each element once, the result is exact.
     """
     everything = mask.ops.full((size,), True)
     if mask.values is False:
@@ -19,8 +20,7 @@ def in_memory(mask: Mask, strides: tuple[int, ...], offset: int, size: int, row:
     # Each axis is taken apart into the mask's digits, and these are put in the order of memory.
     pieces = []
     own = by_axis(mask.digits, mask.shape)
-    if own is None:
-        return everything
+    assert own is not None  # `any` has seen to that
     for digits, stride in zip(own, strides, strict=True):
         spans = contiguous_strides([digit.length for digit in digits])
         pieces += [(stride * span, *digit) for span, digit in zip(spans, digits, strict=True)]

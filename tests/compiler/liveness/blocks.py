@@ -8,6 +8,7 @@ from tests.models import Custom
 
 SIZE, LENGTH, WIDTH, HEADS = 4, 10, 8, 2
 LOWEST = torch.finfo(torch.float32).min
+FUTURE = torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
 
 
 def heads(x):
@@ -16,7 +17,7 @@ def heads(x):
 
 def seen(batch, causal=False):
     keys = batch["mask"].bool()[:, None, None, :]
-    return keys & torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril() if causal else keys
+    return keys & ~FUTURE if causal else keys
 
 
 def attention(attend):
@@ -84,6 +85,9 @@ EXACT = {
     "added mask": written_out(lambda m, scores, b: scores + bias(b, LOWEST)),
     "filled mask": written_out(lambda m, scores, b: scores.masked_fill(~seen(b), LOWEST)),
     "chosen mask": written_out(lambda m, scores, b: torch.where(seen(b), scores, LOWEST)),
+    "clamped mask": written_out(lambda m, s, b: torch.maximum(s + bias(b, LOWEST), torch.tensor(LOWEST))),
+    "steep bias": fused(lambda m, b: bias(b, -torch.inf) + 100),
+    "gathered features": lambda m, x, b: x + x.gather(2, b["class"][:, None, None].expand_as(x)),
     "learnt bias": written_out(lambda m, scores, b: scores + (m.relative + bias(b, LOWEST))),
 }
 # Through these, padding matters or cannot be proved not to.
@@ -95,6 +99,7 @@ LEAKY = {
     "scaled mask": written_out(lambda m, scores, b: (scores + bias(b, LOWEST)) * 1e-38),
     "two masks": written_out(lambda m, scores, b: (scores + bias(b, LOWEST)) * 1.0 + bias(b, -1.0).mT),
     "queries that see nothing": written_out(lambda m, scores, b: scores + bias(b, LOWEST, causal=True)),
+    "scores hidden twice": written_out(lambda m, s, b: s.masked_fill(FUTURE, LOWEST) + bias(b, LOWEST)),
     "fused queries that see nothing": fused(lambda m, b: bias(b, LOWEST, causal=True)),
     "mask with a gradient": fused(lambda m, b: m.relative + bias(b, LOWEST)),
     "centring": lambda m, x, b: x - x.mean(1, keepdim=True) / 2,
@@ -142,13 +147,16 @@ EXACT_LOSSES = {
     "indexed token": lambda m, x, b: classify(m, x[torch.arange(SIZE), b["places"][:, 0]], b),
     "gathered tokens": gathered,
     "selected tokens": lambda m, x, b: masked_square(m, x.index_select(1, b["places"].flatten()[:2]), 1),
+    "boolean index": lambda m, x, b: F.cross_entropy(
+        m.linear(x[b["labels"] >= 0]), b["labels"][b["labels"] >= 0]
+    ),
+    "pooling by matmul": lambda m, x, b: classify(m, torch.einsum("btd,bt->bd", x, b["mask"] / LENGTH), b),
     "masked mean": lambda m, x, b: classify(m, masked_mean(x, b), b),
 }
 LEAKY_LOSSES = {
     "mean": lambda m, x, b: classify(m, x.mean(1), b),
     "maximum": lambda m, x, b: classify(m, x.amax(1), b),
     "all logits": lambda m, x, b: token_losses(m, x, b) + m.linear(x).logsumexp(-1).square().mean() / 9,
-    "boolean index": lambda m, x, b: masked_square(m, x[b["labels"] >= 0], 1),
 }
 BLOCKS, LOSSES = EXACT | LEAKY, EXACT_LOSSES | LEAKY_LOSSES
 
@@ -188,7 +196,7 @@ def padded_batch(seed, sides=("right", "left", "middle", "none")):
         row[padding.get(side, side == "all")] = 0
     labels = torch.randint(WIDTH, mask.shape, generator=generator)
     labels[(mask == 0) | (torch.rand(mask.shape, generator=generator) < 0.4)] = -100
-    labels[0, 1] = 0
+    labels[0, 1] = labels[1, 0] = 0  # one label at least, and one on padding if that row has it on the left
     return {
         "features": torch.randn(SIZE, LENGTH, WIDTH, generator=generator),
         "mask": mask,

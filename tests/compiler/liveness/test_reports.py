@@ -46,7 +46,7 @@ def test_the_line_that_needs_every_token_is_named(tmp_path, caplog, block, loss,
 
 def test_turned_off_it_computes_even_a_nan_in_the_padding(tmp_path):
     batch = blocks.padded_batch(0)
-    batch["features"][batch["mask"] == 0] = torch.nan
+    batch["features"][batch["mask"] == 0], batch["labels"][batch["mask"] == 0] = torch.nan, -100
     for skips in (True, False):
         model = blocks.model_of(["boolean mask"], "labels")
         details, _ = train(model, [batch], tmp_path / str(skips), skip_dead_tokens=skips)
