@@ -22,6 +22,25 @@ typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
 #define UNROLLED _Pragma("GCC unroll 16")
 
+// Only the first `count` lanes touch memory. The others load as zeros.
+#if defined(__AVX512F__)
+INLINE Vector load_first(long count, const void* from) {
+  return __builtin_ia32_loadups512_mask((const float*)from, Vector{}, (1 << count) - 1);
+}
+INLINE void store_first(long count, void* to, Vector values) {
+  __builtin_ia32_storeups512_mask((float*)to, values, (1 << count) - 1);
+}
+#else
+INLINE Vector load_first(long count, const void* from) {
+  Vector values = {};
+  UNROLLED for (long n = 0; n < LANES; ++n) if (n < count) values[n] = ((const float*)from)[n];
+  return values;
+}
+INLINE void store_first(long count, void* to, Vector values) {
+  UNROLLED for (long n = 0; n < LANES; ++n) if (n < count) ((float*)to)[n] = values[n];
+}
+#endif
+
 // Up to TILE_ROWS rows of A, and the rows of C that they give.
 struct Strip {
   const float* a[TILE_ROWS];  // those past `rows` repeat the last, so that they can be read
@@ -49,23 +68,15 @@ OUTLINED void tile(const Strip& strip, const float* b, long b_step, long column,
   const long rows = strip.rows;
   const bool adds = strip.adds;
   const float* const bias = strip.bias ? strip.bias + column : nullptr;
-  if (columns == VECTORS * LANES) {
-    UNROLLED for (long r = 0; r < TILE_ROWS; ++r) {
-      if (r == rows) return;
-      Vector* const row = (Vector*)(strip.c[r] + column);
-      const Vector* const start = adds ? row : (const Vector*)bias;
-      UNROLLED for (long v = 0; v < VECTORS; ++v) row[v] = start ? sums[r][v] + start[v] : sums[r][v];
-    }
-    return;
-  }
-  float spilled[TILE_ROWS][VECTORS * LANES];
+  const long rest = columns - (VECTORS - 1) * LANES;  // in the last vector
   UNROLLED for (long r = 0; r < TILE_ROWS; ++r) {
-    UNROLLED for (long v = 0; v < VECTORS; ++v) ((Vector*)spilled[r])[v] = sums[r][v];
-  }
-  for (long r = 0; r < rows; ++r) {
-    float* const row = strip.c[r] + column;
-    if (const float* const start = adds ? row : bias) for_each(columns, [&](long n) { spilled[r][n] += start[n]; });
-    memcpy(row, spilled[r], columns * 4);
+    if (r == rows) return;
+    Vector* const row = (Vector*)(strip.c[r] + column);
+    const Vector* const start = adds ? row : (const Vector*)bias;
+    UNROLLED for (long v = 0; v < VECTORS; ++v) {
+      if (v < VECTORS - 1 || rest == LANES) row[v] = start ? sums[r][v] + start[v] : sums[r][v];
+      else store_first(rest, row + v, start ? sums[r][v] + load_first(rest, start + v) : sums[r][v]);
+    }
   }
 }
 
@@ -108,7 +119,8 @@ struct Operand {
 // Copies the rows `inner` of B, from column `begin` to `end`, into panels of TILE_COLUMNS.
 OUTLINED void pack_right(Operand b, const long* inner, long depth, long begin, long end, float* panels) {
   const long whole = (end - begin) / TILE_COLUMNS * TILE_COLUMNS, rest = end - begin - whole;
-  if (rest) memset(panels + whole * depth, 0, depth * TILE_COLUMNS * 4);
+  if (rest % LANES)
+    for (long k = 0; k < depth; ++k) ((Vector*)(panels + whole * depth + k * TILE_COLUMNS))[rest / LANES] = Vector{};
   if (b.row == 1 && depth && inner[depth - 1] - inner[0] < depth) {
     for (long n = begin; n < end; n += TILE_COLUMNS)
       transpose(smaller(TILE_COLUMNS, end - n), depth, b.data + n * b.column + inner[0], b.column,
@@ -125,7 +137,9 @@ OUTLINED void pack_right(Operand b, const long* inner, long depth, long begin, l
     for (long n = 0; n < whole; n += TILE_COLUMNS) {
       UNROLLED for (long v = 0; v < TILE_VECTORS; ++v) ((Vector*)(to + n * depth))[v] = ((const Vector*)(from + n))[v];
     }
-    if (rest) memcpy(to + whole * depth, from + whole, rest * 4);
+    UNROLLED for (long n = 0; n < TILE_COLUMNS; n += LANES) {
+      if (n < rest) *(Vector*)(to + whole * depth + n) = load_first(smaller(LANES, rest - n), from + whole + n);
+    }
   }
 }
 
@@ -159,7 +173,8 @@ struct Product {
 OUTLINED void multiply_part(const Product& p, const long* rows, long height, long begin, long end, const Live& inner) {
   if (!height || begin >= end) return;
   const long slices = inner.count ? pieces(inner.count, BLOCK_DEPTH) : 1, slice = pieces(inner.count, slices);
-  const bool packs_left = inner.has_gaps() || p.a.column > BLOCK_ROWS;  // far-apart columns evict one another
+  // Columns of A that lie far apart evict one another, which matters if several tiles read them.
+  const bool packs_left = inner.has_gaps() || (p.a.column > 64 && end - begin > TILE_COLUMNS);
   const long panel_floats = slice * pieces(smaller(end - begin, BLOCK_COLUMNS), TILE_COLUMNS) * TILE_COLUMNS;
   Scratch<float> panels(panel_floats + packs_left * slice * BLOCK_ROWS);
   float* const block = panels + panel_floats;
