@@ -4,6 +4,7 @@ from torch import nn
 
 from csrun.compiler.graph import Kernel
 from csrun.compiler.planning import timing
+from csrun.compiler.planning.planner import Planner
 from csrun.errors import UserError
 from csrun.plan import host
 from tests.compiler.test_compilation import compile_model
@@ -101,3 +102,8 @@ def test_a_stage_leaves_a_core_to_the_input_only_where_loading_is_much_of_a_step
     model = Custom(lambda m, batch: m.layer(batch[0]).square().mean(), layer=nn.Linear(784, width))
     plan = compile_model(tmp_path, model, [torch.zeros(128, 784)], target_cores=2, num_stages=1).plan
     assert plan.stages[0].threads == threads
+
+
+def test_auto_goes_down_to_one_sample_of_a_large_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(Planner, "_fits", lambda self, plan: plan.num_micro_batches == plan.batch_size)
+    assert compile_model(tmp_path, TiedLanguageModel(), tokens([5] * 300)).plan.num_micro_batches == 300
