@@ -27,7 +27,7 @@ def padded(seed):
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
 
 
-@pytest.mark.parametrize(("name", "size"), zip(MODELS, [8, 4], strict=True))
+@pytest.mark.parametrize(("name", "size"), [("BertForMaskedLM", 8), ("LlamaForCausalLM", 4)])
 def test_padding_on_both_sides_and_in_the_middle(tmp_path, monkeypatch, name, size):
     monkeypatch.setattr(planner, "time_units", lambda *_: {})  # so generated code gets all that it can run
     monkeypatch.setattr(chunked_logits, "MAX_LOGITS_BYTES", 2**18)
