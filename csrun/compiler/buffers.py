@@ -4,7 +4,7 @@ A reshape, slice or transpose is no op, only another view.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -46,7 +46,7 @@ class Buffer:
     @classmethod
     def contiguous(cls, shape: Iterable[int], dtype: torch.dtype) -> "Buffer":
         shape = tuple(shape)
-        return cls(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+        return cls(shape, contiguous_strides(shape), dtype)
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,18 @@ class View:
         own = (stride if length > 1 else 0 for length, stride in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=shape, strides=(0,) * (len(shape) - self.rank) + tuple(own))
 
-    def narrowed(self, axis: int, start: int, length: int, every: int = 1) -> "View":
-        shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = length, strides[axis] * every
-        offset = self.offset + start * self.strides[axis]
-        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+    def narrowed(self, axis: int, start: int, length: int) -> "View":
+        shape = list(self.shape)
+        shape[axis] = length
+        return replace(self, shape=tuple(shape), offset=self.offset + start * self.strides[axis])
+
+    def spread(self, parts: int) -> "View":
+        """Of a setup tensor: what all the micro-batches see, under a new first axis."""
+        return replace(self, shape=(parts, *self.shape), strides=(self.step, *self.strides), step=0)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def buffers_of(value: Any) -> list[Buffer]:

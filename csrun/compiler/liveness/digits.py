@@ -7,9 +7,11 @@ that stays so through any reshape or transpose.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
+
+from csrun.compiler.buffers import contiguous_strides
 
 
 class Digit(NamedTuple):
@@ -30,10 +32,6 @@ def merged(digits: Iterable[tuple[int, int]]) -> Digits:
             length *= result.pop().length
         result.append(Digit(length, stride))
     return tuple(result)
-
-
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @lru_cache(maxsize=4096)

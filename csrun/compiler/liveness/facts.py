@@ -4,7 +4,6 @@ Every mask here has the micro-batch as its first axis, and then the shape of the
 """
 
 import math
-from dataclasses import replace
 
 import torch
 
@@ -46,21 +45,17 @@ class Facts:
     def is_from_batch(self, view: View) -> bool:
         return self.is_given(view) and view.buffer in self._from_batch
 
-    def spread(self, view: View) -> View:
-        """A view of a setup tensor with the micro-batch as its first axis."""
-        return replace(view, shape=(self.parts, *view.shape), strides=(view.step, *view.strides), step=0)
-
     def differs(self, view: View, value: float = 0) -> Mask:
         """Exactly where a given tensor is not `value`, and everywhere in any other."""
         if not self.is_given(view):
             return self.full(view)
         if view.dtype == torch.bool and value == 0:
-            return self.ops.of(self.spread(view))
-        return self.ops.compare(aten.ne.Scalar, self.spread(view), value)
+            return self.ops.of(view.spread(self.parts))
+        return self.ops.compare(aten.ne.Scalar, view.spread(self.parts), value)
 
     def exceeds(self, view: View, value: float) -> Mask:
         """NaN counts as exceeding, since it must spread as it does in plain PyTorch."""
-        return ~self.ops.compare(aten.le.Scalar, self.spread(view), value)
+        return ~self.ops.compare(aten.le.Scalar, view.spread(self.parts), value)
 
     def nonzero(self, view: View) -> Mask:
         if view.buffer in self.nonzeros:

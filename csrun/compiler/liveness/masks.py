@@ -13,14 +13,13 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 
 from csrun.compiler import masked
-from csrun.compiler.buffers import Buffer, View
+from csrun.compiler.buffers import Buffer, View, contiguous_strides
 from csrun.compiler.graph import Op, Origin, Phase
 from csrun.compiler.liveness.digits import (
     Digits,
     by_axis,
     common_shape,
     composed,
-    contiguous_strides,
     merged,
 )
 

@@ -12,9 +12,8 @@ from dataclasses import replace
 import torch
 
 from csrun.compiler import masked
-from csrun.compiler.buffers import View
+from csrun.compiler.buffers import View, contiguous_strides
 from csrun.compiler.graph import Op, Phase
-from csrun.compiler.liveness.digits import contiguous_strides
 from csrun.compiler.liveness.facts import Facts
 from csrun.compiler.liveness.masks import Mask
 from csrun.compiler.liveness.views import in_memory
@@ -255,12 +254,12 @@ class Indexing(RowWise):
             (index,) = indices
             if index.expanded(index.shape).strides[-1]:
                 return facts.full(table)
-            own = facts.spread(replace(index, shape=index.shape[:-1], strides=index.strides[:-1]))
+            own = replace(index, shape=index.shape[:-1], strides=index.strides[:-1]).spread(facts.parts)
             axes = list(range(table.rank - 1))
             spread = [own if axis in by_axis else None for axis in axes]
         else:
             shape = tuple(torch.broadcast_shapes(*(index.shape for index in indices)))
-            axes, spread = list(by_axis), [facts.spread(index.expanded(shape)) for index in indices]
+            axes, spread = list(by_axis), [index.expanded(shape).spread(facts.parts) for index in indices]
         lengths = (facts.parts, *(table.shape[axis] for axis in axes))
         marks = facts.ops.call(masked.mark, lengths, shape=lengths, indices=(None, *spread))
         broadcast = (n if axis in axes else 1 for axis, n in enumerate(table.shape))

@@ -185,19 +185,16 @@ class _Chunker:
         mask = replace(mask, shape=(self.rows,), strides=(1,))
         if self.order and mask not in self.sorted:
             result = Buffer.contiguous((self.parts, self.rows), torch.bool)
-            args = {"self": self._of_all_parts(mask), "dim": 1, "index": self._of_all_parts(self.order)}
+            args = {"self": mask.spread(self.parts), "dim": 1, "index": self.order.spread(self.parts)}
             self.ops.append(Op(aten.gather.default, args, (result,), self.loss.origin, Phase.SETUP))
             self.sorted[mask] = View(result, (self.rows,), (1,), step=self.rows)
         return self.sorted.get(mask, mask).narrowed(0, span.start, len(span))
 
     def _sorting_order(self, keys: View, *, descending: bool = True) -> View:
         order = Buffer.contiguous((self.parts, self.rows), torch.int64)
-        args = {"self": self._of_all_parts(keys), "stable": True, "dim": 1, "descending": descending}
+        args = {"self": keys.spread(self.parts), "stable": True, "dim": 1, "descending": descending}
         self.ops.append(Op(aten.argsort.stable, args, (order,), self.loss.origin, Phase.SETUP))
         return View(order, (self.rows,), (1,), step=self.rows)
-
-    def _of_all_parts(self, rows: View) -> View:
-        return View(rows.buffer, (self.parts, self.rows), (rows.step, 1), rows.offset)
 
     def _add(self, target: Any, result: Buffer, /, **args: Any) -> None:
         self.ops.append(replace(self.loss, target=target, args=args, results=(result,), masks={}, clears={}))

@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy
@@ -54,9 +53,7 @@ def typical_masks(graph: Graph, parts: int, sample: Sample) -> dict[View, Tensor
     with _trying():
         run_ops(ops_behind([mask.buffer for mask in masks], graph.ops), tensors := dict(sample))
         for mask in masks:
-            by_part = value_of(
-                tensors, replace(mask, shape=(parts, *mask.shape), strides=(mask.step, *mask.strides))
-            )
+            by_part = value_of(tensors, mask.spread(parts))
             counts = numpy.array([numpy.count_nonzero(part) for part in by_part.numpy()])
             values[mask] = by_part[abs(counts - counts.mean()).argmin()].clone()
     return values
