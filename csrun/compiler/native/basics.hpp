@@ -1,5 +1,5 @@
 // Scratch memory, threads, live rows, and elementary functions written so that loops over them vectorise.
-// Only C headers are included: a whole library then builds in a second or two.
+// Few headers are included, since each adds to the time of every build.
 #pragma once
 #include <stdint.h>
 #include <stdlib.h>

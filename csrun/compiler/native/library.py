@@ -2,6 +2,7 @@
 
 import errno
 import os
+import platform
 import shutil
 import subprocess
 from collections.abc import Iterable
@@ -23,6 +24,8 @@ FLAGS = (
     "-fno-exceptions",
     "-fno-math-errno",
     "-fno-trapping-math",
+    # Compilers stop at 256 bits, lest the clock slow down. The matmuls have slowed it already.
+    *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
 )
 
 

@@ -3,6 +3,8 @@
 // A tile of C stays in registers while a few rows of A, in the L1 cache, meet a block of B that is packed to
 // lie in L2. A tile has a pointer for each of its rows, so dead rows between them cost nothing.
 #pragma once
+#include <utility>
+
 #include "basics.hpp"
 
 #if defined(__AVX512F__)
@@ -91,24 +93,47 @@ OUTLINED void multiply_strip(const Strip& strip, const float* b, long b_step, lo
   }
 }
 
-INLINE void transpose_quad(const float* from, long from_stride, float* to, long to_stride) {
-  const Quad a = *(const Quad*)from, b = *(const Quad*)(from + from_stride);
-  const Quad c = *(const Quad*)(from + 2 * from_stride), d = *(const Quad*)(from + 3 * from_stride);
-  const Quad ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
-  const Quad cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
-  *(Quad*)to = Quad{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
-  *(Quad*)(to + to_stride) = Quad{ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
-  *(Quad*)(to + 2 * to_stride) = Quad{ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
-  *(Quad*)(to + 3 * to_stride) = Quad{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+// Interleaves the lanes of two vectors, starting from lane FIRST of each.
+template <long FIRST, typename V, size_t... LANE>
+INLINE V interleave(V even, V odd, std::index_sequence<LANE...>) {
+  return V{(LANE % 2 ? odd : even)[FIRST + LANE / 2]...};
+}
+
+// Interleaving the upper half of the rows with the lower half, log2(SIDE) times over, transposes a square.
+template <typename V, long SIDE = sizeof(V) / 4>
+INLINE void transpose_square(const float* from, long from_stride, float* to, long to_stride) {
+  V rows[SIDE], mixed[SIDE];
+  UNROLLED for (long r = 0; r < SIDE; ++r) {
+    memcpy(&rows[r], from + r * from_stride, sizeof(V));
+    __builtin_prefetch(from + (r + SIDE) * from_stride, 0, 2);
+  }
+  UNROLLED for (long round = 1; round < SIDE; round *= 2) {
+    UNROLLED for (long r = 0; r < SIDE / 2; ++r) {
+      mixed[2 * r] = interleave<0>(rows[r], rows[r + SIDE / 2], std::make_index_sequence<SIDE>());
+      mixed[2 * r + 1] = interleave<SIDE / 2>(rows[r], rows[r + SIDE / 2], std::make_index_sequence<SIDE>());
+    }
+    UNROLLED for (long r = 0; r < SIDE; ++r) rows[r] = mixed[r];
+  }
+  UNROLLED for (long r = 0; r < SIDE; ++r) memcpy(to + r * to_stride, &rows[r], sizeof(V));
+}
+
+// A square that would reach past an edge is moved back, and so overlaps the one before it.
+template <typename V, long SIDE = sizeof(V) / 4>
+INLINE void transpose_in_squares(long rows, long columns, const float* from, long from_stride, float* to, long to_stride) {
+  for (long row = 0; row < rows; row += SIDE)
+    for (long column = 0; column < columns; column += SIDE) {
+      const long r = smaller(row, rows - SIDE), c = smaller(column, columns - SIDE);
+      transpose_square<V>(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
+    }
 }
 
 OUTLINED void transpose(long rows, long columns, const float* from, long from_stride, float* to, long to_stride) {
-  const long quad_rows = rows / 4 * 4, quad_columns = columns / 4 * 4;
-  for (long r = 0; r < quad_rows; r += 4)
-    for (long c = 0; c < quad_columns; c += 4)
-      transpose_quad(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
+  const long side = smaller(rows, columns);
+  // Only AVX-512 interleaves whole vectors in one instruction.
+  if (LANES == 16 && side >= 16) return transpose_in_squares<Vector>(rows, columns, from, from_stride, to, to_stride);
+  if (side >= 4) return transpose_in_squares<Quad>(rows, columns, from, from_stride, to, to_stride);
   for (long r = 0; r < rows; ++r)
-    for (long c = r < quad_rows ? quad_columns : 0; c < columns; ++c) to[c * to_stride + r] = from[r * from_stride + c];
+    for (long c = 0; c < columns; ++c) to[c * to_stride + r] = from[r * from_stride + c];
 }
 
 struct Operand {
