@@ -126,8 +126,10 @@ class Estimator:
                 update += shape.streams * region.state_bytes / STORE_BYTES_PER_SECOND
                 fetch = shape.streams * _weight_bytes([region]) / STORE_BYTES_PER_SECOND
                 rows.append([fetch, 2 * fetch * training, 0.0, update * training])
+            weight_bytes = _weight_bytes(self.regions)
             for unit in units:
-                rows[unit.ops[0].region][_COLUMNS.get(unit.ops[0].phase, 3)] += cost(unit, threads)
+                seconds = cost(unit, threads) + unit.reload_seconds(weight_bytes) / threads
+                rows[unit.ops[0].region][_COLUMNS.get(unit.ops[0].phase, 3)] += seconds
             self._rows[key] = rows
         return self._rows[key]
 

@@ -24,6 +24,7 @@ from csrun.plan.plan import SYSTEM_COUNTS, Overflow, Plan, Region, Stage
 
 SHORTLIST = 3
 MARGIN = 0.04  # by which timings must favour a plan over the one before it, so that noise seldom decides
+TIE = 0.02  # of plans whose rough throughputs are this close, the one that needs least memory is taken
 BESIDE_COMPILING = 0.7  # the worth of a plan whose threads stall whenever the chief compiles another shape
 
 
@@ -136,12 +137,12 @@ class Planner:
             shapes = self._shapes(streams=streams, recomputes=recomputes)
             plans = {shape: self._plan(shape, Unit.rough_seconds) for shape in shapes}
             needs += [plan.est_bytes for plan in plans.values()]
-            best: dict[tuple[int, int], Shape] = {}
+            rivals: dict[tuple[int, int], dict[Shape, Plan]] = {}
             for shape in sorted(plans, key=lambda shape: -plans[shape].est_samples_per_sec):
                 if self._fits(plans[shape]):
-                    best.setdefault((shape.systems, shape.stages), shape)
-            if best:
-                return list(best.values())[:SHORTLIST]
+                    rivals.setdefault((shape.systems, shape.stages), {})[shape] = plans[shape]
+            if rivals:
+                return [_leanest_of_the_fastest(group) for group in rivals.values()][:SHORTLIST]
         reason = (
             f"{'Weight streaming' if streams else 'The pipeline'} needs at least {-(-min(needs) // 2**20):,} "
             f"MiB for its tensors, and the job has {self.memory // 2**20:,} MiB for them."
@@ -174,6 +175,12 @@ class Planner:
             est_skipped_token_share=self._typical[1] if self._typical else None,
             skip_obstacle=self._weak_mask or self._estimator.lowered[shape.parts].skip_obstacle,
         )
+
+
+def _leanest_of_the_fastest(plans: dict[Shape, Plan]) -> Shape:
+    top = max(plan.est_samples_per_sec for plan in plans.values())
+    tied = [shape for shape, plan in plans.items() if plan.est_samples_per_sec >= top * (1 - TIE)]
+    return min(tied, key=lambda shape: plans[shape].est_bytes)
 
 
 def fewest_parts(batch_size: int, largest: int) -> int:

@@ -85,6 +85,13 @@ class Unit:
         )
         return live * sum(map(count_flops, self.ops)) / FLOPS_PER_CORE + moving
 
+    def reload_seconds(self, weight_bytes: int) -> float:
+        """A timed matmul finds its weights in the cache. In a step, the other weights have evicted them."""
+        weights = self._weights()
+        if not weights or 0 in self.live_shares.values():
+            return 0.0
+        return max(0.0, weights.nbytes / _bandwidth(weight_bytes) - memory_seconds(weights.nbytes))
+
     def _weights(self) -> Buffer | None:
         """The matrix that a linear layer or its gradient passes over whole, however few tokens are live."""
         op = self.ops[0]
@@ -98,7 +105,11 @@ class Unit:
 
 
 def memory_seconds(nbytes: int) -> float:
-    return nbytes / next(bandwidth for limit, bandwidth in _BANDWIDTHS if nbytes <= limit)
+    return nbytes / _bandwidth(nbytes)
+
+
+def _bandwidth(working_set: int) -> float:
+    return next(bandwidth for limit, bandwidth in _BANDWIDTHS if working_set <= limit)
 
 
 def shared_among(seconds: float, threads: int) -> float:
