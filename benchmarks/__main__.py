@@ -26,7 +26,7 @@ def read_flags() -> argparse.Namespace:
         add(
             flag, nargs=nargs, choices=names, default=names, metavar="NAME", help=f"any of {', '.join(names)}"
         )
-    add("--rounds", type=int, default=5, help="turns for each contender (default: 5)")
+    add("--rounds", type=int, default=5, help="the most turns for each contender (default: 5)")
     add("--seconds", type=float, default=0.8, help="the shortest turn (default: 0.8)")
     add("--command-rounds", type=int, default=1, help="rounds of bert_dynamic's whole commands (default: 1)")
     add("--results", type=Path, default=Path("build/bench"), metavar="DIR", help="default: build/bench")

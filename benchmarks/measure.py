@@ -15,6 +15,8 @@ from benchmarks.results import Result, describe_machine
 from benchmarks.workloads import WORKLOADS
 
 FAST_SAMPLE_SECONDS = 0.05  # eager's peak is brief: it frees activations all through the backward pass
+# A turn is at least one step. Where steps make the rounds this many times too long, there are fewer.
+OVERRUN, MIN_ROUNDS = 2, 3
 
 
 def in_turns(name: str, peers: Sequence[str], folder: Path, rounds: int, seconds: float) -> Result:
@@ -38,7 +40,10 @@ def in_turns(name: str, peers: Sequence[str], folder: Path, rounds: int, seconds
         jobs = {"csrun": csrun, **jobs}
 
         rates: dict[str, list[float]] = {contender: [] for contender in jobs}
+        deadline = time.monotonic() + rounds * len(jobs) * seconds * OVERRUN
         for number in range(rounds):
+            if number >= MIN_ROUNDS and time.monotonic() > deadline:
+                break
             for contender in _order(list(jobs), number):
                 rates[contender].append(workload.batch_size * jobs[contender].take_turn(seconds))
             _show_round(name, rates)
