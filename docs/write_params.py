@@ -10,13 +10,18 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from csrun.state.optimizer_config import OptimizerConfig
-from csrun.state.optimizer_defaults import DEFAULTS, HALVES
-from csrun.state.schedule_formulas import FORMULAS
-from csrun.state.schedules import Phase
-from csrun.training.flags import FLAGS
-from csrun.training.run_config import RunConfig
-from csrun.user_input.idle_keys import IDLE_INPUT_KEYS, IDLE_MODEL_KEYS, IDLE_OPTIMIZER_KEYS, IDLE_RUN_KEYS
+from csrun.config.flags import FLAGS
+from csrun.config.runconfig import RunConfig
+from csrun.optim.config import OptimizerConfig
+from csrun.optim.defaults import DEFAULTS, HALVES
+from csrun.optim.lr_formulas import FORMULAS
+from csrun.optim.lr_schedules import SchedulerConfig
+from csrun.user_input.ignored_keys import (
+    IGNORED_INPUT_KEYS,
+    IGNORED_MODEL_KEYS,
+    IGNORED_OPTIMIZER_KEYS,
+    IGNORED_RUN_KEYS,
+)
 from csrun.user_input.synonyms import spellings
 from modelzoo.common.config import InputSection, ModelSection
 from modelzoo.common.registry import registry
@@ -32,7 +37,7 @@ _WORDS = {
     str: "text",
     Path: "path",
     dict: "mapping",
-    Phase: "scheduler",
+    SchedulerConfig: "scheduler",
 }
 
 
@@ -42,7 +47,7 @@ def rewritten(page: str) -> str:
         "runconfig": _runconfig,
         "optimizer": _optimizer,
         "optimizer_types": _optimizer_types,
-        "scheduler": lambda: _table(Phase, Phase.model_fields),
+        "scheduler": lambda: _table(SchedulerConfig, SchedulerConfig.model_fields),
         "scheduler_keys": _scheduler_keys,
         "idle": _idle,
         "models": _models,
@@ -86,7 +91,9 @@ def _scheduler_keys() -> Iterator[str]:
     yield from ("| `scheduler` | Needs | Optional keys and defaults |", "|---|---|---|")
     for name, formula in FORMULAS.items():
         _, *keys = inspect.signature(formula).parameters.values()
-        names = {key.name: f"`{spellings(Phase, key.name)[0]}`" for key in keys} | {"decay_steps": "`T`"}
+        names = {key.name: f"`{spellings(SchedulerConfig, key.name)[0]}`" for key in keys} | {
+            "decay_steps": "`T`"
+        }
         needed = [names[key.name] for key in keys if key.default is key.empty]
         optional = [f"{names[k.name]} {_value(k.default)}".strip() for k in keys if k.default is not k.empty]
         yield f"| {name} | {', '.join(needed)} | {', '.join(optional)} |"
@@ -95,10 +102,10 @@ def _scheduler_keys() -> Iterator[str]:
 def _idle() -> Iterator[str]:
     yield from ("| Section | Keys |", "|---|---|")
     yield "| The top level | `csconfig`, `description` |"
-    yield f"| `runconfig` | {_keys(IDLE_RUN_KEYS)}, and any that ends in `_memory_gi` |"
-    yield f"| `optimizer` | {_keys(IDLE_OPTIMIZER_KEYS)} |"
-    yield f"| `model` | {_keys(IDLE_MODEL_KEYS)} |"
-    yield f"| `train_input`, `eval_input` | {_keys(IDLE_INPUT_KEYS)} |"
+    yield f"| `runconfig` | {_keys(IGNORED_RUN_KEYS)}, and any that ends in `_memory_gi` |"
+    yield f"| `optimizer` | {_keys(IGNORED_OPTIMIZER_KEYS)} |"
+    yield f"| `model` | {_keys(IGNORED_MODEL_KEYS)} |"
+    yield f"| `train_input`, `eval_input` | {_keys(IGNORED_INPUT_KEYS)} |"
 
 
 def _models() -> Iterator[str]:
@@ -131,7 +138,7 @@ def _models() -> Iterator[str]:
         yield from _table(
             section, [k for k in fields if k not in shared or repr(fields[k]) != repr(shared[k])]
         )
-        usual = IDLE_MODEL_KEYS if issubclass(section, ModelSection) else IDLE_INPUT_KEYS
+        usual = IGNORED_MODEL_KEYS if issubclass(section, ModelSection) else IGNORED_INPUT_KEYS
         if idle := getattr(section, "keys_without_effect", frozenset)() - usual:
             yield f"\nAlso accepted, with no effect: {_keys(idle)}."
 

@@ -6,10 +6,10 @@ from contextlib import closing
 import torch
 
 from csrun.compiler.request import PipelineSettings
-from csrun.state.batches import BatchSource
-from csrun.state.update import UpdateRule
-from csrun.training.executor import Workload
-from csrun.training.pipeline import PipelineExecutor
+from csrun.data.batch_source import BatchSource
+from csrun.executors.interface import Workload
+from csrun.executors.pipeline import PipelineExecutor
+from csrun.optim.update_rule import UpdateRule
 
 
 def sgd(parameters):

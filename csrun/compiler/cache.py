@@ -14,9 +14,9 @@ from functools import cache
 from pathlib import Path
 
 import csrun
-from csrun import leftovers, locks
 from csrun.errors import UserError
 from csrun.plan.wiring import program_folder
+from csrun.system import leftovers, locks
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def digest(*texts: str | bytes) -> int:
 def compiler_version() -> str:
     """Follows the source too, so that a checkout never runs programs that its former self wrote."""
     root = Path(csrun.__file__).parent
-    patterns = ("compiler/**/*.py", "compiler/**/*.hpp", "plan/*.py")
+    patterns = ("compiler/**/*.py", "compiler/**/*.hpp", "plan/*.py", "runtime/ops/*.py", "wafer/*.py")
     files = sorted(path for pattern in patterns for path in root.glob(pattern))
     return f"{csrun.__version__}+{digest(*(path.read_bytes() for path in files)):x}"
 

@@ -15,32 +15,32 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from csrun.compiler import cache
+from csrun.compiler.codegen.cpp.library import find_compiler
+from csrun.compiler.codegen.programs import build_programs
 from csrun.compiler.compile_log import CompileLog
 from csrun.compiler.identity import graph_key, plan_inputs, program_key
-from csrun.compiler.kernels import require_kernels
-from csrun.compiler.native.library import find_compiler
+from csrun.compiler.ir.op_costs import require_kernels
+from csrun.compiler.microbatching.split import CannotSplit
 from csrun.compiler.notices import announce
 from csrun.compiler.passes.lowering import lower
 from csrun.compiler.planning.adapting import adapt
 from csrun.compiler.planning.planner import Planner
 from csrun.compiler.planning.samples import Sample, samples_of
 from csrun.compiler.planning.timing import describe_timings
-from csrun.compiler.programs import build_programs
 from csrun.compiler.regions import assign_regions, describe_regions
-from csrun.compiler.request import Request
-from csrun.compiler.splitting.split import CannotSplit
+from csrun.compiler.request import CompileRequest
 from csrun.compiler.tracing.side_effects import Snapshot
 from csrun.compiler.tracing.templates import Tracer
 from csrun.compiler.tracing.trace import Trace, trace
+from csrun.data.batch_layout import Layout, count_samples, describe, without_numbers
 from csrun.errors import UserError
-from csrun.plan import host
-from csrun.plan.placement import placement_of
+from csrun.model_api.host_calls import HostCalls
+from csrun.model_api.model_state import named_state
 from csrun.plan.plan import Plan, Region
 from csrun.plan.wiring import Wiring, program_folder
 from csrun.results.compile_files import write_compile_files
-from csrun.state.batch_layout import Layout, count_samples, describe, without_numbers
-from csrun.state.host_calls import HostCalls
-from csrun.state.model_state import named_state
+from csrun.system import host
+from csrun.wafer.placement import placement_of
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Specialised(NamedTuple):
 class Compilation:
     """Constructing it validates the model; `build` does the rest."""
 
-    def __init__(self, model: nn.Module, layout: Layout, request: Request) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, request: CompileRequest) -> None:
         self._model, self._layout, self._request = model, layout, request
         self._settings = settings = request.settings
         self._log = CompileLog(settings.compile_dir)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from csrun.compiler.cache import writing_to
-from csrun.compiler.graph import Graph
-from csrun.compiler.listing import listing
+from csrun.compiler.ir.graph import Graph
+from csrun.compiler.ir.listing import listing
 from csrun.errors import UserError
 
 LOG_FILE = "xla_service.log"

@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 
 from csrun.compiler import cache
-from csrun.compiler.graph import Graph, SourceKind
-from csrun.compiler.listing import listing
-from csrun.compiler.partition import StagePart
-from csrun.compiler.request import Request
-from csrun.compiler.support import storage
+from csrun.compiler.codegen.partition import StagePart
+from csrun.compiler.ir.graph import Graph, InputKind
+from csrun.compiler.ir.listing import listing
+from csrun.compiler.request import CompileRequest
 from csrun.compiler.tracing.trace import Trace
-from csrun.plan import host
+from csrun.data.batch_layout import Layout, describe
+from csrun.model_api.host_calls import HostCalls
 from csrun.plan.plan import Plan
-from csrun.state.batch_layout import Layout, describe
-from csrun.state.host_calls import HostCalls
+from csrun.runtime.ops.basic import storage
+from csrun.system import host
 
 Fingerprint = tuple[int, int, HostCalls]
 
@@ -40,7 +40,7 @@ def program_key(graph: int, plan: Plan) -> int:
 
 def sharing_key(graph: Graph, parts: list[StagePart]) -> int:
     """Equal for programs in which each stage reads and changes the same weights and buffers."""
-    names = {b: str(graph.sources[b].key) for b in graph.sources_of(SourceKind.PARAMETER, SourceKind.BUFFER)}
+    names = {b: str(graph.sources[b].key) for b in graph.inputs_of(InputKind.PARAMETER, InputKind.BUFFER)}
     uses = []
     for part in parts:
         read = {buffer for op in part.all_ops for buffer in op.inputs}.union(part.results) & names.keys()
@@ -49,7 +49,9 @@ def sharing_key(graph: Graph, parts: list[StagePart]) -> int:
     return cache.digest(json.dumps(uses))
 
 
-def plan_inputs(graph: int, layout: Layout, request: Request, *, generates_code: bool) -> dict[str, str]:
+def plan_inputs(
+    graph: int, layout: Layout, request: CompileRequest, *, generates_code: bool
+) -> dict[str, str]:
     """All that must stay the same for a checkpoint's plan to be kept.
 
     Checkpoints hold a digest of this, so a change to a name, a text or their order discards their plans.

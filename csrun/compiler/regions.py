@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 
-from csrun.compiler.buffers import Buffer
-from csrun.compiler.graph import Graph, Op, Phase, SourceKind
-from csrun.compiler.kernels import count_flops, match_kernel
+from csrun.compiler.ir.buffers import Buffer
+from csrun.compiler.ir.graph import Graph, InputKind, Op, Phase
+from csrun.compiler.ir.op_costs import count_flops, match_kernel
 from csrun.plan.plan import Region
 
 MAX_CALLS_PER_LAYER = 16  # that open a region; an unrolled loop calls one layer hundreds of times
@@ -24,7 +24,7 @@ def assign_regions(graph: Graph) -> list[str]:
 
 
 def _open_regions(graph: Graph, flowing: set[Buffer]) -> list[str]:
-    parameters = set(graph.sources_of(SourceKind.PARAMETER))
+    parameters = set(graph.inputs_of(InputKind.PARAMETER))
     matrices = {view.buffer for view in graph.parameters.values() if view.rank > 1}
     weights = graph.from_weights() - flowing
     names: list[str] = []

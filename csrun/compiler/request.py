@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from csrun.state.update import sample_state
+from csrun.optim.update_rule import sample_state
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class PipelineSettings:
     input_workers: int | None = None  # None leaves it to the loader
     resumed_plan: dict[str, Any] | None = None  # the `plan_record` in the checkpoint that is resumed
     node_plan: dict[str, Any] | None = None  # node 0's `Compilation.node_plan`, which the others follow
-    shapes_vary: bool = False  # so the chief will compile while the stages run
+    shapes_vary: bool = False  # so the coordinator will compile while the stages run
     fixed_noise: bool = False  # for comparing with plain PyTorch under `FixedNoise`
 
 
 @dataclass(frozen=True)
-class Request:
+class CompileRequest:
     settings: PipelineSettings
     optimizer: torch.optim.Optimizer | None  # None compiles for evaluation
     autocast: torch.dtype | None = None

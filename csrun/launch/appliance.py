@@ -1,4 +1,4 @@
-"""The launcher that `run.py CSX` turns into. csrun/training/submit.py says what to run, as JSON."""
+"""The launcher that `run.py CSX` turns into. csrun/trainer/submit.py says what to run, as JSON."""
 
 import json
 import sys

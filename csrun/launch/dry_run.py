@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from csrun.launch.job import Job, Request
+from csrun.launch.job import Invocation, Job
 from csrun.launch.site_file import SiteFile, flatten
 
 Row = tuple[str, str, str]  # name, value, source
@@ -25,7 +25,7 @@ def settings(site_file: SiteFile, overrides: Mapping[str, int], runtime: str) ->
     return [(key, value, source) for key, (value, source) in rows.items()]
 
 
-def describe(rows: list[Row], job: Job, request: Request) -> bytes:
+def describe(rows: list[Row], job: Job, request: Invocation) -> bytes:
     """Return bytes, since arguments and paths need not be valid text."""
     rows = [
         ("SETTING", "VALUE", "FROM"),

@@ -72,7 +72,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Request:
+class Invocation:
     """A program to start, with the whole of its environment."""
 
     argv: tuple[str, ...]

@@ -6,11 +6,10 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Self
 
-from csrun import locks
 from csrun.errors import UserError
 from csrun.launch.containers.interface import Container
 from csrun.launch.interactive import is_session
-from csrun.launch.job import INTERRUPTED, Job, Request, exit_code_of
+from csrun.launch.job import INTERRUPTED, Invocation, Job, exit_code_of
 from csrun.launch.job_builder import Order, allocate, build_job
 from csrun.launch.limits import check_job_count, check_limits
 from csrun.launch.output import logged_to
@@ -19,6 +18,7 @@ from csrun.launch.records.state_dir import STATE_DIR_VARIABLE, find_state_dir, m
 from csrun.launch.schedulers.choice import choose_scheduler, container_for
 from csrun.launch.schedulers.interface import Scheduler
 from csrun.launch.site_file import SiteFile
+from csrun.system import locks
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Launch:
     job: Job
     scheduler: Scheduler
     container: Container
-    request: Request
+    request: Invocation
     notices: list[str]
 
     @classmethod

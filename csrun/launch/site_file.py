@@ -63,7 +63,7 @@ class SystemSettings:
 
 
 @dataclass(frozen=True)
-class Limits:
+class SiteLimits:
     allowed_mounts: str | list[str] | None = _key(paths)
     max_job_time_sec: int | None = _key(positive)
     max_jobs_per_user: int | None = _key(positive)
@@ -84,7 +84,7 @@ class Site:
     container: ContainerSettings = ContainerSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
     systems: SystemSettings = SystemSettings()
-    limits: Limits = Limits()
+    limits: SiteLimits = SiteLimits()
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers.interface import Container
-from csrun.launch.job import INTERRUPTED, TIMED_OUT, Job, Request, exit_code_of
+from csrun.launch.job import INTERRUPTED, TIMED_OUT, Invocation, Job, exit_code_of
 
 # Stands for SIGTERM to the command alone. Slurm signals every process of a job, and the others ignore this.
 STOP = signal.SIGURG
@@ -28,12 +28,12 @@ AWAITED = {*job_init.FORWARDED, signal.SIGCHLD, STOP}
 _POLL_SEC = 0.5
 
 
-def supervised_request(job: Job, container: Container) -> Request:
+def supervised_request(job: Job, container: Container) -> Invocation:
     return container.request(job, ["-I", "-S", job_init.__file__, *job.command])
 
 
 def supervise(
-    request: Request,
+    request: Invocation,
     time_limit_sec: int | None,
     grace_sec: int,
     variables: dict[str, str] | None = None,
@@ -76,7 +76,7 @@ def ends_the_wait(number: int | None) -> bool:
     return number in enders and not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN)
 
 
-def _start(request: Request, lifeline: socket.socket) -> subprocess.Popen[bytes]:
+def _start(request: Invocation, lifeline: socket.socket) -> subprocess.Popen[bytes]:
     lifeline.set_inheritable(True)
     environment = {**request.environment, job_init.LIFELINE_VARIABLE: str(lifeline.fileno())}
     try:

@@ -20,7 +20,7 @@ def balanced_cuts(costs: Sequence[float], num_stages: int) -> list[int]:
         totals = best[:, None] + penalty
         choices.append(totals.argmin(axis=0))
         best = totals.min(axis=0)
-    firsts = [len(costs)]
+    stage_starts = [len(costs)]
     for choice in reversed(choices):
-        firsts.append(int(choice[firsts[-1]]))
-    return [0, *reversed(firsts[1:])]
+        stage_starts.append(int(choice[stage_starts[-1]]))
+    return [0, *reversed(stage_starts[1:])]

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from csrun.plan.placement import PlacedRegion, Placement, memory_bytes
 from csrun.plan.plan import Plan, Region
 from csrun.results.labels import layers_of
 from csrun.results.placement_picture import draw_placement
+from csrun.wafer.placement import PlacedRegion, Placement, memory_bytes
 
 PLACEMENT_VERSION = 1
 

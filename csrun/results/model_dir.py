@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from csrun import leftovers, locks
 from csrun.errors import UserError
+from csrun.system import leftovers, locks
 
 _CHECKPOINT_NAME = re.compile(r"checkpoint_(\d+)((?:_\d+)*)\.mdl")
 _OTHER_MODEL_DIR = "Give --model_dir a folder that you may write to and that has room."

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from csrun.plan.placement import PlacedRegion, Placement
 from csrun.plan.plan import Plan
 from csrun.results.labels import count, escaped, first_to_last, short_names, stage_colour
+from csrun.wafer.placement import PlacedRegion, Placement
 
 # One unit of the picture is one tile.
 _MARGIN, _HEADER, _LEGEND_WIDTH = 32, 112, 290

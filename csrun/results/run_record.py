@@ -10,13 +10,13 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from csrun.errors import UserError
-from csrun.plan.placement import Placement, placement_of
 from csrun.plan.plan import Plan
 from csrun.results.model_dir import ModelDir, replace_text
 from csrun.results.performance import Performance
 from csrun.results.timeline import Timeline
 from csrun.user_input.files import read_json
 from csrun.user_input.yaml_file import read_yaml
+from csrun.wafer.placement import Placement, placement_of
 
 VERSION = 1
 MODES = ("train", "eval")

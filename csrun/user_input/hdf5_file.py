@@ -1,6 +1,6 @@
 """Checks for an HDF5 file from elsewhere. The library follows any link in one, and believes any size.
 
-Damage raises ValueError. What is sound but will not be read raises `Refused`.
+Damage raises ValueError. What is sound but will not be read raises `UnsafeFile`.
 """
 
 import io
@@ -21,7 +21,7 @@ _HEAP_START = b"GCOL\x01"
 _ZSTANDARD_START = b"\x28\xb5\x2f\xfd"
 
 
-class Refused(Exception):
+class UnsafeFile(Exception):
     """The text follows the file's name."""
 
 
@@ -49,7 +49,7 @@ class WaryFile(io.BufferedReader):
 
 def own_item(file: h5py.File, key: str) -> Any:
     """The group or dataset, if no step to its bytes leaves this file, as one after a soft link could."""
-    outside = Refused(f"'{key}' is behind a link or in another file. Store the values in the file itself.")
+    outside = UnsafeFile(f"'{key}' is behind a link or in another file. Store the values in the file itself.")
     item = file
     for part in filter(None, key.split("/")):
         if item.id.links.get_info(part.encode()).type != h5py.h5l.TYPE_HARD:
@@ -73,7 +73,7 @@ class Chunks:
         self._filters = [settings.get_filter(place)[0] for place in range(settings.get_nfilters())]
         # For a filter that it does not know, HDF5 would load every library on its plugin path.
         if not _BUILT_IN.issuperset(self._filters):
-            raise Refused(
+            raise UnsafeFile(
                 f"'{self._name}' is stored through the HDF5 filters {self._filters}. Store it uncompressed, "
                 "or with a filter of h5py or hdf5plugin, such as gzip."
             )

@@ -21,7 +21,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ConfigDict, Field, GetCoreSchemaHandler, PositiveInt
 from pydantic_core import core_schema
 
-from csrun.user_input.idle_keys import IDLE_INPUT_KEYS, IDLE_MODEL_KEYS
+from csrun.user_input.ignored_keys import IGNORED_INPUT_KEYS, IGNORED_MODEL_KEYS
 from csrun.user_input.micro_batch_size import MicroBatchSize
 from csrun.user_input.validation import Section
 from modelzoo.common.registry import registry
@@ -35,7 +35,7 @@ ProcessorName = Annotated[str, AfterValidator(lambda name: registry.spelling("da
 class ModelSection(Section):
     """The base of every `model` section."""
 
-    no_effect = IDLE_MODEL_KEYS
+    no_effect = IGNORED_MODEL_KEYS
 
     mixed_precision: bool = Field(
         default=False,
@@ -47,7 +47,7 @@ class ModelSection(Section):
 class InputSection(Section):
     """The base of every `train_input` and `eval_input` section."""
 
-    no_effect = IDLE_INPUT_KEYS
+    no_effect = IGNORED_INPUT_KEYS
 
     data_processor: ProcessorName | None = Field(default=None, description="A registered data processor")
     batch_size: PositiveInt = Field(description="Examples in a batch")

@@ -14,9 +14,9 @@ from typing import Annotated, Any, ClassVar, Union, get_args, get_origin, get_ty
 
 from pydantic import AfterValidator, ConfigDict, Field, PrivateAttr, create_model, model_validator
 
+from csrun.config import schema as trainer
 from csrun.errors import UserError
-from csrun.state import optimizer_config
-from csrun.training import config as trainer
+from csrun.optim import config
 from csrun.user_input.validation import Section, validate
 from modelzoo.common.config import ModelSection
 
@@ -89,7 +89,7 @@ def _mirror(name: str, section: type[Section]) -> Any:
 
 
 ModelConfig = _mirror("ModelConfig", ModelSection)
-OptimizerConfig = _mirror("OptimizerConfig", optimizer_config.OptimizerConfig)
+OptimizerConfig = _mirror("OptimizerConfig", config.OptimizerConfig)
 RunConfig = _mirror("RunConfig", trainer.RunConfig)
 DataConfig = dict[str, Any]
 SparsityConfig = dict[str, Any]

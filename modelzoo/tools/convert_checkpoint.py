@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from csrun.errors import UserError
-from csrun.training.exits import on_sigterm, reported_exits, terminate
+from csrun.system.sigterm import on_sigterm, terminate
+from csrun.trainer.exits import reported_exits
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.tools.conversion import hugging_face

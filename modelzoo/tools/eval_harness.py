@@ -13,7 +13,8 @@ import torch
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.results.model_dir import ModelDir
-from csrun.training.exits import on_sigterm, reported_exits, terminate
+from csrun.system.sigterm import on_sigterm, terminate
+from csrun.trainer.exits import reported_exits
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.tools.harness.loading import load_model, params_beside, read_config

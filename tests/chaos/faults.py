@@ -10,7 +10,7 @@ import pytest
 
 from tests.chaos.disks import small_disk
 from tests.chaos.jobs import Folder
-from tests.training.toy import scalars
+from tests.trainer.toy import scalars
 
 STEPS = 60
 FULL = "No space left on device"

@@ -16,8 +16,8 @@ import psutil
 import torch
 import yaml
 
+from csrun.checkpoint import load
 from csrun.results.model_dir import ModelDir
-from csrun.state.checkpoint import load
 from tests.launch.back_ends import is_alive
 
 OUTLIVING_SECONDS = 10
@@ -126,16 +126,16 @@ class Job:
         return found
 
     def find(self, role):
-        """The living processes in this role: launcher, chief, stage or input worker."""
+        """The living processes in this role: launcher, coordinator, stage or input worker."""
         if role == "launcher":
             return [self.launcher]
         found = {}
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
-                is_chief = role == "chief" and "run.py" in process.cmdline()[:3]
-                if is_alive(process) and (is_chief or process.name().startswith(role)):
-                    found[process] = len(process.parents()) if is_chief else process.name()
-        return sorted(found, key=found.get)[: 1 if role == "chief" else None]
+                is_coordinator = role == "coordinator" and "run.py" in process.cmdline()[:3]
+                if is_alive(process) and (is_coordinator or process.name().startswith(role)):
+                    found[process] = len(process.parents()) if is_coordinator else process.name()
+        return sorted(found, key=found.get)[: 1 if role == "coordinator" else None]
 
     def note_segments(self):
         for process in self.processes():

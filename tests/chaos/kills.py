@@ -24,10 +24,10 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from csrun.state.checkpoint import load
+from csrun.checkpoint import load
 from tests.chaos.jobs import CHECKPOINT_STEPS, SETUPS, Folder
 
-VICTIMS = ("launcher", "chief", "stage", "input worker")
+VICTIMS = ("launcher", "coordinator", "stage", "input worker")
 WORKERS = VICTIMS[2:]
 MOMENTS = ("start", "compile", "step", "save")
 KILLS_PER_TRIAL = 5
@@ -82,12 +82,12 @@ class Trial:
         return bool(fatal)
 
     def _strike(self, job, kill):
-        """The chief is held still meanwhile, so that the drafts on the disk tell what it was doing."""
+        """The coordinator is held still meanwhile, so that the drafts on the disk tell what it was doing."""
         self._old_drafts, self._mark = self._folder.drafts(), len(job.output)
-        for chief in job.wait_until(lambda: job.find("chief"), interval=0.05):
+        for coordinator in job.wait_until(lambda: job.find("coordinator"), interval=0.05):
             self._await(job, kill)
             while job.launcher.poll() is None:
-                with contextlib.suppress(psutil.NoSuchProcess), _held(chief):
+                with contextlib.suppress(psutil.NoSuchProcess), _held(coordinator):
                     if victims := job.find(kill.victim):
                         moment = self._moment(job)
                         job.note_segments()
@@ -138,7 +138,9 @@ class Trial:
             message = job.message()
             assert message.lower().startswith(fatal.victim) and "SIGKILL" in message, message
         else:
-            assert job.status == {"launcher": -signal.SIGKILL, "chief": 128 + signal.SIGKILL}[fatal.victim]
+            assert (
+                job.status == {"launcher": -signal.SIGKILL, "coordinator": 128 + signal.SIGKILL}[fatal.victim]
+            )
         phases = Counter(record["phase"] for record in self._folder.jobs())
         assert phases.keys() <= {"FAILED", "SUCCEEDED"} and phases["SUCCEEDED"] == (not fatal), phases
 

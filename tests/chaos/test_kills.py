@@ -8,7 +8,7 @@ def test_a_run_with_every_kind_of_process_killed_ends_as_an_unbroken_one(tmp_pat
     kills = [
         Kill("launcher", "compile"),
         Kill("stage", "step"),
-        Kill("chief", "save"),
+        Kill("coordinator", "save"),
         Kill("input worker", "save"),
     ]
     trial = Trial("pipeline", "auto", restarts=True, kills=kills)

@@ -7,8 +7,8 @@ import pytest
 
 from csrun.compiler import cache
 from csrun.compiler.planning.planner import Planner
+from csrun.data.batch_layout import take_apart
 from csrun.plan.wiring import Wiring, program_folder
-from csrun.state.batch_layout import take_apart
 from tests.compiler.test_compilation import compile_model
 from tests.models import rows
 

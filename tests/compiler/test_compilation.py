@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from csrun.compiler.compilation import Compilation
-from csrun.compiler.request import PipelineSettings, Request
-from csrun.compiler.weightless import build_without_weights
+from csrun.compiler.request import CompileRequest, PipelineSettings
+from csrun.compiler.tracing.weightless import build_without_weights
+from csrun.data.batch_layout import take_apart
 from csrun.errors import UserError
-from csrun.state.batch_layout import take_apart
 from tests.models import Custom, TiedLanguageModel, classifier, rows, tokens
 from tests.parity import assert_parity, sgd
 
@@ -25,7 +25,7 @@ def info_messages(caplog):
 def compile_model(folder, model=None, batch=None, optimizer=sgd, **settings):
     model = model or classifier()
     settings = PipelineSettings(folder, **{"codegen": False, "target_cores": 2, **settings})
-    request = Request(settings, optimizer and optimizer(model.parameters()))
+    request = CompileRequest(settings, optimizer and optimizer(model.parameters()))
     compiled = Compilation(model, take_apart(batch or rows()[0])[0], request)
     compiled.build()
     return compiled

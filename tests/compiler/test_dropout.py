@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from csrun.compiler import dropout
 from csrun.compiler.planning import planner
-from csrun.state.host_calls import call_on_host
+from csrun.model_api.host_calls import call_on_host
+from csrun.runtime.ops import dropout
 from tests.compiler.liveness import blocks
 from tests.models import Custom
 from tests.parity import assert_close, sgd, start_pipeline

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from csrun.checkpoint import load
 from csrun.results.model_dir import ModelDir
-from csrun.state.checkpoint import load
 from tests.launch.back_ends import BUBBLEWRAP, descendants, eventually, is_alive
 
 TRAIN = "csrun_wse --admin-defaults=site.yaml python-pt run.py --params params.yaml"
@@ -25,7 +25,7 @@ def shared_files_of(processes):
         ("Ctrl-C", "auto", 130, "Interrupted."),
         ("stage 1", "host", 1, "Stage 1"),
         ("input worker 0", "auto", 1, "Input worker 0"),
-        ("chief", "host", 128 + signal.SIGKILL, ""),
+        ("coordinator", "host", 128 + signal.SIGKILL, ""),
         ("launcher", "auto", -signal.SIGKILL, ""),
     ],
 )
@@ -41,7 +41,7 @@ def test_a_death_ends_the_whole_job(folder, victim, runtime, status, message):
         if victim == "Ctrl-C":
             os.killpg(job.pid, signal.SIGINT)
         else:
-            (named | {"chief": named["stage 0"].parent(), "launcher": job})[victim].kill()
+            (named | {"coordinator": named["stage 0"].parent(), "launcher": job})[victim].kill()
         _, errors = job.communicate(timeout=60)
 
     assert job.returncode == status

@@ -3,8 +3,8 @@
 import torch
 import yaml
 
-from csrun.training.run import run_params
-from csrun.training.user_code import UserCode
+from csrun.trainer.recipe import UserCode
+from csrun.trainer.trainer import Trainer
 from modelzoo.common.pytorch import cbtorch
 from modelzoo.transformers.pytorch.gpt2.data import train_input_dataloader
 from modelzoo.transformers.pytorch.gpt2.model import Gpt2Model
@@ -32,6 +32,6 @@ def check_two_nodes_against_one(site):
     assert site.phases() == ["SUCCEEDED"]
 
     params["runconfig"] |= {"target_device": "CPU", "model_dir": str(site.cwd / "one")}
-    run_params(params, UserCode(Gpt2Model, train_input_dataloader, None, None))
+    Trainer.from_params(params, UserCode(Gpt2Model, train_input_dataloader, None, None)).run()
     two, one = (cbtorch.load(site.cwd / name / "checkpoint_4.mdl")["model"] for name in ("model_dir", "one"))
     torch.testing.assert_close(two, one)

@@ -2,8 +2,8 @@ import json
 from dataclasses import replace
 from xml.etree import ElementTree
 
-from csrun.plan.placement import place
 from csrun.results.compile_files import layer_table, write_compile_files
+from csrun.wafer.placement import place
 from tests.plan.example_regions import fc_mnist, plan_of
 
 SVG = "{http://www.w3.org/2000/svg}"

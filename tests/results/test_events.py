@@ -1,7 +1,7 @@
 import resource
 
 from csrun.results.events import EventFile
-from tests.training.toy import scalars
+from tests.trainer.toy import scalars
 
 
 def test_a_write_that_fails_halfway_costs_only_its_own_step(tmp_path, caplog):

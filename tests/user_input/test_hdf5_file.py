@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 
+from csrun import checkpoint
 from csrun.errors import UserError
-from csrun.state import checkpoint
 from modelzoo.transformers.data_processing.preparing.hdf5_writer import compress, write_data_set
 from modelzoo.transformers.data_processing.reading.hdf5_dataset import HDF5Dataset
+from tests.checkpoint.test_saving_and_loading import save_without_checksums
 from tests.damage import damage, outcome, quick, randoms
-from tests.state.checkpoint.test_saving_and_loading import save_without_checksums
 
 VALUES = np.random.default_rng(0).integers(2, size=(4, 3, 64), dtype=np.int32)
 CHUNK = VALUES[:1].tobytes()

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from csrun.compiler import masked
-from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Graph, Op, Phase
-from csrun.compiler.kernels import count_flops, match_kernel
+from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.graph import Graph, Op, Phase
+from csrun.compiler.ir.op_costs import count_flops, match_kernel
 from csrun.compiler.liveness.facts import Facts
 from csrun.compiler.liveness.hiding import find_hidden_scores
 from csrun.compiler.liveness.masks import Mask
 from csrun.compiler.liveness.obstacle import find_obstacle
 from csrun.compiler.liveness.rules import Rule, rule_for
+from csrun.runtime.ops import masked
 
 
 def skip_dead_tokens(graph: Graph, batch_size: int, parts: int) -> Graph:

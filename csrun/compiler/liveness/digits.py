@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from csrun.compiler.buffers import contiguous_strides
+from csrun.compiler.ir.buffers import contiguous_strides
 
 
 class Digit(NamedTuple):

@@ -7,8 +7,8 @@ import math
 
 import torch
 
-from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Graph, Phase, SourceKind
+from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.graph import Graph, InputKind, Phase
 from csrun.compiler.liveness.masks import Mask, MaskOps
 from csrun.compiler.liveness.views import in_memory
 
@@ -24,8 +24,8 @@ class Facts:
         self._makers = graph.makers()
         self._per_part = {b for op in graph.ops if op.phase is not Phase.SETUP for b in op.outputs}
         # Every stage computes the masks, so they must not read state that another stage is changing.
-        self._from_state = graph.downstream_of([*graph.sources_of(SourceKind.PARAMETER), *graph.writes])
-        self._from_batch = graph.downstream_of(graph.sources_of(SourceKind.BATCH))
+        self._from_state = graph.downstream_of([*graph.inputs_of(InputKind.PARAMETER), *graph.writes])
+        self._from_batch = graph.downstream_of(graph.inputs_of(InputKind.BATCH))
         # By buffer, in the order of its memory.
         self.nonzeros: dict[Buffer, Mask] = {}
         self.visibles: dict[Buffer, Mask | None] = {}  # None where hidden scores have been lost track of

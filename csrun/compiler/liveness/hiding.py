@@ -1,11 +1,11 @@
 """Follows an attention mask from where it meets the scores to the softmax that turns hidden ones to zeros."""
 
-from csrun.compiler.buffers import Buffer
-from csrun.compiler.graph import Graph, Op
+from csrun.compiler.ir.buffers import Buffer
+from csrun.compiler.ir.graph import Graph, Op
 from csrun.compiler.liveness.facts import HIDDEN, Facts
 from csrun.compiler.liveness.masks import Mask
 from csrun.compiler.liveness.rules import Pointwise
-from csrun.compiler.splitting.rules import POINTWISE
+from csrun.compiler.microbatching.rules import POINTWISE
 
 # The arguments whose hidden scores an op is known to pass on.
 _PASSED_ON = {

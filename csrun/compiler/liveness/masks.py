@@ -12,9 +12,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
-from csrun.compiler import masked
-from csrun.compiler.buffers import Buffer, View, contiguous_strides
-from csrun.compiler.graph import Op, Origin, Phase
+from csrun.compiler.ir.buffers import Buffer, View, contiguous_strides
+from csrun.compiler.ir.graph import Op, Origin, Phase
 from csrun.compiler.liveness.digits import (
     Digits,
     by_axis,
@@ -22,6 +21,7 @@ from csrun.compiler.liveness.digits import (
     composed,
     merged,
 )
+from csrun.runtime.ops import masked
 
 aten = torch.ops.aten
 AND, OR = aten.logical_and.default, aten.logical_or.default

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Graph, Op, Phase, SourceKind
-from csrun.compiler.kernels import count_flops, match_kernel
+from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.graph import Graph, InputKind, Op, Phase
+from csrun.compiler.ir.op_costs import count_flops, match_kernel
 from csrun.compiler.liveness.facts import HIDDEN, Facts
 from csrun.compiler.liveness.hiding import find_scores
 
@@ -48,7 +48,7 @@ def find_obstacle(graph: Graph, facts: Facts, batch_size: int) -> str | None:
 def attention_biases(graph: Graph) -> Iterator[tuple[Op, View]]:
     """What is added to attention's scores and depends on the batch alone, with the op that adds it."""
     scores, from_weights = find_scores(graph), graph.from_weights()
-    from_batch = graph.downstream_of(graph.sources_of(SourceKind.BATCH))
+    from_batch = graph.downstream_of(graph.inputs_of(InputKind.BATCH))
     for op in graph.ops:
         if op.result in from_weights and (op.result in scores or op.args.get("attn_mask")):
             for view in op.operands:

@@ -11,14 +11,14 @@ from dataclasses import replace
 
 import torch
 
-from csrun.compiler import masked
-from csrun.compiler.buffers import View, contiguous_strides
-from csrun.compiler.graph import Op, Phase
+from csrun.compiler.ir.buffers import View, contiguous_strides
+from csrun.compiler.ir.graph import Op, Phase
+from csrun.compiler.ir.pieces import pieces_of
 from csrun.compiler.liveness.facts import Facts
 from csrun.compiler.liveness.masks import Mask
 from csrun.compiler.liveness.views import in_memory
-from csrun.compiler.pieces import pieces_of
-from csrun.compiler.splitting.rules import POINTWISE, SUM, Option, options
+from csrun.compiler.microbatching.rules import POINTWISE, SUM, Option, options
+from csrun.runtime.ops import masked
 
 
 class Rule:
@@ -162,7 +162,7 @@ class RowWise(Rule):
         return len({t.shape[axis : axis + 1] for t, axis in pairs if axis is not None}) == 1
 
     def applies(self) -> bool:
-        return bool(self._options) and self.op.draw is None
+        return bool(self._options) and self.op.rng_id is None
 
     def _strides(self, rank: int, axes: list[int | None]) -> tuple[int, ...]:
         """Of a tensor with the independent axes at `axes`, into a mask that has only those."""
@@ -397,7 +397,7 @@ class Matmul(Rule):
         return left, right
 
     def nonzero(self) -> list[Mask]:
-        if len(self.op.operands) > 2 or self.op.gathers or self.op.phase is Phase.FORWARD:
+        if len(self.op.operands) > 2 or self.op.accumulates or self.op.phase is Phase.FORWARD:
             return []
         left, right = self._factors()
         rows = _along((left & _along(right.any(-1), -2).transposed).any(-1), -2)
@@ -405,7 +405,7 @@ class Matmul(Rule):
 
     def compute(self, needs: list[Mask]) -> list[Mask]:
         op, facts, (*biases, left, right) = self.op, self.facts, self.op.operands
-        live = facts.full(op.result) if op.gathers else needs[0] & facts.nonzero(op.result.whole)
+        live = facts.full(op.result) if op.accumulates else needs[0] & facts.nonzero(op.result.whole)
         rows, columns = _along(live.any(-1), -2), _along(live.any(-2), -1)
         in_left, in_right = self._factors()
         inner = _along((in_left & rows).any(-2), -1) & _along((in_right & columns).any(-1), -2).transposed
@@ -527,7 +527,7 @@ _NAMES: dict[type[Rule], str] = {
     Pieces: "cat slice_backward",
     Overwrite: "overwrite",
     Sum: "sum",
-    Matmul: "accumulate_product addmm baddbmm bmm mm",
+    Matmul: "accumulate_matmul addmm baddbmm bmm mm",
     LayerNormBackward: "native_layer_norm_backward",
     Loss: "cross_entropy nll_loss_backward nll_loss_forward",
     Attention: """_scaled_dot_product_flash_attention_for_cpu dropout_attention
@@ -540,7 +540,7 @@ def rule_for(op: Op, facts: Facts) -> Rule:
     tensors = [*op.operands, *(buffer.whole for buffer in op.outputs)]
     if op.is_static and not op.written and all(view.size for view in tensors):
         for kind in (RULES.get(op.name, RowWise), RowWise):
-            if (op.draw is None or kind is ShapeOnly) and (rule := kind(op, facts)).applies():
+            if (op.rng_id is None or kind is ShapeOnly) and (rule := kind(op, facts)).applies():
                 return rule
     selection = Selection(op, facts)
     return selection if selection.applies() else Rule(op, facts)

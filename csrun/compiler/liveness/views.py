@@ -2,7 +2,7 @@
 
 import math
 
-from csrun.compiler.buffers import contiguous_strides
+from csrun.compiler.ir.buffers import contiguous_strides
 from csrun.compiler.liveness.digits import by_axis
 from csrun.compiler.liveness.masks import Mask, remembered
 

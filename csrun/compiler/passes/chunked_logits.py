@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from csrun.compiler import support
-from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Graph, Op, Phase
-from csrun.compiler.splitting.rules import POINTWISE
+from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.graph import Graph, Op, Phase
+from csrun.compiler.microbatching.rules import POINTWISE
+from csrun.runtime.ops import basic
 
 aten = torch.ops.aten
 MAX_LOGITS_BYTES = 2**27
@@ -55,7 +55,7 @@ def _ops_on_logits(graph: Graph, loss: Op) -> tuple[dict[Op, Role], list[Buffer]
             if roles.setdefault(op, role) is Role.POINTWISE:
                 touched = [op.result, *(view.buffer for view in op.operands if _is_matrix(view, shape))]
                 wide += [other for other in dict.fromkeys(touched) if other not in wide]
-            is_summed = any(reader and reader.gathers for reader in readers.get(op.result, []))
+            is_summed = any(reader and reader.accumulates for reader in readers.get(op.result, []))
             if role is Role.WEIGHT_GRADIENT and is_summed:
                 return None  # a micro-batch's own part, which must not grow from one to the next
     needed = {buffer for op in roles for buffer in op.inputs}.difference(wide)
@@ -74,7 +74,7 @@ def _is_matrix(view: View, shape: tuple[int, ...]) -> bool:
 
 
 def _role(op: Op, wide: Buffer, shape: tuple[int, ...]) -> Role | None:
-    if not op.is_static or op.draw is not None or op.written or len(op.results) > 1:
+    if not op.is_static or op.rng_id is not None or op.written or len(op.results) > 1:
         return None
     if op.name in POINTWISE:
         fits = all(_is_matrix(view, shape) or _is_row(view) for view in op.operands)
@@ -90,7 +90,7 @@ def _role(op: Op, wide: Buffer, shape: tuple[int, ...]) -> Role | None:
     if op.name == "sum" and _is_matrix(first, shape) and op.args["dim"] == list(range(first.rank - 1)):
         return Role.BIAS_GRADIENT
     is_transposed = first == View(wide, shape[::-1], (1, shape[1]))
-    return Role.WEIGHT_GRADIENT if is_transposed and op.name in ("mm", "accumulate_product") else None
+    return Role.WEIGHT_GRADIENT if is_transposed and op.name in ("mm", "accumulate_matmul") else None
 
 
 def _is_row(view: View) -> bool:
@@ -139,7 +139,7 @@ class _Chunker:
             is_narrow = op.result.dtype.itemsize < 4
             total = replace(op.result, dtype=torch.float32) if is_narrow else op.result
             results = (self.totals.setdefault(op.result, total),)
-            return replace(op, target=support.accumulate_product, args=args, results=results)
+            return replace(op, target=basic.accumulate_matmul, args=args, results=results)
 
         def operand(view: View) -> View:
             if view.buffer in self.wide:
@@ -164,7 +164,7 @@ class _Chunker:
             return
         if role is Role.BIAS_GRADIENT:
             self._add(
-                support.add_all, whole, tensors=[replace(whole.whole, buffer=b) for b in self.chunks[whole]]
+                basic.add_all, whole, tensors=[replace(whole.whole, buffer=b) for b in self.chunks[whole]]
             )
             return
         joined = Buffer.contiguous(whole.shape, whole.dtype) if self.order else whole

@@ -5,8 +5,8 @@ That is possible where the gradient of each row's loss is known beforehand, as i
 
 from dataclasses import replace
 
-from csrun.compiler import support
-from csrun.compiler.graph import Graph, Op, Phase
+from csrun.compiler.ir.graph import Graph, Op, Phase
+from csrun.runtime.ops import basic
 
 
 def fuse_cross_entropy(graph: Graph) -> Graph:
@@ -48,7 +48,7 @@ def _fuse(graph: Graph, softmax_back: Op) -> Graph | None:
         "grad": grad,
         "ignored": pick.args["ignore_index"],
     }
-    fused = replace(pick, target=support.cross_entropy, args=args, results=(pick.result, softmax_back.result))
+    fused = replace(pick, target=basic.cross_entropy, args=args, results=(pick.result, softmax_back.result))
     ops = [fused if op is pick else op for op in graph.ops if op is pick or op not in four]
     # The setup's ops go first, since `grad` is now read earlier.
     return replace(graph, ops=sorted(ops, key=lambda op: op.phase is not Phase.SETUP))

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from csrun.compiler import dropout
-from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Graph, Op
+from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.graph import Graph, Op
+from csrun.runtime.ops import dropout
 
 aten = torch.ops.aten
 FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
@@ -72,4 +72,4 @@ def _with_dropout(op: Op, target: Any, keyed: dict[str, Any]) -> Op:
     args = {name: value for name, value in op.args.items() if name != "dropout_p"}
     if args["scale"] is None:
         args["scale"] = args["query"].shape[-1] ** -0.5
-    return replace(op, target=target, args=args | keyed, draw=None)
+    return replace(op, target=target, args=args | keyed, rng_id=None)

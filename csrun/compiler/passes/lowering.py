@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from csrun.compiler.graph import Graph
+from csrun.compiler.ir.graph import Graph
 from csrun.compiler.liveness.analysis import skip_dead_tokens
+from csrun.compiler.microbatching.split import split_batch
 from csrun.compiler.passes.chunked_logits import chunk_large_logits
 from csrun.compiler.passes.fused_loss import fuse_cross_entropy
 from csrun.compiler.passes.keyed_dropout import use_keyed_dropout
 from csrun.compiler.passes.reordering import delay_weight_gradients, recompute_activations
 from csrun.compiler.passes.sparing import add_embedding_rows, drop_plain_copies, drop_repeated_setup
 from csrun.compiler.passes.streaming import layer_starts
-from csrun.compiler.splitting.split import split_batch
 from csrun.plan.cuts import balanced_cuts
 from csrun.plan.plan import Region
 
@@ -25,12 +25,12 @@ def lower(graph: Graph, batch_size: int, parts: int, *, skips_dead_tokens: bool 
     return add_embedding_rows(chunk_large_logits(graph, parts))
 
 
-def reorder(graph: Graph, regions: Sequence[Region], firsts: list[int], *, recomputes: bool) -> Graph:
-    """For a pipeline. `firsts` holds each stage's first region."""
+def reorder(graph: Graph, regions: Sequence[Region], stage_starts: list[int], *, recomputes: bool) -> Graph:
+    """For a pipeline. `stage_starts` holds each stage's first region."""
     if recomputes:  # runs of about the square root of the regions keep the least
         runs = balanced_cuts([r.activation_bytes for r in regions], math.isqrt(len(regions) - 1) + 1)
-        return recompute_activations(graph, sorted({*firsts, *runs}))
-    return delay_weight_gradients(graph) if len(firsts) > 1 else graph
+        return recompute_activations(graph, sorted({*stage_starts, *runs}))
+    return delay_weight_gradients(graph) if len(stage_starts) > 1 else graph
 
 
 def reorder_for_streaming(graph: Graph) -> tuple[Graph, list[int]]:

@@ -3,9 +3,9 @@
 import bisect
 from dataclasses import replace
 
-from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Graph, Op, Phase, ops_behind
-from csrun.compiler.kernels import count_flops
+from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.graph import Graph, Op, Phase, ops_behind
+from csrun.compiler.ir.op_costs import count_flops
 
 WORTH_DELAYING_FLOPS = 8e6
 
@@ -27,18 +27,18 @@ def delay_weight_gradients(graph: Graph) -> Graph:
     return replace(graph, ops=ops)
 
 
-def recompute_activations(graph: Graph, firsts: list[int]) -> Graph:
+def recompute_activations(graph: Graph, stage_starts: list[int]) -> Graph:
     """Keep only what enters each run of regions, given by its first; the backward pass makes the rest again.
 
     A random op keeps its number, so it draws the same mask.
     """
     forward = [op for op in graph.ops if op.phase is Phase.FORWARD]
-    runs = {op: bisect.bisect(firsts, op.region) for op in graph.ops}
+    runs = {op: bisect.bisect(stage_starts, op.region) for op in graph.ops}
     made_in = {buffer: runs[op] for op in forward for buffer in op.outputs}
     kept = {b for op in forward for b in op.inputs if made_in.get(b, runs[op]) != runs[op]}
     repeatable: dict[int, list[Op]] = {}
     for op in forward:
-        if op.is_static and kept.isdisjoint(op.outputs) and not op.gathers and op.name != "cross_entropy":
+        if op.is_static and kept.isdisjoint(op.outputs) and not op.accumulates and op.name != "cross_entropy":
             repeatable.setdefault(runs[op], []).append(op)
     again: dict[Buffer, Buffer] = {}
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from csrun.compiler import support
-from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Graph, Op, Phase
+from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.graph import Graph, Op, Phase
+from csrun.runtime.ops import basic
 
 
 def drop_plain_copies(graph: Graph) -> Graph:
@@ -50,7 +50,7 @@ def drop_repeated_setup(graph: Graph) -> Graph:
     for op in graph.ops:
         if not same.keys().isdisjoint(op.inputs):
             op = op.with_operands(lambda view: replace(view, buffer=same.get(view.buffer, view.buffer)))
-        is_pure = op.phase is Phase.SETUP and op.is_static and op.draw is None and not op.written
+        is_pure = op.phase is Phase.SETUP and op.is_static and op.rng_id is None and not op.written
         if is_pure and op.schema and op.target.namespace == "aten" and kept.isdisjoint(op.outputs):
             layouts = [(b.shape, b.strides, b.dtype) for b in op.outputs]
             key = (op.target, repr([*op.args.values(), layouts]), *(view.buffer for view in op.operands))
@@ -79,7 +79,7 @@ def add_embedding_rows(graph: Graph) -> Graph:
             )
             if is_plain and lines_up and lookup.is_static and lookup.phase is op.phase is not Phase.SETUP:
                 return replace(
-                    op, target=support.add_rows, args={"table": other, "indices": indices, "rows": rows}
+                    op, target=basic.add_rows, args={"table": other, "indices": indices, "rows": rows}
                 )
         return op
 

@@ -9,8 +9,8 @@ import bisect
 import itertools
 from collections.abc import Iterable
 
-from csrun.compiler.buffers import Buffer
-from csrun.compiler.graph import Graph, Op, Phase
+from csrun.compiler.ir.buffers import Buffer
+from csrun.compiler.ir.graph import Graph, Op, Phase
 
 MAX_REGIONS_PER_LAYER = 8
 
@@ -49,6 +49,6 @@ def stored_buffers(turns: list[list[Op]], results: Iterable[Buffer]) -> list[Buf
         for number, turn in enumerate(turns)
         for op in turn
         for buffer in filter(None, op.results)
-        if op.gathers or last_use.get(buffer, 0) > number + 1
+        if op.accumulates or last_use.get(buffer, 0) > number + 1
     )
     return [buffer for buffer in dict.fromkeys(lasting) if buffer.whole.is_static and buffer.size]

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from csrun.compiler.graph import Graph, Phase
+from csrun.compiler.ir.graph import Graph, Phase
 from csrun.compiler.planning.planner import fewest_parts
 from csrun.plan.plan import Plan, Region
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from csrun.compiler.buffers import View
-from csrun.compiler.graph import Graph, Phase, SourceKind
+from csrun.compiler.ir.buffers import View
+from csrun.compiler.ir.graph import Graph, InputKind, Phase
 from csrun.compiler.passes.lowering import reorder, reorder_for_streaming
 from csrun.compiler.passes.streaming import layer_starts
 from csrun.compiler.planning.memory import stage_bytes, streamed_bytes
@@ -28,7 +28,7 @@ _COLUMNS = {Phase.FORWARD: 0, Phase.BACKWARD: 1, Phase.WEIGHTS: 2}  # of StageTi
 Cost = Callable[[Unit, int], float]
 
 
-class Shape(NamedTuple):
+class Candidate(NamedTuple):
     parts: int  # the micro-batches of all the systems together
     stages: int
     systems: int  # on each node
@@ -55,7 +55,7 @@ class Shape(NamedTuple):
 
 class Estimate(NamedTuple):
     seconds: float  # from one batch to the next
-    firsts: list[int]  # each stage's first region
+    stage_starts: list[int]  # each stage's first region
     busy: list[float]
 
 
@@ -69,41 +69,43 @@ class Estimator:
     _rows: dict[tuple, list[list[float]]] = field(default_factory=dict)
     _readers: dict[int, list[set[int]]] = field(default_factory=dict)
 
-    def units(self, shape: Shape) -> list[Unit]:
+    def units(self, shape: Candidate) -> list[Unit]:
         return self._arrange(shape)[1]
 
-    def time(self, shape: Shape, cost: Cost) -> Estimate:
+    def time(self, shape: Candidate, cost: Cost) -> Estimate:
         graph, rows = self._arrange(shape)[0], self._region_times(shape, cost)
         training = bool(graph.gradients)
-        firsts = balanced_cuts([StageTimes(*row).busy(shape.share) for row in rows], shape.stages)
+        stage_starts = balanced_cuts([StageTimes(*row).busy(shape.share) for row in rows], shape.stages)
         a_pass = PASS_SECONDS + MESSAGE_SECONDS * (shape.stages > 1)
         times = []
-        for first, end in itertools.pairwise([*firsts, len(rows)]):
+        for first, end in itertools.pairwise([*stage_starts, len(rows)]):
             adding_up = _adding_up_seconds(shape, _weight_bytes(self.regions[first:end]))
             overhead = [a_pass, a_pass * training, 0.0, BATCH_SECONDS + adding_up]
             times.append(StageTimes(*map(sum, zip(overhead, *rows[first:end], strict=True))))
         busy = [stage.busy(shape.share) for stage in times]
-        batch_bytes = sum(buffer.nbytes for buffer in graph.sources_of(SourceKind.BATCH))
+        batch_bytes = sum(buffer.nbytes for buffer in graph.inputs_of(InputKind.BATCH))
         loading = INPUT_SECONDS + batch_bytes / INPUT_BYTES_PER_SECOND
-        joins = self._shares_weights(shape.parts, firsts)
+        joins = self._shares_weights(shape.parts, stage_starts)
         seconds = batch_seconds(times, shape.share, training=training, joins=joins)
         if shape.has_threads_on_every_core:
             seconds += loading
         crowded = (shape.systems * sum(busy) + loading) / shape.cores
-        return Estimate(max(seconds, crowded, loading), firsts, busy)
+        return Estimate(max(seconds, crowded, loading), stage_starts, busy)
 
-    def memory(self, shape: Shape, firsts: list[int]) -> list[int]:
+    def memory(self, shape: Candidate, stage_starts: list[int]) -> list[int]:
         """For each stage, in all the systems of a node."""
         graph = self._arrange(shape)[0]
         if shape.streams:
             return [shape.systems * streamed_bytes(graph, layer_starts(self.lowered[shape.parts]))]
-        needs = stage_bytes(graph, self.regions, firsts, shape.share)
-        spans = [self.regions[first:end] for first, end in itertools.pairwise([*firsts, len(self.regions)])]
+        needs = stage_bytes(graph, self.regions, stage_starts, shape.share)
+        spans = [
+            self.regions[first:end] for first, end in itertools.pairwise([*stage_starts, len(self.regions)])
+        ]
         # The systems have their own gradients, but share the weights and the optimizer's state.
         shared = [sum(region.state_bytes for region in span) - _weight_bytes(span) for span in spans]
         return [need + (shape.systems - 1) * (need - once) for need, once in zip(needs, shared, strict=True)]
 
-    def _arrange(self, shape: Shape) -> tuple[Graph, list[Unit]]:
+    def _arrange(self, shape: Candidate) -> tuple[Graph, list[Unit]]:
         """The graph as it will run, but for the runs of recomputing that the stages' cuts will add."""
         if (key := _arrangement(shape)) not in self._arranged:
             graph = self.lowered[shape.parts]
@@ -115,7 +117,7 @@ class Estimator:
             self._arranged[key] = graph, units_of(graph, masks, generates_code=self.generates_code)
         return self._arranged[key]
 
-    def _region_times(self, shape: Shape, cost: Cost) -> list[list[float]]:
+    def _region_times(self, shape: Candidate, cost: Cost) -> list[list[float]]:
         if (key := (_arrangement(shape), shape.threads, cost)) not in self._rows:
             graph, units = self._arrange(shape)
             training, threads = bool(graph.gradients), shape.threads
@@ -133,17 +135,17 @@ class Estimator:
             self._rows[key] = rows
         return self._rows[key]
 
-    def _shares_weights(self, parts: int, firsts: list[int]) -> bool:
-        if len(firsts) > 1 and parts not in self._readers:
+    def _shares_weights(self, parts: int, stage_starts: list[int]) -> bool:
+        if len(stage_starts) > 1 and parts not in self._readers:
             graph = self.lowered[parts]
             readers = graph.readers()
             weights = (graph.parameters[name].buffer for name in graph.gradients)
             self._readers[parts] = [{op.region for op in readers.get(w, []) if op} for w in weights]
         spans = self._readers.get(parts, [])
-        return any(len({bisect.bisect(firsts, region) for region in regions}) > 1 for regions in spans)
+        return any(len({bisect.bisect(stage_starts, region) for region in regions}) > 1 for regions in spans)
 
 
-def _arrangement(shape: Shape) -> tuple:
+def _arrangement(shape: Candidate) -> tuple:
     return shape.parts, shape.stages > 1, shape.recomputes, shape.streams
 
 
@@ -151,7 +153,7 @@ def _weight_bytes(regions: tuple[Region, ...] | list[Region]) -> int:
     return 4 * sum(region.parameters for region in regions)
 
 
-def _adding_up_seconds(shape: Shape, gradient_bytes: int) -> float:
+def _adding_up_seconds(shape: Candidate, gradient_bytes: int) -> float:
     """Gradients are zeroed, added up a tree of the node's systems, and passed around a ring of the nodes."""
     if shape.systems * shape.nodes == 1:
         return 0.0

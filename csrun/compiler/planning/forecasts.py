@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from csrun.compiler.planning.estimates import Estimator, Shape
+from csrun.compiler.planning.estimates import Candidate, Estimator
 from csrun.compiler.planning.units import Unit
 from csrun.plan.plan import SYSTEM_COUNTS, Forecast
 
@@ -10,10 +10,10 @@ MACHINES = (*((1, cores) for cores in (2, 4, 8, 16, 32, 64)), (2, 16), (4, 16), 
 PARTS_PER_STAGE = 4  # enough micro-batches to keep a pipeline full
 
 
-def forecasts(estimator: Estimator, chosen: Shape, samples_per_sec: float) -> Iterator[Forecast]:
+def forecasts(estimator: Estimator, chosen: Candidate, samples_per_sec: float) -> Iterator[Forecast]:
     """`samples_per_sec` is the chosen shape's rate by the timed kernels."""
 
-    def seconds(shape: Shape) -> float:
+    def seconds(shape: Candidate) -> float:
         return estimator.time(shape, Unit.rough_seconds).seconds
 
     for nodes, cores in MACHINES:
@@ -23,7 +23,7 @@ def forecasts(estimator: Estimator, chosen: Shape, samples_per_sec: float) -> It
             yield Forecast(nodes, cores, best.systems * nodes, best.stages, rate)
 
 
-def _shapes(estimator: Estimator, like: Shape) -> Iterator[Shape]:
+def _shapes(estimator: Estimator, like: Candidate) -> Iterator[Candidate]:
     """Micro-batches are no larger than the chosen ones, so that they fit the same memory."""
     options = sorted(parts for parts in estimator.lowered if parts >= like.parts)
     trains = bool(estimator.lowered[like.parts].gradients)

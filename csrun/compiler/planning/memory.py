@@ -3,8 +3,8 @@
 import bisect
 from collections.abc import Sequence
 
-from csrun.compiler.buffers import Buffer
-from csrun.compiler.graph import Graph, Op, Phase
+from csrun.compiler.ir.buffers import Buffer
+from csrun.compiler.ir.graph import Graph, Op, Phase
 from csrun.compiler.passes.streaming import stored_buffers, turns
 from csrun.plan.plan import Region
 from csrun.plan.schedule import backlog, lead
@@ -12,15 +12,15 @@ from csrun.plan.schedule import backlog, lead
 UPDATE_COPIES = 6  # a weight, its gradient, two moments and the optimizer's own temporaries
 
 
-def stage_bytes(graph: Graph, regions: Sequence[Region], firsts: list[int], parts: int) -> list[int]:
-    totals = [0] * len(firsts)
-    passes: list[list[Op]] = [[] for _ in firsts]
+def stage_bytes(graph: Graph, regions: Sequence[Region], stage_starts: list[int], parts: int) -> list[int]:
+    totals = [0] * len(stage_starts)
+    passes: list[list[Op]] = [[] for _ in stage_starts]
     for index, region in enumerate(regions):
-        totals[bisect.bisect(firsts, index) - 1] += region.state_bytes
+        totals[bisect.bisect(stage_starts, index) - 1] += region.state_bytes
     gradients = {view.buffer for view in graph.gradients.values()}  # the regions have counted these
     for op in sorted(graph.ops, key=lambda op: op.phase):
-        stage = bisect.bisect(firsts, op.region) - 1
-        if op.phase in (Phase.SETUP, Phase.FINISH) or op.gathers:
+        stage = bisect.bisect(stage_starts, op.region) - 1
+        if op.phase in (Phase.SETUP, Phase.FINISH) or op.accumulates:
             totals[stage] += sum(buffer.nbytes for buffer in op.outputs if buffer not in gradients)
         if op.phase not in (Phase.SETUP, Phase.FINISH):
             passes[stage].append(op)
@@ -28,14 +28,14 @@ def stage_bytes(graph: Graph, regions: Sequence[Region], firsts: list[int], part
         buffer: stage
         for stage, ops in enumerate(passes)
         for op in ops
-        if not op.gathers
+        if not op.accumulates
         for buffer in op.outputs
     }
     for stage, ops in enumerate(passes):
         peak, held = _footprint(ops, gradients)
         received = {buffer for op in ops for buffer in op.inputs if makers.get(buffer, stage) != stage}
         totals[stage] += peak + 2 * parts * sum(buffer.nbytes for buffer in received)
-        totals[stage] += (min(lead(stage, len(firsts)), parts) - 1) * held.get(Phase.BACKWARD, 0)
+        totals[stage] += (min(lead(stage, len(stage_starts)), parts) - 1) * held.get(Phase.BACKWARD, 0)
         totals[stage] += min(backlog(stage), parts - 1) * held.get(Phase.WEIGHTS, 0)
     return totals
 
@@ -59,7 +59,7 @@ def _footprint(ops: list[Op], ignored: set[Buffer]) -> tuple[int, dict[Phase, in
     held: dict[Phase, int] = {}
     for op in ops:
         held.setdefault(op.phase, size)
-        made = set() if op.gathers else set(op.outputs) - ignored
+        made = set() if op.accumulates else set(op.outputs) - ignored
         live |= made
         size += sum(buffer.nbytes for buffer in made)
         peak = max(peak, size)

@@ -10,22 +10,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from csrun.compiler.graph import Graph
+from csrun.compiler.ir.graph import Graph
+from csrun.compiler.microbatching.split import CannotSplit
 from csrun.compiler.passes.lowering import lower
-from csrun.compiler.planning.estimates import Cost, Estimator, Shape
+from csrun.compiler.planning.estimates import Candidate, Cost, Estimator
 from csrun.compiler.planning.forecasts import forecasts
 from csrun.compiler.planning.samples import Sample, find_weak_mask, typical_masks, typical_sample
 from csrun.compiler.planning.timing import Timing, time_units
 from csrun.compiler.planning.units import Unit
 from csrun.compiler.request import PipelineSettings
-from csrun.compiler.splitting.split import CannotSplit
-from csrun.plan.placement import DoesNotFit, place
 from csrun.plan.plan import SYSTEM_COUNTS, Overflow, Plan, Region, Stage
+from csrun.wafer.placement import DoesNotFit, place
 
 SHORTLIST = 3
 MARGIN = 0.04  # by which timings must favour a plan over the one before it, so that noise seldom decides
 TIE = 0.02  # of plans whose rough throughputs are this close, the one that needs least memory is taken
-BESIDE_COMPILING = 0.7  # the worth of a plan whose threads stall whenever the chief compiles another shape
+BESIDE_COMPILING = (
+    0.7  # the worth of a plan whose threads stall whenever the coordinator compiles another shape
+)
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Planner:
                 raise
             return replace(self._fastest(self._shortlist(streams=True), scratch), overflow=refusal.overflow)
 
-    def _fastest(self, shapes: list[Shape], scratch: Path) -> Plan:
+    def _fastest(self, shapes: list[Candidate], scratch: Path) -> Plan:
         wanted = [(unit, shape.threads) for shape in shapes for unit in self._estimator.units(shape)]
         timings = time_units(wanted, scratch)
 
@@ -67,7 +69,7 @@ class Planner:
 
         plans = {shape: self._plan(shape, measured) for shape in shapes}
 
-        def merit(shape: Shape) -> float:
+        def merit(shape: Candidate) -> float:
             is_disturbed = self.settings.shapes_vary and shape.has_threads_on_every_core
             return plans[shape].est_samples_per_sec * (BESIDE_COMPILING if is_disturbed else 1)
 
@@ -109,7 +111,7 @@ class Planner:
         if self._typical:
             self._estimator.masks[parts] = typical_masks(graph, parts, self._typical[0])
 
-    def _shapes(self, *, streams: bool, recomputes: bool) -> Iterator[Shape]:
+    def _shapes(self, *, streams: bool, recomputes: bool) -> Iterator[Candidate]:
         settings, lowered = self.settings, self._lower()
         asked, nodes = (settings.num_systems, settings.num_nodes) if max(lowered) > 1 else (1, 1)
         replicates = settings.multireplica and not streams
@@ -120,7 +122,7 @@ class Planner:
             least = min(systems * nodes, max(lowered))
             for stages, parts in itertools.product([1] if streams else self._stage_counts(systems), lowered):
                 if parts >= least:
-                    yield (shape := Shape(parts, stages, systems, nodes, self.cores, recomputes, streams))
+                    yield (shape := Candidate(parts, stages, systems, nodes, self.cores, recomputes, streams))
                     if (sparing := shape._replace(spare_cores=1)).threads < shape.threads:
                         yield sparing
 
@@ -130,14 +132,14 @@ class Planner:
             return sorted({min(most, cores // threads) for threads in range(1, cores + 1)})
         return [min(most, asked) if isinstance(asked, int) else most]
 
-    def _shortlist(self, *, streams: bool) -> list[Shape]:
+    def _shortlist(self, *, streams: bool) -> list[Candidate]:
         """The best number of micro-batches for each of the best numbers of systems and stages."""
         needs = []
         for recomputes in [False] if not self.graph.gradients else [True] if streams else [False, True]:
             shapes = self._shapes(streams=streams, recomputes=recomputes)
             plans = {shape: self._plan(shape, Unit.rough_seconds) for shape in shapes}
             needs += [plan.est_bytes for plan in plans.values()]
-            rivals: dict[tuple[int, int], dict[Shape, Plan]] = {}
+            rivals: dict[tuple[int, int], dict[Candidate, Plan]] = {}
             for shape in sorted(plans, key=lambda shape: -plans[shape].est_samples_per_sec):
                 if self._fits(plans[shape]):
                     rivals.setdefault((shape.systems, shape.stages), {})[shape] = plans[shape]
@@ -155,10 +157,10 @@ class Planner:
     def _fits(self, plan: Plan) -> bool:
         return plan.est_bytes <= self.memory
 
-    def _plan(self, shape: Shape, cost: Cost) -> Plan:
-        seconds, firsts, busy = self._estimator.time(shape, cost)
-        memory = self._estimator.memory(shape, firsts)
-        spans = enumerate(itertools.pairwise([*firsts, len(self.regions)]))
+    def _plan(self, shape: Candidate, cost: Cost) -> Plan:
+        seconds, stage_starts, busy = self._estimator.time(shape, cost)
+        memory = self._estimator.memory(shape, stage_starts)
+        spans = enumerate(itertools.pairwise([*stage_starts, len(self.regions)]))
         return Plan(
             mode="train" if self.graph.gradients else "eval",
             batch_size=self.batch_size,
@@ -177,7 +179,7 @@ class Planner:
         )
 
 
-def _leanest_of_the_fastest(plans: dict[Shape, Plan]) -> Shape:
+def _leanest_of_the_fastest(plans: dict[Candidate, Plan]) -> Candidate:
     top = max(plan.est_samples_per_sec for plan in plans.values())
     tied = [shape for shape, plan in plans.items() if plan.est_samples_per_sec >= top * (1 - TIE)]
     return min(tied, key=lambda shape: plans[shape].est_bytes)

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from csrun.compiler import masked, support
-from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Kernel, Op
+from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.graph import Kernel, Op
+from csrun.runtime.ops import basic, masked
 
 
 def value_of(tensors: dict[Buffer, Tensor], argument: Any) -> Any:
     if isinstance(argument, View):
-        return support.view(tensors[argument.buffer], argument.shape, argument.strides, argument.offset)
+        return basic.view(tensors[argument.buffer], argument.shape, argument.strides, argument.offset)
     return [value_of(tensors, item) for item in argument] if isinstance(argument, list | tuple) else argument
 
 
@@ -27,17 +27,17 @@ def run_ops(
     for op in ops:
         named = () if kernel is Kernel.ONEDNN else op.keyword_only
         args = [value(argument) for name, argument in op.args.items() if name not in named]
-        function = support.ONEDNN[op.name] if kernel is Kernel.ONEDNN else op.target
+        function = basic.ONEDNN[op.name] if kernel is Kernel.ONEDNN else op.target
         if op.name in masked.MASKED:
             function = masked.under_masks(op.name, function, **{n: value(m) for n, m in op.masks.items()})
-        if op.gathers:
+        if op.accumulates:
             function(tensors[op.result], index, *args)
             continue
         returned: Any = function(*args, **{name: value(op.args[name]) for name in named})
         results = returned if isinstance(returned, list | tuple) else [returned]
         for position, (buffer, result) in enumerate(zip(op.results, results, strict=True)):
             if buffer:
-                tensors[buffer] = support.conform(result, buffer.shape, buffer.strides)
+                tensors[buffer] = basic.conform(result, buffer.shape, buffer.strides)
                 if position in op.clears:
                     masked.clear(tensors[buffer], value(op.clears[position]))
 

@@ -9,11 +9,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Graph, SourceKind, ops_behind
+from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.graph import Graph, InputKind, ops_behind
 from csrun.compiler.liveness.obstacle import attention_biases, describe_weak_mask
 from csrun.compiler.planning.running import run_ops, using_threads, value_of
-from csrun.compiler.support import storage
+from csrun.runtime.ops.basic import storage
 
 Sample = Mapping[Buffer, Tensor]  # the sources of a graph, for one batch
 
@@ -25,9 +25,9 @@ def samples_of(
     state: Mapping[str, Tensor],
 ) -> list[Sample]:
     stored: dict[Any, Tensor] = {**constants, **state}
-    keys = {b: graph.sources[b].key for b in graph.sources_of(SourceKind.CONSTANT, SourceKind.BUFFER)}
+    keys = {b: graph.sources[b].key for b in graph.inputs_of(InputKind.CONSTANT, InputKind.BUFFER)}
     shared = {buffer: storage(stored[key]) for buffer, key in keys.items() if key in stored}
-    inputs = graph.sources_of(SourceKind.BATCH)
+    inputs = graph.inputs_of(InputKind.BATCH)
     return [shared | dict(zip(inputs, map(Tensor.contiguous, batch), strict=True)) for batch in batches]
 
 

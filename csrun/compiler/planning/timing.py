@@ -14,17 +14,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from csrun.compiler import support
-from csrun.compiler.buffers import Buffer
-from csrun.compiler.graph import Kernel
-from csrun.compiler.native.library import Library
-from csrun.compiler.native.segments import Segment, segment_of
-from csrun.compiler.native.steps import steps_of
+from csrun.compiler.codegen.cpp.library import Library
+from csrun.compiler.codegen.cpp.segments import Segment, segment_of
+from csrun.compiler.codegen.cpp.steps import steps_of
+from csrun.compiler.ir.buffers import Buffer
+from csrun.compiler.ir.graph import Kernel
+from csrun.compiler.microbatching.rules import RULES
 from csrun.compiler.planning.running import run_ops, using_threads
 from csrun.compiler.planning.units import Unit, Workload, shared_among
-from csrun.compiler.splitting.rules import RULES
-from csrun.plan import host
-from csrun.state.heap import keeping_freed_memory
+from csrun.runtime.ops import basic
+from csrun.system import host
+from csrun.system.heap import keeping_freed_memory
 
 # Timings are noisy, and a close call should not change the last bits of a run from one compile to the next.
 MARGIN, MARGIN_SECONDS = 0.1, 10e-6
@@ -114,11 +114,11 @@ def _can_be_timed(unit: Unit) -> bool:
 def _time(unit: Unit, threads: int, segment: Segment | None, library: Any) -> Timing:
     tensors = {buffer: _made_up(buffer) for op in unit.ops for buffer in (*op.inputs, *op.outputs)}
     tensors |= {mask.buffer: values for mask, values in unit.masks.items()}
-    index = int(unit.ops[-1].gathers)  # a sum's later micro-batches are the usual ones
+    index = int(unit.ops[-1].accumulates)  # a sum's later micro-batches are the usual ones
     calls: dict[Kernel, Callable[[], object]] = {}
     for kernel in unit.kernels:
         if kernel is Kernel.GENERATED and segment:
-            function = support.bind(library, len(segment.pointers), segment.script)
+            function = basic.bind(library, len(segment.pointers), segment.script)
             pointers = (tensors[buffer].data_ptr() for buffer in segment.pointers)
             calls[kernel] = partial(function, index, *pointers)
         else:

@@ -12,19 +12,19 @@ import numpy
 import torch
 from torch import Tensor
 
-from csrun.compiler.buffers import Buffer, View
-from csrun.compiler.graph import Graph, Kernel, Op
-from csrun.compiler.kernels import count_flops
-from csrun.compiler.masked import MASKED
-from csrun.compiler.native.pointwise import fused_runs
-from csrun.compiler.native.steps import has_native_kernel, read_after
+from csrun.compiler.codegen.cpp.pointwise import fused_runs
+from csrun.compiler.codegen.cpp.steps import has_native_kernel, read_after
+from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.graph import Graph, Kernel, Op
+from csrun.compiler.ir.op_costs import count_flops
+from csrun.runtime.ops.masked import MASKED
 
 # A rough machine. It shortlists plans, and stands in for ops that cannot be timed.
 FLOPS_PER_CORE = 70e9
 TORCH_CALL_SECONDS = 8e-6
 SECONDS_PER_THREAD = 100e-6  # less than this is not shared out
 _BANDWIDTHS = ((2**20, 40e9), (2**23, 20e9), (2**63, 10e9))  # by a buffer's size, for the cache that holds it
-_MATMULS = ("mm", "addmm", "accumulate_product")
+_MATMULS = ("mm", "addmm", "accumulate_matmul")
 SAME_SHARE = 1.1  # live shares within this factor of each other are timed once
 
 Workload = tuple[str, int]  # a signature, and a grade of its live share

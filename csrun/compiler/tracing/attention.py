@@ -7,7 +7,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as plain_attention
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from csrun.system.torch_private import TorchDispatchMode
 
 
 def fusing_attention() -> AbstractContextManager[Any]:

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 import csrun
-from csrun.compiler.graph import Op, Origin, Phase
+from csrun.compiler.ir.graph import Op, Origin, Phase
+from csrun.system import torch_private
 
 _PLUMBING = (
     *(f"{Path(package.__file__ or '').parent}/" for package in (torch, csrun)),
@@ -67,13 +68,13 @@ class Origins:
     def note(self, op: Op) -> None:
         op.phase, op.forward = self.phase, self._differentiated()
         if self.phase is Phase.FORWARD:
-            self._forward.append((torch.autograd._get_sequence_nr() - 1, op))
+            self._forward.append((torch_private.next_autograd_sequence_number() - 1, op))
 
     def _differentiated(self) -> Op | None:
-        node = torch._C._current_autograd_node()
-        if node is None or self.phase is Phase.FORWARD or not self._forward:
+        number = torch_private.current_autograd_sequence_number()
+        if number is None or self.phase is Phase.FORWARD or not self._forward:
             return None
-        index = bisect.bisect_left(self._forward, node._sequence_nr(), key=lambda entry: entry[0])
+        index = bisect.bisect_left(self._forward, number, key=lambda entry: entry[0])
         return self._forward[min(index, len(self._forward) - 1)][1]
 
     def _enter(self, module: nn.Module, *_: object) -> None:

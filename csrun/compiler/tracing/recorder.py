@@ -11,27 +11,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils._sympy.printers import PythonPrinter
 
-from csrun.compiler import support
-from csrun.compiler.buffers import Buffer, Symbolic, View
-from csrun.compiler.graph import Op, Origin, Source, SourceKind, overwrite_args
-from csrun.compiler.tracing.rewrites import REWRITES
+from csrun.compiler.ir.buffers import Buffer, Symbolic, View
+from csrun.compiler.ir.graph import GraphInput, InputKind, Op, Origin, overwrite_args
+from csrun.compiler.tracing.decompositions import REWRITES
 from csrun.compiler.tracing.schemas import by_name, draw_number, functional_form, written_arguments
 from csrun.compiler.tracing.symbols import SYMBOLIC, Size, Symbols, depends_on_values, is_backed
 from csrun.errors import UserError
-from csrun.state.host_calls import call_on_host
+from csrun.model_api.host_calls import call_on_host
+from csrun.runtime.ops import basic
+from csrun.system import torch_private
+from csrun.system.torch_private import (
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
-# These have no result, so they would be pruned. The chief makes them, before it saves anything.
+# These have no result, so they would be pruned. The coordinator makes them, before it saves anything.
 _CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default)
-
-
-def storage_key(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 def _is_part(view: View) -> bool:
@@ -48,7 +49,7 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.ops: list[Op] = []
-        self.sources: dict[Buffer, Source] = {}
+        self.sources: dict[Buffer, GraphInput] = {}
         self.constants: dict[Buffer, Tensor] = {}
         self.current: Any = None  # the operator under way, for error messages
         self._locate, self._announce, self._symbols = locate, announce, symbols
@@ -60,7 +61,7 @@ class Recorder(TorchDispatchMode):
         self._rewriting: set[Any] = set()
         self._alive: list[Tensor] = []  # a freed storage's key could come back
 
-    def new_source(self, shape: list[Any], dtype: torch.dtype, source: Source) -> Tensor:
+    def new_source(self, shape: list[Any], dtype: torch.dtype, source: GraphInput) -> Tensor:
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         with self._fakes:
             fake = torch.empty_strided(shape, strides, dtype=dtype)
@@ -69,25 +70,25 @@ class Recorder(TorchDispatchMode):
         self._hold(fake, buffer)
         return fake
 
-    def adopt(self, tensor: Tensor, source: Source) -> None:
+    def adopt(self, tensor: Tensor, source: GraphInput) -> None:
         """Make the storage of a tensor from outside a source, unless it is one already."""
-        if storage_key(tensor) not in self._twins:
+        if storage_id(tensor) not in self._twins:
             size = tensor.untyped_storage().nbytes() // tensor.itemsize
-            self._twins[storage_key(tensor)] = twin = self.new_source([size], tensor.dtype, source)
+            self._twins[storage_id(tensor)] = twin = self.new_source([size], tensor.dtype, source)
             self._alive.append(tensor)
-            if source.kind is SourceKind.CONSTANT:
-                self.constants[self._contents[storage_key(twin)]] = tensor
+            if source.kind is InputKind.CONSTANT:
+                self.constants[self._contents[storage_id(twin)]] = tensor
 
     def view(self, tensor: Tensor) -> View:
         owner = tensor if self._is_ours(tensor) else self._twin(tensor)
         geometry = (tensor.shape, tensor.stride(), [tensor.storage_offset()])
         shape, strides, (offset,) = (tuple(self._operand(numbers)) for numbers in geometry)
-        return View(self._contents[storage_key(owner)], shape, strides, offset)
+        return View(self._contents[storage_id(owner)], shape, strides, offset)
 
     def assign(self, target: Tensor, value: Tensor) -> None:
         """`target.copy_(value)`: from here on the target's storage holds a new buffer."""
         target, value = self._fake(target), self._fake(value)
-        if storage_key(target) in self._reinterpreted:
+        if storage_id(target) in self._reinterpreted:
             raise UserError(
                 "It changes in place a tensor that is also viewed as another type. Clone it first."
             )
@@ -98,7 +99,7 @@ class Recorder(TorchDispatchMode):
         old = self.view(target)
         if self._symbols.choose(_is_part, old):
             result = Buffer(old.buffer.shape, old.buffer.strides, old.dtype)
-            self._add(support.overwrite, overwrite_args(old.buffer.whole, new, old), (result,))
+            self._add(basic.overwrite, overwrite_args(old.buffer.whole, new, old), (result,))
         elif self._symbols.choose(_can_replace, new, old):
             result = new.buffer
         else:
@@ -109,9 +110,9 @@ class Recorder(TorchDispatchMode):
     def rebind(self, tensor: Tensor, value: Tensor) -> None:
         """`tensor.data = value`, after which earlier views of a weight still show the old values."""
         if not self._is_ours(tensor):
-            held = self._contents[storage_key(twin := self._twin(tensor))]
-            self._twins[storage_key(tensor)] = torch.empty_like(twin)
-            self._hold(self._twins[storage_key(tensor)], held)
+            held = self._contents[storage_id(twin := self._twin(tensor))]
+            self._twins[storage_id(tensor)] = torch.empty_like(twin)
+            self._hold(self._twins[storage_id(tensor)], held)
         tensor.detach().copy_(value.detach())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -127,7 +128,7 @@ class Recorder(TorchDispatchMode):
                 return result
         if self._rewriting and func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
             with self:  # autograd, which would take it apart, does not see a rewrite's calls
-                return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return torch_private.call_composite(func, *args, **kwargs)
         if func in _CHECKS:
             with self:
                 return call_on_host(func, *args, **kwargs)
@@ -141,7 +142,7 @@ class Recorder(TorchDispatchMode):
             values = self._record(functional, (), by_name(func, args, kwargs))
             for target, value in zip(tree_leaves(args[0]), tree_leaves(values), strict=True):
                 self.assign(target, value)
-            result = args[0] if func._schema.returns else None
+            result = args[0] if torch_private.schema_of(func).returns else None
         else:
             result = self._record(func, args, kwargs)
         self.current = None
@@ -155,15 +156,15 @@ class Recorder(TorchDispatchMode):
             result = func(*args, **kwargs)
         if isinstance(result, SYMBOLIC) and func is aten._local_scalar_dense.default:
             self._bind_item(result, operands["self"])
-        if torch.Tag.inplace_view in func.tags and storage_key(args[0]) in self._contents:
+        if torch.Tag.inplace_view in func.tags and storage_id(args[0]) in self._contents:
             return result
         written = written_arguments(func, named)
         tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         if not written and all(self._is_view(tensor) for tensor in tensors):
             return result
         if func.is_view:
-            self._reinterpreted.add(storage_key(args[0]))
-        if written and any(returned.alias_info for returned in func._schema.returns):
+            self._reinterpreted.add(storage_id(args[0]))
+        if written and any(returned.alias_info for returned in torch_private.schema_of(func).returns):
             returned = []  # they are the written arguments
         else:
             result = tree_map_only(Tensor, self._own_storage, result)
@@ -173,11 +174,11 @@ class Recorder(TorchDispatchMode):
         measures: list[tuple[int, int, Buffer]] = []
         results = tuple(self._fill(index, fake, measures) for index, fake in enumerate(returned + copies))
         op = self._add(func, operands, results)
-        op.written, op.measures, op.draw = written, tuple(measures), draw_number(func, named)
+        op.written, op.measures, op.rng_id = written, tuple(measures), draw_number(func, named)
         for name, copy in zip(written, copies, strict=True):
             self.assign(named[name], copy)
         if func.is_view:
-            self._reinterpreted.add(storage_key(result))
+            self._reinterpreted.add(storage_id(result))
         return result
 
     def _add(self, target: Any, args: dict[str, Any], results: tuple[Buffer | None, ...]) -> Op:
@@ -186,7 +187,7 @@ class Recorder(TorchDispatchMode):
         return op
 
     def _hold(self, fake: Tensor, buffer: Buffer) -> None:
-        self._contents[storage_key(fake)] = buffer
+        self._contents[storage_id(fake)] = buffer
         self._alive.append(fake)
 
     def _is_ours(self, tensor: Tensor) -> bool:
@@ -195,8 +196,8 @@ class Recorder(TorchDispatchMode):
     def _twin(self, tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided:
             raise UserError("It uses a sparse tensor, and only dense ones are compiled. Call `.to_dense()`.")
-        self.adopt(tensor, Source(SourceKind.CONSTANT, len(self.constants)))
-        twin = self._twins[storage_key(tensor)]
+        self.adopt(tensor, GraphInput(InputKind.CONSTANT, len(self.constants)))
+        twin = self._twins[storage_id(tensor)]
         if twin.dtype != tensor.dtype:
             raise UserError("It reads one stored tensor as two types. Keep a copy of each type.")
         return twin
@@ -216,13 +217,13 @@ class Recorder(TorchDispatchMode):
         return fake
 
     def _is_view(self, fake: Tensor) -> bool:
-        buffer = self._contents.get(storage_key(fake))
+        buffer = self._contents.get(storage_id(fake))
         return buffer is not None and buffer.dtype == fake.dtype
 
     def _own_storage(self, fake: Tensor) -> Tensor:
         if fake.layout is not torch.strided:
             raise UserError("It makes a sparse tensor, and only dense ones are compiled. Use a dense one.")
-        if storage_key(fake) not in self._contents and (
+        if storage_id(fake) not in self._contents and (
             any(depends_on_values(length) for length in fake.shape)
             or fake.untyped_storage().nbytes() == fake.numel() * fake.itemsize
         ):
@@ -267,5 +268,5 @@ class Recorder(TorchDispatchMode):
             is_int = isinstance(number, torch.SymInt)
             return Size(number.node.hint, expression) if is_int else number.node.pytype(number)
         slots = {s: type(s)(f"{{{index}}}", **s.assumptions0) for index, s in enumerate(symbols)}
-        template = PythonPrinter().doprint(expression.xreplace(slots))
+        template = torch_private.sympy_to_python(expression.xreplace(slots))
         return Symbolic(template, tuple(self._scalars[symbol] for symbol in symbols))

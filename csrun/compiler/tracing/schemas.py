@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from csrun.errors import UserError
+from csrun.system import torch_private
 
 aten = torch.ops.aten
 
@@ -13,12 +14,14 @@ aten = torch.ops.aten
 def by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {
         argument.name: args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
-        for index, argument in enumerate(func._schema.arguments)
+        for index, argument in enumerate(torch_private.schema_of(func).arguments)
     }
 
 
 def written_arguments(func: Any, named: dict[str, Any]) -> tuple[str, ...]:
-    names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    names = [
+        a.name for a in torch_private.schema_of(func).arguments if a.alias_info and a.alias_info.is_write
+    ]
     if func is aten.native_batch_norm.default and named["training"]:
         names = ["running_mean", "running_var"]  # its schema keeps quiet about them
     if any(isinstance(named[name], list | tuple) for name in names):
@@ -29,14 +32,14 @@ def written_arguments(func: Any, named: dict[str, Any]) -> tuple[str, ...]:
 @cache
 def functional_form(func: Any) -> Any:
     """The operator that returns what the in-place `func` writes, if there is one."""
-    name = func._schema.name
+    name = torch_private.schema_of(func).name
     if not (name.startswith("aten::") and name.endswith("_")) or torch.Tag.inplace_view in func.tags:
         return None
     stem = name.removeprefix("aten::").removesuffix("_")
-    wanted = [(argument.name, argument.type) for argument in func._schema.arguments]
+    wanted = [(argument.name, argument.type) for argument in torch_private.schema_of(func).arguments]
     for packet in filter(None, (getattr(aten, stem + end, None) for end in ("", "_functional"))):
         for candidate in (getattr(packet, overload) for overload in packet.overloads()):
-            schema = candidate._schema
+            schema = torch_private.schema_of(candidate)
             if not schema.is_mutable and [(a.name, a.type) for a in schema.arguments] == wanted:
                 return candidate
     return None

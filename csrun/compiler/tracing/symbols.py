@@ -12,12 +12,12 @@ from unittest.mock import patch
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from csrun.compiler.tracing.origins import is_plumbing
-from csrun.state.batch_layout import Layout, TensorSpec, tensor_specs
+from csrun.data.batch_layout import Layout, TensorSpec, tensor_specs
+from csrun.system import torch_private
+from csrun.system.torch_private import enable_python_dispatcher
 
 Dimension = tuple[int, int]  # a tensor's number in the batch, and an axis
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -47,7 +47,9 @@ class Symbols:
         for number, group in enumerate(groups):
             tensor, axis = group[0]
             value = self._specs[tensor].shape[axis]
-            symbol = self.shape_env.create_symbol(value, ConstantSource(f"size{number}"), DimDynamic.DYNAMIC)
+            symbol = self.shape_env.create_symbol(
+                value, torch_private.named_symbol_source(f"size{number}"), DimDynamic.DYNAMIC
+            )
             self._sizes |= dict.fromkeys(group, self.shape_env.create_symintnode(symbol, hint=value))
             self._symbols |= dict.fromkeys(group, symbol)
 

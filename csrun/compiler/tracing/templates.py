@@ -8,14 +8,14 @@ from typing import Any
 import sympy
 from torch import nn
 
-from csrun.compiler.buffers import Buffer, Dim, Symbolic, View
-from csrun.compiler.graph import Graph, Op
 from csrun.compiler.identity import Fingerprint, fingerprint
-from csrun.compiler.request import Request
+from csrun.compiler.ir.buffers import Buffer, Dim, Symbolic, View
+from csrun.compiler.ir.graph import Graph, Op
+from csrun.compiler.request import CompileRequest
 from csrun.compiler.tracing.symbols import Dimension, Size, Symbols
 from csrun.compiler.tracing.trace import Trace, trace
+from csrun.data.batch_layout import Layout, Nested, TensorSpec, tensor_specs
 from csrun.errors import UserError
-from csrun.state.batch_layout import Container, Layout, TensorSpec, tensor_specs
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ MAX_TEMPLATES, MAX_FAILURES, MAX_MISSES = 8, 2, 64
 class Tracer:
     """Traces further shapes of batch, mostly without running the model once its batches prove to vary."""
 
-    def __init__(self, model: nn.Module, request: Request) -> None:
+    def __init__(self, model: nn.Module, request: CompileRequest) -> None:
         self._model, self._request = model, request
         self._templates: list[Template] = []
         self._misses: dict[Layout, Fingerprint] = {}  # the latest layouts that no template served
@@ -68,7 +68,7 @@ class Template:
     """A trace that holds `Size`s, and the guards under which it is right."""
 
     def __init__(
-        self, model: nn.Module, example: Layout, groups: list[list[Dimension]], request: Request
+        self, model: nn.Module, example: Layout, groups: list[list[Dimension]], request: CompileRequest
     ) -> None:
         self._structure = _structure(example)
         self._symbols = Symbols(example, groups)
@@ -140,7 +140,7 @@ def _standard_strides(shape: tuple[Dim, ...], strides: tuple[Dim, ...]) -> tuple
 
 def _structure(layout: Layout) -> Layout:
     """The layout without its sizes."""
-    if isinstance(layout, Container):
+    if isinstance(layout, Nested):
         return layout._replace(items=tuple(map(_structure, layout.items)))
     return layout._replace(shape=(0,) * len(layout.shape)) if isinstance(layout, TensorSpec) else layout
 

@@ -11,25 +11,25 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from csrun.compiler.buffers import Buffer
-from csrun.compiler.graph import Graph, Phase, Source, SourceKind
-from csrun.compiler.listing import listing
-from csrun.compiler.request import Request
+from csrun.compiler.ir.buffers import Buffer
+from csrun.compiler.ir.graph import Graph, GraphInput, InputKind, Phase
+from csrun.compiler.ir.listing import listing
+from csrun.compiler.request import CompileRequest
 from csrun.compiler.tracing.attention import fusing_attention
+from csrun.compiler.tracing.function_overrides import FunctionOverrides, both_branches
 from csrun.compiler.tracing.origins import Origins, place_of
-from csrun.compiler.tracing.recorder import Recorder, storage_key
+from csrun.compiler.tracing.recorder import Recorder, storage_id
 from csrun.compiler.tracing.side_effects import Snapshot, clear_memoised_functions
-from csrun.compiler.tracing.spellings import Spellings, both_branches
 from csrun.compiler.tracing.symbols import SYMBOLIC, Symbols
+from csrun.data.batch_layout import Layout, TensorSpec, Unreadable, put_together
 from csrun.errors import UserError
-from csrun.state.batch_layout import Layout, TensorSpec, Unreadable, put_together
-from csrun.state.fixed_noise import FixedNoise
-from csrun.state.host_calls import HostCall, HostCalls, divert_host_calls
-from csrun.state.model_state import named_state
+from csrun.model_api.fixed_noise import FixedNoise
+from csrun.model_api.host_calls import HostCall, HostCalls, divert_host_calls
+from csrun.model_api.model_state import named_state
+from csrun.system import torch_private
+from csrun.system.torch_private import fake_tensor, tree_leaves, tree_map_only
 
 log = logging.getLogger(__name__)
 TRACE_SEED = 0x5EED_C5
@@ -42,7 +42,7 @@ class Trace:
     host_calls: HostCalls  # take the graph's outputs after the loss
 
 
-def trace(model: nn.Module, layout: Layout, request: Request, symbols: Symbols | None = None) -> Trace:
+def trace(model: nn.Module, layout: Layout, request: CompileRequest, symbols: Symbols | None = None) -> Trace:
     """Leaves the model and the random generators as they were."""
     symbols = symbols or Symbols(layout)
     before = Snapshot(model)
@@ -65,7 +65,7 @@ def trace(model: nn.Module, layout: Layout, request: Request, symbols: Symbols |
 def _check_next_batch(first: "_Run", second: "_Run") -> None:
     """A program does the same for every batch, so the model must too."""
     for tensor in second.trace.constants.values():
-        if name := first.carried.get(storage_key(tensor)):
+        if name := first.carried.get(storage_id(tensor)):
             raise _carried_state(name)
     if second.drifting:
         what = ", ".join(second.drifting)
@@ -87,7 +87,7 @@ def _carried_state(name: str) -> UserError:
 class _Run:
     """One pass of the model under the recorder."""
 
-    def __init__(self, model: nn.Module, layout: Layout, request: Request, symbols: Symbols) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, request: CompileRequest, symbols: Symbols) -> None:
         self.carried: dict[int, str] = {}  # storages that the pass left in attributes, with their names
         self.drifting: list[str] = []  # Python values that the pass moved on
         self._model, self._origins = model, Origins(model)
@@ -95,14 +95,14 @@ class _Run:
         self._calls: list[HostCall] = []
         self._state = named_state(model)
         for name, tensor in self._state.items():
-            kind = SourceKind.PARAMETER if isinstance(tensor, nn.Parameter) else SourceKind.BUFFER
-            recorder.adopt(tensor, Source(kind, name))
+            kind = InputKind.PARAMETER if isinstance(tensor, nn.Parameter) else InputKind.BUFFER
+            recorder.adopt(tensor, GraphInput(kind, name))
         initial = {name: recorder.view(tensor) for name, tensor in self._state.items()}
         index = itertools.count()
 
         def make_tensor(spec: TensorSpec) -> Tensor:
             number = next(index)
-            return recorder.new_source(symbols.shape(number), spec.dtype, Source(SourceKind.BATCH, number))
+            return recorder.new_source(symbols.shape(number), spec.dtype, GraphInput(InputKind.BATCH, number))
 
         before = Snapshot(model)
         with (
@@ -130,11 +130,11 @@ class _Run:
         numbered = {int(graph.sources[buffer].key): tensor for buffer, tensor in constants.items()}
         self.trace = Trace(graph, numbered, HostCalls(self._calls))
 
-    def _run_model(self, batch: Any, request: Request) -> tuple[Tensor, dict[str, Tensor]]:
+    def _run_model(self, batch: Any, request: CompileRequest) -> tuple[Tensor, dict[str, Tensor]]:
         with (
             self._recorder,
             FixedNoise() if request.settings.fixed_noise else fusing_attention(),
-            Spellings(self._recorder.rebind),
+            FunctionOverrides(self._recorder.rebind),
             self._origins.following_layers(),
             divert_host_calls(self._defer),
         ):
@@ -177,18 +177,18 @@ class _Run:
             setattr(self._model.get_submodule(path), attribute, old)
 
     def _note_side_effects(self, before: Snapshot, graph: Graph, constants: dict[Buffer, Tensor]) -> None:
-        read = {storage_key(tensor) for tensor in constants.values()}
+        read = {storage_id(tensor) for tensor in constants.values()}
         varying = graph.from_data() | graph.from_weights() | graph.downstream_of(graph.writes)
         live = {buffer for op in graph.ops for buffer in op.outputs}
         for name, old, new in before.changes():
-            if isinstance(old, Tensor) and storage_key(old) in read:
+            if isinstance(old, Tensor) and storage_id(old) in read:
                 raise _carried_state(name)
             if type(new) in (int, float, bool, *SYMBOLIC):
                 self.drifting.append(f"`{name}`")
             for tensor in (leaf for leaf in tree_leaves(new) if isinstance(leaf, fake_tensor.FakeTensor)):
                 buffer = self._recorder.view(tensor).buffer
                 if buffer in varying or buffer not in live:  # anything else is a mere cache
-                    self.carried[storage_key(tensor)] = name
+                    self.carried[storage_id(tensor)] = name
         for buffer, constant in constants.items():
             if (changed := self._recorder.view(constant).buffer) is not buffer:
                 place = next(op.origin.place for op in self._recorder.ops if changed in op.outputs)
@@ -212,7 +212,7 @@ def _backward(loss: Tensor, trained: dict[str, nn.Parameter]) -> dict[str, Tenso
     nodes = {name: torch.autograd.graph.get_gradient_edge(tensor).node for name, tensor in trained.items()}
     with ExitStack() as stack:
         for name, node in nodes.items():
-            if trained[name]._post_accumulate_grad_hooks:
+            if torch_private.has_post_accumulate_grad_hooks(trained[name]):
                 raise UserError(f"`{name}` has a post-accumulate hook. Use `register_hook` instead.")
 
             def take(arrived: tuple[Tensor, ...], name: str = name) -> tuple[None]:

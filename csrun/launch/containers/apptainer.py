@@ -10,7 +10,7 @@ from typing import Self
 from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers import image
-from csrun.launch.job import Job, Request
+from csrun.launch.job import Invocation, Job
 from csrun.launch.python_environment import SYSTEM_PATH
 
 # This is --containall less --cleanenv: the request's environment is clean already, and holds the lifeline.
@@ -46,7 +46,7 @@ class Apptainer:
     def notices(self, job: Job) -> list[str]:
         return []
 
-    def request(self, job: Job, python_args: Sequence[str]) -> Request:
+    def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
         binds = image.binds_of(job)
         # The session folder, which holds /tmp, is 64 MB at most sites.
         inside = {"TMPDIR": "/dev/shm", **image.environment_of(job, binds)}
@@ -64,7 +64,7 @@ class Apptainer:
         prefix = "APPTAINERENV_" if self.program.resolve().name == "apptainer" else "SINGULARITYENV_"
         environment = {prefix + name: value for name, value in inside.items()}
         environment["PATH"] = ":".join([str(self.program.parent), *SYSTEM_PATH])
-        return Request((*argv, *image.with_job_init_inside(python_args)), environment)
+        return Invocation((*argv, *image.with_job_init_inside(python_args)), environment)
 
 
 def _home_options(job: Job, binds: Sequence[image.Bind]) -> list[str]:

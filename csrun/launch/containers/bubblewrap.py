@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from csrun.launch.gpus import DEVICE_FILES
-from csrun.launch.job import Job, Request
+from csrun.launch.job import Invocation, Job
 from csrun.launch.job_context import VISIBLE_PATHS_VARIABLE
 from csrun.launch.mounts import SPARE_HOME, Mount, combine, is_inside
 from csrun.launch.python_environment import PythonEnvironment
@@ -59,7 +59,7 @@ class Bubblewrap:
     def notices(self, job: Job) -> list[str]:
         return []
 
-    def request(self, job: Job, python_args: Sequence[str]) -> Request:
+    def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
         mounts = combine(job.mounts, self.system)
         environment = self.python.environment_for(job.environment)
         environment[VISIBLE_PATHS_VARIABLE] = json.dumps([str(mount.path) for mount in mounts])
@@ -73,7 +73,7 @@ class Bubblewrap:
         for path in DEVICE_FILES if job.allocation.gpus else ():  # the driver's libraries are in /usr
             argv += ["--dev-bind-try", path, path]
         argv += ["--chdir", str(job.working_dir), "--", str(self.python.executable), *python_args]
-        return Request(tuple(argv), environment)
+        return Invocation(tuple(argv), environment)
 
     def _file_system(self, mounts: tuple[Mount, ...], home: Mount, shm_bytes: int) -> list[str]:
         shm_size = ("--size", str(shm_bytes)) if self.can_size_shm else ()

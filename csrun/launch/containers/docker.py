@@ -14,7 +14,7 @@ from typing import Any, Self
 from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers import docker_init, image
-from csrun.launch.job import Job, Request
+from csrun.launch.job import Invocation, Job
 from csrun.launch.python_environment import PythonEnvironment
 
 _CLIENT_VARIABLES = (
@@ -50,12 +50,12 @@ class Docker:
     def notices(self, job: Job) -> list[str]:
         return []
 
-    def request(self, job: Job, python_args: Sequence[str]) -> Request:
+    def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
         runner = (str(self.python.executable), "-P", "-m", "csrun.launch.containers.docker_runner", self.name)
         settings = {**self._arguments(job), "account": vars(self.user)}
         flags = [f"--{key}={json.dumps(value)}" for key, value in settings.items()]
         argv = (*runner, *flags, "--", *image.with_job_init_inside(python_args))
-        return Request(argv, self.python.environment_for(self.client_variables))
+        return Invocation(argv, self.python.environment_for(self.client_variables))
 
     def _arguments(self, job: Job) -> dict[str, Any]:
         binds, init = image.binds_of(job), image.helper(docker_init.__file__)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from csrun.errors import UserError
-from csrun.launch.job import Job, Request
+from csrun.launch.job import Invocation, Job
 from csrun.launch.python_environment import PythonEnvironment
 
 
@@ -22,7 +22,7 @@ class Host:
             return [f"Nothing is isolated and read-only mounts can be written, because {reason}."]
         return [f"Nothing is isolated, because {reason}."] if self.fallback_reason else []
 
-    def request(self, job: Job, python_args: Sequence[str]) -> Request:
-        return Request(
+    def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
+        return Invocation(
             (str(self.python.executable), *python_args), self.python.environment_for(job.environment)
         )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from csrun.launch.job import Job, Request
+from csrun.launch.job import Invocation, Job
 
 
 class Container(Protocol):
@@ -15,5 +15,5 @@ class Container(Protocol):
     def notices(self, job: Job) -> list[str]:
         """Say what the job asks for and will not get, or raise UserError if it must not run without."""
 
-    def request(self, job: Job, python_args: Sequence[str]) -> Request:
+    def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
         """Return what runs the container's Python with these arguments, in the job's surroundings."""

@@ -11,7 +11,7 @@ from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers import image
 from csrun.launch.containers.choice import is_image_file
-from csrun.launch.job import Job, Request
+from csrun.launch.job import Invocation, Job
 from csrun.launch.nodes.crew import Crew, exit_code_with
 from csrun.launch.nodes.meeting import Meeting
 from csrun.launch.site_file import ContainerSettings
@@ -46,8 +46,8 @@ class Pod:
             )
         return []
 
-    def request(self, job: Job, python_args: Sequence[str]) -> Request:
-        return Request((image.PYTHON, *python_args), image.environment_of(job, image.binds_of(job)))
+    def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
+        return Invocation((image.PYTHON, *python_args), image.environment_of(job, image.binds_of(job)))
 
 
 def supervised_args(job: Job) -> list[str]:
@@ -62,7 +62,7 @@ def main(*words: str) -> int:
         meeting, words = Meeting(**json.loads(words[0].removeprefix(_MEETING_FLAG))), words[1:]
     time_limit_sec, grace_sec, command = int(words[0]), int(words[1]), words[2:]
     rank = int(os.environ.get("JOB_COMPLETION_INDEX", 0))
-    request = Request((sys.executable, "-I", "-S", job_init.__file__, *command), dict(os.environ))
+    request = Invocation((sys.executable, "-I", "-S", job_init.__file__, *command), dict(os.environ))
     with signals_held():
         code = exit_code_with(
             lambda: Crew.join(meeting, rank, os.uname().nodename, lambda: os.environ[ADDRESS_VARIABLE]),

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from csrun import locks
 from csrun.errors import UserError
 from csrun.launch.csctl import views
 from csrun.launch.csctl.check import check_site
@@ -23,6 +22,7 @@ from csrun.launch.records.record import Record
 from csrun.launch.records.state_dir import find_record, find_state_dir, read_records
 from csrun.launch.schedulers.choice import choose_scheduler
 from csrun.launch.site_file import load_site_file
+from csrun.system import locks
 
 _POLL_SEC = 0.2
 _CLUSTER_POLL_SEC = 2  # a cluster's controller serves everyone

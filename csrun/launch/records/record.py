@@ -17,9 +17,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from csrun import locks
 from csrun.errors import UserError
 from csrun.launch.job import Job
+from csrun.system import locks
 
 VERSION = 1
 _MAX_BYTES = 1 << 20

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 from csrun.launch.containers.interface import Container
-from csrun.launch.job import Allocation, Job, Request
+from csrun.launch.job import Allocation, Invocation, Job
 from csrun.launch.records.record import Record
 
 
@@ -45,15 +45,15 @@ class Scheduler(Protocol):
     def notices(self, job: Job) -> list[str]:
         """Say what the job asks for and will not get, or raise UserError if it must not run without."""
 
-    def request(self, job: Job, container: Container) -> Request: ...
+    def request(self, job: Job, container: Container) -> Invocation: ...
 
-    def run(self, job: Job, request: Request, record: Record) -> int:
+    def run(self, job: Job, request: Invocation, record: Record) -> int:
         """Run the job to its end, passing on input, output and signals, and return its exit status.
 
         The caller logs the output and records the end. A scheduler records only `started` and `handle`.
         """
 
-    def detach(self, job: Job, request: Request, record: Record) -> None:
+    def detach(self, job: Job, request: Invocation, record: Record) -> None:
         """Hand the job over, so that it runs and meets its time limit with no launcher."""
 
     def statuses(self, records: Sequence[Record]) -> dict[str, Status]:

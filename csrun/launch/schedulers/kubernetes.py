@@ -12,7 +12,7 @@ from csrun.launch.containers.image import User
 from csrun.launch.containers.interface import Container
 from csrun.launch.containers.pod import supervised_args
 from csrun.launch.interactive import is_session
-from csrun.launch.job import Allocation, Job, Request
+from csrun.launch.job import Allocation, Invocation, Job
 from csrun.launch.records.record import Record
 from csrun.launch.schedulers.interface import Node, Scheduler, Status
 from csrun.launch.schedulers.kubernetes_api import Cluster
@@ -64,11 +64,11 @@ class KubernetesScheduler(Scheduler):
             notices.append(f"Kubernetes has no use for {' and '.join(unused)}.")
         return notices
 
-    def request(self, job: Job, container: Container) -> Request:
+    def request(self, job: Job, container: Container) -> Invocation:
         request = container.request(job, supervised_args(job))
         return replace(request, manifest=manifest_of(job, request, self._site, User.calling()))
 
-    def run(self, job: Job, request: Request, record: Record) -> int:
+    def run(self, job: Job, request: Invocation, record: Record) -> int:
         cluster = self._connect(record)
         with signals_held(), guarded(job.id, record.handle):
             try:
@@ -78,7 +78,7 @@ class KubernetesScheduler(Scheduler):
                 with contextlib.suppress(UserError):
                     cluster.delete(job.id)
 
-    def detach(self, job: Job, request: Request, record: Record) -> None:
+    def detach(self, job: Job, request: Invocation, record: Record) -> None:
         self._connect(record).create(request.manifest or {})
 
     def statuses(self, records: Sequence[Record]) -> dict[str, Status]:

@@ -33,7 +33,7 @@ class Unreachable(UserError):
     """A failure that may pass, and says nothing of the job."""
 
 
-class Refused(UserError):
+class ApiError(UserError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
@@ -185,7 +185,7 @@ class Cluster:
                 404: "Check scheduler.namespace.",
             }
             remedy = remedies.get(error.status, "Check the site file.")
-            raise Refused(f"{server} refused: {_message_of(error)}. {remedy}", error.status) from None
+            raise ApiError(f"{server} refused: {_message_of(error)}. {remedy}", error.status) from None
         except (HTTPError, OSError, json.JSONDecodeError) as error:
             if isinstance(cause := getattr(error, "reason", error), SSLError):
                 raise _unverified(server, cause) from None
@@ -231,6 +231,6 @@ def _message_of(error: Any) -> str:
 def _ignoring(*statuses: int) -> Iterator[None]:
     try:
         yield
-    except Refused as error:
+    except ApiError as error:
         if error.status not in statuses:
             raise

@@ -8,7 +8,7 @@ from typing import Any
 from csrun.errors import UserError
 from csrun.launch.containers import image
 from csrun.launch.containers.pod import ADDRESS_VARIABLE
-from csrun.launch.job import Job, Request
+from csrun.launch.job import Invocation, Job
 from csrun.launch.site_file import Site
 
 JOB_LABEL = "csrun/job"
@@ -18,7 +18,7 @@ _GPU = "nvidia.com/gpu"
 _HOST_NAME = "kubernetes.io/hostname"
 
 
-def manifest_of(job: Job, request: Request, site: Site, user: image.User) -> dict[str, Any]:
+def manifest_of(job: Job, request: Invocation, site: Site, user: image.User) -> dict[str, Any]:
     volumes = list(_volumes(job))
     own_address = {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     container = {

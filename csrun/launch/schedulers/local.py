@@ -9,17 +9,17 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from csrun import locks
 from csrun.errors import UserError
 from csrun.launch.containers.interface import Container
 from csrun.launch.gpus import local_gpus
-from csrun.launch.job import Allocation, Job, Request, exit_code_of, status_after
+from csrun.launch.job import Allocation, Invocation, Job, exit_code_of, status_after
 from csrun.launch.records.record import Record
 from csrun.launch.records.state_dir import find_state_dir
 from csrun.launch.schedulers.interface import Node, Scheduler, Status
 from csrun.launch.schedulers.local_queue import Ticket, held_tickets, systems_of
 from csrun.launch.site_file import Site
 from csrun.launch.supervisor import ends_the_wait, next_signal, signals_held, supervise, supervised_request
+from csrun.system import locks
 
 _POLL_SEC = 0.1
 
@@ -54,17 +54,17 @@ class LocalScheduler(Scheduler):
             )
         return notices
 
-    def request(self, job: Job, container: Container) -> Request:
+    def request(self, job: Job, container: Container) -> Invocation:
         return supervised_request(job, container)
 
-    def run(self, job: Job, request: Request, record: Record) -> int:
+    def run(self, job: Job, request: Invocation, record: Record) -> int:
         gpus = _gpus_for(job)
         with signals_held():
             if ticket := self._join_queue(job):
                 atexit.register(ticket.give_up)  # once the end is recorded: csctl never shows a job too many
             return self._run(job, request, record, ticket, gpus)
 
-    def detach(self, job: Job, request: Request, record: Record) -> None:
+    def detach(self, job: Job, request: Invocation, record: Record) -> None:
         """Go on in a child, which inherits the launcher's locks and so its place in the queue."""
         gpus, ticket = _gpus_for(job), self._join_queue(job)
         sys.stdout.flush()
@@ -108,7 +108,7 @@ class LocalScheduler(Scheduler):
         return Ticket(find_state_dir(self.site), job.id, job.systems) if queues else None
 
     def _run(
-        self, job: Job, request: Request, record: Record, ticket: Ticket | None, gpus: dict[str, str]
+        self, job: Job, request: Invocation, record: Record, ticket: Ticket | None, gpus: dict[str, str]
     ) -> int:
         if ticket and (number := self._wait(job, ticket)):
             return status_after(number)

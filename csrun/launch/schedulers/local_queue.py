@@ -10,8 +10,8 @@ import os
 import re
 from pathlib import Path
 
-from csrun import locks
 from csrun.errors import UserError
+from csrun.system import locks
 
 
 class Ticket:

@@ -14,7 +14,7 @@ from pathlib import Path
 from csrun.errors import UserError
 from csrun.launch.containers.interface import Container
 from csrun.launch.interactive import is_session
-from csrun.launch.job import Allocation, Job, Request
+from csrun.launch.job import Allocation, Invocation, Job
 from csrun.launch.nodes.meeting import Meeting
 from csrun.launch.python_environment import own_python
 from csrun.launch.records.record import Record
@@ -65,7 +65,7 @@ class SlurmScheduler(Scheduler):
             notices.append("Slurm counts systems by scheduler.gres, so systems.count has no effect.")
         return notices
 
-    def request(self, job: Job, container: Container) -> Request:
+    def request(self, job: Job, container: Container) -> Invocation:
         python = {name: value for name, value in own_python().variables.items() if name.startswith("PYTHON")}
         work = json.dumps(vars(self._work(job, container)))
         environment = client_environment() | python | {slurm_node.WORK_VARIABLE: work}
@@ -81,7 +81,7 @@ class SlurmScheduler(Scheduler):
             options = allocation_options(job, settings, [*common, "--no-requeue", "--output=/dev/null"])
             log = f'"${slurm_node.RECORD_VARIABLE}/output.log"'
             script = f"exec {shlex.join(on_the_node)} >>{log} 2>&1"
-            return Request(("sbatch", "--parsable", f"--wrap={script}", *options), environment)
+            return Invocation(("sbatch", "--parsable", f"--wrap={script}", *options), environment)
 
         streams = ["--quiet", "--pty" if is_session(job.command) else "--input=0"]
         if self._is_step(job):
@@ -89,9 +89,9 @@ class SlurmScheduler(Scheduler):
             options = step_options(job, settings, lenient, self._own_allocation)
         else:
             options = allocation_options(job, settings, lenient)
-        return Request(("srun", *streams, *options, *on_the_node), environment)
+        return Invocation(("srun", *streams, *options, *on_the_node), environment)
 
-    def run(self, job: Job, request: Request, record: Record) -> int:
+    def run(self, job: Job, request: Invocation, record: Record) -> int:
         self._refuse_what_cannot_start(job)
         if self._is_step(job):
             record.update(handle={"allocation": os.environ["SLURM_JOB_ID"]})
@@ -114,7 +114,7 @@ class SlurmScheduler(Scheduler):
 
         return run_srun(_naming_the_record(request, record), pass_on, explain_wait)
 
-    def detach(self, job: Job, request: Request, record: Record) -> None:
+    def detach(self, job: Job, request: Invocation, record: Record) -> None:
         self._refuse_what_cannot_start(job)
         request = _naming_the_record(request, record)
         record.update(handle={"job": ask(*request.argv, environment=request.environment).strip()})
@@ -201,6 +201,6 @@ class SlurmScheduler(Scheduler):
         return [int(row["NumNodes"]) for row in rows if number in (row["JobID"], row["HetJobID"])]
 
 
-def _naming_the_record(request: Request, record: Record) -> Request:
+def _naming_the_record(request: Invocation, record: Record) -> Invocation:
     named = {slurm_node.RECORD_VARIABLE: str(record.folder)} if record.folder else {}
-    return Request(request.argv, {**request.environment, **named})
+    return Invocation(request.argv, {**request.environment, **named})

@@ -16,7 +16,7 @@ from typing import IO
 
 from csrun.errors import UserError
 from csrun.launch import job_init
-from csrun.launch.job import Request, exit_code_of, status_after
+from csrun.launch.job import Invocation, exit_code_of, status_after
 from csrun.launch.streams import in_background, write_all
 from csrun.launch.supervisor import ends_the_wait, next_signal, signals_held
 
@@ -28,7 +28,7 @@ _CHATTER = re.compile(
 )
 
 
-def run_srun(request: Request, pass_on: Callable[[int], bool], explain_wait: Callable[[], None]) -> int:
+def run_srun(request: Invocation, pass_on: Callable[[int], bool], explain_wait: Callable[[], None]) -> int:
     """`pass_on` sends the job a signal, and returns False if it has not started."""
     has_terminal = "--pty" in request.argv
     with signals_held():
@@ -56,7 +56,7 @@ def run_srun(request: Request, pass_on: Callable[[int], bool], explain_wait: Cal
     return status_after(signal.SIGINT) if status == 128 + signal.SIGINT else status
 
 
-def _start(request: Request, stdin: int | None) -> subprocess.Popen[bytes]:
+def _start(request: Invocation, stdin: int | None) -> subprocess.Popen[bytes]:
     prctl = ctypes.CDLL(None).prctl
 
     def end_with_the_launcher() -> None:

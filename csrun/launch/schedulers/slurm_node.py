@@ -16,7 +16,7 @@ from typing import Any
 
 from csrun.errors import UserError
 from csrun.launch.gpus import slurms_gpus
-from csrun.launch.job import TERMINATED, Request
+from csrun.launch.job import TERMINATED, Invocation
 from csrun.launch.nodes.addresses import address_in, address_towards
 from csrun.launch.nodes.crew import Crew, exit_code_with
 from csrun.launch.nodes.meeting import Dropped, Meeting
@@ -72,7 +72,7 @@ def _run(work: Work, record: Record, crew: Crew) -> int:
     gpus = slurms_gpus(work.gpus, work.through_daemon) if work.gpus else {}
     if os.environ.get("SLURM_PROCID", "0") == "0":
         record.update(started=time.time())
-    request = Request(tuple(work.argv), work.environment)
+    request = Invocation(tuple(work.argv), work.environment)
     return supervise(request, work.time_limit_sec, work.grace_sec, crew.variables | gpus, crew.must_stop)
 
 

@@ -41,14 +41,14 @@ class Axis(NamedTuple):
         return f"{tick:,.7g}"
 
 
-class Line(NamedTuple):
+class Series(NamedTuple):
     name: str
     style: str  # a class
     points: Points
 
 
 def line_chart(
-    lines: Sequence[Line], resumes: Sequence[int], *, from_zero: bool = False, level: Line | None = None
+    lines: Sequence[Series], resumes: Sequence[int], *, from_zero: bool = False, level: Series | None = None
 ) -> Markup:
     """`level` has one value, which is drawn right across."""
     finite = [{s: v for s, v in line.points.items() if math.isfinite(v)} for line in lines]

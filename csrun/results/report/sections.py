@@ -8,7 +8,7 @@ from csrun.results.diagnosis import Figures, diagnose
 from csrun.results.labels import count, first_to_last, short_names
 from csrun.results.performance import Performance
 from csrun.results.placement_picture import draw_fabric
-from csrun.results.report.charts import Line, line_chart, timeline_chart
+from csrun.results.report.charts import Series, line_chart, timeline_chart
 from csrun.results.report.markup import Markup, dotted, duration, number, prose, swatch, table, tag
 from csrun.results.run_record import Compiled, RunRecord
 
@@ -132,12 +132,12 @@ def training_curves(training: Curves, evaluation: Curves, predicted: float | Non
     if training.stride > 1:
         note = tag("p.note", f"Drawn from one logged step in {training.stride:,}. TensorBoard has the rest.")
     losses = [
-        Line("training", "measured", training.by_tag.get("loss", {})),
-        Line("evaluation", "evaluated", evaluation.by_tag.get("loss", {})),
+        Series("training", "measured", training.by_tag.get("loss", {})),
+        Series("evaluation", "evaluated", evaluation.by_tag.get("loss", {})),
     ]
     yield card("loss", "Loss", "measured", line_chart(losses, training.resumes), note)
-    rates = [Line("measured", "measured", training.rates)]
-    level = Line("predicted for the latest run", "predicted", {0: predicted}) if predicted else None
+    rates = [Series("measured", "measured", training.rates)]
+    level = Series("predicted for the latest run", "predicted", {0: predicted}) if predicted else None
     chart = line_chart(rates, training.resumes, from_zero=True, level=level)
     note = tag("p.note", "By the clock, so checkpoints and evaluations show as dips.")
     yield card("speed", "Samples a second", "measured", chart, note)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from csrun.state.run_context import get_half_dtype
+from csrun.model_api.run_context import get_half_dtype
 
 __all__ = ["autocast", "get_half_dtype"]
 

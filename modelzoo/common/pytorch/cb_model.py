@@ -7,8 +7,8 @@ that it is the only streamer, so that one which shards its own data does not lea
 import functools
 from collections.abc import Callable
 
-from csrun.state.host_calls import call_on_host
-from csrun.state.run_context import is_main_process, use_cs
+from csrun.model_api.host_calls import call_on_host
+from csrun.model_api.run_context import is_main_process, use_cs
 
 __all__ = [
     "get_streaming_rank",

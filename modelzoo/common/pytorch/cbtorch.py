@@ -1,5 +1,5 @@
 """Reading and writing checkpoints: `cbtorch.load(path)` and `cbtorch.save(state, path)`."""
 
-from csrun.state.checkpoint import load, save
+from csrun.checkpoint import load, save
 
 __all__ = ["load", "save"]

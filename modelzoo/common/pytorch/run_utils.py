@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from csrun.state.run_context import half_dtype_instance
-from csrun.training.exits import reported_exits
-from csrun.training.flags import ExtraParsers, own_keys
-from csrun.training.run import run_params
-from csrun.training.submit import submit_if_asked
-from csrun.training.user_code import DataFn, ModelFn, UserCode
+from csrun.config.flags import ExtraParsers, own_keys
+from csrun.model_api.run_context import half_dtype_instance
+from csrun.trainer.exits import reported_exits
+from csrun.trainer.recipe import DataFn, ModelFn, UserCode
+from csrun.trainer.submit import submit_if_asked
+from csrun.trainer.trainer import Trainer
 from modelzoo.common.dataclass_config import as_section
 from modelzoo.common.registry import registry
 from modelzoo.common.run_utils.cli_pytorch import get_params_from_args
@@ -50,7 +50,7 @@ def main(
         config_class = as_section(registry.config_for(model_fn, _callers_folder()))
         submit_if_asked(params, config_class, extra_args_parser_fn)
         code = UserCode(model_fn, train_data_fn, eval_data_fn, config_class)
-        run_params(params, code, own_keys(extra_args_parser_fn))
+        Trainer.from_params(params, code, own_keys(extra_args_parser_fn)).run()
 
 
 def _callers_folder() -> Path:

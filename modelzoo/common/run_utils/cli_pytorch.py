@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from csrun.training.exits import reported_exits
-from csrun.training.flags import ExtraParsers
-from csrun.training.params import read_params
+from csrun.config.flags import ExtraParsers
+from csrun.config.params import read_params
+from csrun.trainer.exits import reported_exits
 
 __all__ = ["get_params_from_args"]
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import yaml
 
+from csrun import checkpoint
+from csrun.checkpoint.lazy import read_all
+from csrun.checkpoint.names import weights_in
 from csrun.errors import UserError
-from csrun.state import checkpoint
-from csrun.state.checkpoint.lazy import read_all
-from csrun.state.checkpoint.names import weights_in
 from csrun.user_input.files import read_json
 from csrun.user_input.yaml_file import Dumper, read_yaml
 from modelzoo.tools.conversion import hugging_face, releases

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from csrun import checkpoint
+from csrun.checkpoint.lazy import AnyTensor, read
+from csrun.checkpoint.tree import FormatError, flatten
 from csrun.errors import UserError
-from csrun.state import checkpoint
-from csrun.state.checkpoint.lazy import AnyTensor, read
-from csrun.state.checkpoint.tree import FormatError, flatten
 from modelzoo.tools.conversion import hugging_face
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from csrun.errors import UserError
-from csrun.state.metrics import collect_metrics
+from csrun.model_api.metrics import collect_metrics
 from modelzoo.tools.conversion.names import Name, Weights
 
 Config = dict[str, Any]

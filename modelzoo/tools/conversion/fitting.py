@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from csrun.checkpoint.lazy import same_values
+from csrun.checkpoint.names import match_weights, some
 from csrun.errors import UserError
-from csrun.state.checkpoint.lazy import same_values
-from csrun.state.checkpoint.names import match_weights, some
 from modelzoo.tools.conversion import names
 from modelzoo.tools.conversion.family import Config, Family
 from modelzoo.tools.conversion.names import Weights

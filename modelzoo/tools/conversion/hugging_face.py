@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from csrun import checkpoint
+from csrun.checkpoint.lazy import AnyTensor, identity, read
+from csrun.checkpoint.tree import cause_of
 from csrun.errors import UserError
-from csrun.state import checkpoint
-from csrun.state.checkpoint.lazy import AnyTensor, identity, read
-from csrun.state.checkpoint.tree import cause_of
 from csrun.user_input.files import read_json, regular
 from modelzoo.tools.conversion.names import Weights
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from csrun.checkpoint.lazy import AnyTensor, LazyTensor, read, same_values
 from csrun.errors import UserError
-from csrun.state.checkpoint.lazy import AnyTensor, LazyTensor, read, same_values
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from csrun.checkpoint.lazy import same_values
 from csrun.errors import UserError
-from csrun.state.checkpoint.lazy import same_values
 from modelzoo.tools.conversion.family import ACTIVATIONS, Config, Family, Setting, refuse, require_ours
 from modelzoo.tools.conversion.names import Name, Weights
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from torch import nn
 
-from csrun.compiler.weightless import build_without_weights
+from csrun.checkpoint.training_state import TrainingState
+from csrun.compiler.tracing.weightless import build_without_weights
 from csrun.errors import UserError
 from csrun.results.model_dir import ModelDir
-from csrun.state.training_state import TrainingState
-from csrun.training.checkpoints import read_checkpoint
+from csrun.trainer.checkpoints import read_checkpoint
 from csrun.user_input.validation import Section, validate
 from csrun.user_input.yaml_file import read_yaml
 from modelzoo.transformers.pytorch.gpt2.config import ModelConfig

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from csrun.data.batch_source import seed_generators
 from csrun.errors import UserError
-from csrun.state.batches import seed_generators
 from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES
 from modelzoo.transformers.data_processing.preparing.hdf5_writer import (

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from csrun.state.batches import derive_seed
+from csrun.data.batch_source import derive_seed
 from modelzoo.transformers.data_processing.loading import Folders, LoaderConfig, Processor, paths
 from modelzoo.transformers.data_processing.reading.sampling import EpochSampler
 from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary, read_vocabulary

@@ -2,7 +2,7 @@ import ctypes
 
 import pytest
 
-from csrun.compiler import variables
+from csrun.compiler.codegen import variables
 
 M_PERTURB = -6
 

@@ -7,8 +7,8 @@ import random
 import pytest
 import torch
 
-from csrun.compiler.buffers import Buffer
-from csrun.compiler.graph import Origin
+from csrun.compiler.ir.buffers import Buffer
+from csrun.compiler.ir.graph import Origin
 from csrun.compiler.liveness.masks import MaskOps
 from csrun.compiler.liveness.views import in_memory
 from csrun.compiler.planning.running import run_ops, value_of

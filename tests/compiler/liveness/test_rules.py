@@ -5,10 +5,10 @@ import torch
 
 from csrun.compiler.passes.lowering import lower
 from csrun.compiler.planning.samples import samples_of, typical_masks
-from csrun.compiler.request import PipelineSettings, Request
+from csrun.compiler.request import CompileRequest, PipelineSettings
 from csrun.compiler.tracing.trace import trace
-from csrun.state.batch_layout import take_apart
-from csrun.state.model_state import named_state
+from csrun.data.batch_layout import take_apart
+from csrun.model_api.model_state import named_state
 from tests.compiler.liveness import blocks
 from tests.parity import assert_parity, sgd
 
@@ -18,7 +18,7 @@ CASES = [(block, "labels") for block in blocks.BLOCKS] + [("linear", loss) for l
 def computed_tokens(model, batch, folder):
     """Those for which the first layer runs."""
     layout, tensors = take_apart(batch)
-    traced = trace(model, layout, Request(PipelineSettings(folder), sgd(model.parameters())))
+    traced = trace(model, layout, CompileRequest(PipelineSettings(folder), sgd(model.parameters())))
     graph = lower(traced.graph, blocks.SIZE, 1)
     masks = typical_masks(graph, 1, *samples_of(graph, [tensors], traced.constants, named_state(model)))
     rows = next(op for op in graph.ops if op.name == "addmm").masks.get("rows")

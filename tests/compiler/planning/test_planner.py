@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch import nn
 
-from csrun.compiler.graph import Kernel
+from csrun.compiler.ir.graph import Kernel
 from csrun.compiler.planning import timing
 from csrun.compiler.planning.planner import Planner
 from csrun.errors import UserError
-from csrun.plan import host
+from csrun.system import host
 from tests.compiler.test_compilation import compile_model
 from tests.models import Custom, TiedLanguageModel, tokens
 from tests.parity import assert_parity
@@ -28,7 +28,7 @@ def test_whichever_kernel_is_fastest_is_used_named_and_right(tmp_path, monkeypat
     products = {
         name: kernel
         for name, kernel in plan.kernels.items()
-        if name.startswith(("mm", "addmm", "accumulate_p"))
+        if name.startswith(("mm", "addmm", "accumulate_m"))
     }
     assert set(products.values()) == {winner}
     report = next(tmp_path.glob("cs_*/compile_report.txt")).read_text().splitlines()

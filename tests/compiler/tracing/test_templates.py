@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from csrun.compiler.identity import fingerprint
-from csrun.compiler.request import PipelineSettings, Request
+from csrun.compiler.request import CompileRequest, PipelineSettings
 from csrun.compiler.tracing import templates
 from csrun.compiler.tracing.templates import Tracer
+from csrun.data.batch_layout import take_apart
 from csrun.errors import UserError
-from csrun.state.batch_layout import take_apart
-from csrun.state.host_calls import call_on_host
+from csrun.model_api.host_calls import call_on_host
 from tests.compiler.test_hugging_face import MODELS, build
 from tests.models import with_layers
 from tests.parity import sgd
@@ -27,7 +27,7 @@ def lengths_traced(monkeypatch):
     monkeypatch.setattr(templates, "trace", lambda *args: runs.append(args) or trace(*args))
 
     def check(model, make_batch, lengths, *, training=True):
-        request = Request(PipelineSettings(Path()), sgd(model.parameters()) if training else None)
+        request = CompileRequest(PipelineSettings(Path()), sgd(model.parameters()) if training else None)
         tracer, traced = Tracer(model, request), []
         for length in lengths:
             layout = take_apart(make_batch(length))[0]

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from csrun import locks
 from csrun.launch.csctl.metrics import MEANINGS, collect
 from csrun.launch.site_file import Site as Settings
+from csrun.system import locks
 from tests.launch.back_ends import ROOT, eventually
 from tests.launch.clusters.slurm import SCHEDULER
 from tests.launch.prometheus import LINE, Scrape, printing, promtool, scrape

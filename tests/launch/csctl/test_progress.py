@@ -2,7 +2,7 @@ import pytest
 
 from csrun.launch.csctl.progress import progress_in
 from tests.launch.prometheus import LINE
-from tests.training.toy import run_toy, scalars
+from tests.trainer.toy import run_toy, scalars
 
 
 @pytest.mark.parametrize("has_terminal", [False, True])

@@ -6,9 +6,9 @@ import pytest
 import yaml
 from pydantic import Field
 
+from csrun.config.runconfig import RunConfig
+from csrun.config.schema import check_params
 from csrun.errors import UserError
-from csrun.training.config import check_params
-from csrun.training.run_config import RunConfig
 from modelzoo.common.config import ByProcessor, InputSection, ModelSection, Section
 from modelzoo.common.pytorch import cbtorch
 from modelzoo.fc_mnist.pytorch.config import MNISTConfig, ModelConfig
@@ -38,7 +38,7 @@ def _processors(registry):
 
 def test_idle_keys_are_kept_and_listed_once():
     checked = check(Config, model={"use_bfloat16": True}, train_input={"batch_size": 2, "buckets": [8]})
-    assert checked.idle_keys == ["model.use_bfloat16", "train_input.buckets"]
+    assert checked.ignored_keys == ["model.use_bfloat16", "train_input.buckets"]
     assert checked.params["model"] == {"use_bfloat16": True, "mixed_precision": False}
     assert checked.params["train_input"]["rows"] == 3
 
@@ -46,7 +46,7 @@ def test_idle_keys_are_kept_and_listed_once():
 def test_a_processor_without_a_config_class_gets_its_section_as_it_is():
     section = {"data_processor": "Open", "buckets": [8], "anything": {"a": 1}}
     checked = check(Config, train_input=section)
-    assert (checked.params["train_input"], checked.idle_keys) == (section, [])
+    assert (checked.params["train_input"], checked.ignored_keys) == (section, [])
 
 
 @pytest.mark.parametrize(
@@ -104,5 +104,5 @@ def test_the_hardware_settings_of_a_2_1_fc_mnist_file_are_idle():
         train_input={"batch_size": 4, "to_float16": True, "micro_batch_size": {"explore": {"min": 2}}},
         csconfig={"use_cbfloat16": False},
     )
-    assert checked.idle_keys == ["runconfig.max_wgt_servers", "train_input.to_float16", "csconfig"]
+    assert checked.ignored_keys == ["runconfig.max_wgt_servers", "train_input.to_float16", "csconfig"]
     assert checked.config.train_input.micro_batch_size == "explore"

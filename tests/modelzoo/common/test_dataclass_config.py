@@ -2,8 +2,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from csrun.config.schema import check_params
 from csrun.errors import UserError
-from csrun.training.config import check_params
 from modelzoo.common.dataclass_config import (
     BaseConfig,
     DataConfig,
@@ -82,7 +82,7 @@ def test_the_model_gets_dicts_with_the_defaults_and_what_post_init_sets():
     }
     assert checked.params["optimizer"] == params()["optimizer"]
     assert (checked.params["runconfig"]["owner"], checked.config.optimizer.weight_decay) == ("me", 0.2)
-    assert checked.idle_keys == ["runconfig.num_wgt_servers", "model.fp16_type"]
+    assert checked.ignored_keys == ["runconfig.num_wgt_servers", "model.fp16_type"]
 
 
 @pytest.mark.parametrize(

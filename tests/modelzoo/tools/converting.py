@@ -6,8 +6,8 @@ import torch
 import transformers
 import yaml
 
-from csrun.state.metrics import collect_metrics
-from csrun.training.config import check_params
+from csrun.config.schema import check_params
+from csrun.model_api.metrics import collect_metrics
 from modelzoo.common.pytorch import cbtorch
 from modelzoo.common.registry import registry
 from modelzoo.tools.convert_checkpoint import main

@@ -8,11 +8,11 @@ import transformers
 import yaml
 from safetensors.torch import save_file
 
-from csrun.state.metrics import collect_metrics
+from csrun.model_api.metrics import collect_metrics
 from modelzoo.common.pytorch import cbtorch
 from modelzoo.common.registry import registry
+from tests.checkpoint.old_format import write_old
 from tests.modelzoo.tools.converting import assert_same_logits, load_ours, run, there_and_back, tiny
-from tests.state.checkpoint.old_format import write_old
 
 FROM_HF = "--src-fmt hf --tgt-fmt cs-current"
 TO_HF = "--src-fmt cs-2.2 --tgt-fmt hf"

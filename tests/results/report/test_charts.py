@@ -3,12 +3,12 @@ import re
 
 import pytest
 
-from csrun.results.report.charts import Line, line_chart, timeline_chart
+from csrun.results.report.charts import Series, line_chart, timeline_chart
 from csrun.results.timeline import Span, Timeline
 
 
 def chart(values, **options):
-    return line_chart([Line("loss", "measured", dict(enumerate(values)))], [], **options)
+    return line_chart([Series("loss", "measured", dict(enumerate(values)))], [], **options)
 
 
 def heights(markup, shape):

@@ -12,13 +12,13 @@ import pytest
 from torch import nn
 
 from csrun.errors import UserError
+from csrun.model_api.metrics import AccuracyMetric
 from csrun.results.model_dir import ModelDir
 from csrun.results.report.page import report_on
 from csrun.results.run_record import read_run
-from csrun.state.metrics import AccuracyMetric
-from csrun.training.user_code import UserCode
+from csrun.trainer.recipe import UserCode
 from tests.browser import browser_tab
-from tests.training.toy import eval_data, run_toy, train_data
+from tests.trainer.toy import eval_data, run_toy, train_data
 
 LAYER = "\"'></title></svg><script>alert(1)</script><img src=fetched>"
 METRIC = "<script>alert('metric')</script>"

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from csrun import interrupts
 from csrun.errors import UserError
+from csrun.system import interrupts
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, PARAMS_FILE, VERSION, data_files
 from modelzoo.transformers.data_processing.preparing.output_dir import SPLITS, flush, is_held_out, split_names
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
 
-from csrun import interrupts
 from csrun.errors import UserError
+from csrun.system import interrupts
 from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.preparing.documents import PIECE_LENGTH, Piece, find_files
 

@@ -10,8 +10,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Self
 
-from csrun import interrupts
 from csrun.errors import UserError
+from csrun.system import interrupts
 
 _inherited: tuple[Callable[[Any], Any], ...] = ()
 

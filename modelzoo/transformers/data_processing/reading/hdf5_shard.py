@@ -9,11 +9,11 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from csrun import interrupts
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
+from csrun.system import interrupts
 from csrun.user_input.files import regular
-from csrun.user_input.hdf5_file import MAX_COMPRESSION, Chunks, Refused, WaryFile, own_item
+from csrun.user_input.hdf5_file import MAX_COMPRESSION, Chunks, UnsafeFile, WaryFile, own_item
 
 MAX_CHUNK_BYTES = 256 << 20
 CHUNK_CACHE_BYTES = 1 << 20
@@ -41,7 +41,7 @@ class TokenArray:
         if not is_there:
             raise ValueError(f"'{name}' does not hold the {list(table.shape)} values that it claims")
         if self._chunks.nbytes > MAX_CHUNK_BYTES:
-            raise Refused(
+            raise UnsafeFile(
                 f"a chunk of '{name}' is larger than the limit of {MAX_CHUNK_BYTES >> 20} MiB. "
                 "Store it in smaller ones."
             )
@@ -62,7 +62,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Refused as error:
+    except UnsafeFile as error:
         raise UserError(f"{path}: {error}") from None
     except (FileNotFoundError, PermissionError) as error:
         raise UserError(f"Cannot read {path}: {os.strerror(error.errno or 0)}.{mount_hint(path)}") from None

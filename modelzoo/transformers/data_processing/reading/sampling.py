@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch.utils.data import Sampler
 
-from csrun.state.batches import derive_seed
+from csrun.data.batch_source import derive_seed
 
 _BLOCK = 8192
 _ROUNDS = 6

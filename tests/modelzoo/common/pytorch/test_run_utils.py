@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from modelzoo.common.pytorch.run_utils import run
-from tests.training import toy
+from tests.trainer import toy
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_each_form_of_run_py_finds_the_params_beside_it(folder, tmp_path, monkey
     imports = """
         from modelzoo.common.pytorch.run_utils import main, run
         from modelzoo.common.run_utils.cli_pytorch import get_params_from_args
-        from tests.training.toy import Model, eval_data, train_data
+        from tests.trainer.toy import Model, eval_data, train_data
     """
     (folder / "run.py").write_text(textwrap.dedent(imports) + script)
     monkeypatch.setattr("sys.argv", ["run.py"])

@@ -6,8 +6,8 @@ import h5py
 import numpy as np
 import pytest
 
+from csrun.data.batch_source import BatchSource, Position
 from csrun.errors import UserError
-from csrun.state.batches import BatchSource, Position
 from modelzoo.transformers.data_processing.example_processor import batch_like
 from modelzoo.transformers.data_processing.processors import (
     DummyDataProcessor,

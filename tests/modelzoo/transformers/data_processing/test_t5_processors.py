@@ -4,8 +4,8 @@ from itertools import islice
 import pytest
 import torch
 
+from csrun.data.batch_source import BatchSource, Position
 from csrun.errors import UserError
-from csrun.state.batches import BatchSource, Position
 from modelzoo.transformers.data_processing.t5_processors import (
     T5DynamicDataProcessor,
     TransformerDynamicDataProcessor,

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from csrun.config.schema import check_params
 from csrun.errors import UserError
-from csrun.training.config import check_params
 from csrun.user_input.yaml_file import read_yaml
 from modelzoo.transformers.pytorch import bert
 from modelzoo.transformers.pytorch.bert.model import BertForPreTrainingModel

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from csrun.training.run import run_params
-from csrun.training.user_code import UserCode
+from csrun.trainer.recipe import UserCode
+from csrun.trainer.trainer import Trainer
 from modelzoo.transformers.data_processing.text_to_csv import main as prepare_data
 from modelzoo.transformers.pytorch.bert import data
 from modelzoo.transformers.pytorch.bert.model import BertForPreTrainingModel
 from tests.modelzoo.transformers.pytorch.bert.test_model import ROBERTA, TINY
-from tests.training.toy import assert_identical, saved, scalars
+from tests.trainer.toy import assert_identical, saved, scalars
 
 SMALL = TINY | {"num_hidden_layers": 1, "initializer_range": 0.2}
 CODE = UserCode(BertForPreTrainingModel, data.train_input_dataloader, data.eval_input_dataloader)
@@ -26,7 +26,7 @@ def run(code, model_dir, model, inputs, **runconfig):
         "runconfig": {"target_device": "CPU", "seed": 1, "max_steps": 30, "model_dir": str(model_dir)},
     }
     params["runconfig"] |= runconfig
-    run_params(params, code)
+    Trainer.from_params(params, code).run()
     return model_dir
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 import yaml
 
+from csrun.config.schema import check_params
 from csrun.errors import UserError
-from csrun.training.config import check_params
 from modelzoo.transformers.data_processing.text_to_hdf5 import main as prepare_data
 from modelzoo.transformers.pytorch import gpt2
 from modelzoo.transformers.pytorch.gpt2.data import eval_input_dataloader, train_input_dataloader

@@ -2,13 +2,13 @@
 
 import pytest
 
-from csrun.training.run import run_params
-from csrun.training.user_code import UserCode
+from csrun.trainer.recipe import UserCode
+from csrun.trainer.trainer import Trainer
 from modelzoo.transformers.data_processing.text_to_hdf5 import main as prepare_data
 from modelzoo.transformers.pytorch.gpt2.data import eval_input_dataloader, train_input_dataloader
 from modelzoo.transformers.pytorch.gpt2.model import Gpt2Model
 from tests.modelzoo.transformers.pytorch.gpt2.test_model import TINY
-from tests.training.toy import assert_identical, saved, scalars
+from tests.trainer.toy import assert_identical, saved, scalars
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def run(tmp_path):
             "runconfig": {"target_device": "CSX", "num_stages": 3, "seed": 1, "max_steps": 25, **runconfig},
         }
         params["runconfig"]["model_dir"] = str(tmp_path / name)
-        run_params(params, UserCode(Gpt2Model, train_input_dataloader, eval_input_dataloader))
+        Trainer.from_params(params, UserCode(Gpt2Model, train_input_dataloader, eval_input_dataloader)).run()
         return tmp_path / name
 
     return run

@@ -4,10 +4,10 @@ import pytest
 import torch
 import yaml
 
+from csrun.config.schema import check_params
 from csrun.errors import UserError
-from csrun.training.config import check_params
-from csrun.training.run import run_params
-from csrun.training.user_code import UserCode
+from csrun.trainer.recipe import UserCode
+from csrun.trainer.trainer import Trainer
 from modelzoo.transformers.pytorch import gpt3
 from modelzoo.transformers.pytorch.gpt3.data import eval_input_dataloader, train_input_dataloader
 from modelzoo.transformers.pytorch.gpt3.model import Gpt3Model
@@ -47,7 +47,7 @@ def test_13b_is_refused_as_a_pipeline_with_the_numbers(tmp_path):
     params["runconfig"] |= {"target_device": "CSX", "compile_only": True, "model_dir": str(tmp_path)}
     params["runconfig"]["execution_strategy"] = "pipeline"
     with pytest.raises(UserError, match=r"need \d{3}(,\d{3}){3} bytes, and the fabric has 37,059,231,744"):
-        run_params(params, CODE)
+        Trainer.from_params(params, CODE).run()
 
 
 def test_parity_on_random_tokens(tmp_path, capsys):
@@ -56,6 +56,6 @@ def test_parity_on_random_tokens(tmp_path, capsys):
     params["train_input"] |= {"data_processor": "DummyDataProcessor", "batch_size": 4, "micro_batch_size": 2}
     params["runconfig"] |= {"target_device": "CSX", "num_stages": 3, "codegen": False, "check_parity": 2}
     params["runconfig"]["model_dir"] = str(tmp_path)
-    run_params(params, CODE)
+    Trainer.from_params(params, CODE).run()
     assert "Parity holds" in capsys.readouterr().out
     assert Gpt3Model.example_batch(params)["labels"].shape == (4, 128)

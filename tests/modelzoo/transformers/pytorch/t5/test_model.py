@@ -7,8 +7,8 @@ import torch
 import yaml
 from torch.nn import functional as F
 
+from csrun.config.schema import check_params
 from csrun.errors import UserError
-from csrun.training.config import check_params
 from modelzoo.transformers.pytorch import t5
 from modelzoo.transformers.pytorch.t5.config import _warn_of_release_1_7
 from modelzoo.transformers.pytorch.t5.model import T5ForConditionalGenerationModel as Model
@@ -208,7 +208,7 @@ def test_older_keys_are_read_and_the_result_can_be_read_again():
     model = result.params["model"]
     assert (model["norm_type"], model["decoder_nonlinearity"]) == ("layernorm", "geglu_new")
     assert (model["src_max_position_embeddings"], model["tgt_max_position_embeddings"]) == (12, 7)
-    assert set(result.idle_keys) == {"model.enable_vts", "eval_input.shuffle_buffer", "eval_input.buckets"}
+    assert set(result.ignored_keys) == {"model.enable_vts", "eval_input.shuffle_buffer", "eval_input.buckets"}
     assert check_params(result.params, Model.config_class).params["model"] == model
 
 

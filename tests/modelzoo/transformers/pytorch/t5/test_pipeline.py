@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from csrun.training.run import run_params
-from csrun.training.user_code import UserCode
+from csrun.trainer.recipe import UserCode
+from csrun.trainer.trainer import Trainer
 from modelzoo.transformers.data_processing.text_to_pieces import main as prepare_data
 from modelzoo.transformers.pytorch.t5.data import eval_input_dataloader, example_batch, train_input_dataloader
 from tests.modelzoo.transformers.pytorch.t5.test_model import (
@@ -20,7 +20,7 @@ from tests.modelzoo.transformers.pytorch.t5.test_model import (
     padded_batch,
 )
 from tests.parity import assert_parity
-from tests.training.toy import assert_identical, saved, scalars
+from tests.trainer.toy import assert_identical, saved, scalars
 
 SHALLOW = {"encoder_num_hidden_layers": 1}
 
@@ -61,7 +61,7 @@ def run(params, tmp_path):
         runconfig = {"target_device": "CPU", "seed": 1, "max_steps": 12, **runconfig}
         runconfig["model_dir"] = str(tmp_path / name)
         code = UserCode(Model, train_input_dataloader, eval_input_dataloader)
-        run_params(params | {"runconfig": runconfig}, code)
+        Trainer.from_params(params | {"runconfig": runconfig}, code).run()
         return tmp_path / name
 
     return run

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from csrun.config.schema import check_params
 from csrun.errors import UserError
-from csrun.training.config import check_params
-from csrun.training.run import UserCode
+from csrun.trainer.recipe import UserCode
 from csrun.user_input.yaml_file import read_yaml
 from modelzoo.transformers.data_processing.text_to_tsv import main as prepare_data
 from modelzoo.transformers.pytorch.bert.fine_tuning.classifier import data
@@ -13,7 +13,7 @@ from modelzoo.transformers.pytorch.bert.fine_tuning.classifier.model import (
 from tests.modelzoo.transformers.pytorch.bert import test_model as bert
 from tests.modelzoo.transformers.pytorch.bert import test_pipeline as pretraining
 from tests.modelzoo.transformers.pytorch.bert.test_pipeline import assert_parity_when_split, run
-from tests.training.toy import saved, scalars
+from tests.trainer.toy import saved, scalars
 
 CODE = UserCode(Classifier, data.train_input_dataloader, data.eval_input_dataloader)
 TWO = {"num_labels": 2}

@@ -1,0 +1,66 @@
+"""Builds the generated functions of all stages into one shared library."""
+
+import errno
+import os
+import platform
+import shutil
+import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from csrun.compiler.codegen.cpp.steps import Step
+from csrun.errors import UserError
+from csrun.plan.wiring import LIBRARY_FILE
+
+HEADERS = Path(__file__).parent
+INCLUDED = ("attention.hpp", "matmul.hpp", "rows.hpp", "segment.hpp", "update.hpp")
+SOURCE_FILE = "kernels.cpp"
+FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-march=native",
+    "-fopenmp-simd",
+    "-fno-exceptions",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    # Compilers stop at 256 bits, lest the clock slow down. The matmuls have slowed it already.
+    *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
+)
+
+
+def find_compiler() -> str | None:
+    return next(filter(None, map(shutil.which, (os.environ.get("CXX", "g++"), "c++", "clang++"))), None)
+
+
+class Library:
+    def __init__(self) -> None:
+        self._functions: dict[str, str] = {}
+
+    def add(self, step: Step) -> None:
+        self._functions[step.name] = step.source
+
+    def build(self, folder: Path, others: Iterable[Path] = ()) -> Path:
+        """If one of the folders `others` has a library with all these functions, that is taken instead."""
+        pieces = [*(f'#include "{header}"' for header in INCLUDED), *self._functions.values()]
+        for other in others:
+            with suppress(OSError):  # it has no library, or another job has just removed it
+                if set(pieces) <= set((other / SOURCE_FILE).read_text().split("\n\n")):
+                    shutil.copy(other / SOURCE_FILE, folder)
+                    return Path(shutil.copy(other / LIBRARY_FILE, folder.absolute()))
+        source = folder / SOURCE_FILE
+        source.write_text("\n\n".join([*pieces, ""]))
+        compiler = str(find_compiler())
+        command = [compiler, *FLAGS, "-shared", "-fPIC", f"-I{HEADERS}", "-o", LIBRARY_FILE, source.name]
+        # Its temporary files go with the draft, even if it is killed.
+        environment = {**os.environ, "TMPDIR": str(folder.absolute()), "LC_ALL": "C"}
+        built = subprocess.run(command, cwd=folder, env=environment, capture_output=True, errors="replace")
+        if built.returncode:
+            for full in (errno.ENOSPC, errno.EDQUOT):
+                if os.strerror(full) in built.stderr:
+                    raise OSError(full, os.strerror(full))
+            raise UserError(
+                f"{compiler} could not build the generated kernels:\n{built.stderr[:2000].rstrip()}\n"
+                "Name another compiler in CXX, or set runconfig.codegen to false to run without them."
+            )
+        return folder.absolute() / LIBRARY_FILE

@@ -1,0 +1,1 @@
+"""The compiler's intermediate representation (IR): a graph of ops on views of buffers."""

@@ -1,0 +1,94 @@
+"""Reads the params from the params file and the command line, and writes the copy in `model_dir`."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from csrun.config.flags import ExtraParsers, build_parser, device_keys
+from csrun.config.runconfig import RIVALS
+from csrun.config.schema import VERSION
+from csrun.errors import UserError
+from csrun.launch.job_context import mount_hint
+from csrun.results.model_dir import replace_text
+from csrun.user_input.files import expanded
+from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.yaml_file import Dumper, read_yaml
+
+# These flags add to the lists in the params file.
+_PATH_LISTS = ("mount_dirs", "python_paths")
+
+
+def read_params(
+    run_dir: Path, extra_parsers: ExtraParsers | None = None, argv: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """The flags are laid over the file's `runconfig`."""
+    parser = build_parser(extra_parsers)
+    flags = vars(parser.parse_args(argv))
+    path = _find_params(flags.get("params"), run_dir)
+    params = read_yaml(path)
+    if name := flags.get("config"):
+        if not isinstance(params.get(name), dict):
+            raise UserError(
+                f"--config {name}: {path} has no such section.{did_you_mean(name, map(str, params))}"
+            )
+        params = params[name]
+    from_file = params.get("runconfig") or {}
+    if not isinstance(from_file, dict):
+        raise UserError(f"{path}: runconfig should be a group of 'key: value' lines.")
+
+    # Parsed again on top of the file's values, so that these win over the defaults of the user's own flags.
+    overridden = {key for rivals in RIVALS if flags.keys() & rivals for key in rivals}
+    overridden |= flags.keys() & {*_PATH_LISTS, "job_labels"}
+    merged = argparse.Namespace()
+    run = vars(merged)
+    run.update({key: value for key, value in from_file.items() if key not in overridden})
+    parser.parse_args(argv, merged)
+
+    for key in _PATH_LISTS:
+        if key in flags and (more := from_file.get(key)):
+            run[key] += more if isinstance(more, list) else [more]
+    run.pop("config", None)
+    run.pop("detach", None)  # it must not reach the copy of the params
+    run.update(device_keys(run.pop("device_words", []), run.pop("cpu", False)), params=str(path))
+    for key, default in (("mode", "train"), ("model_dir", "./model_dir")):
+        if run.get(key) is None:
+            run[key] = default
+    return {**params, "runconfig": run}
+
+
+def _find_params(given: str | None, run_dir: Path) -> Path:
+    configs = run_dir / "configs"
+    if given is None:
+        if not (configs / "params.yaml").exists():
+            raise UserError(f"There is no {configs / 'params.yaml'}. Name a params file with --params FILE.")
+        return configs / "params.yaml"
+    path = expanded(given)
+    is_bare_name = os.sep not in given
+    for candidate in [path, *([configs / path] if is_bare_name else [])]:
+        if os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+            return candidate
+    nearby = [file.name for file in configs.glob("*.y*ml")]
+    where = f" here or in {configs}" if is_bare_name else ""
+    hint = mount_hint(path) or did_you_mean(path.name, nearby)
+    raise UserError(f"--params {given}: there is no such file{where}.{hint}")
+
+
+class _Dumper(Dumper):
+    """The user's code may put any object into the params."""
+
+
+_Dumper.add_multi_representer(dict, _Dumper.represent_dict)
+_Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(str(value)))
+
+
+def write_params(params: dict[str, Any], path: Path) -> None:
+    """The copy can be given to --params again, on any device."""
+    run = params["runconfig"]
+    kept = {key: run[key] for key in run if run[key] is not None and key not in ("params", "target_device")}
+    replace_text(
+        path, yaml.dump({"version": VERSION, **params, "runconfig": kept}, Dumper=_Dumper, sort_keys=False)
+    )

@@ -1,0 +1,108 @@
+"""The checked form of a params dict."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+from csrun.config.config_class import MODELS_SECTIONS, apply_config_class
+from csrun.config.runconfig import RunConfig, is_ignored
+from csrun.errors import UserError
+from csrun.optim.config import OptimizerConfig
+from csrun.user_input.micro_batch_size import MicroBatchSize
+from csrun.user_input.validation import Section, validate
+
+VERSION = 1
+
+
+class _UsersSection(Section):
+    """The user's own keys pass through; the fields are those that csrun reads too."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class ModelSettings(_UsersSection):
+    mixed_precision: bool | None = False
+
+
+class InputSettings(_UsersSection):
+    micro_batch_size: MicroBatchSize = "auto"
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    train_input: InputSettings = Field(default_factory=InputSettings)
+    eval_input: InputSettings = Field(default_factory=InputSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    optimizer: OptimizerConfig | None = None
+    runconfig: RunConfig = Field(default_factory=RunConfig)
+    sparsity: None = None
+
+    no_effect = frozenset({"csconfig", "description"})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_is_not_implemented(cls, data: Any) -> Any:
+        if "trainer" in data:
+            raise ValueError(
+                "the layout under a 'trainer' key (releases after 2.2) is not read. "
+                "Use the sections train_input, eval_input, model, optimizer and runconfig"
+            )
+        if data.get("sparsity"):
+            raise ValueError("sparsity is not implemented. Remove the section to train dense weights")
+        return {key: value for key, value in data.items() if key != "sparsity"}
+
+
+@dataclass(frozen=True)
+class CheckedParams:
+    config: Config
+    params: dict[str, Any]  # plain data for the user's code, with defaults filled in
+    ignored_keys: list[str]
+
+
+def check_params(
+    params: Mapping[str, Any], config_class: type[BaseModel] | None = None, own_keys: Collection[str] = ()
+) -> CheckedParams:
+    """`config_class` types the model's sections; `own_keys` are what the user's flags add to runconfig."""
+    if not isinstance(params, Mapping):
+        raise UserError(f"The params should be a dict of sections, not {type(params).__name__}.")
+    params = {name: {} if name in MODELS_SECTIONS and body is None else body for name, body in params.items()}
+    run = params.get("runconfig") or {}
+    if not isinstance(run, Mapping):
+        raise UserError(f"runconfig is {run!r}, but it should be a group of 'key: value' lines.")
+    source = str(run.get("params") or "The params")
+    ignored = [f"runconfig.{key}" for key, value in run.items() if is_ignored(key) and value is not None]
+
+    foreign = {"params", *own_keys} - RunConfig.model_fields.keys()
+    shown = {**params, "runconfig": {key: value for key, value in run.items() if key not in foreign}}
+    if config_class:
+        ignored += apply_config_class(
+            config_class, params, shown, source, {"runconfig": RunConfig, "optimizer": OptimizerConfig}
+        )
+    config = validate(Config, shown, source)
+    if config.runconfig.trains and config.optimizer is None:
+        raise UserError(
+            f"{source}: training needs an optimizer section, with optimizer_type and learning_rate."
+        )
+    params["runconfig"] = {**(params.get("runconfig") or {}), **config.runconfig.model_dump(mode="json")}
+    if "csconfig" in params:
+        ignored.append("csconfig")
+    if config.optimizer:
+        unused = [key for key in params["optimizer"] if key in OptimizerConfig.keys_without_effect()]
+        ignored += [f"optimizer.{key}" for key in [*config.optimizer.ignored_keys(), *unused]]
+    return CheckedParams(config, params, ignored)
+
+
+def check_runconfig(runconfig: dict[str, Any], mixed_precision: bool) -> CheckedParams:
+    """The settings of a run whose model, optimizer and data are given as objects."""
+    params = {"runconfig": runconfig, "model": {"mixed_precision": mixed_precision}}
+    ignored = [
+        f"runconfig.{key}" for key, value in runconfig.items() if is_ignored(key) and value is not None
+    ]
+    return CheckedParams(validate(Config, params, "The Trainer's settings"), params, ignored)

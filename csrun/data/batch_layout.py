@@ -1,0 +1,173 @@
+"""A batch taken apart into its tensors and its layout, which is all the rest that a program depends on."""
+
+import pickle
+from collections import Counter, namedtuple
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from csrun.errors import UserError
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Nested(NamedTuple):
+    kind: type
+    keys: tuple[Hashable, ...] | None  # None for a sequence
+    items: tuple["Layout", ...]
+
+
+class Literal(NamedTuple):
+    kind: type  # keeps 1, 1.0 and True apart
+    value: Hashable
+
+
+class Omitted(NamedTuple):
+    """Text, an array or the like. It may differ in every batch, so a compiled model cannot read it."""
+
+    kind: type
+
+
+class Repeated(NamedTuple):
+    """A tensor that the batch holds once more, as when the labels are the inputs."""
+
+    number: int
+
+
+Layout = TensorSpec | Nested | Literal | Omitted | Repeated
+
+
+def take_apart(batch: Any) -> tuple[Layout, list[torch.Tensor]]:
+    tensors: dict[torch.Tensor, int] = {}
+
+    def visit(value: Any) -> Layout:
+        if isinstance(value, torch.Tensor):
+            if value in tensors:
+                return Repeated(tensors[value])
+            tensors[value] = len(tensors)
+            return TensorSpec(tuple(value.shape), value.dtype)
+        kind = _importable(value.__class__)
+        if value is None or isinstance(value, int | float | Enum):
+            return Literal(type(value), value)
+        if (named := _fields(value, kind)) is not None:
+            return Nested(kind, tuple(named), tuple(map(visit, named.values())))
+        if isinstance(value, list | tuple):
+            return Nested(kind, None, tuple(map(visit, value)))
+        return Omitted(kind)
+
+    return visit(batch), list(tensors)
+
+
+def _fields(value: Any, kind: type) -> Mapping[Hashable, Any] | None:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return value._asdict() if kind is tuple and hasattr(value, "_asdict") else None
+    if is_dataclass(value) and not hasattr(value, "__dict__"):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return vars(value) if hasattr(value, "__dict__") and not callable(value) else None
+
+
+@lru_cache
+def _importable(kind: type) -> type:
+    """A layout is pickled, so a class that was defined in a function is replaced by a base class."""
+    for base in kind.__mro__[:-1]:
+        with suppress(pickle.PicklingError, AttributeError):
+            pickle.dumps(base)
+            return base
+    return SimpleNamespace
+
+
+def without_numbers(layout: Layout) -> Layout:
+    if isinstance(layout, Nested):
+        return layout._replace(items=tuple(map(without_numbers, layout.items)))
+    return Omitted(layout.kind) if isinstance(layout, Literal) and layout.kind in (int, float) else layout
+
+
+def put_together(layout: Layout, make_tensor: Callable[[TensorSpec], torch.Tensor]) -> Any:
+    tensors: list[torch.Tensor] = []
+
+    def build(layout: Layout) -> Any:
+        match layout:
+            case TensorSpec():
+                tensors.append(make_tensor(layout))
+                return tensors[-1]
+            case Repeated(number):
+                return tensors[number]
+            case Literal(_, value):
+                return value
+            case Omitted(kind):
+                return Unreadable(kind)
+        return _filled(layout.kind, layout.keys, list(map(build, layout.items)))
+
+    return build(layout)
+
+
+def _filled(kind: Any, keys: tuple[Any, ...] | None, items: list[Any]) -> Any:
+    if keys is None:
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    if kind is tuple:
+        return namedtuple("Batch", keys)(*items)
+    rebuilt = kind.__new__(kind)
+    for key, item in zip(keys, items, strict=True):
+        (kind.__setitem__ if isinstance(rebuilt, dict) else object.__setattr__)(rebuilt, key, item)
+    return rebuilt
+
+
+def tensor_specs(layout: Layout) -> Iterator[TensorSpec]:
+    if isinstance(layout, TensorSpec):
+        yield layout
+    elif isinstance(layout, Nested):
+        for item in layout.items:
+            yield from tensor_specs(item)
+
+
+def count_samples(layout: Layout) -> int:
+    """The first dimension that most of the batch's tensors have."""
+    lengths = Counter(spec.shape[0] for spec in tensor_specs(layout) if spec.shape and spec.shape[0])
+    return lengths.most_common(1)[0][0] if lengths else 1
+
+
+def describe(layout: Layout) -> str:
+    if isinstance(layout, TensorSpec):
+        return f"{str(layout.dtype).removeprefix('torch.')}{list(layout.shape)}"
+    if isinstance(layout, Literal):
+        return repr(layout.value)
+    if isinstance(layout, Omitted):
+        return layout.kind.__name__
+    if isinstance(layout, Repeated):
+        return f"tensor {layout.number} again"
+    items = [describe(item) for item in layout.items]
+    if layout.keys is None:
+        return f"({', '.join(items)})"
+    return "{" + ", ".join(f"{key}: {item}" for key, item in zip(layout.keys, items, strict=True)) + "}"
+
+
+class Unreadable:
+    """Stands for what a layout omits. It passes `isinstance`, and any other use is refused."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise UserError(
+            f"The model reads a {self._kind.__name__} from the batch, and only tensors and numbers reach a "
+            "compiled model. Turn it into a tensor in the data loader."
+        )
+
+    __class__ = property(lambda self: self._kind)
+    __eq__ = __hash__ = __bool__ = __len__ = __getitem__ = __str__ = __add__ = __array__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()

@@ -1,1 +1,0 @@
-"""Runs a plan: input workers, stages and the streams between them."""

@@ -1,0 +1,1 @@
+"""The ways to compute training steps: eager PyTorch, DDP and the compiled pipeline."""

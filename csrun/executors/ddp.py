@@ -1,0 +1,87 @@
+"""Plain PyTorch under DDP. The ranks take turns at the batches that one process would accumulate."""
+
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
+
+from csrun.data.batch_source import BatchSource, Position
+from csrun.distributed.ranks import Ranks
+from csrun.errors import UserError
+from csrun.executors.eager import EagerExecutor
+from csrun.executors.interface import StepResult, Workload
+from csrun.optim.loss_scaling import LossScaler
+from csrun.optim.update_rule import UpdateRule
+from csrun.system.torch_private import BatchNorm
+
+
+class DDPExecutor(EagerExecutor):
+    """`workload` is that of all ranks together. The main rank tells the others which step to run."""
+
+    def __init__(self, workload: Workload, device: str, scaler: LossScaler | None, ranks: Ranks) -> None:
+        assert workload.update and workload.max_batches
+        self._ranks = ranks
+        share = replace(
+            workload,
+            batches=_Share(workload.batches, ranks),
+            update=replace(workload.update, batches_per_step=workload.update.batches_per_step // ranks.count),
+            max_batches=workload.max_batches // ranks.count,
+        )
+        super().__init__(share, device, scaler)
+        self._module = self._ddp = DistributedDataParallel(workload.model, find_unused_parameters=True)
+
+    def _train(self, step: int, update: UpdateRule) -> StepResult:
+        is_main = self._ranks.rank == 0
+        if is_main:
+            self._ranks.tell(steps=[step, step + 1])
+        own = super()._train(step, update)
+        assert own, "training data has no end"
+        losses, samples, epochs, batches, stops = self._ranks.gather(
+            [own.loss, own.samples, own.position.epoch, own.position.batch, self._ranks.wants_to_stop]
+        )
+        if is_main and any(stops):
+            signal.raise_signal(signal.SIGTERM)
+        position = Position(int(epochs[-1]), int(batches[-1]))
+        return replace(own, loss=sum(losses) / len(losses), samples=int(sum(samples)), position=position)
+
+    def _backward(self, batch: Any, step: int, index: int, batches: int) -> float:
+        with nullcontext() if index == batches - 1 else self._ddp.no_sync():
+            return super()._backward(batch, step, index * self._ranks.count + self._ranks.rank, batches)
+
+
+class _Share(BatchSource):
+    """One rank's batches, which its input workers share again."""
+
+    def __init__(self, whole: BatchSource, ranks: Ranks) -> None:
+        vars(self).update(vars(whole))
+        self._rank, self._count = ranks.rank, ranks.count
+
+    def read(
+        self, start: Position, share: int = 0, shares: int = 1, on_skip: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[Position, Any]]:
+        return super().read(start, share * self._count + self._rank, shares * self._count, on_skip)
+
+
+def undo_sharding(loader: Iterable[Any]) -> None:
+    """Data that a DistributedSampler has shared out would be shared out twice, and most of it never seen."""
+    for owner in (loader, getattr(loader, "batch_sampler", None)):
+        sampler: Any = getattr(owner, "sampler", None)
+        if not isinstance(sampler, DistributedSampler) or sampler.num_replicas == 1:
+            continue
+        if type(sampler) is not DistributedSampler:
+            raise UserError(
+                f"{type(sampler).__name__} shares the data among the ranks, which csrun does itself. "
+                "Give it num_replicas=1 and rank=0."
+            )
+        DistributedSampler.__init__(sampler, sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
+
+
+def with_synced_batch_norm(model: torch.nn.Module, device: str) -> torch.nn.Module:
+    if device != "GPU" and any(isinstance(module, BatchNorm) for module in model.modules()):
+        raise UserError("sync_batchnorm needs GPUs: PyTorch has none for the CPU. Remove it, or use GPU.")
+    return torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)

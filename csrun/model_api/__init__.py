@@ -1,0 +1,1 @@
+"""What a model may call while it runs: metrics, summaries and step closures."""

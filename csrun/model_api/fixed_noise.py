@@ -1,0 +1,28 @@
+"""Takes the chance out of a model, so that two executors can be compared."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from csrun.system.torch_private import TorchDispatchMode, disable_dispatch_modes, tree_map_only
+
+aten = torch.ops.aten
+
+
+class FixedNoise(TorchDispatchMode):
+    """Dropout is off, and every other random op gives the same numbers each time."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags or "attention" in func.name():
+            return func(*args, **kwargs)
+        if func is aten.bernoulli_.float:  # a mask of its own mean, which dropout then divides by
+            return args[0].fill_(args[1] if len(args) > 1 else 0.5)
+        if func is aten.native_dropout.default:
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        with disable_dispatch_modes(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            halves = tree_map_only(Tensor, lambda x: torch.full(x.shape, 0.5, dtype=x.dtype), args)
+            noise = func(*halves, **kwargs)
+        return args[0].copy_(noise) if func.name().partition(".")[0].endswith("_") else noise.clone()

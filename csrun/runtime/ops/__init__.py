@@ -1,0 +1,1 @@
+"""The functions that generated stage programs call, besides torch's own operators."""

@@ -1,1 +1,0 @@
-"""What every executor shares: batches, optimizers, rate schedules, metrics, checkpoints."""

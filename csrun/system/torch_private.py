@@ -1,0 +1,143 @@
+"""Every private API of torch that csrun uses. Check this file first when torch is upgraded.
+
+ATen operators such as `aten._softmax` are not listed: they are registered operators, whatever their names.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as disable_dispatch_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import fetch, worker
+
+__all__ = [
+    "BatchNorm",
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "disable_dispatch_modes",
+    "enable_python_dispatcher",
+    "fake_tensor",
+    "get_decompositions",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def is_operator(function: Any) -> bool:
+    return isinstance(function, torch._ops.OpOverload)
+
+
+def has_cpu_kernel(operator: Any) -> bool:
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), "CPU")
+
+
+def call_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call the implementation that is written in terms of other operators."""
+    return operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def next_autograd_sequence_number() -> int:
+    """Autograd numbers its nodes in the order in which the forward pass creates them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def current_autograd_sequence_number() -> int | None:
+    """The number of the node that the backward pass is running, if there is one."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def has_post_accumulate_grad_hooks(weight: Tensor) -> bool:
+    return bool(weight._post_accumulate_grad_hooks)
+
+
+def named_symbol_source(name: str) -> Any:
+    """What a ShapeEnv needs to say where a symbol comes from."""
+    from torch._dynamo.source import ConstantSource  # takes seconds to import
+
+    return ConstantSource(name)
+
+
+def sympy_to_python(expression: Any) -> str:
+    from torch.utils._sympy.printers import PythonPrinter  # slow to import
+
+    return PythonPrinter().doprint(expression)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share their storage. Unlike an address, it works on fake tensors."""
+    return tensor.untyped_storage()._cdata
+
+
+def storage_use_count(tensor: Tensor) -> int:
+    """How many tensors use the storage, plus one for the Python handle that this call holds."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def foreach_norm(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors)
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def index_sampler(loader: DataLoader) -> Iterable[Any]:
+    """The loader's batch sampler, or its sampler if it does not batch."""
+    return loader._index_sampler
+
+
+def drop_persistent_workers(loader: DataLoader) -> None:
+    loader._iterator = None
+
+
+def sample_fetcher(loader: DataLoader) -> Callable[[Any], Any]:
+    """Return a function from a batch's indices to its samples, not yet collated."""
+    batched = loader.batch_sampler is not None
+    return fetch._MapDatasetFetcher(loader.dataset, batched, lambda samples: samples, loader.drop_last).fetch
+
+
+@contextmanager
+def as_loader_worker(loader: DataLoader, index: int, count: int, seed: int) -> Iterator[None]:
+    """Make `get_worker_info()` answer as it would in the loader's own worker, if it has workers."""
+    outer, worker._worker_info = worker._worker_info, None
+    if loader.num_workers:
+        info = worker.WorkerInfo(id=index, num_workers=count, seed=seed, dataset=loader.dataset)
+        worker._worker_info = info
+    try:
+        yield
+    finally:
+        worker._worker_info = outer
+
+
+def gloo_group_on(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """A gloo process group that listens on `address`. By default it listens where the host's name leads."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout = timeout
+    return gloo(store, rank, size, options)

@@ -1,0 +1,428 @@
+"""The Trainer. Its methods stand in the order in which a run goes through them."""
+
+import gc
+import logging
+import math
+import secrets
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from csrun.checkpoint.training_state import TrainingState
+from csrun.config.runconfig import RunConfig
+from csrun.config.schema import CheckedParams, check_params, check_runconfig
+from csrun.data.batch_source import BatchSource
+from csrun.distributed.nodes import Nodes, joined
+from csrun.distributed.ranks import Ranks, ranks_joined
+from csrun.errors import UserError
+from csrun.executors.ddp import undo_sharding, with_synced_batch_norm
+from csrun.executors.interface import Executor, Workload
+from csrun.model_api.metrics import collect_metrics
+from csrun.model_api.run_context import running
+from csrun.model_api.summaries import summaries_to
+from csrun.optim.update_rule import UpdateRule
+from csrun.results.model_dir import ModelDir
+from csrun.runtime.coordinator import RuntimeContext
+from csrun.runtime.supervisor import WorkerLost
+from csrun.runtime.weight_store import WeightStore
+from csrun.system import host
+from csrun.system.sigterm import Terminated, on_sigterm, terminate
+from csrun.trainer import checkpoints
+from csrun.trainer.console import ProgressBar, logging_to_file, logging_to_stdout, show_summary
+from csrun.trainer.duration import Duration, find_duration, length_of
+from csrun.trainer.evaluator import Evaluator
+from csrun.trainer.memory_guard import TooLarge, weights_within
+from csrun.trainer.model_dir_lock import locked
+from csrun.trainer.recipe import ObjectRecipe, ParamsRecipe, Recipe, UserCode
+from csrun.trainer.reporter import Reporter, ThroughputMeter
+from csrun.trainer.submit import still_ignored
+from csrun.trainer.target import Target
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Trains and evaluates a model, with logs, checkpoints and a report in `model_dir`.
+
+    The Trainer decides when things happen. A `Recipe` supplies the model, the optimizer and the data, and an
+    `Executor` computes the steps: in eager PyTorch, under DDP, or on the compiled pipeline.
+
+    Example:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+        Trainer.from_objects(model, optimizer, train_loader, target_device="CSX", max_steps=100).run()
+
+    Raises:
+        UserError: For a mistake in the settings, the data or the model, and for a run that fails.
+        Terminated: After SIGTERM, once the steps so far have been saved.
+    """
+
+    _reporter: Reporter
+    _runtime: RuntimeContext  # belongs to the latest model, whose weights may lie in its store
+
+    def __init__(self, recipe: Recipe, params: CheckedParams) -> None:
+        self._recipe, self._config = recipe, params.config.runconfig
+        self._ignored_keys = still_ignored(params.ignored_keys)
+        self._target = Target.choose(params)
+        self._seed = secrets.randbits(31) if self._config.seed is None else self._config.seed
+        self._writer = checkpoints.CheckpointWriter(self._config)
+        self._nodes: Nodes | None = None
+        self._ranks: Ranks | None = None
+        self._restarts = 0
+        self._last_step = 0  # where training ends, which a restart must not move
+        self._loss = 0.0  # of the latest step
+        self._terminated = False
+
+    @classmethod
+    def from_params(cls, params: Mapping[str, Any], code: UserCode, own_keys: Collection[str] = ()) -> Self:
+        """The Trainer of a run.py. `own_keys` are the keys that its own flags add to `runconfig`."""
+        config_class = code.config_class or getattr(code.model_fn, "config_class", None)
+        checked = check_params(params, config_class, own_keys)
+        return cls(ParamsRecipe(checked, code), checked)
+
+    @classmethod
+    def from_objects(
+        cls,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | UpdateRule | None = None,
+        train_loader: Iterable[Any] | None = None,
+        eval_loader: Iterable[Any] | None = None,
+        *,
+        mixed_precision: bool = False,
+        **runconfig: Any,
+    ) -> Self:
+        """A Trainer that updates `model` in place. `model(batch)` must return the loss.
+
+        An `UpdateRule` adds a learning-rate schedule, gradient accumulation and clipping to an optimizer.
+        """
+        checked = check_runconfig(runconfig, mixed_precision)
+        if checked.config.runconfig.max_restarts:
+            raise UserError("max_restarts needs a model_fn, since a restart builds the model again.")
+        rule = UpdateRule(optimizer) if isinstance(optimizer, torch.optim.Optimizer) else optimizer
+        return cls(ObjectRecipe(model, rule, train_loader, eval_loader), checked)
+
+    def run(self) -> None:
+        """Do what `runconfig` asks: compile, check parity, train or evaluate."""
+        config, target = self._config, self._target
+        checkpoints.refuse_unmounted_outputs(config)
+        if not (target.is_main or target.spans_nodes or target.spans_ranks):
+            return
+        with self._set_up() as found:
+            target.log_settings(self._ignored_keys)
+            if config.validate_only or config.compile_only:
+                self._compile()
+                return
+            if not target.is_main:
+                self._follow_main_process()
+                return
+            verified = checkpoints.verified(found)
+            source = next(verified, None)
+            if config.check_parity:
+                self._check_parity(source, config.check_parity)
+                return
+            if config.trains:
+                checkpoints.warn_if_not_resuming(config)
+                self._with_restarts(partial(self._train, source))
+            else:
+                self._evaluate_checkpoints(source, verified)
+            show_summary({**self._reporter.summary_rows, "Results": str(config.model_dir.absolute())})
+
+    @contextmanager
+    def _set_up(self) -> Iterator[list[Path]]:
+        """Join the job's other processes, lock `model_dir` and start the logs. Yield its checkpoints."""
+        config, target, job = self._config, self._target, self._target.job
+        model_dir = ModelDir(config.model_dir)
+        writes_results = target.is_main and not config.only_checks
+        if target.rank and target.device == "GPU":
+            torch.cuda.set_device(target.rank.local_rank)
+        with ExitStack() as stack:
+            enter = stack.enter_context
+            enter(on_sigterm(terminate))
+            if target.spans_nodes:
+                self._nodes = enter(joined(job.node or 0, job.nodes or 1, *job.head_address))
+            enter(logging_to_stdout(config.logging if target.is_main else "ERROR"))
+            found = []
+            if target.is_main and not (config.validate_only or config.compile_only):
+                checkpoints.check_checkpoint_path(config)
+                if config.trains and writes_results:
+                    enter(locked(model_dir))
+                    model_dir.clear_leftovers()
+                found = checkpoints.find_checkpoints(config)
+            if writes_results:
+                enter(logging_to_file(model_dir.log(config.mode)))
+            if target.rank and target.spans_ranks:
+                self._ranks = enter(ranks_joined(target.rank, config, target.device))
+                log.info("Training in %d processes, each with batches of batch_size.", self._ranks.count)
+            enter(running(target.device == "CSX", target.autocast, is_main=target.is_main or not self._ranks))
+            self._reporter = Reporter(config, target.device, enter(collect_metrics()))
+            enter(summaries_to(self._reporter.summaries.__setitem__))
+            if writes_results:
+                enter(self._reporter.report.keeping())
+            yield found
+
+    def _with_restarts(self, attempt: Callable[[], None]) -> None:
+        """Try again after a worker dies or stalls. Training and all evaluations share `max_restarts`."""
+        allowed = 0 if self._target.spans_nodes else self._config.max_restarts
+        while True:
+            try:
+                return attempt()
+            except WorkerLost as error:
+                if self._restarts == allowed:
+                    raise
+                self._restarts += 1
+                log.warning(f"{error}\nStarting again: restart {self._restarts} of {allowed}.")
+            gc.collect()  # free the old model before the new one is built
+
+    # Training
+
+    def _train(self, source: Path | None) -> None:
+        """Train from the checkpoint `source`, or after a restart from the last one that this run saved."""
+        start_is_saved = bool(self._writer.written or (source and not self._config.checkpoint_path))
+        config = self._config
+        if self._writer.written:
+            source = self._writer.rewind(source)
+        if self._writer.written:
+            config = config.for_restart(self._last_step)
+        self._reporter.start_new_event_files()
+        state = self._load_state(source, config)
+        workload, duration = self._training_workload(state, config)
+        self._last_step = duration.last_step
+        evaluator = self._evaluator(state) if config.evaluates else None
+        self._recipe.save_params(self._seed)
+        executor = self._target.executor(workload, self._runtime, state, self._ranks)
+        with closing(executor), closing(evaluator) if evaluator else nullcontext():
+            meter = self._reporter.meter("train")
+            self._loss = 0.0
+            with self._stopping_on_sigterm(executor), self._reporter.tracking(meter, executor, state.step):
+                if config.save_initial_checkpoint and not start_is_saved:
+                    with meter.paused():
+                        self._save(state, executor, meter)
+                self._training_loop(state, workload, duration, executor, meter, evaluator)
+            self._reporter.summary_rows["Trained to"] = f"step {state.step:,}, loss {self._loss:.5f}"
+            if self._writer.written:
+                self._reporter.summary_rows["Checkpoint"] = str(self._writer.written[-1])
+            if not self._terminated:
+                log.info("Training completed successfully!")
+            if meter.steps:
+                self._reporter.finish(meter, executor.measurements())
+            if self._terminated:
+                raise Terminated
+
+    def _load_state(self, source: Path | None, config: RunConfig) -> TrainingState:
+        """Build the model and the optimizer, and restore them from the checkpoint if there is one."""
+        saved = checkpoints.read_checkpoint(source) if source else None
+        resumes_data = "dataloader" in checkpoints.parts_to_load(config)
+        if saved and resumes_data and config.seed is None and saved.seed is not None:
+            self._seed = saved.seed
+        if self._target.is_main and (others := self._nodes or self._ranks):
+            others.tell(seed=self._seed, checkpoint=source and str(source))
+        store = WeightStore(config.store_dir or config.model_dir)
+        self._runtime = RuntimeContext(store, self._nodes, config.stall_timeout_sec)
+        model = self._build_model_within_memory(store)
+        optimizer = self._recipe.optimizer(model) if config.trains else None
+        state = TrainingState(model, optimizer, self._seed)
+        if store.is_used:
+            state.place = store.place
+        if optimizer and self._target.autocast is torch.float16:
+            state.scaler = self._recipe.loss_scaler(self._target.torch_device)
+        if saved:
+            checkpoints.restore(saved, state, config)
+        return state
+
+    def _build_model_within_memory(self, store: WeightStore) -> torch.nn.Module:
+        """Weights that are too large for memory go to the store on CSX, and are an error elsewhere."""
+        if self._target.device != "CSX":
+            with weights_within(host.usable_memory()):
+                return self._build_model()
+        limit = self._target.weights_kept_in_memory()
+        if self._config.execution_strategy != "pipeline":
+            with store.receiving_weights(limit):
+                return self._build_model()
+        with suppress(TooLarge), weights_within(limit):
+            return self._build_model()
+        self._compile()  # it needs no weights, and raises with the exact figures if no pipeline fits
+        return self._build_model()
+
+    def _build_model(self) -> torch.nn.Module:
+        self._reporter.metrics.clear()  # drop those of a model that was built before
+        model = self._recipe.model(self._seed)
+        if self._ranks and self._config.sync_batchnorm:
+            model = with_synced_batch_norm(model, self._target.device)
+        if self._target.device == "GPU":
+            model.to(self._target.torch_device)
+        if tie_weights_again := getattr(model, "_post_device_transfer", None):
+            tie_weights_again()
+        return model
+
+    def _training_workload(self, state: TrainingState, config: RunConfig) -> tuple[Workload, Duration]:
+        assert state.optimizer
+        loader = self._loader("train")
+        update = self._recipe.update_rule(state.optimizer, state.schedule_offset)
+        if self._ranks:
+            update = replace(update, batches_per_step=update.batches_per_step * self._ranks.count)
+        duration = find_duration(config, loader, update.batches_per_step, state.step, state.position)
+        workload = Workload(
+            state.model,
+            BatchSource(loader, state.seed, repeat=True, batches_per_epoch=duration.batches_per_epoch),
+            state.seed,
+            update,
+            self._target.autocast,
+            start=state.position,
+            max_batches=(duration.last_step - state.step) * update.batches_per_step,
+        )
+        return workload, duration
+
+    def _loader(self, mode: str) -> Iterable[Any]:
+        loader = self._recipe.loader(mode, self._seed)
+        if self._ranks:
+            undo_sharding(loader)
+        return loader
+
+    @contextmanager
+    def _stopping_on_sigterm(self, executor: Executor) -> Iterator[None]:
+        """On SIGTERM the executor finishes the steps under way, so that they can be saved."""
+
+        def stop() -> None:
+            self._terminated = True
+            executor.stop_early()
+
+        try:
+            with on_sigterm(stop):
+                yield
+        except WorkerLost as error:
+            if self._terminated:  # a job that was told to stop must not be restarted
+                log.warning(f"{error}\nThe steps since the last checkpoint cannot be saved.")
+                raise Terminated from None
+            raise
+
+    def _training_loop(
+        self,
+        state: TrainingState,
+        workload: Workload,
+        duration: Duration,
+        executor: Executor,
+        meter: ThroughputMeter,
+        evaluator: Evaluator | None,
+    ) -> None:
+        """The executor runs without a pause from one checkpoint or evaluation to the next."""
+        assert workload.update
+        config = self._config
+        bar = ProgressBar("Training", state.step, duration.last_step)
+        while state.step < duration.last_step and not self._terminated:
+            checkpoint_at = duration.next_multiple(config.checkpoint_steps, state.step)
+            evaluation_at = duration.next_multiple(duration.eval_interval, state.step)
+            log_at, unlogged = duration.next_multiple(config.log_steps, state.step), None
+            pause_at = min(checkpoint_at, evaluation_at)
+            with bar:
+                for result in executor.run(range(state.step, pause_at)):
+                    state.step += 1
+                    state.position, self._loss, unlogged = result.position, result.loss, result
+                    meter.count(result)
+                    if not math.isfinite(result.loss) and config.check_loss_values:
+                        raise self._writer.divergence(f"The loss at step {state.step} is {result.loss}")
+                    if state.step == log_at:
+                        self._reporter.log_training_step(meter, state.step, result, workload.update)
+                        log_at, unlogged = duration.next_multiple(config.log_steps, state.step), None
+                    bar.show(state.step, result.loss)
+            assert state.step == pause_at or self._terminated, "the executor ran too few steps"
+            if unlogged and self._terminated:
+                self._reporter.log_training_step(meter, state.step, unlogged, workload.update)
+            if state.step == checkpoint_at and config.checkpoint_steps != 0:
+                self._save(state, executor, meter)
+            if evaluator and state.step == evaluation_at and not self._terminated:
+                self._evaluate_during_training(evaluator, state, executor, meter)
+        if self._terminated and meter.steps:
+            self._save(state, executor, meter)
+
+    def _save(self, state: TrainingState, executor: Executor, meter: ThroughputMeter) -> None:
+        if not math.isfinite(self._loss):
+            log.warning("Not saving step %d: its loss is %s.", state.step, self._loss)
+            return
+        state.plan = executor.plan_record
+        with meter.saving():
+            self._writer.save(state)
+
+    # Evaluation
+
+    def _evaluate_during_training(
+        self, evaluator: Evaluator, state: TrainingState, executor: Executor, meter: ThroughputMeter
+    ) -> None:
+        # SIGTERM ends an evaluation at once: it changes no state, and there may be little time left to save.
+        try:
+            with meter.paused(), on_sigterm(terminate):
+                self._with_restarts(partial(evaluator.run, state.step))
+        except Terminated:
+            self._terminated = True
+        except Exception:
+            if self._config.checkpoint_steps != 0:
+                self._save(state, executor, meter)  # a failed evaluation should not cost the training so far
+            raise
+
+    def _evaluate_checkpoints(self, first: Path | None, others: Iterable[Path]) -> None:
+        state = self._load_state(first, self._config)
+        with closing(self._evaluator(state)) as evaluator:
+            self._recipe.save_params(self._seed)
+            self._with_restarts(partial(evaluator.run, state.step))
+            for path in others:
+                checkpoints.restore(checkpoints.read_checkpoint(path), state, self._config)
+                self._with_restarts(partial(evaluator.run, state.step))
+
+    def _evaluator(self, state: TrainingState) -> Evaluator:
+        loader, eval_steps = self._loader("eval"), self._config.eval_steps
+        if length_of(loader) is None and not eval_steps:
+            log.warning("The evaluation loader has no length. If its data has no end, set eval_steps.")
+        batches = BatchSource(loader, self._seed, repeat=False)
+        autocast = self._target.autocast
+        workload = Workload(state.model, batches, state.seed, autocast=autocast, max_batches=eval_steps)
+        start_executor = partial(self._target.executor, workload, self._runtime)
+        return Evaluator(start_executor, length_of(loader), self._reporter)
+
+    # The other kinds of run
+
+    def _follow_main_process(self) -> None:
+        """On the other nodes, or torchrun's other ranks, run the steps that the main process sends."""
+        group = self._nodes or self._ranks
+        assert group
+        with on_sigterm(group.ask_main_to_stop):
+            start = group.hear()
+            self._seed = start["seed"]
+            state = self._load_state(start["checkpoint"] and Path(start["checkpoint"]), self._config)
+            workload, _ = self._training_workload(state, self._config)
+            with closing(self._target.executor(workload, self._runtime, state, self._ranks)) as executor:
+                while message := group.hear():
+                    for _ in executor.run(range(*message["steps"])):
+                        self._reporter.reset_metrics()
+
+    def _compile(self) -> None:
+        """Compile, or only validate, without allocating the weights."""
+        from csrun.compiler.tracing.weightless import build_without_weights  # slow to import
+        from csrun.executors.pipeline import compile_only
+
+        for mode in self._config.phases:
+            rebuilds = self._recipe.builds_new_models
+            model = build_without_weights(self._build_model) if rebuilds else self._build_model()
+            compile_only(
+                model,
+                self._recipe.optimizer(model) if mode == "train" else None,
+                self._recipe.example_batch(mode, self._seed),
+                self._target.pipeline_settings(mode),
+                autocast=self._target.autocast,
+                validate_only=self._config.validate_only,
+            )
+
+    def _check_parity(self, source: Path | None, steps: int) -> None:
+        """Run the same steps on the pipeline and in eager PyTorch, and compare them."""
+        from csrun.executors.parity import check_parity  # slow to import
+
+        state, mode = self._load_state(source, self._config), self._config.phases[0]
+        update = None
+        if state.optimizer:
+            update = self._recipe.update_rule(state.optimizer, state.step + state.schedule_offset)
+        batches = BatchSource(self._loader(mode), state.seed, repeat=mode == "train")
+        workload = Workload(state.model, batches, state.seed, update, start=state.position)
+        if not check_parity(workload, self._target.pipeline_settings(mode), steps, self._runtime):
+            raise UserError("The pipeline differs from plain PyTorch by more than the tolerance.")

@@ -1,1 +1,0 @@
-"""The checked config, the one train and eval loop, and the executors that it drives."""

@@ -1,0 +1,28 @@
+"""Keys of real params files that are accepted, and listed in the log as having no effect."""
+
+_TENSORFLOW = """
+    keep_checkpoint_max log_step_count_steps save_checkpoint_steps save_summary_steps show_debug_metrics
+    tf_summary use_bias_correction ws_summary
+"""
+# The rest are settings of the vendor's hardware and cluster, and of multi-GPU runs.
+_RUN = """
+    allow_multireplica appliance autogen_policy credentials_path cs_ip debug_args debug_args_path
+    disable_version_check dist_addr dist_backend dump_activations experimental experimental_api
+    fabric_config_file ini init_method job_labels job_priority job_time_sec lazy_initialization
+    legacy_event_dirs log_input_summaries main_process_id max_wgt_servers mgmt_address mgmt_namespace
+    mount_dirs num_act_servers num_replicas num_wgt_servers op_profiler_config precision_opt_level
+    python_paths retrace_every_iteration service_dir sync_batchnorm transfer_processes use_appliance_data
+    use_cs_grad_accum wsc_log_level
+"""
+_MODEL = """
+    allow_multireplica attention_kernel attention_softmax_fp32 boundary_casting enable_vts fp16_type
+    precision_opt_level use_bfloat16 use_cs_grad_accum
+"""
+_INPUT = """
+    buckets enable_vts fp16_type mixed_precision to_float16 use_bfloat16 use_multiple_workers use_worker_cache
+"""
+
+IGNORED_OPTIMIZER_KEYS = frozenset(_TENSORFLOW.split())
+IGNORED_RUN_KEYS = frozenset((_TENSORFLOW + _RUN).split())
+IGNORED_MODEL_KEYS = frozenset((_TENSORFLOW + _MODEL).split())
+IGNORED_INPUT_KEYS = frozenset(_INPUT.split())

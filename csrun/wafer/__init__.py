@@ -1,0 +1,1 @@
+"""The simulated wafer: its fabric of tiles, and the placement of layers on it."""

@@ -1,8 +1,0 @@
-from csrun.training.params_copy import write_params
-from csrun.user_input.yaml_file import read_yaml
-
-
-def test_text_that_looks_like_another_type_is_read_back_as_text(tmp_path):
-    params = {"model": {"names": ["1e-3", "2E5", "no", "010", "2026-01-01"], "rate": 1e-3}, "runconfig": {}}
-    write_params(params, tmp_path / "params.yaml")
-    assert read_yaml(tmp_path / "params.yaml") == {"version": 1, **params}
