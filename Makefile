@@ -3,27 +3,37 @@ VENV ?= .venv
 DEMO ?= build/demo
 
 INSTALLED := $(VENV)/.csrun-installed
+INSTALLED_DEV := $(VENV)/.csrun-installed-dev
+PIP_INSTALL := "$(VENV)/bin/python" -m pip install --disable-pip-version-check --constraint constraints.txt
+PYTEST := "$(VENV)/bin/python" -m pytest --numprocesses 2 --dist loadgroup
 MODEL := modelzoo/fc_mnist/pytorch
 ACTIVATE := export PATH="$(abspath $(VENV))/bin:$$PATH"
 
-.PHONY: help install demo test chaos lint docs bench
+.PHONY: help install demo test test-quick chaos lint docs bench
 
 help:
-	@echo "make demo     validate, compile, train and evaluate a small model in $(DEMO)"
-	@echo "make test     run the tests; ARGS='...' goes to pytest"
-	@echo "make chaos    kill jobs at random, then try every other fault; ARGS='--seed 1 --kills 20'"
-	@echo "make lint     run ruff, mypy and import-linter"
-	@echo "make docs     rewrite the tables of docs/params.md from the config classes"
-	@echo "make bench    compare with stock PyTorch; ARGS=--help lists the flags"
-	@echo "make install  only make $(VENV), as each of the others does first"
+	@echo "make demo        validate, compile, train and evaluate a small model in $(DEMO)"
+	@echo "make test-quick  run the fast tests, which need no container or cluster"
+	@echo "make test        run all tests; ARGS='...' goes to pytest"
+	@echo "make chaos       kill jobs at random, then try every other fault; ARGS='--seed 1 --kills 20'"
+	@echo "make lint        run ruff, mypy and import-linter"
+	@echo "make docs        rewrite the tables of docs/params.md from the config classes"
+	@echo "make bench       compare with stock PyTorch; ARGS=--help lists the flags"
+	@echo "make install     make $(VENV) with the development tools, as all but the demo do first"
 
-install: $(INSTALLED)
+install: $(INSTALLED_DEV)
 
-$(INSTALLED): setup.cfg constraints.txt $(wildcard bin/*)
+$(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("csrun needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
-	test -x "$(VENV)/bin/pip" || $(PYTHON) -m venv "$(VENV)"
-	"$(VENV)/bin/python" -m pip install --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	$(PYTHON) -m venv "$(VENV)"
+
+$(INSTALLED): setup.cfg constraints.txt $(wildcard bin/*) | $(VENV)/bin/pip
+	$(PIP_INSTALL) --editable .
 	touch "$@"
+
+$(INSTALLED_DEV): setup.cfg constraints.txt $(wildcard bin/*) | $(VENV)/bin/pip
+	$(PIP_INSTALL) --editable '.[dev]'
+	touch "$(INSTALLED)" "$@"
 
 # Shows a command as a user would type it, and runs it in the demo's folder.
 step = @printf '\n$$ %s\n' '$(1)' && $(ACTIVATE) && cd "$(DEMO)" && $(1)
@@ -41,21 +51,24 @@ demo: $(INSTALLED)
 	@awk '/Metric: accuracy/ { printf "\nAccuracy on the test digits: %.1f%%\n", 100 * $$NF }' "$(DEMO)/model_dir/eval/run.log"
 	@echo "Results: $(DEMO)/model_dir (report.html, checkpoints, logs, performance.json, cs_*/placement.svg)"
 
-test: $(INSTALLED)
-	"$(VENV)/bin/python" -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+test: $(INSTALLED_DEV)
+	$(PYTEST) $(ARGS)
 
-chaos: $(INSTALLED)
+test-quick: $(INSTALLED_DEV)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+chaos: $(INSTALLED_DEV)
 	"$(VENV)/bin/python" -m tests.chaos.kills $(ARGS)
 	"$(VENV)/bin/python" -m pytest --numprocesses 2 --verbose tests/chaos/faults.py
 
-lint: $(INSTALLED)
+lint: $(INSTALLED_DEV)
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/ruff" format --check
 	"$(VENV)/bin/mypy"
 	"$(VENV)/bin/lint-imports"
 
-docs: $(INSTALLED)
+docs: $(INSTALLED_DEV)
 	"$(VENV)/bin/python" docs/write_params.py
 
-bench: $(INSTALLED)
+bench: $(INSTALLED_DEV)
 	"$(VENV)/bin/python" -m benchmarks $(ARGS)

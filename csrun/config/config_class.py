@@ -1,4 +1,4 @@
-"""Apply a model's config class to the params."""
+"""Applies a model's own config class, which declares the types and defaults of its params."""
 
 import logging
 import os
@@ -15,21 +15,24 @@ from csrun.user_input.validation import CheckedSection, Section, validate
 log = logging.getLogger(__name__)
 
 FALLBACK_VARIABLE = "CONFIG_CLASS_VALIDATION_FALLBACK"
-MODELS_SECTIONS = ("train_input", "eval_input", "model")
+# The sections whose keys the model defines.
+MODEL_SECTIONS = ("train_input", "eval_input", "model")
 
 
 def apply_config_class(
     config_class: type[BaseModel],
     params: dict[str, Any],
-    shown: dict[str, Any],
+    to_validate: dict[str, Any],
     source: str,
-    trainers: Mapping[str, type[BaseModel]],
+    core_schemas: Mapping[str, type[BaseModel]],
 ) -> list[str]:
-    """Fill the class's defaults into `params`, take its own keys out of `shown`, and return the idle keys.
+    """Validate the params against the model's config class, and return the keys that have no effect.
 
-    `shown` is what the trainer checks next, and `trainers` has its classes for the sections that it owns.
+    Both dicts are changed in place. `params`, which the user's code receives, gains the class's defaults.
+    `to_validate`, which csrun's own schema checks next, loses the keys that only the class knows.
+    `core_schemas` has csrun's own class for each section that a config class may extend.
     """
-    given = {name: shown[name] for name in config_class.model_fields if name in shown}
+    given = {name: to_validate[name] for name in config_class.model_fields if name in to_validate}
     if (wanted := _keys_of_section(config_class, "runconfig")) and "runconfig" in params:
         given["runconfig"] |= {
             key: value for key, value in (params["runconfig"] or {}).items() if key in wanted
@@ -40,33 +43,42 @@ def apply_config_class(
         if os.environ.get(FALLBACK_VARIABLE, "").lower() not in ("1", "true"):
             raise
         log.warning("%s\nThe run goes on, as %s is set.", error, FALLBACK_VARIABLE)
-        params |= {name: CheckedSection(body) for name, body in given.items() if _is_models(name, body)}
+        params |= {
+            name: CheckedSection(body) for name, body in given.items() if _is_model_section(name, body)
+        }
         return []
 
-    idle = []
+    ignored = []
     for name, body in typed.model_dump(mode="json", warnings=False).items():
         section = getattr(typed, name)
-        if _is_models(name, body):
-            kept = _without_effect(name, section, given.get(name, {}))
-            params[name] = shown[name] = (
+        if _is_model_section(name, body):
+            kept = _ignored_entries(name, section, given.get(name, {}))
+            params[name] = to_validate[name] = (
                 CheckedSection(kept | body) if isinstance(section, BaseModel) else body
             )
-            idle += [f"{name}.{key}" for key in kept]
-        elif (base := trainers.get(name)) and isinstance(section, BaseModel):
+            ignored += [f"{name}.{key}" for key in kept]
+        elif (base := core_schemas.get(name)) and isinstance(section, BaseModel):
             own = body.keys() - base.model_fields.keys()
-            changed = {key: body[key] for key in _new_defaults(section, base, given.get(name) or {})}
+            changed = {key: body[key] for key in _overridden_defaults(section, base, given.get(name) or {})}
             params[name] = {**(params.get(name) or {}), **changed, **{key: body[key] for key in own}}
-            shown[name] = {
-                key: value for key, value in ((shown.get(name) or {}) | changed).items() if key not in own
+            to_validate[name] = {
+                key: value
+                for key, value in ((to_validate.get(name) or {}) | changed).items()
+                if key not in own
             }
-        elif name not in (*MODELS_SECTIONS, *trainers, "sparsity", "version"):  # a section of the user's own
+        elif name not in (
+            *MODEL_SECTIONS,
+            *core_schemas,
+            "sparsity",
+            "version",
+        ):  # a section of the user's own
             params[name] = body
-            shown.pop(name, None)
-    return idle
+            to_validate.pop(name, None)
+    return ignored
 
 
-def _is_models(name: str, body: Any) -> bool:
-    return name in MODELS_SECTIONS and isinstance(body, Mapping)
+def _is_model_section(name: str, body: Any) -> bool:
+    return name in MODEL_SECTIONS and isinstance(body, Mapping)
 
 
 def _keys_of_section(config_class: type[BaseModel], name: str) -> set[str]:
@@ -74,8 +86,8 @@ def _keys_of_section(config_class: type[BaseModel], name: str) -> set[str]:
     return {key for kind in (annotation, *get_args(annotation)) for key in getattr(kind, "model_fields", ())}
 
 
-def _new_defaults(section: BaseModel, base: type[BaseModel], given: Mapping[str, Any]) -> list[str]:
-    """Our keys that the file leaves out and to which the user's class gives another value than ours."""
+def _overridden_defaults(section: BaseModel, base: type[BaseModel], given: Mapping[str, Any]) -> list[str]:
+    """The keys of `base` that the file leaves unset, and for which the user's class has another default."""
     return [
         key
         for key, field in base.model_fields.items()
@@ -86,10 +98,10 @@ def _new_defaults(section: BaseModel, base: type[BaseModel], given: Mapping[str,
     ]
 
 
-def _without_effect(name: str, section: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The given keys that the section's class drops. Older classes have them as fields that nothing reads."""
+def _ignored_entries(name: str, section: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given entries that have no effect. Classes copied from a release declare them as unused fields."""
     if not isinstance(section, Section) or section.model_config.get("extra") == "allow":
         return {}
     usual = IGNORED_MODEL_KEYS if name == "model" else IGNORED_INPUT_KEYS - {"buckets", "mixed_precision"}
-    idle = section.keys_without_effect() or usual
-    return {key: value for key, value in given.items() if key in idle}
+    ignored = section.keys_without_effect() or usual
+    return {key: value for key, value in given.items() if key in ignored}

@@ -111,16 +111,16 @@ FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
 }
 
 # Accepted so that existing commands run, left out of --help, and listed in the log as having no effect.
-_IDLE_FLAGS: list[tuple[str, dict[str, Any]]] = [
-    ("appliance disable_version_check", _SWITCH),
-    ("debug_args ini wsc_log_level", {"nargs": "+"}),
-    ("cs_ip debug_args_path fabric_config_file", {}),
-    ("job_priority num_act_servers num_wgt_servers transfer_processes", {}),
+_IGNORED_FLAGS: list[tuple[str, dict[str, Any]]] = [
+    ("--appliance --disable_version_check", _SWITCH),
+    ("--debug_args --ini --wsc_log_level", {"nargs": "+"}),
+    ("--cs_ip,-cs --debug_args_path --fabric_config_file", {}),
+    ("--job_priority --num_act_servers --num_wgt_servers --transfer_processes", {}),
 ]
 
 
 def typed_flags(extra_parsers: ExtraParsers | None) -> dict[str, Any]:
-    """The flags that this process was started with; none if it is not a run.py, or has changed sys.argv."""
+    """Parse this process's own command line. Empty if it is not a run.py's, or if sys.argv was changed."""
     words = sys.argv[1:]
     if not words or sys.orig_argv[-len(words) :] != words:
         return {}
@@ -154,21 +154,23 @@ def build_parser(extra_parsers: ExtraParsers | None) -> FlagParser:
         "device_words",
         nargs="*",
         metavar="DEVICE",
-        help="CPU or GPU for plain PyTorch, CSX for the engine. By default CSX under csrun_wse, "
+        help="CPU or GPU for plain PyTorch, CSX for the compiled pipeline. By default CSX under csrun_wse, "
         "CPU under csrun_cpu, and otherwise a GPU if there is one",
     )
     for title, flags in FLAGS.items():
         group = parser.add_argument_group(title)
         for names, options, text in flags:
             group.add_argument(*names.split(), default=argparse.SUPPRESS, help=text, **options)
-    for names, options in _IDLE_FLAGS:
+    for names, options in _IGNORED_FLAGS:
         for name in names.split():
-            spellings = [f"--{name}", *(["-cs"] if name == "cs_ip" else [])]
-            parser.add_argument(*spellings, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options)
+            parser.add_argument(
+                *name.split(","), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options
+            )
     return parser
 
 
 def device_keys(words: list[str], cpu_flag: bool) -> dict[str, str]:
+    """Turn positional words such as `CSX pipeline` into keys of `runconfig`."""
     keys = {"target_device": "CPU"} if cpu_flag else {}
     for text in words:
         try:

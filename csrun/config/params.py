@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from csrun.config.flags import ExtraParsers, build_parser, device_keys
-from csrun.config.runconfig import RIVALS
+from csrun.config.runconfig import EXCLUSIVE_KEYS
 from csrun.config.schema import VERSION
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
@@ -25,7 +25,7 @@ _PATH_LISTS = ("mount_dirs", "python_paths")
 def read_params(
     run_dir: Path, extra_parsers: ExtraParsers | None = None, argv: Sequence[str] | None = None
 ) -> dict[str, Any]:
-    """The flags are laid over the file's `runconfig`."""
+    """Return the params file's content, with the flags overriding its `runconfig`."""
     parser = build_parser(extra_parsers)
     flags = vars(parser.parse_args(argv))
     path = _find_params(flags.get("params"), run_dir)
@@ -40,8 +40,8 @@ def read_params(
     if not isinstance(from_file, dict):
         raise UserError(f"{path}: runconfig should be a group of 'key: value' lines.")
 
-    # Parsed again on top of the file's values, so that these win over the defaults of the user's own flags.
-    overridden = {key for rivals in RIVALS if flags.keys() & rivals for key in rivals}
+    # Parse again on top of the file's values, which must override the defaults of the user's own flags.
+    overridden = {key for group in EXCLUSIVE_KEYS if flags.keys() & group for key in group}
     overridden |= flags.keys() & {*_PATH_LISTS, "job_labels"}
     merged = argparse.Namespace()
     run = vars(merged)
@@ -52,7 +52,7 @@ def read_params(
         if key in flags and (more := from_file.get(key)):
             run[key] += more if isinstance(more, list) else [more]
     run.pop("config", None)
-    run.pop("detach", None)  # it must not reach the copy of the params
+    run.pop("detach", None)  # or a run from the saved params would detach too
     run.update(device_keys(run.pop("device_words", []), run.pop("cpu", False)), params=str(path))
     for key, default in (("mode", "train"), ("model_dir", "./model_dir")):
         if run.get(key) is None:
@@ -78,7 +78,7 @@ def _find_params(given: str | None, run_dir: Path) -> Path:
 
 
 class _Dumper(Dumper):
-    """The user's code may put any object into the params."""
+    """Writes unknown objects as strings, since the user's code may put anything into the params."""
 
 
 _Dumper.add_multi_representer(dict, _Dumper.represent_dict)
@@ -86,7 +86,7 @@ _Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str
 
 
 def write_params(params: dict[str, Any], path: Path) -> None:
-    """The copy can be given to --params again, on any device."""
+    """Write a copy of the params that can be given to --params again, on any device."""
     run = params["runconfig"]
     kept = {key: run[key] for key in run if run[key] is not None and key not in ("params", "target_device")}
     replace_text(

@@ -27,14 +27,14 @@ CheckpointPart = Literal[
 ]
 CHECKPOINT_PARTS = frozenset(get_args(CheckpointPart))
 # The keys of a group exclude each other, so a flag for one overrides the others in the params file.
-RIVALS = ("num_steps", "num_epochs"), ("validate_only", "compile_only", "check_parity")
+EXCLUSIVE_KEYS = ("num_steps", "num_epochs"), ("validate_only", "compile_only", "check_parity")
 
 _UPPER = BeforeValidator(lambda word: word.upper() if isinstance(word, str) else word)
 _PATH = BeforeValidator(lambda path: expanded(str(path)) if isinstance(path, str | int) else path)
 
 
 def is_ignored(key: object) -> bool:
-    """Whether a key of `runconfig` is accepted and has no effect, unless `Target.keys_in_use` has it."""
+    """Whether a key of `runconfig` is accepted but has no effect. `Target.keys_in_use` has exceptions."""
     return key in IGNORED_RUN_KEYS or str(key).endswith("_memory_gi")
 
 
@@ -151,12 +151,12 @@ class RunConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_idle_and_empty(cls, data: Any) -> Any:
+    def _drop_ignored_and_empty(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
         unset = {key for key in cls.model_fields if data.get(key) in (None, "")}
-        idle = {key for key in data if is_ignored(key)} - cls.model_fields.keys()
-        return {key: value for key, value in data.items() if key not in idle | unset}
+        ignored = {key for key in data if is_ignored(key)} - cls.model_fields.keys()
+        return {key: value for key, value in data.items() if key not in ignored | unset}
 
     @field_validator("load_checkpoint_states", mode="before")
     @classmethod
@@ -167,7 +167,7 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        for keys in RIVALS:
+        for keys in EXCLUSIVE_KEYS:
             if len(given := [key for key in keys if getattr(self, key)]) > 1:
                 raise ValueError(f"{' and '.join(given)} exclude each other. Keep one")
         if self.is_pretrained_checkpoint and not self.checkpoint_path:
@@ -201,5 +201,5 @@ class RunConfig(Section):
 
     @property
     def only_checks(self) -> bool:
-        """Such a run needs no system, and leaves no results."""
+        """Whether the run only validates, compiles or checks parity, and so writes no results."""
         return bool(self.validate_only or self.compile_only or self.check_parity)

@@ -1,4 +1,4 @@
-"""The checked form of a params dict."""
+"""The schema of the params, and their validation."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from csrun.config.config_class import MODELS_SECTIONS, apply_config_class
+from csrun.config.config_class import MODEL_SECTIONS, apply_config_class
 from csrun.config.runconfig import RunConfig, is_ignored
 from csrun.errors import UserError
 from csrun.optim.config import OptimizerConfig
@@ -21,17 +21,17 @@ from csrun.user_input.validation import Section, validate
 VERSION = 1
 
 
-class _UsersSection(Section):
-    """The user's own keys pass through; the fields are those that csrun reads too."""
+class _OpenSection(Section):
+    """A section that accepts the user's own keys. Its fields are the few that csrun reads too."""
 
     model_config = ConfigDict(extra="allow")
 
 
-class ModelSettings(_UsersSection):
+class ModelSettings(_OpenSection):
     mixed_precision: bool | None = False
 
 
-class InputSettings(_UsersSection):
+class InputSettings(_OpenSection):
     micro_batch_size: MicroBatchSize = "auto"
 
 
@@ -69,10 +69,14 @@ class CheckedParams:
 def check_params(
     params: Mapping[str, Any], config_class: type[BaseModel] | None = None, own_keys: Collection[str] = ()
 ) -> CheckedParams:
-    """`config_class` types the model's sections; `own_keys` are what the user's flags add to runconfig."""
+    """Validate the params, and fill in their defaults.
+
+    `config_class` describes the model's sections. `own_keys` are the keys that the user's own flags add to
+    `runconfig`.
+    """
     if not isinstance(params, Mapping):
         raise UserError(f"The params should be a dict of sections, not {type(params).__name__}.")
-    params = {name: {} if name in MODELS_SECTIONS and body is None else body for name, body in params.items()}
+    params = {name: {} if name in MODEL_SECTIONS and body is None else body for name, body in params.items()}
     run = params.get("runconfig") or {}
     if not isinstance(run, Mapping):
         raise UserError(f"runconfig is {run!r}, but it should be a group of 'key: value' lines.")
@@ -80,12 +84,12 @@ def check_params(
     ignored = [f"runconfig.{key}" for key, value in run.items() if is_ignored(key) and value is not None]
 
     foreign = {"params", *own_keys} - RunConfig.model_fields.keys()
-    shown = {**params, "runconfig": {key: value for key, value in run.items() if key not in foreign}}
+    to_validate = {**params, "runconfig": {key: value for key, value in run.items() if key not in foreign}}
     if config_class:
         ignored += apply_config_class(
-            config_class, params, shown, source, {"runconfig": RunConfig, "optimizer": OptimizerConfig}
+            config_class, params, to_validate, source, {"runconfig": RunConfig, "optimizer": OptimizerConfig}
         )
-    config = validate(Config, shown, source)
+    config = validate(Config, to_validate, source)
     if config.runconfig.trains and config.optimizer is None:
         raise UserError(
             f"{source}: training needs an optimizer section, with optimizer_type and learning_rate."

@@ -1,4 +1,4 @@
-"""Which checkpoints a run starts from, and the ones that it writes."""
+"""The checkpoint policy: which checkpoint a run starts from, and which ones it writes and keeps."""
 
 import logging
 import os
@@ -39,12 +39,16 @@ def check_checkpoint_path(run: RunConfig) -> None:
 
 
 def find_checkpoints(run: RunConfig) -> list[Path]:
-    """Those to evaluate in turn, or to train from in order of choice; none to train afresh."""
+    """For evaluation, the checkpoints to evaluate. For training, those to resume from, the newest first."""
     if run.checkpoint_path:
         return [run.checkpoint_path]
     found = ModelDir(run.model_dir).checkpoints()
-    if run.mode != "eval_all":
-        found = found[::-1][: None if run.trains else 1] if run.autoload_last_checkpoint else []
+    if run.mode != "eval_all" and not run.autoload_last_checkpoint:
+        found = []
+    elif run.trains:
+        found = found[::-1]
+    elif run.mode == "eval":
+        found = found[-1:]
     if not found and not run.trains:
         if run.mode == "eval" and not run.autoload_last_checkpoint:
             raise UserError("autoload_last_checkpoint is false, so evaluation needs --checkpoint_path.")
@@ -56,7 +60,7 @@ def find_checkpoints(run: RunConfig) -> list[Path]:
 
 
 def warn_if_not_resuming(run: RunConfig) -> None:
-    """Whoever repeats the command of a killed job expects it to go on."""
+    """A user who repeats a killed job's command expects a resume, so say why there will be none."""
     if not (found := ModelDir(run.model_dir).checkpoints()):
         return
     if run.is_pretrained_checkpoint:
@@ -98,7 +102,7 @@ def verified(paths: list[Path]) -> Iterator[Path]:
 
 def read_checkpoint(path: Path) -> SavedState:
     log.info("Loading weights from checkpoint %s", path)
-    with _naming_an_earlier_one(path):
+    with _suggesting_an_earlier_checkpoint(path):
         return SavedState(checkpoint.load_lazily(path), path)
 
 
@@ -111,13 +115,13 @@ def parts_to_load(run: RunConfig) -> Collection[str]:
 
 def restore(saved: SavedState, state: TrainingState, run: RunConfig) -> None:
     lenient = run.disable_strict_checkpoint_loading or (run.is_pretrained_checkpoint and run.trains)
-    with _naming_an_earlier_one(saved.path):
+    with _suggesting_an_earlier_checkpoint(saved.path):
         for remark in saved.restore(state, parts_to_load(run), strict=not lenient):
             log.warning("%s", remark)
 
 
 @contextmanager
-def _naming_an_earlier_one(path: Path) -> Iterator[None]:
+def _suggesting_an_earlier_checkpoint(path: Path) -> Iterator[None]:
     try:
         yield
     except DamagedCheckpoint as error:
@@ -135,18 +139,21 @@ def _is_intact(path: Path) -> bool:
 
 
 def _verify(path: Path) -> None:
+    """Read every tensor, which checks its checksum."""
     for value in tree_leaves(checkpoint.load_lazily(path)):
         read(value)
 
 
 class CheckpointWriter:
+    """Saves a run's checkpoints, and deletes the oldest of them beyond `max_checkpoints`."""
+
     def __init__(self, run: RunConfig) -> None:
         self._run = run
         self._step: int | None = None
         self.written: list[Path] = []
 
     def save(self, state: TrainingState) -> None:
-        """Does nothing if this step has been saved. Ruined weights are never written."""
+        """Save the state, unless this step is already saved or a weight is not finite."""
         if state.step == self._step:
             return
         if name := state.first_non_finite():
@@ -184,6 +191,7 @@ class CheckpointWriter:
                 oldest.unlink(missing_ok=True)
 
     def divergence(self, finding: str) -> UserError:
+        """The error for a run that has diverged, which names its last good checkpoint."""
         kept = self.written or ModelDir(self._run.model_dir).checkpoints()
         return UserError(
             f"{finding}, so training stopped. "

@@ -22,7 +22,7 @@ _REDRAW_SECONDS = 0.1
 
 
 class _StdoutHandler(logging.Handler):
-    """Looks up sys.stdout for each line, because the progress bar replaces it."""
+    """Writes to the current sys.stdout, which the progress bar replaces while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -38,7 +38,7 @@ class _StdoutHandler(logging.Handler):
 
 
 class _FileHandler(logging.FileHandler):
-    """A full disk costs lines of the log, not the job."""
+    """Drops log lines when the disk is full, so that the job continues."""
 
     _has_warned = False
 
@@ -52,7 +52,7 @@ class _FileHandler(logging.FileHandler):
 
 @contextmanager
 def logging_to_stdout(level: str) -> Iterator[None]:
-    """Takes over the root logger, so that the user's own `logging.info` calls appear too, once."""
+    """Replace the root logger's console handler, so that the user's own logging appears too, and once."""
     root = logging.getLogger()
     previous = root.handlers, root.level
     handler = _StdoutHandler()
@@ -68,7 +68,7 @@ def logging_to_stdout(level: str) -> Iterator[None]:
 
 @contextmanager
 def logging_to_file(path: Path) -> Iterator[None]:
-    """Appends, and also records why the run ended if it did not finish."""
+    """Append the log to a file. If the run fails, the error is written there too."""
     with writing(path):
         handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_FORMAT)
@@ -87,7 +87,7 @@ def logging_to_file(path: Path) -> Iterator[None]:
 
 
 class ProgressBar:
-    """Redrawn by the loop, not by a thread, since the pipeline forks. It may be entered again."""
+    """A progress bar that can be shown repeatedly. It has no thread, because the pipeline forks."""
 
     def __init__(self, title: str, done: int, total: int | None) -> None:
         self._shown = sys.stdout.isatty()

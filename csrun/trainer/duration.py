@@ -31,7 +31,7 @@ def length_of(loader: Any) -> int | None:
 def find_duration(
     run: RunConfig, loader: Any, batches_per_step: int, step: int, position: Position
 ) -> Duration:
-    """The duration of a run that starts at this global step and place in the data."""
+    """The duration of a run that starts at this global step and this position in the data."""
     length = length_of(loader)
     epoch = _batches_per_epoch(run, length, batches_per_step)
     ends = {}
@@ -58,7 +58,7 @@ def find_duration(
 
 
 def _batches_per_epoch(run: RunConfig, length: int | None, batches_per_step: int) -> int | None:
-    """An epoch that is counted holds whole steps only."""
+    """The length of an epoch, rounded down to whole steps. None if the run does not count epochs."""
     if not run.steps_per_epoch and not run.num_epochs:
         return None
     batches = run.steps_per_epoch or length

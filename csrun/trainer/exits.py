@@ -15,9 +15,9 @@ from csrun.system.sigterm import Terminated
 
 @contextmanager
 def reported_exits() -> Iterator[None]:
-    """Any other exception is left to Python, which shows its traceback."""
+    """Exit with a message for a UserError, Ctrl-C or SIGTERM. Other exceptions keep their traceback."""
     try:
-        with interrupts.never_lost(), _leaving_no_workers():
+        with interrupts.never_lost(), _killing_leftover_workers():
             yield
     except UserError as error:
         _exit(1, f"error: {error}")
@@ -32,14 +32,14 @@ def reported_exits() -> Iterator[None]:
 
 
 @contextmanager
-def _leaving_no_workers() -> Iterator[None]:
-    """A signal can cut short the code that would end them, and at its exit Python would wait for them."""
+def _killing_leftover_workers() -> Iterator[None]:
+    """A signal can interrupt the code that stops the workers, and Python would wait for them at exit."""
     earlier = multiprocessing.active_children()
     try:
         yield
     except (KeyboardInterrupt, Terminated):
         for worker in set(multiprocessing.active_children()).difference(earlier):
-            if not worker.daemon:  # Python ends a loader's itself, and torch raises if they are killed
+            if not worker.daemon:  # a DataLoader's workers are daemons, and torch raises if they are killed
                 worker.kill()
         raise
 

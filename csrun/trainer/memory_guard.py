@@ -1,4 +1,4 @@
-"""Stops a model's constructor once its weights are plainly too large, before the kernel would."""
+"""Stops a model's constructor with a clear error before its weights get the process killed for memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,20 +11,20 @@ from csrun.errors import UserError
 
 
 class TooLarge(UserError):
-    pass
+    """The weights that were created so far exceed the limit."""
 
 
 @contextmanager
 def weights_within(limit: int) -> Iterator[None]:
     seen: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
-    made = 0
+    total_bytes = 0
 
     def count(_: nn.Module, __: str, weight: nn.Parameter) -> None:
-        nonlocal made
+        nonlocal total_bytes
         if id(weight) not in seen and weight.is_cpu and not nn.parameter.is_lazy(weight):
             seen[id(weight)] = weight
-            made += weight.numel() * weight.itemsize
-        if made > limit:
+            total_bytes += weight.numel() * weight.itemsize
+        if total_bytes > limit:
             raise TooLarge(
                 f"The model's weights take over {limit / 2**30:.1f} GiB, which is all the memory that this "
                 "job has. Check the sizes in the params, or train it on CSX, which can stream them."

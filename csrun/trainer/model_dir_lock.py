@@ -1,4 +1,4 @@
-"""One training job at a time in a model_dir: two would each resume from the other's checkpoints."""
+"""The lock that admits one training job to a model_dir. Two would resume from each other's checkpoints."""
 
 import fcntl
 import logging
@@ -13,7 +13,7 @@ from csrun.results.model_dir import ModelDir, writing
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 2.0  # a job that was just killed may still be giving back its memory
+PATIENCE_SECONDS = 2.0  # a job that was just killed may still be exiting
 
 _held: set[int] = set()
 
@@ -23,24 +23,24 @@ def _close_held() -> None:
         os.close(_held.pop())
 
 
-# A forked child shares the lock, and one that the user's code started may outlive the job.
+# A forked child would inherit the lock, and a child that the user's code started may outlive the job.
 os.register_at_fork(after_in_child=_close_held)
 
 
 @contextmanager
 def locked(model_dir: ModelDir) -> Iterator[None]:
-    """The file stays and means nothing by itself: the kernel holds the lock, and only while we live."""
+    """Hold the lock. The kernel releases it when the process dies, so a leftover file blocks nothing."""
     with writing(model_dir.lock):
         descriptor = os.open(model_dir.lock, os.O_RDWR | os.O_CREAT, 0o666)
     _held.add(descriptor)
     try:
-        if not _take(descriptor):
+        if not _acquire(descriptor):
             holder = os.pread(descriptor, 512, 0).decode(errors="replace").strip() or "another job"
             raise UserError(
                 f"{model_dir.root} is in use: {holder} is training there. "
                 "Wait for it, cancel it, or give this job another --model_dir."
             )
-        with suppress(OSError):  # on a full disk, the lock holds without a name
+        with suppress(OSError):  # on a full disk the holder's name is lost, but the lock still works
             os.ftruncate(descriptor, 0)
             os.write(descriptor, os.fsencode(_this_job()))
         yield
@@ -50,7 +50,7 @@ def locked(model_dir: ModelDir) -> Iterator[None]:
             os.close(descriptor)
 
 
-def _take(descriptor: int) -> bool:
+def _acquire(descriptor: int) -> bool:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
@@ -66,6 +66,6 @@ def _take(descriptor: int) -> bool:
 
 
 def _this_job() -> str:
-    # In a container the process's number is not the one that its user sees.
+    # In a container the process id differs from the one that the user sees.
     name = f"job {job}" if (job := os.environ.get(JOB_VARIABLE)) else f"process {os.getpid()}"
     return f"{name} (on {os.uname().nodename}, since {time.strftime('%Y-%m-%d %H:%M:%S %Z')})\n"

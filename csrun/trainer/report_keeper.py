@@ -1,4 +1,4 @@
-"""Keeps last_run.json and report.html up to date while a run goes on, and however it ends."""
+"""Keeps last_run.json and report.html up to date during a run, and at its end or failure."""
 
 import logging
 import time
@@ -16,22 +16,22 @@ from csrun.system.sigterm import Terminated
 log = logging.getLogger(__name__)
 
 REFRESH_SECONDS = 30
-TIME_SHARE = 0.005  # the most that refreshing may take, which a long run's curves would pass
-MAX_ERROR_LETTERS = 2000
+TIME_SHARE = 0.005  # the largest share of the run's time that rewriting the report may take
+MAX_ERROR_LENGTH = 2000
 
 
 class ReportKeeper:
     def __init__(self, run: RunConfig) -> None:
         self._model_dir, self._summary_dir = ModelDir(run.model_dir), run.summary_dir
         self._main_mode = "train" if run.trains else "eval"
-        self._sources: dict[str, Callable[[], RunRecord]] = {}  # by mode, while it is at work
-        self._latest: dict[str, RunRecord] = {}  # by mode, of this run
+        self._sources: dict[str, Callable[[], RunRecord]] = {}  # for each mode that is running
+        self._latest: dict[str, RunRecord] = {}  # for each mode, from this run
         self._due = 0.0
         self._warned = False
 
     @contextmanager
     def keeping(self) -> Iterator[None]:
-        """Around the whole run, so that a failure before its first step is shown too."""
+        """Enclose the whole run, so that the report also shows a failure before the first step."""
         with self._never_failing_the_run():
             self._record(self._main_mode, "running")
         try:
@@ -43,7 +43,7 @@ class ReportKeeper:
 
     @contextmanager
     def tracking(self, mode: str, source: Callable[[], RunRecord]) -> Iterator[None]:
-        """Around the work of one executor, whose memory must be free for the next."""
+        """Take the figures from `source` inside the block. Dropping it afterwards frees its executor."""
         self._sources[mode] = source
         ending: tuple[Outcome, str] = "finished", ""
         try:
@@ -53,7 +53,9 @@ class ReportKeeper:
             raise
         finally:
             with self._never_failing_the_run():
-                self._record(mode, *(("running", "") if mode == self._main_mode else ending))
+                if mode == self._main_mode:  # `keeping` records how the run as a whole ends
+                    ending = "running", ""
+                self._record(mode, *ending)
             del self._sources[mode]
 
     def refresh_if_due(self) -> None:
@@ -69,6 +71,7 @@ class ReportKeeper:
         self._due = time.monotonic() + max(REFRESH_SECONDS, (time.monotonic() - start) / TIME_SHARE)
 
     def _record(self, mode: str, outcome: Outcome, error: str = "") -> None:
+        """Write last_run.json. Until this run has figures, it keeps an earlier run's and marks them so."""
         record = self._sources[mode]() if mode in self._sources else RunRecord(mode)
         known = self._latest.get(mode)
         if known and not record.performance and (known.performance or mode not in self._sources):
@@ -94,4 +97,4 @@ def _ending(error: BaseException) -> tuple[Outcome, str]:
     if isinstance(error, Terminated | KeyboardInterrupt):
         return "stopped", ""
     text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-    return "failed", text if len(text) < MAX_ERROR_LETTERS else f"…{text[-MAX_ERROR_LETTERS:]}"
+    return "failed", text if len(text) < MAX_ERROR_LENGTH else f"…{text[-MAX_ERROR_LENGTH:]}"

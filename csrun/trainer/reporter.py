@@ -23,7 +23,7 @@ NOTICEABLE_SECONDS = 1.0
 
 
 class ThroughputMeter:
-    """The steps, samples and time of one stream of training or evaluation."""
+    """Counts the steps, samples and seconds of one training run or one evaluation."""
 
     def __init__(self, mode: str, device: str, after_step: Callable[[], None]) -> None:
         self.mode, self.device, self._after_step = mode, device, after_step
@@ -42,6 +42,7 @@ class ThroughputMeter:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Leave the time inside the block out of the throughput."""
         start, saving_time = time.perf_counter(), self._saving_time
         yield
         self._origin += time.perf_counter() - start
@@ -49,23 +50,24 @@ class ThroughputMeter:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
+        """Count the time inside the block as spent on checkpoints."""
         start = time.perf_counter()
         yield
         self._saving_time += time.perf_counter() - start
 
     def log_step(self, step: int, loss: float) -> dict[str, float]:
-        """Write the step's line, and return the rates in it under their TensorBoard tags."""
+        """Log the step, and return its throughput figures by their TensorBoard tags."""
         samples, seconds = self._logged
         self._logged = (self.samples, self.seconds)
-        rate = (self.samples - samples) / (self.seconds - seconds)
-        global_rate = self.samples / self.seconds
+        throughput = (self.samples - samples) / (self.seconds - seconds)
+        mean_throughput = self.samples / self.seconds
         log.info(
             f"| {self.mode.title()} Device={self.device}, Step={step}, Loss={loss:.5f}, "
-            f"Rate={rate:.2f} samples/sec, GlobalRate={global_rate:.2f} samples/sec"
+            f"Rate={throughput:.2f} samples/sec, GlobalRate={mean_throughput:.2f} samples/sec"
         )
         return {
-            "local_samples_per_sec": rate,
-            "avg_samples_per_sec": global_rate,
+            "local_samples_per_sec": throughput,
+            "avg_samples_per_sec": mean_throughput,
             "avg_steps_per_sec": self.steps / self.seconds,
         }
 
@@ -87,7 +89,7 @@ class ThroughputMeter:
 
 
 class Reporter:
-    """What the training and evaluation of one run share."""
+    """Writes a run's log lines, TensorBoard events, performance.json and report."""
 
     def __init__(self, run: RunConfig, device: str, metrics: list[Metric]) -> None:
         self.config, self.device, self.metrics = run, device, metrics
@@ -101,13 +103,13 @@ class Reporter:
 
     @contextmanager
     def tracking(self, meter: ThroughputMeter, executor: Executor, first_step: int) -> Iterator[None]:
-        """Meanwhile the report shows what these have measured."""
+        """Inside the block, the report shows the figures of this meter and this executor."""
 
         def record() -> RunRecord:
             measured = executor.measurements()
             return RunRecord(
                 meter.mode,
-                step=first_step + meter.steps * (meter.mode == "train"),
+                step=first_step + meter.steps if meter.mode == "train" else first_step,
                 performance=meter.performance(measured) if meter.steps else None,
                 compiled=measured.compiled,
                 timeline=measured.timeline,
@@ -119,7 +121,7 @@ class Reporter:
             yield
 
     def start_new_event_files(self) -> None:
-        """Readers expect the steps in one event file to rise, and a restart goes back."""
+        """TensorBoard expects the steps in one file to increase, but a restart repeats some."""
         self._events.clear()
 
     def log_training_step(

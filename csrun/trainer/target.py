@@ -1,4 +1,4 @@
-"""Which device a run uses, in which precision, and the executor for it."""
+"""The target of a run: its device, its precision and the executor that goes with them."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -23,11 +23,13 @@ from csrun.wafer.fabric import fabric_named
 
 log = logging.getLogger(__name__)
 
-STATE_PER_WEIGHT = 4  # itself, its gradient and Adam's two moments
+STATE_PER_WEIGHT = 4  # the weight, its gradient and Adam's two moments
 
 
 @dataclass(frozen=True)
 class Target:
+    """Where this process runs, as decided by the params, the launcher and torchrun."""
+
     device: str  # CPU, GPU or CSX
     config: Config
     job: JobContext
@@ -37,8 +39,8 @@ class Target:
     def choose(cls, checked: CheckedParams) -> Self:
         run, job = checked.config.runconfig, JobContext.from_environment()
         device = run.target_device or job.device
-        names_a_system = any(checked.params["runconfig"].get(key) for key in ("cs_ip", "appliance"))
-        if run.only_checks or (names_a_system and not device):
+        asks_for_csx = any(checked.params["runconfig"].get(key) for key in ("cs_ip", "appliance"))
+        if run.only_checks or (asks_for_csx and not device):
             device = "CSX"
         device = device or ("GPU" if torch.cuda.is_available() else "CPU")
 
@@ -53,14 +55,16 @@ class Target:
     @property
     def is_main(self) -> bool:
         """Whether this is the process that logs, saves and evaluates."""
-        return not (self.rank.counted_from_main(self.config.runconfig) if self.rank else self.job.node)
+        if self.rank:
+            return self.rank.counted_from_main(self.config.runconfig) == 0
+        return not self.job.node
 
     @property
     def spans_ranks(self) -> bool:
         return bool(self.rank) and self.config.runconfig.trains
 
     def keys_in_use(self) -> set[str]:
-        """The settings that have an effect on this run, though they have none on most."""
+        """The settings that are usually ignored, but have an effect on this run."""
         keys = set()
         if self.device == "GPU" and self.autocast:
             keys |= {"model.fp16_type", "model.use_bfloat16"}
@@ -74,12 +78,12 @@ class Target:
 
     @property
     def spans_nodes(self) -> bool:
-        """Only training on CSX does. Anything else is left to node 0."""
+        """Whether the run uses all of the job's nodes. Only training on CSX does; node 0 does the rest."""
         run = self.config.runconfig
         return bool(self.job.nodes) and self.device == "CSX" and run.trains and not run.only_checks
 
     def weights_kept_in_memory(self) -> int:
-        """Past this many bytes, a model's weights are made in the store: a pipeline is unlikely to fit."""
+        """Weights beyond this many bytes are created in the store, since a pipeline is unlikely to fit."""
         if self.config.runconfig.execution_strategy == "weight_streaming":
             return 0
         return min(host.tensor_memory(), fabric_named(self.job.fabric).memory_bytes) // STATE_PER_WEIGHT
@@ -90,7 +94,7 @@ class Target:
 
     @property
     def has_bfloat16(self) -> bool:
-        """In hardware, that is: emulated, it is slower than float32."""
+        """Whether the hardware has bfloat16. Emulated bfloat16 is slower than float32."""
         if self.device == "GPU":
             return torch.cuda.is_bf16_supported(including_emulation=False)
         return torch_private.cpu_has_bfloat16()
