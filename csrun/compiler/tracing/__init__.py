@@ -1,1 +1,4 @@
-"""Runs a model once, forward and backward, on tensors without values, and keeps the graph."""
+"""Tracing: runs a model once, forward and backward, on fake tensors, and records its ops as IR.
+
+Start at `trace.py`, which runs the model. `recorder.py` turns each call of a torch operator into an op.
+"""

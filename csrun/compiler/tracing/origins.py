@@ -1,14 +1,15 @@
-"""Which layer and which line of the model an op comes from."""
+"""Finds the layer and the source line of the model that each op comes from."""
 
 import bisect
 import itertools
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,42 +18,54 @@ import csrun
 from csrun.compiler.ir.graph import Op, Origin, Phase
 from csrun.system import torch_private
 
-_PLUMBING = (
+_FRAMEWORK_PATHS = (
     *(f"{Path(package.__file__ or '').parent}/" for package in (torch, csrun)),
     "<",  # frozen and generated modules
 )
-_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+_LIBRARY_PATHS = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 
 
-def is_plumbing(file: str) -> bool:
-    return file.startswith(_PLUMBING)
+def is_framework_file(file: str) -> bool:
+    """Whether a source file belongs to torch or csrun, and so is not a part of the model."""
+    return file.startswith(_FRAMEWORK_PATHS)
 
 
-def place_of(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """The innermost line outside torch and, if that is a library's, the user's line that led there."""
+def call_model_code(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`. `find_source_line` stops at this frame, since its callers are not the model."""
+    return function(*args)
+
+
+def find_source_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """Return "file:line" for the innermost frame outside torch and csrun. `frames` go from the inside out.
+
+    If that frame is in a library, such as transformers, the user's line that called the library is added.
+    """
     library = None
     for frame, line in frames:
         file = frame.f_code.co_filename
-        if frame.f_code.co_name == "_run_model":
+        if frame.f_code is call_model_code.__code__:
             break
-        if is_plumbing(file):
+        if is_framework_file(file):
             continue
-        if not file.startswith(_LIBRARIES):
+        if not file.startswith(_LIBRARY_PATHS):
             return f"{library} (from {file}:{line})" if library else f"{file}:{line}"
         library = library or f"{file}:{line}"
     return library or "the model's forward"
 
 
-class Origins:
+class OriginTracker:
+    """Tracks which layer is running during a trace, and links each backward op to its forward op."""
+
     def __init__(self, model: nn.Module) -> None:
         self.phase = Phase.FORWARD
         self._names = {module: name or type(model).__name__ for name, module in model.named_modules()}
         self._calls = itertools.count(1)
-        self._stack = [(self._names[model], 0)]
-        self._forward: list[tuple[int, Op]] = []  # with the number of the newest autograd node
+        self._stack = [(self._names[model], 0)]  # the name and call number of each running layer
+        # Each forward op, after the sequence number of the newest autograd node when it ran.
+        self._forward_ops: list[tuple[int, Op]] = []
 
     @contextmanager
-    def following_layers(self) -> Iterator[None]:
+    def tracking_layers(self) -> Iterator[None]:
         hooks = nn.modules.module
         with (
             hooks.register_module_forward_pre_hook(self._enter),
@@ -60,22 +73,24 @@ class Origins:
         ):
             yield
 
-    def locate(self) -> Origin:
-        if forward := self._differentiated():
+    def current_origin(self) -> Origin:
+        if forward := self._current_forward_op():
             return forward.origin
-        return Origin(*self._stack[-1], place_of(traceback.walk_stack(sys._getframe())))
+        return Origin(*self._stack[-1], find_source_line(traceback.walk_stack(sys._getframe())))
 
-    def note(self, op: Op) -> None:
-        op.phase, op.forward = self.phase, self._differentiated()
+    def register(self, op: Op) -> None:
+        """Set the phase of a new op and, in the backward pass, its forward op."""
+        op.phase, op.forward = self.phase, self._current_forward_op()
         if self.phase is Phase.FORWARD:
-            self._forward.append((torch_private.next_autograd_sequence_number() - 1, op))
+            self._forward_ops.append((torch_private.next_autograd_sequence_number() - 1, op))
 
-    def _differentiated(self) -> Op | None:
+    def _current_forward_op(self) -> Op | None:
+        """Return the forward op whose gradient autograd is computing right now, if any."""
         number = torch_private.current_autograd_sequence_number()
-        if number is None or self.phase is Phase.FORWARD or not self._forward:
+        if number is None or self.phase is Phase.FORWARD or not self._forward_ops:
             return None
-        index = bisect.bisect_left(self._forward, number, key=lambda entry: entry[0])
-        return self._forward[min(index, len(self._forward) - 1)][1]
+        index = bisect.bisect_left(self._forward_ops, number, key=lambda entry: entry[0])
+        return self._forward_ops[min(index, len(self._forward_ops) - 1)][1]
 
     def _enter(self, module: nn.Module, *_: object) -> None:
         name = self._names.get(module)

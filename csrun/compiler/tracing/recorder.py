@@ -1,21 +1,27 @@
-"""Turns the calls that reach torch's dispatcher into ops.
+"""Records the calls that reach torch's dispatcher as ops of the IR.
 
-It sits below autograd, so the backward pass that it sees is the model's own, with custom functions,
-hooks, `no_grad` and checkpointing. It follows storages, not tensors, so views and in-place changes need
-no rules of their own.
+The recorder sits below autograd, so it sees the model's real backward pass, including custom autograd
+functions, hooks, `no_grad` and activation checkpointing.
+
+It tracks storages, not tensors. Each fake storage maps to the IR buffer that it currently holds, so views and
+in-place ops need no rules of their own:
+
+    y = x.relu()    # records `relu`; y's storage holds its result, buffer 1
+    z = y.t()       # records nothing; z is a view of the same storage
+    y.mul_(2)       # records `mul`; the storage now holds buffer 2, for both y and z
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from csrun.compiler.ir.buffers import Buffer, Symbolic, View
-from csrun.compiler.ir.graph import GraphInput, InputKind, Op, Origin, overwrite_args
-from csrun.compiler.tracing.decompositions import REWRITES
-from csrun.compiler.tracing.schemas import by_name, draw_number, functional_form, written_arguments
+from csrun.compiler.ir.graph import GraphInput, InputKind, Op, overwrite_args
+from csrun.compiler.tracing.decompositions import DECOMPOSITIONS
+from csrun.compiler.tracing.origins import OriginTracker
+from csrun.compiler.tracing.schemas import functional_form, named_arguments, new_rng_id, written_arguments
 from csrun.compiler.tracing.symbols import SYMBOLIC, Size, Symbols, depends_on_values, is_backed
 from csrun.errors import UserError
 from csrun.model_api.host_calls import call_on_host
@@ -31,150 +37,163 @@ from csrun.system.torch_private import (
 )
 
 aten = torch.ops.aten
-# These have no result, so they would be pruned. The coordinator makes them, before it saves anything.
+# These checks have no result, so as ops they would be pruned. They are recorded as host calls, which the
+# coordinator runs before it saves a checkpoint.
 _CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default)
 
 
-def _is_part(view: View) -> bool:
-    return view.buffer.size > 0 and not view.covers_buffer  # an empty buffer was resized for `out=`
+def _is_partial(view: View) -> bool:
+    """Whether the view shows only a part of its buffer. An empty buffer that `out=` resized has no parts."""
+    return view.buffer.size > 0 and not view.covers_buffer
 
 
 def _can_replace(new: View, old: View) -> bool:
+    """Whether the buffer of `new` can stand for that of `old` without a copy."""
     return new.dtype == old.dtype and new.covers_buffer and new.has_strides(old.strides)
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(
-        self, locate: Callable[[], Origin], announce: Callable[[Op], None], symbols: Symbols
-    ) -> None:
+    """A dispatch mode that runs each operator on fake tensors, and appends it to `ops`.
+
+    Real tensors, such as the model's weights, are replaced by fake ones as they reach an operator.
+    """
+
+    def __init__(self, origins: OriginTracker, symbols: Symbols) -> None:
         super().__init__()
         self.ops: list[Op] = []
         self.sources: dict[Buffer, GraphInput] = {}
         self.constants: dict[Buffer, Tensor] = {}
-        self.current: Any = None  # the operator under way, for error messages
-        self._locate, self._announce, self._symbols = locate, announce, symbols
-        self._fakes = FakeTensorMode(shape_env=symbols.shape_env)
-        self._twins: dict[int, Tensor] = {}  # a flat fake for each storage from outside
-        self._contents: dict[int, Buffer] = {}  # what each fake storage holds now
-        self._scalars: dict[Any, Buffer] = {}
-        self._reinterpreted: set[int] = set()
-        self._rewriting: set[Any] = set()
-        self._alive: list[Tensor] = []  # a freed storage's key could come back
+        self.current_op: Any = None  # the operator that is being recorded, for error messages
+        self._origins, self._symbols = origins, symbols
+        self._fake_mode = FakeTensorMode(shape_env=symbols.shape_env)
+        self._twins: dict[int, Tensor] = {}  # a 1-D fake tensor for each real storage
+        self._contents: dict[int, Buffer] = {}  # the buffer that each fake storage currently holds
+        self._scalars: dict[Any, Buffer] = {}  # the buffer that holds each data-dependent symbol's value
+        self._reinterpreted: set[int] = set()  # storages that are viewed as more than one dtype
+        self._decomposing: set[Any] = set()  # operators whose decompositions are running
+        self._keep_alive: list[Tensor] = []  # the id of a freed storage could be reused
 
-    def new_source(self, shape: list[Any], dtype: torch.dtype, source: GraphInput) -> Tensor:
+    def new_input(self, shape: list[Any], dtype: torch.dtype, source: GraphInput) -> Tensor:
+        """Add an input to the graph, and return a contiguous fake tensor for it."""
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        with self._fakes:
+        with self._fake_mode:
             fake = torch.empty_strided(shape, strides, dtype=dtype)
-        buffer = Buffer(tuple(self._operand(shape)), tuple(self._operand(strides)), dtype)
+        buffer = Buffer(tuple(self._to_ir(shape)), tuple(self._to_ir(strides)), dtype)
         self.sources[buffer] = source
-        self._hold(fake, buffer)
+        self._set_contents(fake, buffer)
         return fake
 
-    def adopt(self, tensor: Tensor, source: GraphInput) -> None:
-        """Make the storage of a tensor from outside a source, unless it is one already."""
+    def add_real_input(self, tensor: Tensor, source: GraphInput) -> None:
+        """Make a real tensor's storage an input of the graph, unless it already is one."""
         if storage_id(tensor) not in self._twins:
             size = tensor.untyped_storage().nbytes() // tensor.itemsize
-            self._twins[storage_id(tensor)] = twin = self.new_source([size], tensor.dtype, source)
-            self._alive.append(tensor)
+            self._twins[storage_id(tensor)] = twin = self.new_input([size], tensor.dtype, source)
+            self._keep_alive.append(tensor)
             if source.kind is InputKind.CONSTANT:
                 self.constants[self._contents[storage_id(twin)]] = tensor
 
     def view(self, tensor: Tensor) -> View:
-        owner = tensor if self._is_ours(tensor) else self._twin(tensor)
+        """Return the IR view of what the tensor currently holds."""
+        owner = tensor if self._is_fake(tensor) else self._twin(tensor)
         geometry = (tensor.shape, tensor.stride(), [tensor.storage_offset()])
-        shape, strides, (offset,) = (tuple(self._operand(numbers)) for numbers in geometry)
+        shape, strides, (offset,) = (tuple(self._to_ir(numbers)) for numbers in geometry)
         return View(self._contents[storage_id(owner)], shape, strides, offset)
 
     def assign(self, target: Tensor, value: Tensor) -> None:
-        """`target.copy_(value)`: from here on the target's storage holds a new buffer."""
-        target, value = self._fake(target), self._fake(value)
+        """Record `target.copy_(value)`. Buffers never change, so the target's storage gets a new one."""
+        target, value = self._to_fake(target), self._to_fake(value)
         if storage_id(target) in self._reinterpreted:
             raise UserError(
                 "It changes in place a tensor that is also viewed as another type. Clone it first."
             )
-        if (literal := getattr(target, "constant", None)) is not None:
-            self._fakes.fake_tensor_converter.invalidate_constant_aliases(literal)
-        with self._fakes:
+        if (literal := getattr(target, "constant", None)) is not None:  # its known value is now out of date
+            self._fake_mode.fake_tensor_converter.invalidate_constant_aliases(literal)
+        with self._fake_mode:
             new = self.view(value.expand(target.shape))
         old = self.view(target)
-        if self._symbols.choose(_is_part, old):
+        if self._symbols.guard_on(_is_partial, old):
             result = Buffer(old.buffer.shape, old.buffer.strides, old.dtype)
             self._add(basic.overwrite, overwrite_args(old.buffer.whole, new, old), (result,))
-        elif self._symbols.choose(_can_replace, new, old):
+        elif self._symbols.guard_on(_can_replace, new, old):
             result = new.buffer
         else:
             result = Buffer(old.shape, old.strides, old.dtype)
             self._add(aten._to_copy.default, {"self": new, "dtype": old.dtype}, (result,))
-        self._hold(target, result)
+        self._set_contents(target, result)
 
-    def rebind(self, tensor: Tensor, value: Tensor) -> None:
-        """`tensor.data = value`, after which earlier views of a weight still show the old values."""
-        if not self._is_ours(tensor):
-            held = self._contents[storage_id(twin := self._twin(tensor))]
+    def set_data(self, tensor: Tensor, value: Tensor) -> None:
+        """Record `tensor.data = value`. As in torch, earlier views of a weight keep the old values."""
+        if not self._is_fake(tensor):
+            twin = self._twin(tensor)
+            held = self._contents[storage_id(twin)]
             self._twins[storage_id(tensor)] = torch.empty_like(twin)
-            self._hold(self._twins[storage_id(tensor)], held)
+            self._set_contents(self._twins[storage_id(tensor)], held)
         tensor.detach().copy_(value.detach())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
             return torch.device("cpu")
-        if func in REWRITES and func not in self._rewriting:
-            self._rewriting.add(func)
+        if func in DECOMPOSITIONS and func not in self._decomposing:
+            self._decomposing.add(func)
             with self:
-                result = REWRITES[func](*args, **kwargs)
-            self._rewriting.remove(func)
+                result = DECOMPOSITIONS[func](*args, **kwargs)
+            self._decomposing.remove(func)
             if result is not NotImplemented:
                 return result
-        if self._rewriting and func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
-            with self:  # autograd, which would take it apart, does not see a rewrite's calls
+        if self._decomposing and func.has_kernel_for_dispatch_key(
+            torch.DispatchKey.CompositeImplicitAutograd
+        ):
+            # Autograd normally expands composite operators, but a decomposition's calls bypass autograd.
+            with self:
                 return torch_private.call_composite(func, *args, **kwargs)
         if func in _CHECKS:
             with self:
                 return call_on_host(func, *args, **kwargs)
-        self.current = func
+        self.current_op = func
         if func is aten.lift_fresh.default:
             result = self._literal(args[0])
         elif func is aten.copy_.default:
             self.assign(*args[:2])
             result = args[0]
         elif functional := functional_form(func):
-            values = self._record(functional, (), by_name(func, args, kwargs))
+            values = self._record(functional, (), named_arguments(func, args, kwargs))
             for target, value in zip(tree_leaves(args[0]), tree_leaves(values), strict=True):
                 self.assign(target, value)
             result = args[0] if torch_private.schema_of(func).returns else None
         else:
             result = self._record(func, args, kwargs)
-        self.current = None
+        self.current_op = None
         return result
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs))
-        named = by_name(func, args, kwargs)
-        operands = {name: self._operand(value) for name, value in named.items()}
-        with self._fakes, self._symbols.shape_rules():
+        """Run an operator on fake tensors, and add an op for it unless it only returns views."""
+        args, kwargs = tree_map_only(Tensor, self._to_fake, (args, kwargs))
+        named = named_arguments(func, args, kwargs)
+        operands = {name: self._to_ir(value) for name, value in named.items()}
+        with self._fake_mode, self._symbols.shape_rules():
             result = func(*args, **kwargs)
         if isinstance(result, SYMBOLIC) and func is aten._local_scalar_dense.default:
-            self._bind_item(result, operands["self"])
+            self._record_item(result, operands["self"])
         if torch.Tag.inplace_view in func.tags and storage_id(args[0]) in self._contents:
             return result
         written = written_arguments(func, named)
         tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         if not written and all(self._is_view(tensor) for tensor in tensors):
             return result
-        if func.is_view:
+        if func.is_view:  # a view with another dtype, which is recorded as a copy
             self._reinterpreted.add(storage_id(args[0]))
         if written and any(returned.alias_info for returned in torch_private.schema_of(func).returns):
-            returned = []  # they are the written arguments
+            returned = []  # the operator only returns the arguments that it wrote to
         else:
             result = tree_map_only(Tensor, self._own_storage, result)
             returned = tree_leaves(result)
-        with self._fakes:
+        with self._fake_mode:
             copies = [torch.empty_like(named[name]) for name in written]
         measures: list[tuple[int, int, Buffer]] = []
-        results = tuple(self._fill(index, fake, measures) for index, fake in enumerate(returned + copies))
+        results = tuple(self._new_result(i, fake, measures) for i, fake in enumerate(returned + copies))
         op = self._add(func, operands, results)
-        op.written, op.measures, op.rng_id = written, tuple(measures), draw_number(func, named)
+        op.written, op.measures, op.rng_id = written, tuple(measures), new_rng_id(func, named)
         for name, copy in zip(written, copies, strict=True):
             self.assign(named[name], copy)
         if func.is_view:
@@ -182,38 +201,40 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _add(self, target: Any, args: dict[str, Any], results: tuple[Buffer | None, ...]) -> Op:
-        self.ops.append(op := Op(target, args, results, self._locate()))
-        self._announce(op)
+        op = Op(target, args, results, self._origins.current_origin())
+        self._origins.register(op)
+        self.ops.append(op)
         return op
 
-    def _hold(self, fake: Tensor, buffer: Buffer) -> None:
+    def _set_contents(self, fake: Tensor, buffer: Buffer) -> None:
         self._contents[storage_id(fake)] = buffer
-        self._alive.append(fake)
+        self._keep_alive.append(fake)
 
-    def _is_ours(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes
+    def _is_fake(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fake_mode
 
     def _twin(self, tensor: Tensor) -> Tensor:
+        """Return the fake tensor for a real tensor's storage. An unknown storage becomes a constant."""
         if tensor.layout is not torch.strided:
             raise UserError("It uses a sparse tensor, and only dense ones are compiled. Call `.to_dense()`.")
-        self.adopt(tensor, GraphInput(InputKind.CONSTANT, len(self.constants)))
+        self.add_real_input(tensor, GraphInput(InputKind.CONSTANT, len(self.constants)))
         twin = self._twins[storage_id(tensor)]
         if twin.dtype != tensor.dtype:
             raise UserError("It reads one stored tensor as two types. Keep a copy of each type.")
         return twin
 
-    def _fake(self, tensor: Tensor) -> Tensor:
-        if self._is_ours(tensor):
+    def _to_fake(self, tensor: Tensor) -> Tensor:
+        if self._is_fake(tensor):
             return tensor
         twin = self._twin(tensor)
-        with self._fakes:
+        with self._fake_mode:
             return twin.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _literal(self, tensor: Tensor) -> Tensor:
-        """What `torch.tensor(...)` gives. Fake tensors keep a small one's value, so `.item()` works."""
-        with self._fakes:
+        """Record `torch.tensor(...)`. A fake tensor remembers a small literal's value, so `.item()` works."""
+        with self._fake_mode:
             fake = aten.lift_fresh.default(tensor)
-        self._hold(fake, self.view(tensor).buffer)
+        self._set_contents(fake, self.view(tensor).buffer)
         return fake
 
     def _is_view(self, fake: Tensor) -> bool:
@@ -221,6 +242,7 @@ class Recorder(TorchDispatchMode):
         return buffer is not None and buffer.dtype == fake.dtype
 
     def _own_storage(self, fake: Tensor) -> Tensor:
+        """Make sure that a result has a new storage without gaps, as every buffer must."""
         if fake.layout is not torch.strided:
             raise UserError("It makes a sparse tensor, and only dense ones are compiled. Use a dense one.")
         if storage_id(fake) not in self._contents and (
@@ -228,45 +250,49 @@ class Recorder(TorchDispatchMode):
             or fake.untyped_storage().nbytes() == fake.numel() * fake.itemsize
         ):
             return fake
-        with self._fakes:
+        with self._fake_mode:
             return torch.empty_like(fake)
 
-    def _fill(self, index: int, fake: Any, measures: list[tuple[int, int, Buffer]]) -> Buffer | None:
+    def _new_result(self, index: int, fake: Any, measures: list[tuple[int, int, Buffer]]) -> Buffer | None:
+        """Make the buffer for an op's result. Add any new data-dependent length of it to `measures`."""
         if not isinstance(fake, Tensor):
             return None
         for axis, length in enumerate(fake.shape):
-            symbol = length.node.expr if isinstance(length, SYMBOLIC) and not is_backed(length) else None
+            symbol = length.node.expr if depends_on_values(length) else None
             if symbol is not None and symbol.is_Symbol and symbol not in self._scalars:
                 self._scalars[symbol] = Buffer((), (), torch.int64)
                 measures.append((index, axis, self._scalars[symbol]))
-        shape, strides = (tuple(self._operand(numbers)) for numbers in (fake.shape, fake.stride()))
-        self._hold(fake, buffer := Buffer(shape, strides, fake.dtype))
+        shape, strides = (tuple(self._to_ir(numbers)) for numbers in (fake.shape, fake.stride()))
+        buffer = Buffer(shape, strides, fake.dtype)
+        self._set_contents(fake, buffer)
         return buffer
 
-    def _bind_item(self, number: Any, tensor: View) -> None:
+    def _record_item(self, number: Any, tensor: View) -> None:
+        """Record `number = tensor.item()`, by copying the value into the scalar of the number's symbol."""
         for symbol in number.node.expr.free_symbols - self._scalars.keys():
             self._scalars[symbol] = Buffer((), (), tensor.dtype)
-            self._add(
-                aten.clone.default,
-                {"self": View(tensor.buffer, (), (), tensor.offset)},
-                (self._scalars[symbol],),
-            )
+            element = View(tensor.buffer, (), (), tensor.offset)
+            self._add(aten.clone.default, {"self": element}, (self._scalars[symbol],))
 
-    def _operand(self, value: Any) -> Any:
+    def _to_ir(self, value: Any) -> Any:
+        """Convert an operator's argument to its form in the IR."""
         if isinstance(value, Tensor):
             return self.view(value)
         if isinstance(value, list | tuple):
-            return list(map(self._operand, value))
+            return list(map(self._to_ir, value))
         return self._number(value) if isinstance(value, SYMBOLIC) else value
 
     def _number(self, number: Any) -> Any:
+        """Convert a symbolic number to a plain number, a `Size`, or a `Symbolic` if it depends on data."""
         expression = number.node.expr
         symbols = sorted(expression.free_symbols, key=str)
         if not symbols:
             return number.node.pytype(expression)
-        if is_backed(number):  # a float is fixed by a guard, since sympy would round it in another way
-            is_int = isinstance(number, torch.SymInt)
-            return Size(number.node.hint, expression) if is_int else number.node.pytype(number)
+        if is_backed(number):
+            if isinstance(number, torch.SymInt):
+                return Size(number.node.hint, expression)
+            # This fixes the value with a guard. Sympy would round a float differently from Python.
+            return number.node.pytype(number)
         slots = {s: type(s)(f"{{{index}}}", **s.assumptions0) for index, s in enumerate(symbols)}
         template = torch_private.sympy_to_python(expression.xreplace(slots))
         return Symbolic(template, tuple(self._scalars[symbol] for symbol in symbols))

@@ -1,4 +1,4 @@
-"""What an operator's schema and tags say of a call: its arguments, what it changes, and whether it draws."""
+"""Reads an operator's schema and tags: its arguments, which of them it mutates, and whether it is random."""
 
 from functools import cache
 from typing import Any
@@ -11,7 +11,8 @@ from csrun.system import torch_private
 aten = torch.ops.aten
 
 
-def by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return all the arguments of a call by name, with the defaults filled in."""
     return {
         argument.name: args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
         for index, argument in enumerate(torch_private.schema_of(func).arguments)
@@ -19,11 +20,11 @@ def by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def written_arguments(func: Any, named: dict[str, Any]) -> tuple[str, ...]:
-    names = [
-        a.name for a in torch_private.schema_of(func).arguments if a.alias_info and a.alias_info.is_write
-    ]
+    """Return the names of the arguments that the call changes in place."""
+    arguments = torch_private.schema_of(func).arguments
+    names = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
     if func is aten.native_batch_norm.default and named["training"]:
-        names = ["running_mean", "running_var"]  # its schema keeps quiet about them
+        names = ["running_mean", "running_var"]  # its schema does not mark them as mutated
     if any(isinstance(named[name], list | tuple) for name in names):
         raise UserError("It changes a list of tensors in place. Loop over them instead.")
     return tuple(name for name in names if named[name] is not None)
@@ -31,7 +32,7 @@ def written_arguments(func: Any, named: dict[str, Any]) -> tuple[str, ...]:
 
 @cache
 def functional_form(func: Any) -> Any:
-    """The operator that returns what the in-place `func` writes, if there is one."""
+    """Return the out-of-place form of an in-place operator, such as `add` for `add_`, or None."""
     name = torch_private.schema_of(func).name
     if not (name.startswith("aten::") and name.endswith("_")) or torch.Tag.inplace_view in func.tags:
         return None
@@ -45,10 +46,12 @@ def functional_form(func: Any) -> Any:
     return None
 
 
-def draw_number(func: Any, named: dict[str, Any]) -> int | None:
+def new_rng_id(func: Any, named: dict[str, Any]) -> int | None:
+    """Return the `Op.rng_id` for a call that draws random numbers, and None for any other call."""
     if torch.Tag.nondeterministic_seeded not in func.tags or named.get("dropout_p") == 0:
         return None
     if named.get("generator") is not None:
         raise UserError("It draws from its own torch.Generator. Use torch's default one, or a buffer.")
-    # Taken from the real generator, so that a checkpointed block, which rewinds it, repeats its masks.
+    # The id comes from the real RNG. Activation checkpointing rewinds that RNG before it recomputes a block,
+    # so the recomputed ops get the same ids, and with them the same dropout masks.
     return int(torch.randint(2**62, ()))

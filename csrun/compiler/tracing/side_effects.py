@@ -1,4 +1,4 @@
-"""What a forward pass changes in the model's Python objects, which a compiled program would not repeat."""
+"""Detects and undoes changes to a model's Python objects. A compiled program would not repeat them."""
 
 import random
 import sys
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-MAX_DEPTH, MAX_ITEMS = 4, 10_000  # a model may also point to a tokenizer or a whole data set
+# Limits on a snapshot, since a model may refer to something large, such as a tokenizer or a data set.
+MAX_DEPTH, MAX_ITEMS = 4, 10_000
 
 
 class Change(NamedTuple):
@@ -20,18 +21,29 @@ class Change(NamedTuple):
 
 
 class Snapshot:
-    """The attributes of a model's modules, and what the containers and plain objects among them hold."""
+    """A record of a model's attributes, and of the RNG states of Python and NumPy.
+
+    It includes the contents of lists, dicts and plain objects. It keeps references, not copies, so it does
+    not notice when a tensor is changed in place.
+
+    Example:
+        before = Snapshot(model)
+        model.calls += 1
+        list(before.changes())  # [Change("calls", old=0, new=1)]
+        before.restore()
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._random = random.getstate(), np.random.get_state()
-        self._saved: dict[int, tuple[str, Any, dict[Any, Any]]] = {}
+        self._saved: dict[int, tuple[str, Any, dict[Any, Any]]] = {}  # name prefix, container, its items
         for path, module in model.named_modules():
             self._save(f"{path}." if path else "", vars(module), depth=0)
 
     def _save(self, prefix: str, container: Any, depth: int) -> None:
         if id(container) in self._saved or depth > MAX_DEPTH or len(container) > MAX_ITEMS:
             return
-        self._saved[id(container)] = prefix, container, (items := _items(container))
+        items = _items(container)
+        self._saved[id(container)] = prefix, container, items
         for key, value in items.items():
             inner = prefix if key in ("_buffers", "_parameters") else f"{prefix}{key}."
             if isinstance(value, list | tuple | deque | dict):
@@ -40,12 +52,11 @@ class Snapshot:
                 self._save(inner, vars(value), depth + 1)
 
     def changes(self) -> Iterator[Change]:
-        for prefix, live, before in self._saved.values():
-            for key, new in _items(live).items():
+        for prefix, container, before in self._saved.values():
+            for key, new in _items(container).items():
                 old = before.get(key)
-                if new is not old and not (
-                    type(new) in (int, float, str) and type(old) is type(new) and new == old
-                ):
+                is_equal = type(new) in (int, float, str) and type(old) is type(new) and new == old
+                if new is not old and not is_equal:
                     yield Change(f"{prefix}{key}", old, new)
 
     def drew_python_random_numbers(self) -> bool:
@@ -55,17 +66,20 @@ class Snapshot:
     def restore(self) -> None:
         random.setstate(self._random[0])
         np.random.set_state(self._random[1])
-        for _, live, before in self._saved.values():
-            if list(map(id, _items(live).values())) != list(map(id, before.values())):
-                live.clear()
-                live.update(before) if isinstance(live, dict) else live.extend(before.values())
+        for _, container, before in self._saved.values():
+            if list(map(id, _items(container).values())) != list(map(id, before.values())):
+                container.clear()
+                if isinstance(container, dict):
+                    container.update(before)
+                else:
+                    container.extend(before.values())
 
 
 def clear_memoised_functions(model: nn.Module) -> None:
-    """An `lru_cache` beside the model would keep the trace's tensors, which have no values."""
-    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
-    files = {sys.modules[kind.__module__] for kind in kinds if kind.__module__ in sys.modules}
-    scopes: list[Any] = [*kinds, *files]
+    """Clear every `lru_cache` in the model's classes and their files, since it may hold fake tensors."""
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
+    files = {sys.modules[cls.__module__] for cls in classes if cls.__module__ in sys.modules}
+    scopes: list[Any] = [*classes, *files]
     for scope in (scope for scope in scopes if not scope.__name__.startswith("torch")):
         for value in list(vars(scope).values()):
             function: Any = value.__func__ if isinstance(value, staticmethod | classmethod) else value

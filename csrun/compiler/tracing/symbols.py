@@ -1,7 +1,8 @@
-"""Symbolic sizes for some dimensions of a batch, and the guards that a trace puts on them.
+"""Symbolic sizes for the dimensions of a batch that vary, such as the sequence length.
 
-A symbol is backed by the size that it has in one example batch. Python that branches on it follows the
-example, and torch notes the condition as a guard.
+Each symbol is "backed" by its size in one example batch. When the model runs `if length > 512`, it takes the
+example's branch, and torch records the condition as a guard. The trace is valid for any sizes that pass all
+the guards. A size that depends on tensor values, such as the length of `x[x > 0]`, is not backed.
 """
 
 import sys
@@ -14,7 +15,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from csrun.compiler.tracing.origins import is_plumbing
+from csrun.compiler.tracing.origins import is_framework_file
 from csrun.data.batch_layout import Layout, TensorSpec, tensor_specs
 from csrun.system import torch_private
 from csrun.system.torch_private import enable_python_dispatcher
@@ -24,7 +25,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Size(int):
-    """A number in a graph that depends on the symbols. As an int it has its value for the example."""
+    """An int in the IR that depends on the symbols. Its value is the one for the example batch."""
 
     expression: sympy.Expr
 
@@ -35,12 +36,18 @@ class Size(int):
 
 
 class Symbols:
-    """Each group of dimensions shares a symbol. With no groups, a trace is for the example alone."""
+    """The symbols of one trace, with its guards.
+
+    Args:
+        example: The layout of the batch that backs the symbols.
+        groups: The dimensions that vary. Those in one group are always equal, and share a symbol.
+            With no groups, the trace is concrete.
+    """
 
     def __init__(self, example: Layout, groups: Sequence[Sequence[Dimension]] = ()) -> None:
         self.shape_env = ShapeEnv()
-        # Choices that the recorder made from `Size`s: a function, its arguments and its result.
-        self.choices: list[tuple[Callable[..., Any], tuple[Any, ...], Any]] = []
+        # The guards that `guard_on` added: a function, its arguments and the result that it must give.
+        self.view_guards: list[tuple[Callable[..., Any], tuple[Any, ...], Any]] = []
         self._specs = list(tensor_specs(example))
         self._sizes: dict[Dimension, Any] = {}
         self._symbols: dict[Dimension, sympy.Symbol] = {}
@@ -54,15 +61,17 @@ class Symbols:
             self._symbols |= dict.fromkeys(group, symbol)
 
     def shape(self, tensor: int) -> list[Any]:
+        """Return the shape of the batch's tensor of this number, with symbols for the sizes that vary."""
         return [self._sizes.get((tensor, axis), size) for axis, size in enumerate(self._specs[tensor].shape)]
 
-    def choose(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call a function of views, and guard on its result."""
-        self.choices.append((function, args, result := function(*args)))
+    def guard_on(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function of IR views, and guard on its result. Torch cannot see branches on a `Size`."""
+        result = function(*args)
+        self.view_guards.append((function, args, result))
         return result
 
     def bind(self, specs: Sequence[TensorSpec]) -> dict[sympy.Symbol, sympy.Integer] | None:
-        """The symbols' values for a batch of the example's structure, if its sizes fit the example's."""
+        """Return the symbols' values for another batch, or None if no values give that batch's shapes."""
         values: dict[sympy.Symbol, sympy.Integer] = {}
         for tensor, (spec, example) in enumerate(zip(specs, self._specs, strict=True)):
             for axis, (size, expected) in enumerate(zip(spec.shape, example.shape, strict=True)):
@@ -73,22 +82,26 @@ class Symbols:
         return values
 
     def guards(self) -> list[sympy.Basic]:
-        """All that the traces so far have assumed of the symbols."""
+        """Return every condition on the symbols that torch has assumed while tracing."""
         env, symbols = self.shape_env, set(self._symbols.values())
         guards = [guard.expr for guard in env.guards]
         guards += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
         for symbol in symbols:
-            bounds = env.var_to_range[symbol]  # from 2 at least, since torch treats 0 and 1 apart
+            bounds = env.var_to_range[symbol]  # at least 2, since torch specialises on sizes 0 and 1
             guards += [symbol >= bounds.lower, symbol <= bounds.upper, sympy.Eq(symbol, env.replace(symbol))]
         return [guard for guard in dict.fromkeys(guards) if guard.free_symbols <= symbols]
 
     def shape_rules(self) -> AbstractContextManager[Any]:
-        """Torch's shape rules in Python keep a symbol where many of those in C++ would fix its value."""
+        """Use torch's Python shape functions. Many of the C++ ones would turn a symbol into a constant."""
         return enable_python_dispatcher() if self._symbols else nullcontext()
 
     @contextmanager
     def posing_as_numbers(self) -> Iterator[None]:
-        """`isinstance(length, int)` and `str(length)` would tell a symbol from a number, with no guard."""
+        """Make symbols look like plain numbers to the model's code.
+
+        Otherwise `isinstance(length, int)` and `str(length)` would give other answers than in a concrete
+        trace, and no guard would record that.
+        """
 
         def attribute(number: Any, name: str) -> Any:
             if name == "__class__" and is_seen_by_model(number):
@@ -99,7 +112,7 @@ class Symbols:
             return repr(number.node.pytype(number)) if is_seen_by_model(number) else str(number.node)
 
         def is_seen_by_model(number: Any) -> bool:
-            return is_backed(number) and not is_plumbing(sys._getframe(2).f_code.co_filename)
+            return is_backed(number) and not is_framework_file(sys._getframe(2).f_code.co_filename)
 
         with ExitStack() as stack:
             for kind in SYMBOLIC if self._symbols else ():
@@ -108,7 +121,7 @@ class Symbols:
 
 
 def is_backed(number: Any) -> bool:
-    """Whether a symbolic number is known for the example, unlike one that depends on tensors' values."""
+    """Whether a symbolic number has a known value for the example batch."""
     return number.node.has_hint()
 
 

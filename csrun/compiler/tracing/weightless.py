@@ -9,14 +9,14 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 
 def build_without_weights(build_model: Callable[[], nn.Module]) -> nn.Module:
-    # A constructor that computes with its weights' values fails here, and is then run as it is.
+    """Build the model with uninitialised weights. A constructor that needs their values is run normally."""
     with suppress(Exception):
         with register_module_parameter_registration_hook(_on_meta_device):  # type: ignore[arg-type]
             model = build_model()
         blanks: dict[nn.Parameter, nn.Parameter] = {}
         for module in model.modules():
             for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                # Memory that nothing writes to is never given pages.
+                # The system allocates no physical memory for a tensor until it is written to.
                 blank = nn.Parameter(torch.empty_like(weight, device="cpu"), weight.requires_grad)
                 setattr(module, name, blanks.setdefault(weight, blank))
         if not any(buffer.is_meta for buffer in model.buffers()):
