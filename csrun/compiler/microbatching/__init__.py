@@ -1,1 +1,4 @@
-"""Splits a batch into micro-batches, where that can be shown to leave the result as it is."""
+"""Splits a batch into micro-batches, where the graph proves that the result stays the same.
+
+Start at `split.py`. To make an op splittable, add a rule to `rules.py`.
+"""

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import csrun
+from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Op, Origin, Phase
 from csrun.system import torch_private
 
@@ -73,16 +74,15 @@ class OriginTracker:
         ):
             yield
 
-    def current_origin(self) -> Origin:
+    def new_op(self, target: Any, args: dict[str, Any], results: tuple[Buffer | None, ...]) -> Op:
+        """Create an op with the current origin and phase and, in the backward pass, its forward op."""
         if forward := self._current_forward_op():
-            return forward.origin
-        return Origin(*self._stack[-1], find_source_line(traceback.walk_stack(sys._getframe())))
-
-    def register(self, op: Op) -> None:
-        """Set the phase of a new op and, in the backward pass, its forward op."""
-        op.phase, op.forward = self.phase, self._current_forward_op()
+            return Op(target, args, results, forward.origin, self.phase, forward)
+        origin = Origin(*self._stack[-1], find_source_line(traceback.walk_stack(sys._getframe())))
+        op = Op(target, args, results, origin, self.phase)
         if self.phase is Phase.FORWARD:
             self._forward_ops.append((torch_private.next_autograd_sequence_number() - 1, op))
+        return op
 
     def _current_forward_op(self) -> Op | None:
         """Return the forward op whose gradient autograd is computing right now, if any."""

@@ -11,13 +11,13 @@ in-place ops need no rules of their own:
     y.mul_(2)       # records `mul`; the storage now holds buffer 2, for both y and z
 """
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
 
-from csrun.compiler.ir.buffers import Buffer, Symbolic, View
+from csrun.compiler.ir.buffers import Buffer, Symbolic, View, contiguous_strides
 from csrun.compiler.ir.graph import GraphInput, InputKind, Op, overwrite_args
 from csrun.compiler.tracing.decompositions import DECOMPOSITIONS
 from csrun.compiler.tracing.origins import OriginTracker
@@ -75,10 +75,10 @@ class Recorder(TorchDispatchMode):
 
     def new_input(self, shape: list[Any], dtype: torch.dtype, source: GraphInput) -> Tensor:
         """Add an input to the graph, and return a contiguous fake tensor for it."""
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        strides = contiguous_strides(shape)
         with self._fake_mode:
             fake = torch.empty_strided(shape, strides, dtype=dtype)
-        buffer = Buffer(tuple(self._to_ir(shape)), tuple(self._to_ir(strides)), dtype)
+        buffer = Buffer(self._dims(shape), self._dims(strides), dtype)
         self.sources[buffer] = source
         self._set_contents(fake, buffer)
         return fake
@@ -95,9 +95,8 @@ class Recorder(TorchDispatchMode):
     def view(self, tensor: Tensor) -> View:
         """Return the IR view of what the tensor currently holds."""
         owner = tensor if self._is_fake(tensor) else self._twin(tensor)
-        geometry = (tensor.shape, tensor.stride(), [tensor.storage_offset()])
-        shape, strides, (offset,) = (tuple(self._to_ir(numbers)) for numbers in geometry)
-        return View(self._contents[storage_id(owner)], shape, strides, offset)
+        shape, strides = self._dims(tensor.shape), self._dims(tensor.stride())
+        return View(self._contents[storage_id(owner)], shape, strides, self._to_ir(tensor.storage_offset()))
 
     def assign(self, target: Tensor, value: Tensor) -> None:
         """Record `target.copy_(value)`. Buffers never change, so the target's storage gets a new one."""
@@ -141,9 +140,7 @@ class Recorder(TorchDispatchMode):
             self._decomposing.remove(func)
             if result is not NotImplemented:
                 return result
-        if self._decomposing and func.has_kernel_for_dispatch_key(
-            torch.DispatchKey.CompositeImplicitAutograd
-        ):
+        if self._decomposing and func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
             # Autograd normally expands composite operators, but a decomposition's calls bypass autograd.
             with self:
                 return torch_private.call_composite(func, *args, **kwargs)
@@ -201,8 +198,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _add(self, target: Any, args: dict[str, Any], results: tuple[Buffer | None, ...]) -> Op:
-        op = Op(target, args, results, self._origins.current_origin())
-        self._origins.register(op)
+        op = self._origins.new_op(target, args, results)
         self.ops.append(op)
         return op
 
@@ -262,8 +258,7 @@ class Recorder(TorchDispatchMode):
             if symbol is not None and symbol.is_Symbol and symbol not in self._scalars:
                 self._scalars[symbol] = Buffer((), (), torch.int64)
                 measures.append((index, axis, self._scalars[symbol]))
-        shape, strides = (tuple(self._to_ir(numbers)) for numbers in (fake.shape, fake.stride()))
-        buffer = Buffer(shape, strides, fake.dtype)
+        buffer = Buffer(self._dims(fake.shape), self._dims(fake.stride()), fake.dtype)
         self._set_contents(fake, buffer)
         return buffer
 
@@ -281,6 +276,9 @@ class Recorder(TorchDispatchMode):
         if isinstance(value, list | tuple):
             return list(map(self._to_ir, value))
         return self._number(value) if isinstance(value, SYMBOLIC) else value
+
+    def _dims(self, numbers: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(map(self._to_ir, numbers))
 
     def _number(self, number: Any) -> Any:
         """Convert a symbolic number to a plain number, a `Size`, or a `Symbolic` if it depends on data."""

@@ -46,7 +46,9 @@ class Tracer:
         # An empty substitution normalises the strides, so that the graph equals what a template would give.
         traced = replace(traced, graph=_Substitution({})(traced.graph))
         if len(self._templates) < MAX_TEMPLATES and self._failures < MAX_FAILURES:
-            self._misses = dict(list(self._misses.items())[-MAX_MISSES:]) | {layout: fingerprint(traced)}
+            if len(self._misses) > MAX_MISSES:
+                del self._misses[next(iter(self._misses))]  # the oldest
+            self._misses[layout] = fingerprint(traced)
             alike = [other for other in self._misses if _structure(other) == _structure(layout)]
             groups = _varying_dimensions(alike)
             specs = list(tensor_specs(layout))

@@ -19,7 +19,7 @@ from csrun.compiler.ir.listing import listing
 from csrun.compiler.request import CompileRequest
 from csrun.compiler.tracing.function_overrides import FunctionOverrides, fused_attention, traceable_cond
 from csrun.compiler.tracing.origins import OriginTracker, call_model_code, find_source_line
-from csrun.compiler.tracing.recorder import Recorder, storage_id
+from csrun.compiler.tracing.recorder import Recorder
 from csrun.compiler.tracing.side_effects import Snapshot, clear_memoised_functions
 from csrun.compiler.tracing.symbols import SYMBOLIC, Symbols
 from csrun.data.batch_layout import Layout, TensorSpec, Unreadable, put_together
@@ -28,7 +28,7 @@ from csrun.model_api.fixed_noise import FixedNoise
 from csrun.model_api.host_calls import HostCall, HostCalls, divert_host_calls
 from csrun.model_api.model_state import named_state
 from csrun.system import torch_private
-from csrun.system.torch_private import fake_tensor, tree_leaves, tree_map_only
+from csrun.system.torch_private import fake_tensor, storage_id, tree_leaves, tree_map_only
 
 log = logging.getLogger(__name__)
 TRACE_SEED = 0x5EED_C5

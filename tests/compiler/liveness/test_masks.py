@@ -9,8 +9,7 @@ import torch
 
 from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Origin
-from csrun.compiler.liveness.masks import MaskOps
-from csrun.compiler.liveness.views import in_memory
+from csrun.compiler.liveness.masks import MaskBuilder
 from csrun.compiler.planning.running import run_ops, value_of
 
 SIZE = 72
@@ -37,21 +36,21 @@ def random_view(draw):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_masks_are_boolean_tensors(seed):
-    draw, ops, tensors = random.Random(seed), MaskOps(Origin("", 0, "")), {}
+    draw, builder, tensors = random.Random(seed), MaskBuilder(Origin("", 0, "")), {}
     torch.manual_seed(seed)
 
     def value(mask):
         view = mask.reshape(1, *mask.shape).operand()
-        run_ops([op for op in ops.ops if op.result not in tensors], tensors)
+        run_ops([op for op in builder.ops if op.result not in tensors], tensors)
         return value_of(tensors, view)
 
     def source():
         shape = random_shape(draw)
         values = torch.rand([draw.choice([1, length]) for length in shape]) < 0.5
         tensors[buffer := Buffer.contiguous(values.shape, torch.bool)] = values
-        return ops.of(buffer.whole).expand(shape).reshape(SIZE), values.expand(shape).flatten()
+        return builder.from_view(buffer.whole).expand(shape).reshape(SIZE), values.expand(shape).flatten()
 
-    pool = [source(), source(), source(), (ops.full([SIZE], True), torch.ones(SIZE, dtype=torch.bool))]
+    pool = [source(), source(), source(), (builder.full([SIZE], True), torch.ones(SIZE, dtype=torch.bool))]
     for _ in range(25):
         (one, x), (other, y) = draw.choices(pool, k=2)
         shape, axis = random_shape(draw), draw.randrange(3)
@@ -68,4 +67,4 @@ def test_masks_are_boolean_tensors(seed):
         seen = one.as_strided(*view)
         assert torch.equal(value(seen), x.contiguous().as_strided(*view))
         shown = torch.arange(SIZE).as_strided(*view)[value(seen)]
-        assert value(in_memory(seen, *view[1:], SIZE, draw.choice([1, 6])))[shown].all()
+        assert value(seen.scatter(*view[1:], SIZE, draw.choice([1, 6])))[shown].all()

@@ -1,11 +1,17 @@
-"""The arithmetic of cuts against brute force, on tensors that hold their own element numbers."""
+"""The arithmetic of batch axes against brute force, on tensors that hold their own element numbers."""
 
 import random
 
 import torch
 
 from csrun.compiler.ir.buffers import Buffer, View
-from csrun.compiler.microbatching.geometry import Cut, by_part, find_cut, part_of_buffer, part_of_view
+from csrun.compiler.microbatching.geometry import (
+    BatchAxis,
+    by_micro_batch,
+    find_batch_axis,
+    part_of_buffer,
+    part_of_view,
+)
 from csrun.runtime.ops import basic
 
 
@@ -33,7 +39,7 @@ def random_view(rng, x):
 
 
 def cases(count):
-    """A buffer of element numbers, a cut of it, its chunk, the number of parts, and a view of the buffer."""
+    """A buffer of element numbers, its batch axis, its chunk, the number of parts, and a view of it."""
     rng = random.Random(0)
     for _ in range(count):
         parts, run = rng.randint(2, 4), rng.randint(1, 3)
@@ -45,36 +51,36 @@ def cases(count):
         buffer = Buffer(tuple(shape), numbers.stride(), numbers.dtype)
         shown = random_view(rng, numbers)
         view = View(buffer, tuple(shown.shape), shown.stride(), shown.storage_offset())
-        yield numbers, Cut(axis, run), run * numbers.stride(axis), parts, view
+        yield numbers, BatchAxis(axis, run), run * numbers.stride(axis), parts, view
 
 
 def look(tensor, view):
     return tensor.as_strided(view.shape, view.strides, view.offset)
 
 
-def test_a_cut_gives_each_micro_batch_exactly_its_own_elements():
+def test_a_batch_axis_gives_each_micro_batch_exactly_its_own_elements():
     found = 0
-    for numbers, buffer_cut, chunk, parts, view in cases(3000):
-        assert find_cut(view.buffer.whole, chunk, parts) == buffer_cut
-        if not (cut := find_cut(view, chunk, parts)):
+    for numbers, buffer_batch, chunk, parts, view in cases(3000):
+        assert find_batch_axis(view.buffer.whole, chunk, parts) == buffer_batch
+        if not (batch := find_batch_axis(view, chunk, parts)):
             continue
         found += 1
-        flat, part = basic.storage(numbers), part_of_buffer(view.buffer, buffer_cut, parts)
+        flat, part = basic.storage(numbers), part_of_buffer(view.buffer, buffer_batch, parts)
         assert part.whole.covers_buffer
         for index in range(parts):
-            own = torch.arange(view.shape[cut.axis]) // cut.run % parts == index
-            expected = look(numbers, view).index_select(cut.axis, own.nonzero()[:, 0])
+            own = torch.arange(view.shape[batch.axis]) // batch.run % parts == index
+            expected = look(numbers, view).index_select(batch.axis, own.nonzero()[:, 0])
             held = flat[flat // chunk % parts == index]
-            assert torch.equal(look(held, part_of_view(view, cut, parts, part)), expected), view
-            spread = look(numbers, by_part(view, cut, parts))[index]
-            assert torch.equal(spread.flatten(cut.axis, cut.axis + 1), expected), view
+            assert torch.equal(look(held, part_of_view(view, batch, parts, part)), expected), view
+            spread = look(numbers, by_micro_batch(view, batch, parts))[index]
+            assert torch.equal(spread.flatten(batch.axis, batch.axis + 1), expected), view
     assert 1500 < found < 2800
 
 
 def test_collecting_the_parts_restores_the_buffer():
-    for numbers, cut, chunk, parts, view in cases(300):
+    for numbers, batch, chunk, parts, view in cases(300):
         flat, whole = basic.storage(numbers), torch.full_like(numbers, -1)
-        part = part_of_buffer(view.buffer, cut, parts)
+        part = part_of_buffer(view.buffer, batch, parts)
         for index in range(parts):
             basic.collect(whole, index, look(flat[flat // chunk % parts == index], part.whole), chunk)
         assert torch.equal(whole, numbers)

@@ -1,10 +1,10 @@
-"""Each rewrite against the operator that it replaces."""
+"""Each decomposition against the operator that it replaces."""
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from csrun.compiler.tracing.decompositions import REWRITES
+from csrun.compiler.tracing.decompositions import DECOMPOSITIONS
 from tests.compiler.microbatching.samples import recorded
 
 
@@ -17,11 +17,11 @@ def call(function, target, given):
     return function(*given.values(), **by_name)
 
 
-@pytest.mark.parametrize("target", REWRITES, ids=str)
-def test_a_rewrite_gives_the_operators_result(target):
+@pytest.mark.parametrize("target", DECOMPOSITIONS, ids=str)
+def test_a_decomposition_gives_the_operators_result(target):
     tried = 0
     for given in [given for called, given in recorded() if called is target][:100]:
-        actual, expected = call(REWRITES[target], target, given), call(target, target, given)
+        actual, expected = call(DECOMPOSITIONS[target], target, given), call(target, target, given)
         if actual is NotImplemented:
             continue
         tried += 1
@@ -30,8 +30,8 @@ def test_a_rewrite_gives_the_operators_result(target):
                 theirs.zero_()
             torch.testing.assert_close(ours, theirs, equal_nan=True)
             assert theirs is None or ours.is_contiguous() or not theirs.is_contiguous()
-    assert tried, f"samples.py has no call of {target} that is rewritten"
+    assert tried, f"samples.py has no call of {target} that is decomposed"
 
 
 def test_a_mean_of_integers_is_left_to_fail_as_in_torch():
-    assert REWRITES[torch.ops.aten.mean.default](torch.arange(4)) is NotImplemented
+    assert DECOMPOSITIONS[torch.ops.aten.mean.default](torch.arange(4)) is NotImplemented
