@@ -1,6 +1,10 @@
-"""The folders in a compile_dir. Each appears whole or not at all, and is checked before it is trusted.
+"""The compile cache: the keys that identify a compile, and its folders in compile_dir.
 
-Jobs share them without waiting for each other, so nothing that a job may be using is ever taken away.
+    cs_<digest of the inputs>/    plan.json, inputs.json and the reports
+        programs/<program key>/   the stage programs for one batch shape
+
+A folder is built under a temporary name and then renamed, and its checksums are verified before it is used.
+Jobs use one cache without waiting for each other, so a file that a job may be using is never deleted.
 """
 
 import hashlib
@@ -10,24 +14,36 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import torch
+
 import csrun
+from csrun.compiler.ir.listing import listing
+from csrun.compiler.request import CompileRequest
+from csrun.compiler.tracing.trace import Trace
+from csrun.data.batch_layout import Layout, describe
 from csrun.errors import UserError
+from csrun.model_api.host_calls import HostCalls
+from csrun.plan.plan import Plan
 from csrun.plan.wiring import program_folder
-from csrun.system import leftovers, locks
+from csrun.runtime.ops.basic import storage
+from csrun.system import host, leftovers, locks
 
 log = logging.getLogger(__name__)
 
 INPUTS_FILE = "inputs.json"
-MAX_PROGRAMS = 512  # shapes of batch that the cache keeps for one compile
+MAX_PROGRAMS = 512  # batch shapes that the cache keeps for one compile
 _CHECKSUMS_FILE = "checksums.json"
-_FOR_READERS = (".svg", ".txt", ".log")  # people may edit or delete these
+_UNCHECKED_SUFFIXES = (".svg", ".txt", ".log")  # reports, which users may edit or delete
+
+Fingerprint = tuple[int, int, HostCalls]
 
 
 def digest(*texts: str | bytes) -> int:
-    """63 bits, so that it fits a stream's header."""
+    """Return a hash of 63 bits, which fits a signed integer in a stream's header."""
     hasher = hashlib.blake2b(digest_size=8)
     for text in texts:
         hasher.update(text.encode() if isinstance(text, str) else text)
@@ -36,11 +52,66 @@ def digest(*texts: str | bytes) -> int:
 
 @cache
 def compiler_version() -> str:
-    """Follows the source too, so that a checkout never runs programs that its former self wrote."""
+    """Return csrun's version plus a digest of the compiler's source, so that an edit invalidates the cache."""
     root = Path(csrun.__file__).parent
     patterns = ("compiler/**/*.py", "compiler/**/*.hpp", "plan/*.py", "runtime/ops/*.py", "wafer/*.py")
     files = sorted(path for pattern in patterns for path in root.glob(pattern))
     return f"{csrun.__version__}+{digest(*(path.read_bytes() for path in files)):x}"
+
+
+def graph_key(traced: Trace) -> int:
+    """Return a digest of the traced graph and the values of its constants."""
+    contents = (storage(tensor).view(torch.uint8).numpy().tobytes() for tensor in traced.constants.values())
+    return digest(listing(traced.graph), *contents)
+
+
+def fingerprint(traced: Trace) -> Fingerprint:
+    """Return a value that is equal for traces with the same programs and host calls, within one process."""
+    numbers = {op: number for number, op in enumerate(traced.graph.ops)}
+    links = tuple((op.origin, op.phase, op.forward and numbers.get(op.forward)) for op in numbers)
+    return graph_key(traced), hash(links), traced.host_calls
+
+
+def program_key(graph: int, plan: Plan) -> int:
+    """Return the key of the programs for a graph key and a plan.
+
+    The plan is included because a job that repairs a damaged cache folder may choose a different plan.
+    `generated_code` is left out, so that a node without a C++ compiler computes the same key as the others.
+    """
+    on_every_node = replace(Plan.from_record(plan.to_record()), generated_code=False)
+    return digest(str(graph), json.dumps(on_every_node.to_record(), sort_keys=True))
+
+
+def plan_inputs(
+    graph: int, layout: Layout, request: CompileRequest, *, generates_code: bool
+) -> dict[str, str]:
+    """Return everything that must stay the same for a resumed job to keep its checkpoint's plan.
+
+    Checkpoints store a digest of this dict. Changing a key, a value or their order discards their plans.
+    """
+    settings = request.settings
+    inputs = {
+        "mode": request.mode,
+        "graph": str(graph),
+        "batch": describe(layout),
+        "precision": str(request.autocast or torch.float32),
+        "optimizer": type(request.optimizer).__name__ if request.optimizer else "none",
+        "num_stages": str(settings.num_stages),
+        "micro_batch_size": str(settings.micro_batch_size),
+        "generated code": str(generates_code),
+        "fabric": settings.fabric,
+        "instruction set": host.instruction_set(),
+        "torch": torch.__version__,
+    }
+    if settings.strategy == "weight_streaming":
+        inputs["execution_strategy"] = "weight_streaming"
+    if settings.num_systems > 1:
+        inputs["systems"] = f"{settings.num_systems} on {settings.num_nodes} node(s)"
+    if settings.multireplica:
+        inputs["multireplica"] = "True"
+    if not settings.skip_dead_tokens:
+        inputs["skip_dead_tokens"] = "False"
+    return inputs
 
 
 def cache_folder(compile_dir: Path, inputs: Mapping[str, str]) -> Path:
@@ -48,6 +119,7 @@ def cache_folder(compile_dir: Path, inputs: Mapping[str, str]) -> Path:
 
 
 def is_intact(folder: Path) -> bool:
+    """Return whether the folder exists and matches its checksums. Damage is logged."""
     if not folder.exists():
         return False
     if not (intact := _matches_checksums(folder)):
@@ -57,7 +129,7 @@ def is_intact(folder: Path) -> bool:
 
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
-    """Yield a folder that becomes `folder` once it is complete, unless another job got there first."""
+    """Yield a temporary folder, and publish it as `folder` on success unless another job was first."""
     draft = folder.with_name(_draft_name())
     try:
         with writing_to(folder.parent):
@@ -71,46 +143,55 @@ def building(folder: Path) -> Iterator[Path]:
 
 
 class ProgramFolders:
-    """Where one compile's programs lie. Once the cache is full, further ones go to a folder of this job."""
+    """Locates the programs of one compile by their key.
+
+    The cache keeps MAX_PROGRAMS batch shapes. Further shapes go to a private folder that is deleted when the
+    job ends.
+    """
 
     def __init__(self, compiled: Path) -> None:
         self._compiled = compiled
-        self._own = program_folder(compiled, 0).with_name(_draft_name())  # cleared if the job is killed
+        # Named like a draft, so that `clear_leftovers` deletes it if this job is killed.
+        self._private = program_folder(compiled, 0).with_name(_draft_name())
         self._lock = ExitStack()
 
     def find(self, key: int) -> Path:
-        own = self._own / str(key)
-        return own if own.exists() else program_folder(self._compiled, key)
+        private = self._private / str(key)
+        return private if private.exists() else program_folder(self._compiled, key)
 
     def place(self, key: int) -> Path:
-        """Where to build programs that are missing or damaged."""
+        """Return the folder in which to build programs that are missing or damaged."""
         if (folder := self.find(key)).exists() or len(list(folder.parent.glob("[0-9]*"))) < MAX_PROGRAMS:
             return folder
-        if not self._own.exists():
+        if not self._private.exists():
             with writing_to(folder.parent):
-                self._own.mkdir()
-                self._lock.enter_context(locks.exclusively(self._own))
-        return self._own / str(key)
+                self._private.mkdir()
+                self._lock.enter_context(locks.exclusively(self._private))
+        return self._private / str(key)
 
     def discard(self, key: int) -> None:
-        """This job is done with these programs. Those in the cache stay."""
-        shutil.rmtree(self._own / str(key), ignore_errors=True)
+        """Delete these programs if they are in the private folder. Programs in the cache stay."""
+        shutil.rmtree(self._private / str(key), ignore_errors=True)
 
     def close(self) -> None:
-        shutil.rmtree(self._own, ignore_errors=True)
+        shutil.rmtree(self._private, ignore_errors=True)
         self._lock.close()
 
 
 def clear_leftovers(compile_dir: Path) -> None:
-    """On a shared file system, a lock on a folder may be seen only on the machine that took it."""
+    """Delete the drafts of killed jobs.
+
+    Only this machine's locks are trusted, because a shared file system may not show those of other machines.
+    """
     for place in (".", "cs_*/programs"):
         with suppress(OSError):
-            leftovers.clear(compile_dir.glob(f"{place}/.building-{_machine()}-*"))
+            leftovers.clear(compile_dir.glob(f"{place}/.building-{_machine_id()}-*"))
             leftovers.clear(compile_dir.glob(f"{place}/.building-*"), trust_locks=False)
 
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
+    """Turn a failure to write in `folder` into a UserError."""
     try:
         yield
     except OSError as error:
@@ -121,7 +202,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def explain_miss(compile_dir: Path, inputs: Mapping[str, str]) -> str:
-    """How the inputs differ from those of the nearest earlier compile."""
+    """Return the reason for a cache miss: how the inputs differ from the most similar earlier compile."""
     if cache_folder(compile_dir, inputs).exists():
         return "the cached compile is damaged"
     candidates = []
@@ -144,7 +225,10 @@ def explain_miss(compile_dir: Path, inputs: Mapping[str, str]) -> str:
 
 
 def _publish(draft: Path, folder: Path) -> None:
-    """A damaged folder is mended file by file, with its checksums last. Its other programs stay."""
+    """Rename `draft` to `folder`, unless an intact one exists.
+
+    A damaged folder is repaired file by file, checksums last, so that its programs for other shapes stay.
+    """
     if not folder.is_dir():
         with suppress(OSError):
             folder.unlink()
@@ -170,12 +254,12 @@ def _publish(draft: Path, folder: Path) -> None:
 
 
 def _draft_name() -> str:
-    return f".building-{_machine()}-{secrets.token_hex(8)}"
+    return f".building-{_machine_id()}-{secrets.token_hex(8)}"
 
 
 @cache
-def _machine() -> str:
-    """The same in every container on it, unlike the host's name."""
+def _machine_id() -> str:
+    """Return an id for this machine. Unlike the host name, it is the same in all of its containers."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
     return secrets.token_hex(4)
@@ -189,7 +273,7 @@ def _matches_checksums(folder: Path) -> bool:
 
 
 def _checked_files(folder: Path) -> list[Path]:
-    files = (path for path in folder.iterdir() if path.is_file() and path.suffix not in _FOR_READERS)
+    files = (path for path in folder.iterdir() if path.is_file() and path.suffix not in _UNCHECKED_SUFFIXES)
     return [path for path in files if path.name != _CHECKSUMS_FILE and not path.name.startswith(".")]
 
 

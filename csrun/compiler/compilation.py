@@ -1,4 +1,4 @@
-"""One model's way through the compiler: trace, match kernels | place, cut stages, build."""
+"""The compiler's driver: trace the model, find its regions, choose a plan and build the stage programs."""
 
 import gc
 import json
@@ -15,17 +15,15 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from csrun.compiler import cache
+from csrun.compiler.cache import graph_key, plan_inputs, program_key
 from csrun.compiler.codegen.cpp.library import find_compiler
 from csrun.compiler.codegen.programs import build_programs
-from csrun.compiler.compile_log import CompileLog
-from csrun.compiler.identity import graph_key, plan_inputs, program_key
+from csrun.compiler.compile_log import CompileLog, log_plan
 from csrun.compiler.ir.op_costs import require_kernels
 from csrun.compiler.microbatching.split import CannotSplit
-from csrun.compiler.notices import announce
 from csrun.compiler.passes.lowering import lower
-from csrun.compiler.planning.adapting import adapt
-from csrun.compiler.planning.planner import Planner
-from csrun.compiler.planning.samples import Sample, samples_of
+from csrun.compiler.planning.planner import Planner, adapt_plan
+from csrun.compiler.planning.samples import BatchTensors, samples_of
 from csrun.compiler.planning.timing import describe_timings
 from csrun.compiler.regions import assign_regions, describe_regions
 from csrun.compiler.request import CompileRequest
@@ -49,14 +47,26 @@ LOGGED_SHAPES = 4
 
 
 class Specialised(NamedTuple):
-    key: int  # of the programs
-    layout: Layout  # that they serve: the one asked for, or that without its Python numbers
+    """The stage programs for one batch shape."""
+
+    key: int
+    layout: Layout  # the layout asked for, without its Python numbers if the model ignores them
     wiring: Wiring
     host_calls: HostCalls
 
 
 class Compilation:
-    """Constructing it validates the model; `build` does the rest."""
+    """Compiles one model. The constructor traces and validates it, and `build` plans and builds it.
+
+    Example:
+        compiled = Compilation(model, layout, CompileRequest(settings, optimizer))
+        compiled.build()
+        folder = compiled.programs.find(compiled.program_key)  # stage_0.py, stage_1.py, ...
+        longer = compiled.specialise(longer_layout)  # programs for another batch shape
+
+    Raises:
+        UserError: If the model cannot be traced, uses an op without a kernel, or does not fit.
+    """
 
     def __init__(self, model: nn.Module, layout: Layout, request: CompileRequest) -> None:
         self._model, self._layout, self._request = model, layout, request
@@ -67,44 +77,48 @@ class Compilation:
         self._tracer = Tracer(model, request)
         self._attributes = Snapshot(model)
         self._shapes_built = 0
-        with self._working():
+        with self._compiling():
             self._log.note(f"tracing {type(model).__name__} for {request.mode} on {describe(layout)}")
             self._trace = trace(model, layout, request)
             self.regions = self._analyse(self._trace, layout)
         self.key = graph_key(self._trace)
         inputs = plan_inputs(self.key, layout, request, generates_code=self._generates_code)
-        # A checkpoint's plan outlives an upgrade, and a move to another number of cores.
+        # The scope omits the cores and csrun's version, so a checkpoint's plan stays valid when they change.
         self._plan_scope = str(cache.digest(json.dumps(inputs)))
         self._inputs = inputs | {"cores": str(self._cores), "csrun": cache.compiler_version()}
         self.folder = cache.cache_folder(settings.compile_dir, self._inputs)
 
     def write_log(self) -> Path:
-        """For a compile that stops after matching kernels."""
+        """Write the log of a compile that only validates the model, and return its path."""
         return self._log.write(self._settings.compile_dir / "cs_validated", self._trace.graph)
 
     def build(self, batches: Sequence[Sequence[Tensor]] = ()) -> None:
-        """`batches` holds the tensors of the first few, in which the planner counts live tokens."""
+        """Choose a plan and build its programs, or reuse them from the cache.
+
+        `batches` holds the tensors of the first few batches, in which the planner counts live tokens.
+        """
         self._batches = batches
         cache.clear_leftovers(self._settings.compile_dir)
         memory = host.tensor_memory()
-        given = self._first_nodes_plan() or self._resumed_plan(memory)
-        self.plan = self._reuse(given, memory) or self._compile(given, memory)
+        required_plan = self._plan_of_node_0() or self._resumed_plan(memory)
+        self.plan = self._find_in_cache(required_plan, memory) or self._compile(required_plan, memory)
         self.program_key = program_key(self.key, self.plan)
         self.programs = cache.ProgramFolders(self.folder)
-        # Even after a compile: the folder is another job's, with other programs, if that got there first.
+        # The programs may be missing even after a compile, if another job published its folder first.
         if not cache.is_intact(programs := program_folder(self.folder, self.program_key)):
-            with self._working():
+            with self._compiling():
                 self._build_programs(programs, self._trace, self.plan)
         self._wiring = Wiring.read(programs)
-        announce(self.plan, self._settings)
+        log_plan(self.plan, self._settings)
 
     @property
     def plan_record(self) -> dict[str, Any]:
+        """The plan as checkpoints store it, so that a resumed job computes the same numbers."""
         return {"scope": self._plan_scope, "plan": json.dumps(self.plan.to_record())}
 
     @property
     def node_plan(self) -> dict[str, Any]:
-        """Short at any depth: a line whose busy reader lets it fill up would count as lost."""
+        """The plan that node 0 sends to the other nodes, without its regions to keep the message small."""
         return {"graph": self.key, "plan": replace(self.plan, regions=()).to_record()}
 
     @property
@@ -113,22 +127,22 @@ class Compilation:
         return placement.simulated_samples_per_sec * self.plan.num_systems
 
     def specialise(self, layout: Layout) -> Specialised:
-        """Build programs for another shape of batch, on the same stages."""
+        """Build programs for another batch shape, keeping the plan's stages."""
         if layout == self._layout:
             return Specialised(self.program_key, layout, self._wiring, self._trace.host_calls)
         try:
-            with self._working():
-                layout, traced = self._trace_another(layout)
+            with self._compiling():
+                layout, traced = self._trace_new_shape(layout)
                 key = program_key(graph_key(traced), self.plan)
                 if not cache.is_intact(folder := self.programs.find(key)):
-                    self._build_another(folder := self.programs.place(key), traced, layout)
+                    self._build_new_shape(folder := self.programs.place(key), traced, layout)
         except UserError as error:
             raise UserError(f"A batch is {describe(layout)}, not {describe(self._layout)}. {error}") from None
         return Specialised(key, layout, Wiring.read(folder), traced.host_calls)
 
     def is_current(self) -> bool:
-        """Whether the model still does what was compiled. A step closure may have changed it since."""
-        # A number could matter to other shapes of batch alone, which the trace below would not show.
+        """Return whether the model still traces to the compiled graph. A step closure may have changed it."""
+        # A changed number may affect only other batch shapes, which the trace below would not reveal.
         if any(isinstance(change.new, int | float | str) for change in self._attributes.changes()):
             return False
         with suppress(UserError):
@@ -136,27 +150,33 @@ class Compilation:
             return graph_key(traced) == self.key and traced.host_calls == self._trace.host_calls
         return False
 
-    def _trace_another(self, layout: Layout) -> tuple[Layout, Trace]:
+    def _trace_new_shape(self, layout: Layout) -> tuple[Layout, Trace]:
         self._log.note(f"tracing again on {describe(layout)}")
         if (general := without_numbers(layout)) != layout:
-            with suppress(UserError):  # numbers that the model leaves alone, such as indices, may vary
+            # Python numbers that the model never reads, such as sample ids, may vary.
+            with suppress(UserError):
                 return general, self._tracer.trace(general)
         return layout, self._tracer.trace(layout)
 
-    def _build_another(self, folder: Path, traced: Trace, layout: Layout) -> None:
+    def _build_new_shape(self, folder: Path, traced: Trace, layout: Layout) -> None:
         self._shapes_built += 1
         if self._shapes_built <= LOGGED_SHAPES:
             more = " Further shapes are not logged." if self._shapes_built == LOGGED_SHAPES else ""
             log.info("Compiling for another shape of batch: %s.%s", describe(layout), more)
         regions = self._analyse(traced, layout)
-        first = self._wiring.owners
-        owners = {name: first.get(name, 0) for name in traced.graph.parameters if first}
-        plan = adapt(self.plan, traced.graph, regions, count_samples(layout), owners)
+        # Each weight must stay with the stage that holds its optimizer state. Evaluation has no owners.
+        owners = {}
+        if self._wiring.owners:
+            owners = {name: self._wiring.owners.get(name, 0) for name in traced.graph.parameters}
+        plan = adapt_plan(self.plan, traced.graph, regions, count_samples(layout), owners)
         self._build_programs(folder, traced, plan, owners)
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        """Graphs are many small objects that stay alive, so collecting garbage meanwhile only costs time."""
+    def _compiling(self) -> Iterator[None]:
+        """Pause garbage collection, and write the log on failure.
+
+        A graph is many small objects that stay alive, so collecting while it is built only costs time.
+        """
         was_enabled = gc.isenabled()
         gc.disable()
         try:
@@ -175,34 +195,43 @@ class Compilation:
         self._log.note(f"matched {len(traced.graph.ops)} ops to kernels, in {len(regions)} regions")
         return regions
 
-    def _reuse(self, given: Plan | None, memory: int) -> Plan | None:
-        """The cache's usual place is for the first plan made. One that must differ from it goes beside it."""
+    def _find_in_cache(self, required_plan: Plan | None, memory: int) -> Plan | None:
+        """Return the cached plan, if there is a suitable one.
+
+        The first plan for a set of inputs takes their cache folder. A job that needs a different plan,
+        because of its checkpoint, node 0 or its memory, moves `self.folder` to a folder with a more specific
+        key.
+        """
         plan = self._cached_plan()
-        if plan and (plan != given if given else not self._would_choose(plan, memory)):
-            self._inputs |= (
-                {"given plan": str(cache.digest(repr(given)))}
-                if given
-                else {"memory": str(memory), "execution_strategy": str(self._settings.strategy)}
-            )
+        if required_plan:
+            is_suitable = plan == required_plan
+            more_inputs = {"given plan": str(cache.digest(repr(required_plan)))}
+        else:
+            is_suitable = plan is not None and self._is_still_suitable(plan, memory)
+            more_inputs = {"memory": str(memory), "execution_strategy": str(self._settings.strategy)}
+        if plan and not is_suitable:
+            self._inputs |= more_inputs
             self.folder = cache.cache_folder(self._settings.compile_dir, self._inputs)
             plan = self._cached_plan()
         if plan:
             log.info("Reusing the cached compile in %s", self.folder)
         return plan
 
-    def _would_choose(self, plan: Plan, memory: int) -> bool:
+    def _is_still_suitable(self, plan: Plan, memory: int) -> bool:
+        """Return whether the plan fits, and is not a fallback to weight streaming that no longer applies."""
         if plan.overflow and (self._settings.strategy or (plan.overflow.memory_needed or math.inf) <= memory):
             return False
         return plan.est_bytes <= memory
 
-    def _compile(self, given: Plan | None, memory: int) -> Plan:
+    def _compile(self, required_plan: Plan | None, memory: int) -> Plan:
         reason = cache.explain_miss(self._settings.compile_dir, self._inputs)
         log.info("Compiling for %s; %s.", self._request.mode, reason)
-        with self._working(), cache.building(self.folder) as draft:
-            self._build_all(draft, given, memory)
-        return given or self._read_plan()  # which is another job's, if that got there first
+        with self._compiling(), cache.building(self.folder) as draft:
+            self._build_all(draft, required_plan, memory)
+        # Read the plan back, because another job may have published a different one first.
+        return required_plan or self._read_plan()
 
-    def _build_all(self, folder: Path, given: Plan | None, memory: int) -> None:
+    def _build_all(self, folder: Path, required_plan: Plan | None, memory: int) -> None:
         graph, size = self._trace.graph, count_samples(self._layout)
         planner = Planner(
             graph,
@@ -212,10 +241,10 @@ class Compilation:
             self._generates_code,
             self._cores,
             memory,
-            self._samples(),
+            self._batch_tensors(),
         )
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-            plan = given or planner.choose(Path(scratch))
+            plan = required_plan or planner.choose(Path(scratch))
             placement = placement_of(plan, self._settings.fabric)
             self._log.note(f"placed the regions on a {placement.fabric.name} fabric")
             self._log.note(f"planned {plan.num_stages} stage(s) and {plan.num_micro_batches} micro-batch(es)")
@@ -227,7 +256,7 @@ class Compilation:
         write_compile_files(folder, plan, placement, describe_timings(plan.kernels, planner.timings))
         self._log.write(folder, graph)
 
-    def _samples(self) -> list[Sample]:
+    def _batch_tensors(self) -> list[BatchTensors]:
         return samples_of(self._trace.graph, self._batches, self._trace.constants, named_state(self._model))
 
     def _build_programs(
@@ -238,13 +267,13 @@ class Compilation:
         owners: dict[str, int] | None = None,
         libraries: Sequence[Path] = (),
     ) -> None:
-        split = partial(
+        lowered = partial(
             lower, traced.graph, plan.batch_size, skips_dead_tokens=self._settings.skip_dead_tokens
         )
         try:
-            graph = split(plan.num_micro_batches)
-        except CannotSplit:  # only another shape of batch can fail where the plan's did not
-            graph, plan = split(1), replace(plan, num_micro_batches=1)
+            graph = lowered(plan.num_micro_batches)
+        except CannotSplit:  # a new batch shape may not split, although the planned shape did
+            graph, plan = lowered(1), replace(plan, num_micro_batches=1)
         with cache.building(folder) as draft:
             build_programs(draft, graph, traced.constants, plan, owners, libraries)
 
@@ -258,7 +287,7 @@ class Compilation:
         record = self._settings.resumed_plan or {}
         try:
             plan = Plan.from_record(json.loads(record["plan"]))
-        except (KeyError, TypeError, ValueError):  # a plan that cannot be read is made afresh
+        except (KeyError, TypeError, ValueError):  # an unreadable plan is replaced by a new one
             return None
         if record.get("scope") != self._plan_scope or len(plan.stage_of_region) != len(self.regions):
             log.warning(
@@ -268,9 +297,9 @@ class Compilation:
             return None
         if plan.est_bytes > memory:
             log.warning("The checkpoint's plan needs more memory than this job has, so a new one is made.")
-        return plan if self._would_choose(plan, memory) else None
+        return plan if self._is_still_suitable(plan, memory) else None
 
-    def _first_nodes_plan(self) -> Plan | None:
+    def _plan_of_node_0(self) -> Plan | None:
         if not (record := self._settings.node_plan):
             return None
         if record["graph"] != self.key:

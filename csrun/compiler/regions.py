@@ -1,4 +1,7 @@
-"""Divides a graph into regions: one for each layer with weights, and the work that follows it."""
+"""Divides a graph into regions, which the planner then groups into pipeline stages.
+
+A region is one call of a layer that has weights, plus the weight-free ops that follow it.
+"""
 
 from collections import Counter, defaultdict
 
@@ -7,34 +10,37 @@ from csrun.compiler.ir.graph import Graph, InputKind, Op, Phase
 from csrun.compiler.ir.op_costs import count_flops, match_kernel
 from csrun.plan.plan import Region
 
-MAX_CALLS_PER_LAYER = 16  # that open a region; an unrolled loop calls one layer hundreds of times
+MAX_CALLS_PER_LAYER = 16  # calls that start a region; an unrolled loop may call one layer hundreds of times
 
 
 def assign_regions(graph: Graph) -> list[str]:
-    """Set each op's region and return the regions' names. Regions rise forward and fall backward."""
-    flowing = graph.flowing()
-    names = _open_regions(graph, flowing)
+    """Set `op.region` on every op, and return the regions' names.
+
+    Region numbers never decrease during the forward pass, and never increase during the backward pass.
+    """
+    activations = graph.flowing()
+    names = _assign_forward_regions(graph, activations)
     region = len(names) - 1
     for op in graph.ops:
         if op.phase is Phase.BACKWARD:
-            if op.forward and op.result in flowing:
+            if op.forward and op.result in activations:
                 region = min(region, op.forward.region)
             op.region = region
-    return _merge_around_unknown_shapes(graph, flowing, names)
+    return _merge_around_unknown_shapes(graph, activations, names)
 
 
-def _open_regions(graph: Graph, flowing: set[Buffer]) -> list[str]:
+def _assign_forward_regions(graph: Graph, activations: set[Buffer]) -> list[str]:
     parameters = set(graph.inputs_of(InputKind.PARAMETER))
     matrices = {view.buffer for view in graph.parameters.values() if view.rank > 1}
-    weights = graph.from_weights() - flowing
+    weights = graph.from_weights() - activations
     names: list[str] = []
     calls: Counter[str] = Counter()
-    call, waiting, seen, has_matrix = None, [], set[Buffer](), False
+    call, unassigned, seen, has_matrix = None, [], set[Buffer](), False
     for op in (op for op in graph.ops if op.phase is Phase.FORWARD):
-        waiting.append(op)  # work on weights alone goes with the op that uses it
-        if op.result not in flowing:
+        unassigned.append(op)  # an op that yields no activation joins the region of the next op that does
+        if op.result not in activations:
             continue
-        read = {buffer for earlier in waiting for buffer in earlier.inputs} & parameters
+        read = {buffer for earlier in unassigned for buffer in earlier.inputs} & parameters
         new_matrix = bool((read & matrices) - seen)
         layer = op.origin.layer
         is_new_call = op.origin.call != call and calls[layer] < MAX_CALLS_PER_LAYER
@@ -44,23 +50,25 @@ def _open_regions(graph: Graph, flowing: set[Buffer]) -> list[str]:
             call, has_matrix = op.origin.call, False
         seen |= read
         has_matrix |= new_matrix
-        for earlier in waiting:
+        for earlier in unassigned:
             earlier.region = max(len(names) - 1, 0)
-        waiting = []
-    for earlier in waiting:
+        unassigned = []
+    for earlier in unassigned:
         earlier.region = max(len(names) - 1, 0)
     return names or ["model"]
 
 
-def _merge_around_unknown_shapes(graph: Graph, flowing: set[Buffer], names: list[str]) -> list[str]:
-    """A stream carries fixed shapes, so a tensor whose shape depends on values stays in one region."""
-    made_in = {b: op.region for op in graph.ops for b in op.outputs if b in flowing and not b.whole.is_static}
-    joined: set[int] = set()
+def _merge_around_unknown_shapes(graph: Graph, activations: set[Buffer], names: list[str]) -> list[str]:
+    """Merge the regions that a data-dependent shape would cross, since stages exchange only fixed shapes."""
+    produced_in = {
+        b: op.region for op in graph.ops for b in op.outputs if b in activations and not b.whole.is_static
+    }
+    merged: set[int] = set()
     for op in graph.ops:
-        for first, last in (sorted((made_in[b], op.region)) for b in op.inputs if b in made_in):
-            joined.update(range(first + 1, last + 1))
-    kept = [index for index in range(len(names)) if index not in joined]
-    if joined:
+        for first, last in (sorted((produced_in[b], op.region)) for b in op.inputs if b in produced_in):
+            merged.update(range(first + 1, last + 1))
+    kept = [index for index in range(len(names)) if index not in merged]
+    if merged:
         for op in graph.ops:
             op.region = sum(index <= op.region for index in kept) - 1
     return [names[index] for index in kept]
@@ -69,8 +77,8 @@ def _merge_around_unknown_shapes(graph: Graph, flowing: set[Buffer], names: list
 def describe_regions(
     graph: Graph, names: list[str], batch_size: int, state_copies: float
 ) -> tuple[Region, ...]:
-    """`state_copies` is how many tensors of its size the optimizer keeps for a trained weight."""
-    flowing = graph.flowing()
+    """Return each region's costs. `state_copies` is `CompileRequest.optimizer_state_copies()`."""
+    activations = graph.flowing()
     ops: dict[int, list[Op]] = defaultdict(list)
     first_reader: dict[Buffer, int] = {}
     last_forward_reader: dict[Buffer, int] = {}
@@ -91,18 +99,20 @@ def describe_regions(
         )
 
     def describe(index: int, name: str) -> Region:
-        forward = [op for op in ops[index] if op.phase is Phase.FORWARD and op.result in flowing]
-        made = [buffer for op in forward for buffer in op.outputs]
-        held = max([sum(b.nbytes for b in made if b in saved), *(buffer.nbytes for buffer in made)])
-        sent = sum(b.nbytes for b in made if last_forward_reader.get(b, index) > index)
+        forward = [op for op in ops[index] if op.phase is Phase.FORWARD and op.result in activations]
+        produced = [buffer for op in forward for buffer in op.outputs]
+        held_bytes = max(
+            [sum(b.nbytes for b in produced if b in saved), *(buffer.nbytes for buffer in produced)]
+        )
+        sent_bytes = sum(b.nbytes for b in produced if last_forward_reader.get(b, index) > index)
         return Region(
             name=name,
             kernels=tuple(dict.fromkeys(map(match_kernel, forward))),
             parameters=sum(size for size, _ in weights[index]),
             flops=sum(map(count_flops, ops[index])) / batch_size,
             state_bytes=round(sum(nbytes for _, nbytes in weights[index])),
-            activation_bytes=held // batch_size,
-            output_bytes=sent // batch_size,
+            activation_bytes=held_bytes // batch_size,
+            output_bytes=sent_bytes // batch_size,
         )
 
     return tuple(describe(index, name) for index, name in enumerate(names))

@@ -1,4 +1,4 @@
-"""What a compile is asked for, besides the model and its batch."""
+"""The inputs of a compile other than the model and the batch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,21 +11,23 @@ from csrun.optim.update_rule import sample_state
 
 @dataclass(frozen=True)
 class PipelineSettings:
+    """The user's settings for the compiler and the pipeline."""
+
     compile_dir: Path
     num_stages: int | Literal["auto", "per_layer"] = "auto"
     micro_batch_size: int | Literal["auto"] = "auto"
     strategy: str | None = None  # "pipeline" or "weight_streaming"; None takes a pipeline if one fits
-    num_systems: int = 1  # on all the nodes
+    num_systems: int = 1  # data-parallel replicas of the pipeline, over all nodes
     num_nodes: int = 1
-    multireplica: bool = False  # the planner may use more systems than that
+    multireplica: bool = False  # lets the planner use more systems than `num_systems`
     codegen: bool = True
     skip_dead_tokens: bool = True
     fabric: str = "CS-2"
-    target_cores: int | None = None  # None means those of this process
-    input_workers: int | None = None  # None leaves it to the loader
+    target_cores: int | None = None  # None means the cores that this process may use
+    input_workers: int | None = None  # None means the loader's own `num_workers`
     resumed_plan: dict[str, Any] | None = None  # the `plan_record` in the checkpoint that is resumed
     node_plan: dict[str, Any] | None = None  # node 0's `Compilation.node_plan`, which the others follow
-    shapes_vary: bool = False  # so the coordinator will compile while the stages run
+    shapes_vary: bool = False  # if so, the coordinator will compile new batch shapes while the stages run
     fixed_noise: bool = False  # for comparing with plain PyTorch under `FixedNoise`
 
 
@@ -44,6 +46,6 @@ class CompileRequest:
         return "train" if self.training else "eval"
 
     def optimizer_state_copies(self) -> int:
-        """How many tensors of a matrix's size the optimizer keeps."""
+        """Return how many weight-sized tensors the optimizer keeps for a matrix, such as 2 for Adam."""
         kept = sample_state(self.optimizer, rank=2).values() if self.optimizer else ()
         return sum(getattr(value, "shape", None) == (2, 2) for value in kept)

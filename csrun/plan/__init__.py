@@ -1,1 +1,1 @@
-"""Plain data and pure functions: regions, fabric placement, stage cuts, schedules."""
+"""The compiler's decisions as plain data and pure functions: stages, their wiring and the 1F1B schedule."""

@@ -1,4 +1,7 @@
-"""What the compiler decided: a model's regions and their grouping into stages."""
+"""The plan: how a model is divided into regions, stages, micro-batches and systems.
+
+plan.json and checkpoints store these classes, so their fields must keep their names.
+"""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -20,7 +23,7 @@ class Region:
     flops: float
     state_bytes: int  # weights and, when training, their gradients and optimizer state
     activation_bytes: int  # held while a sample is in the region, or kept for its backward pass
-    output_bytes: int  # handed on to later regions
+    output_bytes: int  # passed to later regions
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,18 @@ class Stage:
 
 @dataclass(frozen=True)
 class Overflow:
-    """Why a pipeline was not possible."""
+    """Why the model does not fit as a pipeline."""
 
     reason: str
-    memory_needed: int | None = None  # by the job; None where the fabric is what is too small
+    memory_needed: int | None = None  # bytes of host memory; None if the simulated fabric is too small
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """The fastest plan for a machine that nothing was measured on."""
+    """The predicted fastest plan for another machine. Nothing in it is measured."""
 
     nodes: int
-    cores: int  # of each node
+    cores: int  # on each node
     num_systems: int
     num_stages: int
     samples_per_sec: float
@@ -55,6 +58,8 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that the planner chose. Fields that start with `est_` are its estimates."""
+
     mode: str  # "train" or "eval"
     batch_size: int
     num_micro_batches: int
@@ -63,16 +68,15 @@ class Plan:
     est_samples_per_sec: float
     generated_code: bool
     split_obstacle: str | None  # why the batch cannot be split exactly, with the model's file and line
-    recomputes: bool = False  # activations, in the backward pass
-    kernels: dict[str, str] = field(default_factory=dict)  # the winner for each op and shape that was timed
+    recomputes: bool = False  # whether the backward pass recomputes activations
+    kernels: dict[str, str] = field(default_factory=dict)  # the fastest kernel for each timed op signature
     streams_weights: bool = False
-    overflow: Overflow | None = None  # set where weight streaming was chosen, not asked for
-    num_systems: int = 1  # on all the nodes; each has all the stages, and a share of the micro-batches
+    overflow: Overflow | None = None  # set if weight streaming is a fallback that the user did not ask for
+    num_systems: int = 1  # data-parallel replicas over all nodes, which divide the micro-batches among them
     num_nodes: int = 1
     forecasts: tuple[Forecast, ...] = ()
-    est_skipped_token_share: float | None = (
-        None  # in the first batches; None if unknown or nothing is skipped
-    )
+    # The fraction of FLOPs skipped in the first batches. None if it is unknown or nothing is skipped.
+    est_skipped_token_share: float | None = None
     skip_obstacle: str | None = None  # the model's line that needs every token
 
     @property
@@ -88,7 +92,7 @@ class Plan:
         return [index for index, stage in enumerate(self.stages) for _ in range(stage.num_regions)]
 
     def to_record(self) -> dict[str, Any]:
-        """The content of plan.json."""
+        """Return the content of plan.json."""
         return {
             "version": VERSION,
             "num_stages": self.num_stages,

@@ -1,5 +1,6 @@
-"""The order in which each stage takes a batch's micro-batches."""
+"""The 1F1B pipeline schedule, and an estimate of how long it takes."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,65 +11,78 @@ class Action(NamedTuple):
 
 
 class StageTimes(NamedTuple):
-    """Seconds. The first three are for each micro-batch."""
+    """A stage's work in seconds. The first three fields are per micro-batch."""
 
     forward: float
     backward: float
-    weights: float  # the part of the backward pass that can wait
-    fixed: float  # for each batch
+    weights: float  # weight gradients, which can be delayed
+    fixed: float  # once per batch
 
     def busy(self, num_micro_batches: int) -> float:
         return num_micro_batches * (self.forward + self.backward + self.weights) + self.fixed
 
 
-def lead(stage: int, num_stages: int) -> int:
-    """How many forward passes a stage makes before its first backward: enough to cover the round trip."""
+def warmup_forwards(stage: int, num_stages: int) -> int:
+    """Return how many forward passes a stage runs before its first backward pass.
+
+    Plain 1F1B runs one more for each later stage. Up to two extra ones cover the delays of the round trip.
+    """
     later = num_stages - 1 - stage
     return 1 + min(3 * later, later + 2)
 
 
 def backlog(stage: int) -> int:
-    """How many micro-batches' weight gradients may wait. They fill the time while the pipeline drains."""
+    """Return how many micro-batches may delay their weight gradients, to fill the pipeline's drain."""
     return min(1 + 2 * stage, 4)
 
 
 def schedule(stage: int, num_stages: int, num_micro_batches: int, *, training: bool) -> list[Action]:
-    """One forward, one backward (1F1B). The engine fits weight gradients (w) into the waits that are left.
+    """Return a stage's passes in order: the warm-up forwards, then one backward, one forward (1F1B).
 
-    stage 0   F0 F1 F2 F3 B0 w  B1 w  B2 w  B3 w  F0 ...
-    stage 1      F0 B0 F1 B1 F2 B2 F3 B3 w  w  w  w  F0 ...
+    The runtime fits the weight gradients (w) into the idle time that is left.
+
+        stage 0   F0 F1 F2 F3 B0 w  B1 w  B2 w  B3 w  F0 ...
+        stage 1      F0 B0 F1 B1 F2 B2 F3 B3 w  w  w  w  F0 ...
     """
     forwards = [Action(False, index) for index in range(num_micro_batches)]
     if not training:
         return forwards
-    ahead = lead(stage, num_stages)
-    actions = forwards[:ahead]
+    warmup = warmup_forwards(stage, num_stages)
+    actions = forwards[:warmup]
     for index in range(num_micro_batches):
-        actions += [Action(True, index), *forwards[ahead + index : ahead + index + 1]]
+        actions += [Action(True, index), *forwards[warmup + index : warmup + index + 1]]
     return actions
 
 
 def share_of(system: int, num_systems: int, num_micro_batches: int) -> range:
-    """The micro-batches that a system takes. The first system's share is never the smaller."""
-    return range(*(-(-n * num_micro_batches // num_systems) for n in (system, system + 1)))
+    """Return the micro-batches that a system runs. No system gets more than the first."""
+    first = math.ceil(system * num_micro_batches / num_systems)
+    end = math.ceil((system + 1) * num_micro_batches / num_systems)
+    return range(first, end)
 
 
-def batch_seconds(stages: Sequence[StageTimes], count: int, *, training: bool, joins: bool) -> float:
-    """The time from one batch to the next with a core for every thread.
+def batch_seconds(
+    stages: Sequence[StageTimes], num_micro_batches: int, *, training: bool, has_tied_weights: bool
+) -> float:
+    """Estimate the time from one batch to the next, if every thread has its own core.
 
-    `joins` says that the first stage ends a batch only after the others, as with a tied weight.
+    With `has_tied_weights`, the first stage must wait for the others' gradients before it can end a batch.
     """
-    longest = max(stage.busy(count) for stage in stages)
-    for index, stage in enumerate(stages if training else []):
+    longest = max(stage.busy(num_micro_batches) for stage in stages)
+    if not training:
+        return longest
+    for index, stage in enumerate(stages):
         before, after = stages[:index], stages[index + 1 :]
         round_trip = sum(later.forward + later.backward for later in after)
-        stall = max(0.0, round_trip - (min(lead(index, len(stages)), count) - 1) * stage.forward)
-        # Work that a later stage puts off overlaps with the first stage's next batch.
-        put_off = min(backlog(index), count) * stage.weights + stage.fixed if index and not joins else 0.0
-        way_in = sum(earlier.forward for earlier in before)
-        way_out = sum(earlier.backward for earlier in before) + (stages[0].weights if index else 0.0)
-        if joins:
-            way_out = max(0.0, way_out - min(backlog(index), count) * stage.weights)
-        own = stage.busy(count) - put_off + stall + (stages[0].fixed if index else 0.0)
-        longest = max(longest, way_in + own + way_out)
+        warmup = min(warmup_forwards(index, len(stages)), num_micro_batches)
+        stall = max(0.0, round_trip - (warmup - 1) * stage.forward)
+        delayed = min(backlog(index), num_micro_batches) * stage.weights
+        # A later stage's delayed gradients and update overlap with the first stage's next batch.
+        overlapped = delayed + stage.fixed if index and not has_tied_weights else 0.0
+        fill = sum(earlier.forward for earlier in before)
+        drain = sum(earlier.backward for earlier in before) + (stages[0].weights if index else 0.0)
+        if has_tied_weights:
+            drain = max(0.0, drain - delayed)
+        own = stage.busy(num_micro_batches) - overlapped + stall + (stages[0].fixed if index else 0.0)
+        longest = max(longest, fill + own + drain)
     return longest

@@ -1,4 +1,4 @@
-"""What the engine must know to run the programs that were built for one shape of batch."""
+"""The wiring: the tensors that the runtime must pass to and between the programs for one batch shape."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +13,7 @@ CONSTANTS_FILE = "constants.pt"
 
 @dataclass(frozen=True)
 class Slot:
-    """One tensor of a message."""
+    """The layout of one tensor in a message."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -25,9 +25,9 @@ Message = tuple[Slot, ...]
 
 @dataclass(frozen=True)
 class Boundary:
-    """What a stage and the next exchange for each batch, in this order. None is a message not sent."""
+    """The messages between a stage and the next for each batch, in order. None means that it is not sent."""
 
-    setup: Message  # those of the batch's own tensors that later stages need
+    setup: Message  # the tensors of the batch that later stages need
     forward: Message  # for each micro-batch
     backward: Message | None
     finish: Message | None
@@ -39,12 +39,12 @@ class Wiring:
     num_micro_batches: int
     batch: Message
     boundaries: tuple[Boundary, ...]
-    outputs: tuple[tuple[int, ...], ...]  # for each stage, which of the graph's outputs it gives
+    outputs: tuple[tuple[int, ...], ...]  # for each stage, the indices of the graph outputs that it returns
     owners: dict[str, int]  # the stage that updates each trained weight
-    totals: tuple[Message, ...]  # for each stage, the sums over micro-batches that the systems add up
+    totals: tuple[Message, ...]  # for each stage, the sums over micro-batches that the systems all-reduce
     stored: Message  # under weight streaming, the other tensors that wait in the store
     sharing: int  # a digest of which stages read and change each of the model's weights and buffers
-    tells_skipped_share: bool = False  # in one more output, after the graph's own
+    tells_skipped_share: bool = False  # if so, the skipped fraction is one more output after the graph's own
 
     def write(self, folder: Path) -> None:
         (folder / WIRING_FILE).write_bytes(_adapter().dump_json(self))

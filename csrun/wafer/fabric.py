@@ -1,4 +1,4 @@
-"""The simulated wafer: its tiles, and how fast a rectangle of them works. docs/wafer.md has the reasons."""
+"""The simulated wafer's grid of tiles, and the throughput of a rectangle of them. See docs/wafer.md."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from csrun.errors import UserError
 TILE_BYTES = 48 * 1024
 LINK_BYTES_PER_SEC = 4.4e9  # 32 bits a cycle at 1.1 GHz
 
-# These two are fitted to the rates published for a CS-2: BERT-large and fc_mnist, in that order.
+# Fitted to the throughputs published for a CS-2: the first to BERT-large, the second to fc_mnist.
 TILE_FLOPS_PER_SEC = 2.5e9
 CROSSING_SECONDS_PER_TILE = 5.5e-9
 
@@ -39,13 +39,13 @@ def fabric_named(name: str) -> Fabric:
     return FABRICS[name.upper()]
 
 
-def compute_bound_rate(flops: float, width: int, height: int) -> float:
-    """Samples a second if only arithmetic counted."""
+def compute_bound_throughput(flops: float, width: int, height: int) -> float:
+    """Return the samples per second that the rectangle's arithmetic allows."""
     return width * height * TILE_FLOPS_PER_SEC / max(flops, 1)
 
 
-def transmission_bound_rate(bytes_in_and_out: int, width: int, height: int) -> float:
-    """Samples a second if each only had to pass the rectangle's edges and spread across it."""
+def transmission_bound_throughput(bytes_in_and_out: int, width: int, height: int) -> float:
+    """Return the samples per second at which data can enter, cross and leave the rectangle."""
     links = (width + height) / 2
     return 1 / (
         bytes_in_and_out / (links * LINK_BYTES_PER_SEC) + (width + height) * CROSSING_SECONDS_PER_TILE

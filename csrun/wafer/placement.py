@@ -1,6 +1,6 @@
-"""Give each region a rectangle of the simulated fabric.
+"""Places each region on a rectangle of the simulated fabric.
 
-Regions fill it in rows that run to and fro, so that each touches the next:
+The rows alternate in direction, so that each region touches the next:
 
     | 0 ------> | 1 -> | 2 |
     | 5 | <- 4 | <------ 3 |
@@ -15,10 +15,16 @@ from itertools import accumulate
 
 from csrun.errors import UserError
 from csrun.plan.plan import Overflow, Plan, Region
-from csrun.wafer.fabric import TILE_BYTES, Fabric, compute_bound_rate, fabric_named, transmission_bound_rate
+from csrun.wafer.fabric import (
+    TILE_BYTES,
+    Fabric,
+    compute_bound_throughput,
+    fabric_named,
+    transmission_bound_throughput,
+)
 
 SAMPLES_HELD = 2  # one being worked on, one arriving
-SMALLEST_SHARE = 0.1  # of an equal share; less would make a sliver of a light layer between heavy ones
+MIN_AREA_FRACTION = 0.1  # of the mean area, so that a light layer between heavy ones is not a sliver
 _BEST_ASPECT = 1.4  # width over height
 
 
@@ -29,7 +35,7 @@ class PlacedRegion:
     y: int
     width: int
     height: int
-    compute_bound_rate: float  # simulated samples a second, as is the next
+    compute_bound_rate: float  # simulated samples per second, like the next field
     transmission_bound_rate: float
 
     @property
@@ -45,7 +51,7 @@ class PlacedRegion:
 class Placement:
     fabric: Fabric
     regions: tuple[PlacedRegion, ...]
-    takes_turns: bool = False  # each region has the whole fabric for a time, as under weight streaming
+    takes_turns: bool = False  # weight streaming: the regions use the whole fabric one after another
 
     @property
     def slowest(self) -> PlacedRegion:
@@ -53,7 +59,7 @@ class Placement:
 
     @property
     def simulated_samples_per_sec(self) -> float:
-        """Of one system."""
+        """The simulated throughput of one system."""
         return 1 / sum(1 / region.rate for region in self.regions) if self.takes_turns else self.slowest.rate
 
 
@@ -68,40 +74,43 @@ def memory_bytes(region: Region) -> int:
 
 
 def placement_of(plan: Plan, fabric_name: str) -> Placement:
-    return (_place_in_turns if plan.streams_weights else place)(plan.regions, fabric_name)
+    if plan.streams_weights:
+        return _place_for_streaming(plan.regions, fabric_name)
+    return place(plan.regions, fabric_name)
 
 
 def place(regions: Sequence[Region], fabric_name: str) -> Placement:
+    """Place the regions as a pipeline, with areas in proportion to their FLOPs. Raises DoesNotFit."""
     assert regions
     fabric = fabric_named(fabric_name)
-    needs = [max(1, math.ceil(memory_bytes(region) / TILE_BYTES)) for region in regions]
-    if sum(needs) > fabric.tiles:
-        raise _does_not_fit(regions, sum(needs), fabric)
-    floor = min(int(SMALLEST_SHARE * fabric.tiles), fabric.tiles - sum(needs)) // len(regions)
+    min_tiles = [max(1, math.ceil(memory_bytes(region) / TILE_BYTES)) for region in regions]
+    if sum(min_tiles) > fabric.tiles:
+        raise _does_not_fit(regions, sum(min_tiles), fabric)
+    floor = min(int(MIN_AREA_FRACTION * fabric.tiles), fabric.tiles - sum(min_tiles)) // len(regions)
     work = [max(region.flops, 1) for region in regions]
-    areas = _share(fabric.tiles, work, [max(need, floor) for need in needs])
+    areas = _apportion(fabric.tiles, work, [max(need, floor) for need in min_tiles])
 
     rows = _break_into_rows(areas, fabric.width)
-    lowest = [_lowest_height(needs[row], fabric) for row in rows]
+    lowest = [_lowest_height(min_tiles[row], fabric) for row in rows]
     if sum(lowest) > fabric.height:
         raise _does_not_fit(regions, sum(lowest) * fabric.width, fabric)
-    heights = _share(fabric.height, [sum(areas[row]) for row in rows], lowest)
+    heights = _apportion(fabric.height, [sum(areas[row]) for row in rows], lowest)
 
     placed: list[PlacedRegion] = []
     y = arriving_bytes = 0
     for number, (row, height) in enumerate(zip(rows, heights, strict=True)):
-        widths = _share(fabric.width, areas[row], [math.ceil(need / height) for need in needs[row]])
+        widths = _apportion(fabric.width, areas[row], [math.ceil(need / height) for need in min_tiles[row]])
         for region, width, end in zip(regions[row], widths, accumulate(widths), strict=True):
             x = fabric.width - end if number % 2 else end - width
-            compute = compute_bound_rate(region.flops, width, height)
-            transmission = transmission_bound_rate(arriving_bytes + region.output_bytes, width, height)
+            compute = compute_bound_throughput(region.flops, width, height)
+            transmission = transmission_bound_throughput(arriving_bytes + region.output_bytes, width, height)
             placed.append(PlacedRegion(region.name, x, y, width, height, compute, transmission))
             arriving_bytes = region.output_bytes
         y += height
     return Placement(fabric, tuple(placed))
 
 
-def _place_in_turns(regions: Sequence[Region], fabric_name: str) -> Placement:
+def _place_for_streaming(regions: Sequence[Region], fabric_name: str) -> Placement:
     fabric = fabric_named(fabric_name)
     size = fabric.width, fabric.height
     placed = [
@@ -110,31 +119,31 @@ def _place_in_turns(regions: Sequence[Region], fabric_name: str) -> Placement:
             0,
             0,
             *size,
-            compute_bound_rate(region.flops, *size),
-            transmission_bound_rate(region.output_bytes, *size),
+            compute_bound_throughput(region.flops, *size),
+            transmission_bound_throughput(region.output_bytes, *size),
         )
         for region in regions
     ]
     return Placement(fabric, tuple(placed), takes_turns=True)
 
 
-def _share(total: int, weights: Sequence[float], floors: Sequence[int]) -> list[int]:
-    """Whole parts of `total`, in proportion to the weights except where that would be below a floor."""
+def _apportion(total: int, weights: Sequence[float], floors: Sequence[int]) -> list[int]:
+    """Divide `total` into integers in proportion to `weights`, with none below its floor."""
     order = sorted(range(len(weights)), key=lambda index: weights[index] / floors[index])
     weight_left = list(accumulate(weights[index] for index in reversed(order)))
     floors_left = sum(floors)
-    parts = [0] * len(weights)
+    amounts = [0] * len(weights)
     for index in order:
         floors_left -= floors[index]
         fair = round(total * weights[index] / weight_left.pop())
-        parts[index] = min(max(fair, floors[index]), total - floors_left)
-        total -= parts[index]
-    return parts
+        amounts[index] = min(max(fair, floors[index]), total - floors_left)
+        total -= amounts[index]
+    return amounts
 
 
 def _break_into_rows(areas: Sequence[int], width: int) -> list[slice]:
-    """The rows with the least squared error in their rectangles' log aspect ratios."""
-    # In a row of height h, log(aspect / best) is logs[i] - 2 log h, so running sums price a row at once.
+    """Break the regions into rows, minimising the squared error of the rectangles' log aspect ratios."""
+    # In a row of height h, log(aspect / best) is logs[i] - 2 log h, so prefix sums give a row's cost.
     logs = [math.log(area / _BEST_ASPECT) for area in areas]
     area_before = [0, *accumulate(areas)]
     log_before = [0.0, *accumulate(logs)]
@@ -157,13 +166,13 @@ def _break_into_rows(areas: Sequence[int], width: int) -> list[slice]:
     return rows[::-1]
 
 
-def _lowest_height(needs: Sequence[int], fabric: Fabric) -> int:
-    """The least height at which a row has room for these numbers of tiles."""
+def _lowest_height(min_tiles: Sequence[int], fabric: Fabric) -> int:
+    """Return the least height at which one row fits regions with these numbers of tiles."""
 
     def has_room(height: int) -> bool:
-        return sum(math.ceil(need / height) for need in needs) <= fabric.width
+        return sum(math.ceil(need / height) for need in min_tiles) <= fabric.width
 
-    return 1 + bisect_left(range(1, max(needs) + 1), True, key=has_room)
+    return 1 + bisect_left(range(1, max(min_tiles) + 1), True, key=has_room)
 
 
 def _does_not_fit(regions: Sequence[Region], tiles: int, fabric: Fabric) -> DoesNotFit:

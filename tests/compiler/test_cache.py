@@ -66,11 +66,14 @@ def test_a_slow_repair_takes_nothing_from_a_job_that_has_repaired_it(tmp_path):
 def test_any_damage_to_any_file_is_mended(tmp_path, pattern, damage):
     first = compile_model(tmp_path, num_stages=1)
     sound = files_in(first.folder)
-    for path in list(first.folder.glob(pattern)):
+    paths = list(first.folder.glob(pattern))
+    assert sound and paths
+    for path in paths:
         damage(path)
         assert compile_model(tmp_path, num_stages=1, resumed_plan=first.plan_record).folder == first.folder
         assert files_in(first.folder) == sound
-        assert cache.is_intact(first.folder) and all(map(cache.is_intact, first.folder.glob("programs/*")))
+        [programs] = first.folder.glob("programs/*")
+        assert cache.is_intact(first.folder) and cache.is_intact(programs)
 
 
 def test_a_job_keeps_its_own_programs_when_a_repair_chooses_another_plan(tmp_path, monkeypatch):

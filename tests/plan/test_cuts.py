@@ -11,12 +11,12 @@ from csrun.plan.cuts import balanced_cuts
 def test_the_slowest_stage_is_as_fast_as_any_cuts_allow(costs, stages):
     stages = min(stages, len(costs))
 
-    def slowest(firsts):
-        return max(sum(costs[a:b]) for a, b in itertools.pairwise([*firsts, len(costs)]))
+    def slowest(starts):
+        return max(sum(costs[a:b]) for a, b in itertools.pairwise([*starts, len(costs)]))
 
-    firsts = balanced_cuts(costs, stages)
+    starts = balanced_cuts(costs, stages)
     assert (
-        firsts == sorted(set(firsts)) and firsts[0] == 0 and len(firsts) == stages and firsts[-1] < len(costs)
+        starts == sorted(set(starts)) and starts[0] == 0 and len(starts) == stages and starts[-1] < len(costs)
     )
     best = min(slowest([0, *cuts]) for cuts in itertools.combinations(range(1, len(costs)), stages - 1))
-    assert slowest(firsts) <= best * stages ** (1 / 32)
+    assert slowest(starts) <= best * stages ** (1 / 32)

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from csrun.plan.schedule import lead, schedule
+from csrun.plan.schedule import schedule, warmup_forwards
 
 
 @settings(derandomize=True)
@@ -20,6 +20,6 @@ def test_every_schedule_ends_and_bounds_what_a_stage_holds(stages, count, traini
             if arrived and (not backward or (stage, False, index) in done):
                 done.add((stage, *actions.pop(0)))
                 held = sum(-1 if back else 1 for owner, back, _ in done if owner == stage)
-                assert not training or held <= lead(stage, stages)
+                assert not training or held <= warmup_forwards(stage, stages)
         assert len(done) > before, "deadlock"
     assert len(done) == stages * count * (1 + training)

@@ -1,1 +1,1 @@
-"""Turns a planned graph into a Python program for each stage, and C++ kernels for them."""
+"""Generates a Python program for each stage, and the C++ kernels that it calls. Start with programs.py."""

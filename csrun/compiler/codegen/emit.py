@@ -1,8 +1,15 @@
-"""Writes a stage's program: plain Python, one line for each op or generated kernel.
+"""Writes a stage's program: plain Python, with one line for each op or segment of generated C++.
 
-`load` returns a function that does a batch's setup. That returns `micro_batch`, a generator that pauses
-after its forward pass, its backward pass and each delayed weight gradient, and `finish`. The engine does
-all waiting; a program only computes. Under weight streaming it also says, between layers, what comes next.
+The runtime (runtime/stage.py) drives a program through the nested functions of `_TEMPLATE`:
+
+- `load` runs once, and returns `set_up`.
+- `set_up` runs for each batch, and returns `micro_batch` and `finish`.
+- `micro_batch` is a generator. It pauses after the forward pass, the backward pass and each delayed weight
+  gradient.
+- `finish` returns the outputs and the gradients.
+
+A program only computes; the runtime does all the waiting. The comment at the end of a line is the model's
+source line, which runtime/program.py quotes if the op fails.
 """
 
 from collections.abc import Iterator
@@ -11,15 +18,15 @@ from typing import NamedTuple
 import torch
 
 from csrun.compiler.codegen.cpp.library import Library
-from csrun.compiler.codegen.cpp.segments import Segment, group
-from csrun.compiler.codegen.partition import StagePart
+from csrun.compiler.codegen.cpp.segments import Segment, into_segments
+from csrun.compiler.codegen.partition import StageGraph
 from csrun.compiler.codegen.variables import Variables
 from csrun.compiler.ir.buffers import Buffer, View
 from csrun.compiler.ir.graph import GraphInput, InputKind, Kernel, Op, Phase, Readers, find_readers
 from csrun.runtime.ops import basic
 from csrun.runtime.ops.masked import MASKED
 
-_FRAME = '''\
+_TEMPLATE = '''\
 """Stage {stage}, written by the csrun compiler."""
 
 import math
@@ -35,7 +42,7 @@ from csrun.runtime.ops.basic import *
 aten = torch.ops.aten
 
 
-def load(state, constants, library, given, next_turn):
+def load(state, constants, library, given, next_layer_pass):
 {load}
 
     def set_up(seed, received_setup, sent_setup, send):
@@ -53,9 +60,10 @@ def load(state, constants, library, given, next_turn):
 
         return micro_batch, finish
 
-    set_up.kept = locals()  # some tensors are known only by their addresses
+    set_up.kept = locals()  # keeps alive the tensors that are used only through their addresses
     return set_up
 '''
+# The function of the template in which each phase's variables are local.
 _SCOPE = dict.fromkeys(Phase, "micro") | {Phase.SETUP: "batch", Phase.FINISH: "finish"}
 
 
@@ -67,21 +75,22 @@ class _Statement(NamedTuple):
 
 
 def emit_stage(
-    stage: int, part: StagePart, sources: dict[Buffer, GraphInput], library: Library, micro_batches: int
+    index: int, stage: StageGraph, sources: dict[Buffer, GraphInput], library: Library, num_micro_batches: int
 ) -> str:
-    return _Emitter(part, sources, library, micro_batches).program(stage)
+    """Return the source of a stage's program, and add the C++ functions that it calls to `library`."""
+    return _Emitter(stage, sources, library, num_micro_batches).program(index)
 
 
 class _Emitter:
     def __init__(
-        self, part: StagePart, sources: dict[Buffer, GraphInput], library: Library, micro_batches: int
+        self, stage: StageGraph, sources: dict[Buffer, GraphInput], library: Library, num_micro_batches: int
     ) -> None:
-        self.part, self.library, self.micro_batches = part, library, micro_batches
+        self.stage, self.library, self.num_micro_batches = stage, library, num_micro_batches
         self.sources = {b: source for b, source in sources.items() if source.kind is not InputKind.BATCH}
-        self.vars = Variables(self.sources, [*part.totals, *part.stored])
-        self.totals = part.gathered
+        self.vars = Variables(self.sources, [*stage.totals, *stage.stored])
+        self.totals = stage.accumulated
 
-    def program(self, stage: int) -> str:
+    def program(self, stage_index: int) -> str:
         statements = list(self._statements())
         last_use = {b: index for index, s in enumerate(statements) for b in (*s.defines, *s.reads)}
         scope = {
@@ -90,14 +99,14 @@ class _Emitter:
             for buffer in s.defines
             if buffer not in self.vars.fixed
         }
-        # With one micro-batch, the finish reads its tensors directly.
-        outliving = [
+        # If the batch is not split, the finish reads the only micro-batch's variables directly.
+        read_by_finish = [
             b for b in scope if scope[b] == "micro" and statements[last_use[b]].phase is Phase.FINISH
         ]
         bodies: dict[Phase, list[str]] = {phase: [] for phase in Phase}
-        if outliving:
-            bodies[Phase.SETUP].append(f"{self.vars.listed(outliving, ' = ')} = None")
-            bodies[Phase.FORWARD].append(f"nonlocal {self.vars.listed(outliving)}")
+        if read_by_finish:
+            bodies[Phase.SETUP].append(f"{self.vars.listed(read_by_finish, ' = ')} = None")
+            bodies[Phase.FORWARD].append(f"nonlocal {self.vars.listed(read_by_finish)}")
         for index, (phase, lines, reads, defines) in enumerate(statements):
             bodies[phase] += lines
             dead = [
@@ -116,12 +125,12 @@ class _Emitter:
         blocks = {
             phase.name.lower(): _indent(bodies[phase], 2 if phase is Phase.SETUP else 3) for phase in Phase
         }
-        return _FRAME.format(stage=stage, load=_indent(load, 1), **blocks)
+        return _TEMPLATE.format(stage=stage_index, load=_indent(load, 1), **blocks)
 
     def _statements(self) -> Iterator[_Statement]:
-        part = self.part
-        sent = [buffer for message in part.sent.values() for buffer in message]
-        readers = find_readers(part.all_ops, [*part.results, *sent])
+        stage = self.stage
+        sent = [buffer for message in stage.sent.values() for buffer in message]
+        readers = find_readers(stage.all_ops, [*stage.results, *sent])
         yield _Statement(
             Phase.SETUP,
             [line for total in self.totals for line in self.vars.allocate(total, 1)],
@@ -130,51 +139,59 @@ class _Emitter:
         )
         for phase in Phase:
             name = phase.name.lower()
-            if received := part.received[phase]:
+            if received := stage.received[phase]:
                 yield _Statement(phase, [f"[{self.vars.listed(received)}] = received_{name}"], [], received)
-            if phase is Phase.SETUP:  # at once, so that the next stage can set up meanwhile
+            if phase is Phase.SETUP:  # send before computing, so that the next stage can set up in parallel
                 yield from self._sends(phase)
                 yield _Statement(phase, ["send()"], [], [])
             if phase is Phase.WEIGHTS:
-                for step in group(part.ops[phase], readers, self.library, longest=1):
+                for step in into_segments(stage.ops[phase], readers, self.library, longest=1):
                     yield self._step(phase, step)
                     yield _Statement(phase, ["yield"], [], [])
-            elif part.turns:
-                yield from self._turns(phase, readers)
+            elif stage.layer_passes:
+                yield from self._layer_passes(phase, readers)
             else:
-                yield from (self._step(phase, step) for step in group(part.ops[phase], readers, self.library))
+                yield from (
+                    self._step(phase, step) for step in into_segments(stage.ops[phase], readers, self.library)
+                )
             if phase is not Phase.SETUP:
                 yield from self._sends(phase)
         yield self._results()
 
-    def _turns(self, phase: Phase, readers: Readers) -> Iterator[_Statement]:
-        turns = self.part.turns
-        for turn, following in zip(turns, [*turns[1:], []], strict=True):
-            if turn[0].phase is phase:
-                ahead = list(dict.fromkeys(b for op in following for b in op.inputs if b in self.vars.fixed))
-                yield _Statement(phase, [f"next_turn([{self.vars.listed(ahead)}])"], ahead, [])
-                yield from (self._step(phase, step) for step in group(turn, readers, self.library))
+    def _layer_passes(self, phase: Phase, readers: Readers) -> Iterator[_Statement]:
+        """Yield the ops for weight streaming. Each layer pass first names the stored tensors of the next."""
+        layer_passes = self.stage.layer_passes
+        for ops, following in zip(layer_passes, [*layer_passes[1:], []], strict=True):
+            if ops[0].phase is phase:
+                needed_next = list(
+                    dict.fromkeys(b for op in following for b in op.inputs if b in self.vars.fixed)
+                )
+                yield _Statement(
+                    phase, [f"next_layer_pass([{self.vars.listed(needed_next)}])"], needed_next, []
+                )
+                yield from (self._step(phase, step) for step in into_segments(ops, readers, self.library))
 
     def _sends(self, phase: Phase) -> Iterator[_Statement]:
-        for index, buffer in enumerate(self.part.sent[phase]):
+        for index, buffer in enumerate(self.stage.sent[phase]):
             yield _Statement(
                 phase, [f"sent_{phase.name.lower()}[{index}].copy_({self.vars.name(buffer)})"], [buffer], []
             )
 
     def _results(self) -> _Statement:
-        part = self.part
-        outputs = ", ".join(f"{self.vars.value(view)}.clone()" for view in part.outputs.values())
-        gradients = ", ".join(f"{name!r}: {self.vars.value(view)}" for name, view in part.gradients.items())
+        stage = self.stage
+        outputs = ", ".join(f"{self.vars.value(view)}.clone()" for view in stage.outputs.values())
+        gradients = ", ".join(f"{name!r}: {self.vars.value(view)}" for name, view in stage.gradients.items())
         lines = [f"outputs = [{outputs}]"]
-        if part.writes:
-            # All are read before any is written: one's new contents may be another's old.
-            new = [View(buffer, state.shape, state.strides) for state, buffer in part.writes.items()]
+        if stage.writes:
+            # Read all new values before writing any, since one buffer's new value may be another's old value.
+            new = [View(buffer, state.shape, state.strides) for state, buffer in stage.writes.items()]
             lines.append(f"contents = [{', '.join(f'{self.vars.value(view)}.clone()' for view in new)}]")
             lines += [
-                f"{self.vars.name(state)}.copy_(contents[{index}])" for index, state in enumerate(part.writes)
+                f"{self.vars.name(state)}.copy_(contents[{index}])"
+                for index, state in enumerate(stage.writes)
             ]
         lines.append(f"return outputs, {{{gradients}}}")
-        return _Statement(Phase.FINISH, lines, [*part.results, *part.writes], [])
+        return _Statement(Phase.FINISH, lines, [*stage.results, *stage.writes], [])
 
     def _step(self, phase: Phase, step: Op | Segment) -> _Statement:
         return self._segment(phase, step) if isinstance(step, Segment) else self._op(phase, step)
@@ -185,7 +202,9 @@ class _Emitter:
         in_micro_batch = _SCOPE[phase] == "micro"
         made = [buffer for buffer in segment.outputs if buffer not in self.totals]
         lines = [
-            line for b in made for line in self.vars.allocate(b, self.micro_batches if in_micro_batch else 1)
+            line
+            for b in made
+            for line in self.vars.allocate(b, self.num_micro_batches if in_micro_batch else 1)
         ]
         pointers = "".join(f", {self.vars.pointer(buffer)}" for buffer in segment.pointers)
         lines.append(f"check({name}({'j' if in_micro_batch else 0}{pointers}))  # {segment.place!r}")
@@ -200,15 +219,14 @@ class _Emitter:
         if op.rng_id is not None:
             lines.append(f"reseed(seed, {op.rng_id}, {'j' if _SCOPE[phase] == 'micro' else 0})")
         names = [self.vars.name(result) if result else "_" for result in op.results]
-        stored = {
-            f"new_{n}": n for n, result in zip(names, op.results, strict=True) if result in self.vars.given
-        }
-        names = [f"new_{name}" if f"new_{name}" in stored else name for name in names]
+        # A result whose memory the runtime provides is computed under a temporary name, and then copied.
+        stored = [self.vars.name(result) for result in op.results if result and result in self.vars.given]
+        names = [f"new_{name}" if name in stored else name for name in names]
         returned = names[: len(names) - len(op.written)]
         for name, copy in zip(op.written, names[len(returned) :], strict=True):
             lines.append(f"{copy} = {args[name]}.clone()")
             args[name] = copy
-        # A view as another type has a buffer of its own in the graph, so it must have one here.
+        # A view with another dtype has its own buffer in the graph, so it needs its own memory here too.
         copy = ".clone()" if getattr(op.target, "is_view", False) else ""
         call = f"{self._call(op, args)}{copy}  # {op.origin.place!r}"
         if len(returned) == 1 and not _returns_list(op):
@@ -221,7 +239,7 @@ class _Emitter:
             if result.shape and result not in self.vars.given:
                 name, shape, strides = map(self.vars.value, (result.whole, result.shape, result.strides))
                 lines.append(f"{name} = conform({name}, {shape}, {strides})")
-        lines += [f"{new} = put({name}, {new})" for new, name in stored.items()]
+        lines += [f"new_{name} = put({name}, new_{name})" for name in stored]
         for index, mask in op.clears.items():
             if cleared := op.results[index]:
                 lines.append(f"clear({self.vars.name(cleared)}, {self.vars.value(mask)})")
@@ -236,7 +254,7 @@ class _Emitter:
         if op.kernel is Kernel.ONEDNN:
             function = basic.ONEDNN[op.name].__name__
         elif op.schema:
-            function = f"{'' if op.target.namespace == 'aten' else 'torch.ops.'}{op.target}"
+            function = str(op.target) if op.target.namespace == "aten" else f"torch.ops.{op.target}"
         else:
             function = op.name
         if not (op.masks and op.name in MASKED):

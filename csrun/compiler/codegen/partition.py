@@ -1,12 +1,14 @@
-"""Deals a graph's ops to the stages, and finds what must cross each boundary between them."""
+"""Partitions a graph's ops among the stages, and routes the tensors that cross stage boundaries."""
 
 from dataclasses import dataclass, field
 
 import torch
 
+from csrun.compiler.codegen.tied_weights import assign_owners, stage_that_sums
 from csrun.compiler.ir.buffers import Buffer, View, buffers_of
-from csrun.compiler.ir.graph import Graph, InputKind, Op, Phase, ops_behind
-from csrun.errors import UserError
+from csrun.compiler.ir.graph import Graph, InputKind, Op, Phase
+
+Producers = dict[Buffer, tuple[int, Phase]]  # the stage and the phase that compute each buffer
 
 
 def _by_phase() -> dict:
@@ -14,26 +16,28 @@ def _by_phase() -> dict:
 
 
 @dataclass
-class StagePart:
+class StageGraph:
+    """The part of a graph that one stage runs, and the tensors that it receives and sends in each phase."""
+
     ops: dict[Phase, list[Op]] = field(default_factory=_by_phase)
     received: dict[Phase, list[Buffer]] = field(default_factory=_by_phase)
     sent: dict[Phase, list[Buffer]] = field(default_factory=_by_phase)
     outputs: dict[int, View] = field(default_factory=dict)
     gradients: dict[str, View] = field(default_factory=dict)  # of the weights that this stage updates
     writes: dict[Buffer, Buffer] = field(default_factory=dict)
-    lends_state: bool = False  # a later stage reads state that this one or an earlier one changes
-    # The engine finds the memory for these two, since other systems or the store must reach it.
+    waits_for_later_readers: bool = False  # a later stage reads state that this or an earlier one updates
+    # The runtime allocates these: `totals` are all-reduced, and `stored` tensors are in the weight store.
     totals: list[Buffer] = field(default_factory=list)
     stored: list[Buffer] = field(default_factory=list)
-    turns: list[list[Op]] = field(default_factory=list)  # all the ops again, under weight streaming
+    layer_passes: list[list[Op]] = field(default_factory=list)  # the ops, grouped for weight streaming
 
     @property
     def all_ops(self) -> list[Op]:
         return [op for ops in self.ops.values() for op in ops]
 
     @property
-    def gathered(self) -> list[Buffer]:
-        """What the micro-batches add up or fill in."""
+    def accumulated(self) -> list[Buffer]:
+        """The buffers that the micro-batches add to or fill in."""
         return list(dict.fromkeys(op.result for op in self.all_ops if op.accumulates))
 
     @property
@@ -41,73 +45,38 @@ class StagePart:
         views = [*self.outputs.values(), *self.gradients.values()]
         return [*buffers_of(views), *self.writes.values()]
 
+    @property
+    def inputs(self) -> list[Buffer]:
+        """The buffers that the stage's ops read, and its results."""
+        return [*(buffer for op in self.all_ops for buffer in op.inputs), *self.results]
+
 
 def partition(
     graph: Graph, stage_of_region: list[int], num_stages: int, owners: dict[str, int] | None = None
-) -> list[StagePart]:
-    """`owners` fixes the stage that updates each weight; otherwise it is the first to need that weight."""
-    parts = [StagePart() for _ in range(num_stages)]
-    setup = [op for op in graph.ops if op.phase is Phase.SETUP]
-    homes: dict[Buffer, tuple[int, Phase]] = {}
+) -> list[StageGraph]:
+    """Return each stage's graph. `owners`, if given, fixes the stage that updates each weight."""
+    stages = [StageGraph() for _ in range(num_stages)]
+    producers: Producers = {}
     for op in (op for op in graph.ops if op.phase is not Phase.SETUP):
-        # Finishing work flows to the first stage involved, which is the last to end its backward passes.
-        stage = _first_home(op.inputs, homes) if op.phase is Phase.FINISH else stage_of_region[op.region]
-        parts[stage].ops[op.phase].append(op)
-        homes |= dict.fromkeys(op.outputs, (stage, op.phase))
+        if op.phase is Phase.FINISH:
+            index = stage_that_sums(op.inputs, producers)
+        else:
+            index = stage_of_region[op.region]
+        stages[index].ops[op.phase].append(op)
+        producers |= dict.fromkeys(op.outputs, (index, op.phase))
     for index, view in enumerate([*graph.outputs, *filter(None, [graph.skipped_share])]):
-        parts[_first_home(buffers_of(view), homes)].outputs[index] = view
-    _assign_state(graph, parts, setup, homes, owners)
-    for stage, part in enumerate(parts):
-        _own_gradients(graph, part, {buffer for buffer, (home, _) in homes.items() if home == stage})
-    _route(graph, parts, homes)
-    return parts
+        stages[stage_that_sums(buffers_of(view), producers)].outputs[index] = view
+    assign_owners(graph, stages, producers, owners)
+    for index, stage in enumerate(stages):
+        local = {buffer for buffer, (producer, _) in producers.items() if producer == index}
+        _copy_unsafe_gradients(graph, stage, local)
+    _route(graph, stages, producers)
+    return stages
 
 
-def _first_home(buffers: list[Buffer], homes: dict[Buffer, tuple[int, Phase]]) -> int:
-    return min((homes[buffer][0] for buffer in buffers if buffer in homes), default=0)
-
-
-def _needs(part: StagePart) -> list[Buffer]:
-    return [*(buffer for op in part.all_ops for buffer in op.inputs), *part.results]
-
-
-def _assign_state(
-    graph: Graph, parts: list[StagePart], setup: list[Op], homes: dict, owners: dict[str, int] | None
-) -> None:
-    """A piece of state is changed by the first stage that reads it, after all the others have read it."""
-    changes = [(graph.parameters[name].buffer, view.buffer) for name, view in graph.gradients.items()]
-    owner: dict[Buffer, int] = {}
-    for state, new in [*changes, *graph.writes.items()]:
-        owner[state] = min(owner.get(state, len(parts) - 1), _first_home([new], homes))
-    fixed = {graph.parameters[name].buffer: stage for name, stage in (owners or {}).items()}
-    owner = fixed | {state: min(stage, fixed.get(state, stage)) for state, stage in owner.items()}
-    while True:  # giving a stage a weight can give it setup work that reads another
-        for stage, part in enumerate(parts):
-            part.gradients = {
-                n: g for n, g in graph.gradients.items() if owner[graph.parameters[n].buffer] == stage
-            }
-            part.writes = {state: new for state, new in graph.writes.items() if owner[state] == stage}
-            part.ops[Phase.SETUP] = []
-            part.ops[Phase.SETUP] = ops_behind(_needs(part), setup)
-        reads = [(stage, b) for stage, part in enumerate(parts) for b in _needs(part) if b in owner]
-        early = {state: stage for stage, state in reversed(reads) if stage < owner[state]}
-        if not early:
-            break
-        owner |= early
-    if moved := [
-        graph.sources[state].key for state in owner if fixed.get(state, owner[state]) != owner[state]
-    ]:
-        raise UserError(
-            f"The model then uses `{moved[0]}` in an earlier stage. Set runconfig.num_stages to 1."
-        )
-    for stage, state in reads:
-        for between in parts[owner[state] : stage]:
-            between.lends_state = True
-
-
-def _own_gradients(graph: Graph, part: StagePart, local: set[Buffer]) -> None:
-    """The update changes gradients in place, so each needs its own memory, laid out like its weight."""
-    for name, view in part.gradients.items():
+def _copy_unsafe_gradients(graph: Graph, stage: StageGraph, local: set[Buffer]) -> None:
+    """Copy each gradient that lacks its own memory in its weight's layout, since the update mutates it."""
+    for name, view in stage.gradients.items():
         weight = graph.parameters[name]
         if not (view.buffer in local and view.covers_buffer and view.has_strides(weight.strides)):
             strides = torch.empty_like(
@@ -115,27 +84,27 @@ def _own_gradients(graph: Graph, part: StagePart, local: set[Buffer]) -> None:
             ).stride()
             copy = Buffer(weight.shape, strides, view.dtype)
             origin = graph.ops[-1].origin
-            part.ops[Phase.FINISH].append(
+            stage.ops[Phase.FINISH].append(
                 Op(torch.ops.aten.clone.default, {"self": view}, (copy,), origin, Phase.FINISH)
             )
-            part.gradients[name] = copy.whole
+            stage.gradients[name] = copy.whole
         local.discard(view.buffer)
 
 
-def _route(graph: Graph, parts: list[StagePart], homes: dict[Buffer, tuple[int, Phase]]) -> None:
-    """Stages talk only to their neighbours, and pass on what a farther one needs."""
+def _route(graph: Graph, stages: list[StageGraph], producers: Producers) -> None:
+    """Fill in `sent` and `received`. A tensor for a distant stage is forwarded by the stages in between."""
     batch = graph.inputs_of(InputKind.BATCH)
-    parts[0].received[Phase.SETUP] = batch
-    homes = homes | dict.fromkeys(batch, (0, Phase.SETUP))
+    stages[0].received[Phase.SETUP] = batch
+    producers = producers | dict.fromkeys(batch, (0, Phase.SETUP))
     for phase in Phase:
-        for stage, part in enumerate(parts):
-            needs = [buffer for op in part.ops[phase] for buffer in op.inputs]
-            for buffer in needs + (part.results if phase is Phase.FINISH else []):
-                home, made_in = homes.get(buffer, (stage, phase))
+        for index, stage in enumerate(stages):
+            needs = [buffer for op in stage.ops[phase] for buffer in op.inputs]
+            for buffer in needs + (stage.results if phase is Phase.FINISH else []):
+                producer, produced_in = producers.get(buffer, (index, phase))
                 upstream = Phase.BACKWARD if phase is Phase.WEIGHTS else phase
-                message, direction = (made_in, 1) if home < stage else (upstream, -1)
-                for sender in range(home, stage, direction):
-                    receiver = parts[sender + direction]
+                message, direction = (produced_in, 1) if producer < index else (upstream, -1)
+                for sender in range(producer, index, direction):
+                    receiver = stages[sender + direction]
                     if not any(buffer in received for received in receiver.received.values()):
-                        parts[sender].sent[message].append(buffer)
+                        stages[sender].sent[message].append(buffer)
                         receiver.received[message].append(buffer)

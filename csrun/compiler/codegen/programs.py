@@ -1,4 +1,4 @@
-"""Builds the stage programs for one shape of batch, and the wiring that connects them."""
+"""Builds the stage programs for one batch shape, and the wiring that connects them."""
 
 import itertools
 from collections.abc import Iterable
@@ -9,12 +9,12 @@ import torch
 from csrun.compiler import cache
 from csrun.compiler.codegen.cpp.library import Library
 from csrun.compiler.codegen.emit import emit_stage
-from csrun.compiler.codegen.partition import StagePart, partition
-from csrun.compiler.identity import sharing_key
+from csrun.compiler.codegen.partition import StageGraph, partition
+from csrun.compiler.codegen.tied_weights import sharing_key
 from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Graph, Phase
 from csrun.compiler.passes.lowering import reorder, reorder_for_streaming
-from csrun.compiler.passes.streaming import stored_buffers, turns
+from csrun.compiler.passes.streaming import split_into_layer_passes, stored_buffers
 from csrun.compiler.planning.units import assign_kernels, units_of
 from csrun.errors import UserError
 from csrun.plan.plan import Plan
@@ -29,27 +29,31 @@ def build_programs(
     owners: dict[str, int] | None = None,
     libraries: Iterable[Path] = (),
 ) -> None:
-    """`graph` is already lowered. The folders `libraries` may hold its generated code, built already."""
+    """Write the programs, the C++ library, the constants and the wiring for a lowered graph to `folder`.
+
+    `libraries` are folders that may hold a library with the needed kernels, which saves building it again.
+    """
     if plan.streams_weights:
         graph, layer_starts = reorder_for_streaming(graph)
     else:
         stage_starts = [stage.first_region for stage in plan.stages]
         graph = reorder(graph, plan.regions, stage_starts, recomputes=plan.recomputes)
     assign_kernels(units_of(graph, {}, generates_code=plan.generated_code), plan.kernels)
-    parts = partition(graph, plan.stage_of_region, plan.num_stages, owners)
-    for part in parts:
+    stages = partition(graph, plan.stage_of_region, plan.num_stages, owners)
+    for stage in stages:
         if plan.num_systems > 1 and plan.num_micro_batches > 1:
-            part.totals = sorted(part.gathered, key=lambda total: str(total.dtype))  # to add up in runs
+            # Sorted by dtype, so that neighbouring totals can be all-reduced as one tensor.
+            stage.totals = sorted(stage.accumulated, key=lambda total: str(total.dtype))
         if plan.streams_weights:
-            part.turns = turns(part.all_ops, layer_starts)
-            summed = set(part.totals)
-            part.stored = [b for b in stored_buffers(part.turns, part.results) if b not in summed]
+            stage.layer_passes = split_into_layer_passes(stage.all_ops, layer_starts)
+            summed = set(stage.totals)
+            stage.stored = [b for b in stored_buffers(stage.layer_passes, stage.results) if b not in summed]
     library = Library()
-    for index, part in enumerate(parts):
-        program = emit_stage(index, part, graph.sources, library, plan.num_micro_batches)
+    for index, stage in enumerate(stages):
+        program = emit_stage(index, stage, graph.sources, library, plan.num_micro_batches)
         program_file(folder, index).write_text(program, encoding="utf-8")
     if plan.generated_code:
-        siblings = filter(cache.is_intact, folder.parent.glob("[0-9]*"))  # for other shapes of batch
+        siblings = filter(cache.is_intact, folder.parent.glob("[0-9]*"))  # other batch shapes
         library.build(folder, itertools.chain(libraries, siblings))
     if constants:
         with (folder / CONSTANTS_FILE).open("wb") as file:
@@ -57,25 +61,25 @@ def build_programs(
     Wiring(
         batch_size=plan.batch_size,
         num_micro_batches=plan.num_micro_batches,
-        batch=_message(parts[0].received[Phase.SETUP]),
-        boundaries=tuple(_boundary(part, training=plan.mode == "train") for part in parts[:-1]),
-        outputs=tuple(tuple(part.outputs) for part in parts),
-        owners={name: index for index, part in enumerate(parts) for name in part.gradients},
-        totals=tuple(_message(part.totals) for part in parts),
-        stored=_message(parts[0].stored),
+        batch=_message(stages[0].received[Phase.SETUP]),
+        boundaries=tuple(_boundary(stage, training=plan.mode == "train") for stage in stages[:-1]),
+        outputs=tuple(tuple(stage.outputs) for stage in stages),
+        owners={name: index for index, stage in enumerate(stages) for name in stage.gradients},
+        totals=tuple(_message(stage.totals) for stage in stages),
+        stored=_message(stages[0].stored),
         tells_skipped_share=graph.skipped_share is not None,
-        sharing=sharing_key(graph, parts),
+        sharing=sharing_key(graph, stages),
     ).write(folder)
 
 
-def _boundary(part: StagePart, *, training: bool) -> Boundary:
-    # Even an empty message says that the later stages are done with the state that this one will change.
-    finishes = part.received[Phase.FINISH] or part.lends_state
+def _boundary(stage: StageGraph, *, training: bool) -> Boundary:
+    # Even an empty finish message is needed, as the signal that later stages have read the old weights.
+    finishes = stage.received[Phase.FINISH] or stage.waits_for_later_readers
     return Boundary(
-        setup=_message(part.sent[Phase.SETUP]),
-        forward=_message(part.sent[Phase.FORWARD]),
-        backward=_message(part.received[Phase.BACKWARD]) if training else None,
-        finish=_message(part.received[Phase.FINISH]) if finishes else None,
+        setup=_message(stage.sent[Phase.SETUP]),
+        forward=_message(stage.sent[Phase.FORWARD]),
+        backward=_message(stage.received[Phase.BACKWARD]) if training else None,
+        finish=_message(stage.received[Phase.FINISH]) if finishes else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""The names that a stage's program has for its tensors, and where their memory comes from."""
+"""Names the tensors of a stage's program, and decides where they are allocated."""
 
 import math
 from collections.abc import Iterable
@@ -8,20 +8,25 @@ import torch
 
 from csrun.compiler.ir.buffers import Buffer, Symbolic, View
 
-MAX_FIXED_BYTES = 2**22  # of small tensors that a program allocates once
+MAX_FIXED_BYTES = 2**22  # the budget for small tensors that are allocated once and reused by every batch
 
 
 class Variables:
-    """Small models spend as long on Python as on arithmetic, so what can be done at loading is done then."""
+    """The variables of one program.
+
+    Small models spend as long in Python as in kernels. So views, addresses and small tensors that are the
+    same for every batch are created once, in the program's `load`.
+    """
 
     def __init__(self, state: Iterable[Buffer], given: Iterable[Buffer]) -> None:
-        self.given = dict.fromkeys(given)  # the engine finds their memory
-        self.fixed = {*state, *self.given}  # one tensor for every batch
-        self.loaded: dict[str, str] = {}  # what `load` evaluates, by name
+        self.given = dict.fromkeys(given)  # allocated by the runtime
+        self.fixed = {*state, *self.given}  # the same tensor in every batch
+        self.loaded: dict[str, str] = {}  # the expressions that `load` evaluates, by variable name
         self._names: dict[Buffer, str] = {}
-        self._room = MAX_FIXED_BYTES
+        self._bytes_left = MAX_FIXED_BYTES
 
     def value(self, value: Any) -> str:
+        """Return a Python expression for an op's argument."""
         if isinstance(value, View):
             name = self.name(value.buffer)
             if value == value.buffer.whole:
@@ -29,26 +34,28 @@ class Variables:
             offset = self.value(value.offset) + (f" + j * {value.step}" if value.step else "")
             text = f"view({name}, {self.value(value.shape)}, {self.value(value.strides)}, {offset})"
             if value.buffer in self.fixed and value.is_static and not value.step:
-                self.loaded[name := f"v{len(self.loaded)}"] = text
+                name = f"v{len(self.loaded)}"
+                self.loaded[name] = text
                 return name
             return text
         if isinstance(value, Symbolic):
             return f"({value.template.format(*(f'{self.name(scalar)}.item()' for scalar in value.scalars))})"
         if isinstance(value, list | tuple):
-            return f"({', '.join(map(self.value, value))}{',' * (len(value) == 1)})"
+            items = ", ".join(map(self.value, value))
+            return f"({items},)" if len(value) == 1 else f"({items})"
         if isinstance(value, float) and not math.isfinite(value):
             return f"float('{value}')"
         return "'cpu'" if isinstance(value, torch.device) else repr(value)
 
     def allocate(self, buffer: Buffer, copies: int) -> list[str]:
-        """`copies` is how many micro-batches may each hold one."""
+        """Return the lines that allocate a buffer, of which up to `copies` micro-batches hold one at a time."""
         if buffer in self.given:
             return []
         name = self.name(buffer)
         tensor = f"empty_strided({buffer.shape}, {buffer.strides}, dtype={buffer.dtype})"
-        if copies * buffer.nbytes > min(self._room, MAX_FIXED_BYTES // 16):
+        if copies * buffer.nbytes > min(self._bytes_left, MAX_FIXED_BYTES // 16):
             return [f"{name} = {tensor}"]
-        self._room -= copies * buffer.nbytes
+        self._bytes_left -= copies * buffer.nbytes
         if copies > 1:
             self.loaded[f"{name}_copies"] = f"[{tensor} for _ in range({copies})]"
             return [f"{name} = {name}_copies[j]"]

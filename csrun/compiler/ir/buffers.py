@@ -1,6 +1,6 @@
-"""How the compiler sees tensors: buffers of memory, and strided views of them.
+"""The IR's tensors: buffers of memory, and strided views of them.
 
-A reshape, slice or transpose is no op, only another view.
+A reshape, slice or transpose is not an op. It only creates another view of the same buffer.
 """
 
 import math
@@ -14,7 +14,7 @@ import torch
 
 @dataclass(frozen=True)
 class Symbolic:
-    """A number that depends on tensors' values: a Python expression with `{i}` for each of `scalars`."""
+    """A data-dependent number, written as a Python expression in which `{i}` stands for `scalars[i]`."""
 
     template: str
     scalars: tuple["Buffer", ...]
@@ -25,7 +25,7 @@ Dim = Any  # an int, or Symbolic where `is_static` is false
 
 @dataclass(eq=False, frozen=True)
 class Buffer:
-    """Memory without gaps. The shape and strides are those of the tensor that filled it."""
+    """A dense block of memory, with the shape and strides of the tensor that was written to it."""
 
     shape: tuple[Dim, ...]
     strides: tuple[Dim, ...]
@@ -51,11 +51,13 @@ class Buffer:
 
 @dataclass(frozen=True)
 class View:
+    """A strided view of a buffer, as `torch.as_strided` makes. Strides and offset count elements."""
+
     buffer: Buffer
     shape: tuple[Dim, ...]
     strides: tuple[Dim, ...]
     offset: Dim = 0
-    step: int = 0  # added to the offset for each micro-batch
+    step: int = 0  # micro-batch j starts at `offset + j * step`
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,12 +74,12 @@ class View:
 
     @cached_property
     def size(self) -> int:
-        """The number of elements, with 1 for a dimension that is not known yet."""
+        """The number of elements, counting a data-dependent dimension as 1."""
         return math.prod(dim for dim in self.shape if isinstance(dim, int))
 
     @property
     def covers_buffer(self) -> bool:
-        """Whether it shows every element of its buffer exactly once."""
+        """Whether the view contains every element of its buffer exactly once."""
         if not self.is_static or self.size != self.buffer.size:
             return self == self.buffer.whole
         span = 1
@@ -93,7 +95,7 @@ class View:
 
     @property
     def innermost_axis(self) -> int:
-        """The one whose elements lie closest together, counted from the end."""
+        """The axis with the smallest stride, as a negative index. Axes of length 1 come last."""
         return min(range(-self.rank, 0), key=lambda axis: (self.shape[axis] == 1, self.strides[axis]))
 
     def has_strides(self, strides: Iterable[Dim]) -> bool:
@@ -109,9 +111,11 @@ class View:
         shape[axis] = length
         return replace(self, shape=tuple(shape), offset=self.offset + start * self.strides[axis])
 
-    def spread(self, parts: int) -> "View":
-        """Of a setup tensor: what all the micro-batches see, under a new first axis."""
-        return replace(self, shape=(parts, *self.shape), strides=(self.step, *self.strides), step=0)
+    def spread(self, num_micro_batches: int) -> "View":
+        """Return this view of a setup tensor for all micro-batches at once, along a new first axis."""
+        return replace(
+            self, shape=(num_micro_batches, *self.shape), strides=(self.step, *self.strides), step=0
+        )
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -119,7 +123,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def buffers_of(value: Any) -> list[Buffer]:
-    """The buffers that nested views and symbolic numbers depend on, each once."""
+    """Return the distinct buffers that nested views and symbolic numbers depend on."""
     found: list[Buffer] = []
     for leaf in leaves_of([value]):
         if isinstance(leaf, Symbolic):
@@ -132,7 +136,7 @@ def buffers_of(value: Any) -> list[Buffer]:
 
 
 def leaves_of(values: Iterable[Any]) -> list[Any]:
-    """The views and symbolic numbers in nested lists."""
+    """Return the views and symbolic numbers in nested lists."""
     found = []
     for value in values:
         if isinstance(value, list | tuple):

@@ -1,4 +1,8 @@
-"""A graph as text, for the compile log and the cache key. It holds no path and no address."""
+"""Prints a graph as text, for the compile log and the cache key.
+
+The text has no file paths or memory addresses, so it is the same on every machine. Checkpoints store a digest
+of it, so any change to the format discards their plans.
+"""
 
 from typing import Any
 
@@ -27,9 +31,9 @@ def listing(graph: Graph) -> str:
     for number, op in enumerate(graph.ops):
         names |= {buffer: f"%{number}.{index}" for index, buffer in enumerate(op.outputs)}
         target = op.target if op.schema else op.name
-        draw = "" if op.rng_id is None else f" draw {op.rng_id}"
+        rng = "" if op.rng_id is None else f" draw {op.rng_id}"
         arguments = ", ".join(map(show, op.args.values()))
-        lines.append(f"{show(op.results)} = {target}({arguments}){draw} in {op.origin.layer!r}")
+        lines.append(f"{show(op.results)} = {target}({arguments}){rng} in {op.origin.layer!r}")
     lines += [f"output {show(view)}" for view in graph.outputs]
     lines += [f"gradient {name!r} = {show(view)}" for name, view in graph.gradients.items()]
     lines += [f"write {names[old]} = {names[new]}" for old, new in graph.writes.items()]

@@ -1,4 +1,4 @@
-"""Matches each op to a kernel, and counts its arithmetic."""
+"""Classifies ops into kernel families, and counts their FLOPs."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from csrun.compiler.ir.graph import Op
 from csrun.errors import UserError
 from csrun.system import torch_private
 
-_KERNELS = {
+_FAMILIES = {
     "matmul": r"^(add|badd)?b?mm$|accumulate_matmul",
     "attention": r"attention",
     "convolution": r"^convolution",
@@ -29,6 +29,7 @@ _KERNELS = {
 
 
 def require_kernels(ops: Iterable[Op]) -> None:
+    """Raise a UserError for the first op that has no CPU implementation."""
     for op in ops:
         if op.schema and not torch_private.has_cpu_kernel(op.target):
             raise UserError(
@@ -38,14 +39,14 @@ def require_kernels(ops: Iterable[Op]) -> None:
 
 
 def match_kernel(op: Op) -> str:
-    """The kernel's family. An op that fits none runs as `generic`, on whatever torch has for it."""
+    """Return the op's kernel family, or `generic` if it belongs to none."""
     is_pointwise = op.schema and torch.Tag.pointwise in op.target.tags
     return _family(op.name) or ("pointwise" if is_pointwise else "generic")
 
 
 @cache
 def _family(name: str) -> str | None:
-    return next((kernel for kernel, pattern in _KERNELS.items() if re.search(pattern, name)), None)
+    return next((kernel for kernel, pattern in _FAMILIES.items() if re.search(pattern, name)), None)
 
 
 def count_flops(op: Op) -> float:
@@ -54,11 +55,12 @@ def count_flops(op: Op) -> float:
         inner = op.operands[-2].shape[-1]
         return 2 * op.result.size * (inner if isinstance(inner, int) else 1)
     if family == "attention" and op.is_static and "key" in op.args:
-        products = 5 if op.name.endswith("backward") else 2
-        return 2 * products * op.args["query"].size * op.args["key"].shape[-2]
+        matmuls = 5 if op.name.endswith("backward") else 2
+        return 2 * matmuls * op.args["query"].size * op.args["key"].shape[-2]
     if family == "convolution" and op.is_static:
         output = op.args.get("grad_output", op.result)
         positions = op.args["input"] if op.args["transposed"] else output
-        products = sum(op.args.get("output_mask", [True])[:2])
-        return 2 * products * positions.size * math.prod(op.args["weight"].shape[1:])
+        # The backward op runs one convolution for the input's gradient and one for the weight's, if needed.
+        convolutions = sum(op.args.get("output_mask", [True])[:2])
+        return 2 * convolutions * positions.size * math.prod(op.args["weight"].shape[1:])
     return max([tensor.size for tensor in op.outputs] + [1])

@@ -1,4 +1,4 @@
-"""Ops that only put their operands side by side, or among zeros."""
+"""Describes `cat` and `slice_backward` as lists of copies, for the liveness rules and the C++ kernels."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,12 @@ from csrun.compiler.ir.graph import Op
 
 
 class Piece(NamedTuple):
-    place: View  # in the result
+    place: View  # the part of the result that is written
     source: View | None  # None for zeros
 
 
 def pieces_of(op: Op) -> list[Piece] | None:
-    """The pieces that make up the result of `cat` or `slice_backward`. None for a slice with a step."""
+    """Return the pieces that make up the op's result, or None for a slice with a step."""
     whole, axis = op.result.whole, op.args["dim"]
     sized: list[tuple[int, View | None]] = [(view.shape[axis], view) for view in op.operands]
     if op.name == "slice_backward":

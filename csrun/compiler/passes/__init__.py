@@ -1,1 +1,1 @@
-"""Rewrites of a split graph that leave its result alone and save time or memory."""
+"""Graph rewrites that save time or memory. lowering.py applies them in order."""

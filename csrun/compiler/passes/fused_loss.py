@@ -1,11 +1,11 @@
-"""Takes a cross-entropy and its gradient in one pass over the logits.
+"""Fuses a cross-entropy loss and its gradient into one pass over the logits.
 
-That is possible where the gradient of each row's loss is known beforehand, as it is for any weighted sum.
+This needs the gradient of each row's loss to be known before the forward pass, as it is for any weighted sum.
 """
 
 from dataclasses import replace
 
-from csrun.compiler.ir.graph import Graph, Op, Phase
+from csrun.compiler.ir.graph import Graph, Op, Phase, setup_first
 from csrun.runtime.ops import basic
 
 
@@ -15,40 +15,43 @@ def fuse_cross_entropy(graph: Graph) -> Graph:
     return graph
 
 
-def _fuse(graph: Graph, softmax_back: Op) -> Graph | None:
+def _fuse(graph: Graph, softmax_backward: Op) -> Graph | None:
+    """Replace log_softmax, nll_loss and their two backward ops with one op. Return None if that is unsafe."""
     makers, readers = graph.makers(), graph.readers()
-    softmax, pick_back = (makers.get(softmax_back.args[name].buffer) for name in ("output", "grad_output"))
-    if (
-        not softmax
-        or not pick_back
-        or (softmax.name, pick_back.name) != ("_log_softmax", "nll_loss_backward")
-    ):
+    softmax, nll_backward = (
+        makers.get(softmax_backward.args[name].buffer) for name in ("output", "grad_output")
+    )
+    if not softmax or softmax.name != "_log_softmax":
         return None
-    others = [op for op in readers[softmax.result] if op not in (softmax_back, pick_back)]
-    if len(others) != 1 or not (pick := others[0]) or pick.name != "nll_loss_forward":
+    if not nll_backward or nll_backward.name != "nll_loss_backward":
         return None
-    four = (softmax, pick, pick_back, softmax_back)
-    logits, scores, grad = softmax.args["self"], softmax.result.whole, pick_back.args["grad_output"]
+    others = [op for op in readers[softmax.result] if op not in (softmax_backward, nll_backward)]
+    if len(others) != 1 or not (nll := others[0]) or nll.name != "nll_loss_forward":
+        return None
+    replaced = (softmax, nll, nll_backward, softmax_backward)
+    logits, log_probs, grad = softmax.args["self"], softmax.result.whole, nll_backward.args["grad_output"]
     is_plain = (
         logits.rank == 2
         and softmax.args["dim"] in (1, -1)
-        and all(not op.args["weight"] and not op.args["reduction"] for op in (pick, pick_back))
-        and pick.args["self"] == pick_back.args["self"] == scores
-        and pick.args["target"] == pick_back.args["target"]
-        and softmax_back.args["grad_output"] == pick_back.result.whole
+        and all(not op.args["weight"] and not op.args["reduction"] for op in (nll, nll_backward))
+        and nll.args["self"] == nll_backward.args["self"] == log_probs
+        and nll.args["target"] == nll_backward.args["target"]
+        and softmax_backward.args["grad_output"] == nll_backward.result.whole
     )
-    is_alone = readers[pick_back.result] == [softmax_back] and pick.results[1] not in readers
-    is_known = grad.buffer not in makers or makers[grad.buffer].phase is Phase.SETUP
-    is_together = len({op.region for op in four}) == 1 and pick.phase is Phase.FORWARD
-    if not (is_plain and is_alone and is_known and is_together):
+    has_no_other_readers = (
+        readers[nll_backward.result] == [softmax_backward] and nll.results[1] not in readers
+    )
+    grad_is_known = grad.buffer not in makers or makers[grad.buffer].phase is Phase.SETUP
+    in_one_region = len({op.region for op in replaced}) == 1 and nll.phase is Phase.FORWARD
+    if not (is_plain and has_no_other_readers and grad_is_known and in_one_region):
         return None
     args = {
         "logits": logits,
-        "target": pick.args["target"],
+        "target": nll.args["target"],
         "grad": grad,
-        "ignored": pick.args["ignore_index"],
+        "ignored": nll.args["ignore_index"],
     }
-    fused = replace(pick, target=basic.cross_entropy, args=args, results=(pick.result, softmax_back.result))
-    ops = [fused if op is pick else op for op in graph.ops if op is pick or op not in four]
-    # The setup's ops go first, since `grad` is now read earlier.
-    return replace(graph, ops=sorted(ops, key=lambda op: op.phase is not Phase.SETUP))
+    fused = replace(nll, target=basic.cross_entropy, args=args, results=(nll.result, softmax_backward.result))
+    ops = [fused if op is nll else op for op in graph.ops if op is nll or op not in replaced]
+    # The setup ops move to the front, because `grad` is now read during the forward pass.
+    return replace(graph, ops=setup_first(ops))

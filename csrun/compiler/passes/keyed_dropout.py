@@ -1,4 +1,4 @@
-"""Replaces torch's dropout, which draws and stores a number for every element, with that of `dropout`."""
+"""Replaces torch's dropout, which stores a random mask, with the hash-based one in runtime/ops/dropout.py."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,20 +15,21 @@ FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 def use_keyed_dropout(graph: Graph) -> Graph:
     makers, readers = graph.makers(), graph.readers()
-    keyed: dict[Buffer, dict[str, Any]] = {}  # the arguments that stand for a noise tensor or a logsumexp
+    # The dropout arguments for each noise tensor, and for each attention's logsumexp.
+    keyed: dict[Buffer, dict[str, Any]] = {}
     ops = []
     for op in graph.ops:
-        if op.name == "div" and (draw := _bernoulli_behind(op, makers)):
+        if op.name == "div" and (bernoulli := _bernoulli_behind(op, makers)):
             if all(reader and _other_factor(reader, op.result) for reader in readers[op.result]):
-                keep = draw.args["p"]
+                keep = bernoulli.args["p"]
                 gain = torch.ones((), dtype=op.result.dtype).div_(keep).item()
-                keys, args = _draw_keys(draw, op.result.shape)
+                keys, args = _random_keys(bernoulli, op.result.shape)
                 keyed[op.result] = args | {"keep": keep, "gain": gain}
                 ops.append(keys)
         elif op.name == "mul" and (noise := next((b for b in op.inputs if b in keyed), None)):
             op = replace(op, target=dropout.dropout, args={"self": _other_factor(op, noise), **keyed[noise]})
         elif op.name == FUSED_ATTENTION and op.args["dropout_p"]:
-            keys, args = _draw_keys(op, (*op.args["query"].shape[:3], op.args["key"].shape[2]))
+            keys, args = _random_keys(op, (*op.args["query"].shape[:3], op.args["key"].shape[2]))
             keyed[op.outputs[1]] = args = args | {"keep": 1 - op.args["dropout_p"]}
             ops.append(keys)
             op = _with_dropout(op, dropout.dropout_attention, args)
@@ -39,16 +40,21 @@ def use_keyed_dropout(graph: Graph) -> Graph:
 
 
 def _bernoulli_behind(division: Op, makers: dict[Buffer, Op]) -> Op | None:
-    """torch's noise is `empty_like(x).bernoulli_(keep).div_(keep)`."""
+    """Return the bernoulli op if `division` ends torch's `empty_like(x).bernoulli_(keep).div_(keep)`."""
     source, divisor, noise = division.args["self"], division.args["other"], division.result
-    draw = makers.get(source.buffer) if isinstance(source, View) else None
-    if not draw or draw.target is not aten.bernoulli.p or division.args.get("rounding_mode"):
+    bernoulli = makers.get(source.buffer) if isinstance(source, View) else None
+    if not bernoulli or bernoulli.target is not aten.bernoulli.p or division.args.get("rounding_mode"):
         return None
     is_plain = division.is_static and noise.shape and noise.size and noise.dtype.is_floating_point
-    return draw if is_plain and source == source.buffer.whole and divisor == draw.args["p"] > 0 else None
+    return (
+        bernoulli
+        if is_plain and source == source.buffer.whole and divisor == bernoulli.args["p"] > 0
+        else None
+    )
 
 
 def _other_factor(op: Op, noise: Buffer) -> View | None:
+    """Return `x` if the op is `x * noise`, with equal shapes and dtypes."""
     others = [view for view in op.operands if view != noise.whole]
     if op.name != "mul" or len(op.operands) != 2 or len(others) != 1 or not op.is_static:
         return None
@@ -56,8 +62,8 @@ def _other_factor(op: Op, noise: Buffer) -> View | None:
     return others[0] if is_alike and others[0].buffer is not noise else None
 
 
-def _draw_keys(op: Op, shape: tuple[int, ...]) -> tuple[Op, dict[str, Any]]:
-    """The op that draws the keys for a tensor of `shape`, in place of `op`, and the views of them."""
+def _random_keys(op: Op, shape: tuple[int, ...]) -> tuple[Op, dict[str, Any]]:
+    """Return an op that draws row and column keys for `shape` in place of `op`, and views of the keys."""
     rows = Buffer.contiguous((*shape[:-1], 1), torch.int32)
     keys = Buffer.contiguous([rows.size + shape[-1]], torch.int32)
     args = {"low": -(2**31), "high": 2**31 - 1, "size": list(keys.shape), "dtype": torch.int32}

@@ -1,9 +1,9 @@
-"""Moves work in time: weight gradients to when a stage would wait, activations to when they are needed."""
+"""Passes that change when work runs: delayed weight gradients, and recomputed activations."""
 
 import bisect
 from dataclasses import replace
 
-from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Graph, Op, Phase, ops_behind
 from csrun.compiler.ir.op_costs import count_flops
 
@@ -11,7 +11,10 @@ WORTH_DELAYING_FLOPS = 8e6
 
 
 def delay_weight_gradients(graph: Graph) -> Graph:
-    """Large backward ops that no earlier region waits for go into the WEIGHTS phase."""
+    """Move large backward ops that no earlier region waits for into the WEIGHTS phase.
+
+    A stage can then send its input gradients sooner, and compute weight gradients while it would be idle.
+    """
     backward = [op for op in graph.ops if op.phase is Phase.BACKWARD]
     made_in = {buffer: op.region for op in backward for buffer in op.outputs}
     awaited = [b for op in backward for b in op.inputs if made_in.get(b, op.region) != op.region]
@@ -27,35 +30,33 @@ def delay_weight_gradients(graph: Graph) -> Graph:
     return replace(graph, ops=ops)
 
 
-def recompute_activations(graph: Graph, stage_starts: list[int]) -> Graph:
-    """Keep only what enters each run of regions, given by its first; the backward pass makes the rest again.
+def recompute_activations(graph: Graph, block_starts: list[int]) -> Graph:
+    """Apply activation checkpointing to blocks of regions. `block_starts` holds each block's first region.
 
-    A random op keeps its number, so it draws the same mask.
+    Only the inputs of each block are kept, and the backward pass recomputes the rest. A recomputed random op
+    keeps its `rng_id`, so it draws the same numbers.
     """
     forward = [op for op in graph.ops if op.phase is Phase.FORWARD]
-    runs = {op: bisect.bisect(stage_starts, op.region) for op in graph.ops}
-    made_in = {buffer: runs[op] for op in forward for buffer in op.outputs}
-    kept = {b for op in forward for b in op.inputs if made_in.get(b, runs[op]) != runs[op]}
+    block_of = {op: bisect.bisect(block_starts, op.region) for op in graph.ops}
+    made_in = {buffer: block_of[op] for op in forward for buffer in op.outputs}
+    kept = {b for op in forward for b in op.inputs if made_in.get(b, block_of[op]) != block_of[op]}
     repeatable: dict[int, list[Op]] = {}
     for op in forward:
         if op.is_static and kept.isdisjoint(op.outputs) and not op.accumulates and op.name != "cross_entropy":
-            repeatable.setdefault(runs[op], []).append(op)
-    again: dict[Buffer, Buffer] = {}
-
-    def repeated(view: View) -> View:
-        return replace(view, buffer=again[view.buffer]) if view.buffer in again else view
-
-    ops, run = [], None
+            repeatable.setdefault(block_of[op], []).append(op)
+    recomputed: dict[Buffer, Buffer] = {}
+    ops, block = [], None
     for op in graph.ops:
         if op.phase is Phase.BACKWARD:
-            if runs[op] != run:
-                run, waiting = runs[op], repeatable.get(runs[op], [])
-                again.clear()
-            for source in (needed := ops_behind(op.inputs, waiting)):
-                results = tuple(result and replace(result) for result in source.results)
-                ops.append(source.with_operands(repeated, results=results, phase=op.phase, region=op.region))
-                again |= zip(source.outputs, ops[-1].outputs, strict=True)
-            waiting = [source for source in waiting if source not in needed]
-            op = op.with_operands(repeated)
+            if block_of[op] != block:
+                block, remaining = block_of[op], repeatable.get(block_of[op], [])
+                recomputed.clear()
+            needed = ops_behind(op.inputs, remaining)
+            for source in needed:
+                results = tuple(replace(result) if result else None for result in source.results)
+                ops.append(source.with_buffers(recomputed, results=results, phase=op.phase, region=op.region))
+                recomputed |= zip(source.outputs, ops[-1].outputs, strict=True)
+            remaining = [source for source in remaining if source not in needed]
+            op = op.with_buffers(recomputed)
         ops.append(op)
     return replace(graph, ops=ops).pruned()

@@ -1,8 +1,10 @@
-"""Weight streaming: a system works on one layer at a time, and what it needs later waits in the store.
+"""Weight streaming: a system works on one layer at a time, and tensors needed later wait in the store.
 
-turn    setup  F0  F1  F2  B2  B1  B0  finish
-stored         `---|---------------'            F0's input, from which B0 computes the rest again
-                           `-----------'        B2's weight gradients
+A layer pass is the forward or the backward pass of one layer. The setup and the finish are grouped alike.
+
+    pass    setup  F0  F1  F2  B2  B1  B0  finish
+    stored         `---|---------------'            F0's input, from which B0 recomputes the rest
+                               `-----------'        B2's weight gradients
 """
 
 import bisect
@@ -16,7 +18,7 @@ MAX_REGIONS_PER_LAYER = 8
 
 
 def layer_starts(graph: Graph) -> list[int]:
-    """The first region of each layer. A layer ends where little passes on, as after a residual block."""
+    """Return each layer's first region. A layer ends where few bytes cross, as after a residual block."""
     forward = [op for op in graph.ops if op.phase is Phase.FORWARD]
     last_read = {buffer: op.region for op in forward for buffer in op.inputs}
     changes = [0] * (max(op.region for op in graph.ops) + 2)
@@ -24,30 +26,35 @@ def layer_starts(graph: Graph) -> list[int]:
         for buffer in op.outputs:
             changes[op.region + 1] += buffer.nbytes
             changes[max(last_read.get(buffer, 0), op.region) + 1] -= buffer.nbytes
-    entering = list(itertools.accumulate(changes))[:-1]
+    entering_bytes = list(itertools.accumulate(changes))[:-1]
     starts = [0]
-    for region in range(1, len(entering)):
-        is_narrow = entering[region] == min(entering[max(region - 1, 1) : region + 2])
-        if is_narrow or region - starts[-1] == MAX_REGIONS_PER_LAYER:
+    for region in range(1, len(entering_bytes)):
+        is_local_minimum = entering_bytes[region] == min(entering_bytes[max(region - 1, 1) : region + 2])
+        if is_local_minimum or region - starts[-1] == MAX_REGIONS_PER_LAYER:
             starts.append(region)
     return starts
 
 
-def turns(ops: Iterable[Op], starts: list[int]) -> list[list[Op]]:
-    """The ops in the order in which they run, grouped by their phase and layer."""
+def split_into_layer_passes(ops: Iterable[Op], starts: list[int]) -> list[list[Op]]:
+    """Return the ops in execution order, grouped by phase and layer."""
     ordered = sorted(ops, key=lambda op: op.phase)
     groups = itertools.groupby(ordered, lambda op: (op.phase, bisect.bisect(starts, op.region)))
     return [list(group) for _, group in groups]
 
 
-def stored_buffers(turns: list[list[Op]], results: Iterable[Buffer]) -> list[Buffer]:
-    """Those that outlast the turn after their own."""
-    last_use = {buffer: number for number, turn in enumerate(turns) for op in turn for buffer in op.inputs}
-    last_use |= dict.fromkeys(results, len(turns) + 1)
+def stored_buffers(layer_passes: list[list[Op]], results: Iterable[Buffer]) -> list[Buffer]:
+    """Return the buffers that go to the store: those that are still needed after the next layer pass."""
+    last_use = {
+        buffer: number
+        for number, layer_pass in enumerate(layer_passes)
+        for op in layer_pass
+        for buffer in op.inputs
+    }
+    last_use |= dict.fromkeys(results, len(layer_passes) + 1)
     lasting = (
         buffer
-        for number, turn in enumerate(turns)
-        for op in turn
+        for number, layer_pass in enumerate(layer_passes)
+        for op in layer_pass
         for buffer in filter(None, op.results)
         if op.accumulates or last_use.get(buffer, 0) > number + 1
     )

@@ -1,1 +1,1 @@
-"""Times kernels on this host, and chooses the plan that is fastest and fits."""
+"""Chooses the fastest plan that fits in memory, from a cost model and from kernel timings on this host."""

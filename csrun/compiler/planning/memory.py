@@ -1,58 +1,64 @@
-"""How much memory a plan's stages need for their tensors."""
+"""Estimates the peak memory of the tensors in a pipeline stage, or under weight streaming."""
 
 import bisect
 from collections.abc import Sequence
 
 from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Graph, Op, Phase
-from csrun.compiler.passes.streaming import stored_buffers, turns
+from csrun.compiler.per_micro_batch.streaming import split_into_layer_passes, stored_buffers
 from csrun.plan.plan import Region
-from csrun.plan.schedule import backlog, lead
+from csrun.plan.schedule import backlog, warmup_forwards
 
 UPDATE_COPIES = 6  # a weight, its gradient, two moments and the optimizer's own temporaries
 
 
-def stage_bytes(graph: Graph, regions: Sequence[Region], stage_starts: list[int], parts: int) -> list[int]:
+def stage_bytes(
+    graph: Graph, regions: Sequence[Region], stage_starts: list[int], num_micro_batches: int
+) -> list[int]:
+    """Return each stage's peak bytes: its state, its messages, and the micro-batches in flight."""
     totals = [0] * len(stage_starts)
-    passes: list[list[Op]] = [[] for _ in stage_starts]
+    per_micro_batch: list[list[Op]] = [[] for _ in stage_starts]
     for index, region in enumerate(regions):
         totals[bisect.bisect(stage_starts, index) - 1] += region.state_bytes
-    gradients = {view.buffer for view in graph.gradients.values()}  # the regions have counted these
+    gradients = {view.buffer for view in graph.gradients.values()}  # already in `Region.state_bytes`
     for op in sorted(graph.ops, key=lambda op: op.phase):
         stage = bisect.bisect(stage_starts, op.region) - 1
         if op.phase in (Phase.SETUP, Phase.FINISH) or op.accumulates:
             totals[stage] += sum(buffer.nbytes for buffer in op.outputs if buffer not in gradients)
         if op.phase not in (Phase.SETUP, Phase.FINISH):
-            passes[stage].append(op)
-    makers = {
+            per_micro_batch[stage].append(op)
+    producing_stage = {
         buffer: stage
-        for stage, ops in enumerate(passes)
+        for stage, ops in enumerate(per_micro_batch)
         for op in ops
         if not op.accumulates
         for buffer in op.outputs
     }
-    for stage, ops in enumerate(passes):
+    for stage, ops in enumerate(per_micro_batch):
         peak, held = _footprint(ops, gradients)
-        received = {buffer for op in ops for buffer in op.inputs if makers.get(buffer, stage) != stage}
-        totals[stage] += peak + 2 * parts * sum(buffer.nbytes for buffer in received)
-        totals[stage] += (min(lead(stage, len(stage_starts)), parts) - 1) * held.get(Phase.BACKWARD, 0)
-        totals[stage] += min(backlog(stage), parts - 1) * held.get(Phase.WEIGHTS, 0)
+        received = {
+            buffer for op in ops for buffer in op.inputs if producing_stage.get(buffer, stage) != stage
+        }
+        totals[stage] += peak + 2 * num_micro_batches * sum(buffer.nbytes for buffer in received)
+        in_flight = min(warmup_forwards(stage, len(stage_starts)), num_micro_batches)
+        totals[stage] += (in_flight - 1) * held.get(Phase.BACKWARD, 0)
+        totals[stage] += min(backlog(stage), num_micro_batches - 1) * held.get(Phase.WEIGHTS, 0)
     return totals
 
 
 def streamed_bytes(graph: Graph, layer_starts: list[int]) -> int:
-    """What one system holds under weight streaming: its work, and what two turns use of the store."""
-    in_turns = turns(graph.ops, layer_starts)
-    stored = {*stored_buffers(in_turns, graph.results()), *graph.sources}
-    peak, _ = _footprint([op for turn in in_turns for op in turn], stored)
-    touched = [{b for op in turn for b in (*op.inputs, *op.outputs)} & stored for turn in in_turns]
+    """Return one system's peak bytes: its temporaries, plus the stored tensors of two layer passes."""
+    layer_passes = split_into_layer_passes(graph.ops, layer_starts)
+    stored = {*stored_buffers(layer_passes, graph.results()), *graph.sources}
+    peak, _ = _footprint([op for ops in layer_passes for op in ops], stored)
+    touched = [{b for op in ops for b in (*op.inputs, *op.outputs)} & stored for ops in layer_passes]
     window = 2 * max(sum(buffer.nbytes for buffer in buffers) for buffers in touched)
     largest = max((view.buffer.nbytes for view in graph.gradients.values()), default=0)
     return peak + max(window, UPDATE_COPIES * largest)
 
 
 def _footprint(ops: list[Op], ignored: set[Buffer]) -> tuple[int, dict[Phase, int]]:
-    """The most that one micro-batch holds, and what it holds when each phase begins."""
+    """Return the peak bytes of one micro-batch, and its live bytes at the start of each phase."""
     last_use = {buffer: op for op in ops for buffer in (*op.outputs, *op.inputs)}
     live: set[Buffer] = set()
     size = peak = 0

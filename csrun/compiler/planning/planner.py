@@ -1,7 +1,7 @@
-"""Chooses the systems, micro-batches, stages, cuts, threads and kernels.
+"""Chooses the plan: the numbers of systems, stages, micro-batches and threads, the cuts and the kernels.
 
-A rough model of the machine shortlists a few shapes of plan that fit in memory. Their kernels are then
-timed on this host, and the timings decide.
+A rough cost model shortlists a few candidates that fit in memory. Their kernels are then timed on this host,
+and the timings decide.
 """
 
 import itertools
@@ -10,12 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from csrun.compiler.ir.graph import Graph
+from csrun.compiler.ir.graph import Graph, Phase
 from csrun.compiler.microbatching.split import CannotSplit
 from csrun.compiler.passes.lowering import lower
-from csrun.compiler.planning.estimates import Candidate, Cost, Estimator
-from csrun.compiler.planning.forecasts import forecasts
-from csrun.compiler.planning.samples import Sample, find_weak_mask, typical_masks, typical_sample
+from csrun.compiler.planning.estimates import Candidate, CostFunction, Estimator, forecasts
+from csrun.compiler.planning.samples import BatchTensors, find_weak_mask, typical_batch, typical_masks
 from csrun.compiler.planning.timing import Timing, time_units
 from csrun.compiler.planning.units import Unit
 from csrun.compiler.request import PipelineSettings
@@ -23,61 +22,70 @@ from csrun.plan.plan import SYSTEM_COUNTS, Overflow, Plan, Region, Stage
 from csrun.wafer.placement import DoesNotFit, place
 
 SHORTLIST = 3
-MARGIN = 0.04  # by which timings must favour a plan over the one before it, so that noise seldom decides
-TIE = 0.02  # of plans whose rough throughputs are this close, the one that needs least memory is taken
-BESIDE_COMPILING = (
-    0.7  # the worth of a plan whose threads stall whenever the coordinator compiles another shape
-)
+MARGIN = 0.04  # a later candidate must be this much faster to win, so that timing noise seldom decides
+TIE = 0.02  # rough throughputs this close count as equal, and the candidate that needs less memory wins
+COMPILE_STALL_FACTOR = 0.7  # scales the throughput of a plan that stalls while new batch shapes compile
 
 
 @dataclass
 class Planner:
+    """Chooses a plan for one traced graph. `choose` is the entry point."""
+
     graph: Graph
     regions: tuple[Region, ...]
     batch_size: int
     settings: PipelineSettings
     generates_code: bool
     cores: int
-    memory: int  # for tensors
-    samples: Sequence[Sample] = ()
-    timings: dict[str, Timing] = field(default_factory=dict)  # those behind the chosen plan
-    _obstacle: str | None = None
-    _typical: tuple[Sample, float] | None = None
+    memory: int  # bytes available for tensors
+    batches: Sequence[BatchTensors] = ()
+    timings: dict[str, Timing] = field(default_factory=dict)  # of the chosen plan's kernels
+    _split_obstacle: str | None = None
+    _typical: tuple[BatchTensors, float] | None = None  # a typical batch, and the mean skipped fraction
 
     def __post_init__(self) -> None:
         self._estimator = Estimator(self.regions, self.generates_code)
-        self._weak_mask = find_weak_mask(self.graph, self.samples) if self.settings.skip_dead_tokens else None
+        self._weak_mask = find_weak_mask(self.graph, self.batches) if self.settings.skip_dead_tokens else None
 
     def choose(self, scratch: Path) -> Plan:
+        """Return the best plan, falling back to weight streaming if no pipeline fits.
+
+        Kernels are built in the folder `scratch` to be timed. Raises DoesNotFit if no allowed strategy fits.
+        """
         if self.settings.strategy == "weight_streaming":
-            return self._fastest(self._shortlist(streams=True), scratch)
+            return self._fastest(self._shortlist(streams_weights=True), scratch)
         try:
             place(self.regions, self.settings.fabric)
-            return self._fastest(self._shortlist(streams=False), scratch)
-        except DoesNotFit as refusal:
+            return self._fastest(self._shortlist(streams_weights=False), scratch)
+        except DoesNotFit as error:
             if self.settings.strategy:
                 raise
-            return replace(self._fastest(self._shortlist(streams=True), scratch), overflow=refusal.overflow)
+            return replace(
+                self._fastest(self._shortlist(streams_weights=True), scratch), overflow=error.overflow
+            )
 
-    def _fastest(self, shapes: list[Candidate], scratch: Path) -> Plan:
-        wanted = [(unit, shape.threads) for shape in shapes for unit in self._estimator.units(shape)]
+    def _fastest(self, candidates: list[Candidate], scratch: Path) -> Plan:
+        """Time the candidates' kernels, and return the plan of the fastest candidate."""
+        wanted = [
+            (unit, candidate.threads) for candidate in candidates for unit in self._estimator.units(candidate)
+        ]
         timings = time_units(wanted, scratch)
 
         def measured(unit: Unit, threads: int) -> float:
             timing = timings.get((unit.workload, threads))
             return timing.seconds[timing.kernel] if timing else unit.rough_seconds(threads)
 
-        plans = {shape: self._plan(shape, measured) for shape in shapes}
+        plans = {candidate: self._plan(candidate, measured) for candidate in candidates}
 
-        def merit(shape: Candidate) -> float:
-            is_disturbed = self.settings.shapes_vary and shape.has_threads_on_every_core
-            return plans[shape].est_samples_per_sec * (BESIDE_COMPILING if is_disturbed else 1)
+        def score(candidate: Candidate) -> float:
+            is_disturbed = self.settings.shapes_vary and candidate.has_threads_on_every_core
+            return plans[candidate].est_samples_per_sec * (COMPILE_STALL_FACTOR if is_disturbed else 1)
 
-        best = shapes[0]
-        for shape, plan in plans.items():
-            if merit(shape) > merit(best) * (1 + MARGIN) and self._fits(plan):
-                best = shape
-        # Of the units with one signature, that with the most live tokens decides.
+        best = candidates[0]
+        for candidate, plan in plans.items():
+            if score(candidate) > score(best) * (1 + MARGIN) and self._fits(plan):
+                best = candidate
+        # Where units share a signature, the one with the most live tokens sorts last and decides the kernel.
         contested = sorted({unit.workload for unit in self._estimator.units(best) if len(unit.kernels) > 1})
         self.timings = {key[0]: timing for key in contested if (timing := timings.get((key, best.threads)))}
         return replace(
@@ -86,45 +94,65 @@ class Planner:
             forecasts=tuple(forecasts(self._estimator, best, plans[best].est_samples_per_sec)),
         )
 
-    def _lower(self) -> dict[int, Graph]:
+    def _lowered_graphs(self) -> dict[int, Graph]:
+        """Lower the graph once for each number of micro-batches that is worth considering."""
         lowered, size = self._estimator.lowered, self.settings.micro_batch_size
         if lowered:
             return lowered
-        share = math.ceil(self.batch_size / self.settings.num_systems)
-        halves = [math.ceil(share / 2**n) for n in range(share.bit_length() + 1)]  # down to one sample
-        sizes = [min(size, share)] if isinstance(size, int) else halves
-        for parts in sorted({fewest_parts(self.batch_size, size) for size in sizes}):
+        per_system = math.ceil(self.batch_size / self.settings.num_systems)
+        halves = [
+            math.ceil(per_system / 2**n) for n in range(per_system.bit_length() + 1)
+        ]  # down to one sample
+        sizes = [min(size, per_system)] if isinstance(size, int) else halves
+        for num_micro_batches in sorted({fewest_micro_batches(self.batch_size, size) for size in sizes}):
             try:
-                self._add_lowered(parts)
-            except CannotSplit as refusal:
+                self._add_lowered(num_micro_batches)
+            except CannotSplit as error:
                 if max(lowered, default=1) == 1:
-                    self._obstacle = str(refusal)
+                    self._split_obstacle = str(error)
                 break
         if not lowered:
             self._add_lowered(1)
         return lowered
 
-    def _add_lowered(self, parts: int) -> None:
-        graph = lower(self.graph, self.batch_size, parts, skips_dead_tokens=self.settings.skip_dead_tokens)
-        self._estimator.lowered[parts] = graph
-        self._typical = self._typical or typical_sample(graph, self.samples)
+    def _add_lowered(self, num_micro_batches: int) -> None:
+        graph = lower(
+            self.graph, self.batch_size, num_micro_batches, skips_dead_tokens=self.settings.skip_dead_tokens
+        )
+        self._estimator.lowered[num_micro_batches] = graph
+        self._typical = self._typical or typical_batch(graph, self.batches)
         if self._typical:
-            self._estimator.masks[parts] = typical_masks(graph, parts, self._typical[0])
+            self._estimator.masks[num_micro_batches] = typical_masks(
+                graph, num_micro_batches, self._typical[0]
+            )
 
-    def _shapes(self, *, streams: bool, recomputes: bool) -> Iterator[Candidate]:
-        settings, lowered = self.settings, self._lower()
-        asked, nodes = (settings.num_systems, settings.num_nodes) if max(lowered) > 1 else (1, 1)
-        replicates = settings.multireplica and not streams
-        more = [
-            n for n in SYSTEM_COUNTS if replicates and asked < n * nodes <= max(lowered) and n <= self.cores
-        ]
-        for systems in [asked // nodes, *more]:
-            least = min(systems * nodes, max(lowered))
-            for stages, parts in itertools.product([1] if streams else self._stage_counts(systems), lowered):
-                if parts >= least:
-                    yield (shape := Candidate(parts, stages, systems, nodes, self.cores, recomputes, streams))
-                    if (sparing := shape._replace(spare_cores=1)).threads < shape.threads:
-                        yield sparing
+    def _candidates(self, *, streams_weights: bool, recomputes: bool) -> Iterator[Candidate]:
+        settings, lowered = self.settings, self._lowered_graphs()
+        most = max(lowered)  # micro-batches; every system needs at least one
+        asked, nodes = (settings.num_systems, settings.num_nodes) if most > 1 else (1, 1)
+        system_counts = [asked // nodes]
+        if settings.multireplica and not streams_weights:
+            system_counts += [n for n in SYSTEM_COUNTS if asked < n * nodes <= most and n <= self.cores]
+        for systems in system_counts:
+            stage_counts = [1] if streams_weights else self._stage_counts(systems)
+            for stages, num_micro_batches in itertools.product(stage_counts, lowered):
+                if num_micro_batches < min(systems * nodes, most):
+                    continue
+                candidate = Candidate(
+                    num_micro_batches, stages, systems, nodes, self.cores, recomputes, streams_weights
+                )
+                yield candidate
+                with_spare_core = candidate._replace(spare_cores=1)
+                if with_spare_core.threads < candidate.threads:
+                    yield with_spare_core
+
+    def _recompute_options(self, *, streams_weights: bool) -> list[bool]:
+        """Return the values of `recomputes` to try, in order of preference."""
+        if not self.graph.gradients:
+            return [False]  # evaluation has no backward pass
+        if streams_weights:
+            return [True]
+        return [False, True]  # recomputing is slower, so it is used only if nothing else fits
 
     def _stage_counts(self, systems: int) -> list[int]:
         asked, most, cores = self.settings.num_stages, len(self.regions), max(1, self.cores // systems)
@@ -132,59 +160,92 @@ class Planner:
             return sorted({min(most, cores // threads) for threads in range(1, cores + 1)})
         return [min(most, asked) if isinstance(asked, int) else most]
 
-    def _shortlist(self, *, streams: bool) -> list[Candidate]:
-        """The best number of micro-batches for each of the best numbers of systems and stages."""
+    def _shortlist(self, *, streams_weights: bool) -> list[Candidate]:
+        """Return the few best candidates by the rough model, one for each number of systems and stages."""
         needs = []
-        for recomputes in [False] if not self.graph.gradients else [True] if streams else [False, True]:
-            shapes = self._shapes(streams=streams, recomputes=recomputes)
-            plans = {shape: self._plan(shape, Unit.rough_seconds) for shape in shapes}
+        for recomputes in self._recompute_options(streams_weights=streams_weights):
+            candidates = self._candidates(streams_weights=streams_weights, recomputes=recomputes)
+            plans = {candidate: self._plan(candidate, Unit.rough_seconds) for candidate in candidates}
             needs += [plan.est_bytes for plan in plans.values()]
-            rivals: dict[tuple[int, int], dict[Candidate, Plan]] = {}
-            for shape in sorted(plans, key=lambda shape: -plans[shape].est_samples_per_sec):
-                if self._fits(plans[shape]):
-                    rivals.setdefault((shape.systems, shape.stages), {})[shape] = plans[shape]
-            if rivals:
-                return [_leanest_of_the_fastest(group) for group in rivals.values()][:SHORTLIST]
+            groups: dict[tuple[int, int], dict[Candidate, Plan]] = {}
+            for candidate in sorted(plans, key=lambda candidate: -plans[candidate].est_samples_per_sec):
+                if self._fits(plans[candidate]):
+                    groups.setdefault((candidate.systems, candidate.stages), {})[candidate] = plans[candidate]
+            if groups:
+                return [_smallest_of_the_fastest(group) for group in groups.values()][:SHORTLIST]
+        strategy = "Weight streaming" if streams_weights else "The pipeline"
         reason = (
-            f"{'Weight streaming' if streams else 'The pipeline'} needs at least {-(-min(needs) // 2**20):,} "
-            f"MiB for its tensors, and the job has {self.memory // 2**20:,} MiB for them."
+            f"{strategy} needs at least {math.ceil(min(needs) / 2**20):,} MiB for its tensors, "
+            f"and the job has {self.memory // 2**20:,} MiB for them."
         )
         remedy = "Give it more memory, or use a smaller batch with optimizer.grad_accum_steps"
-        raise DoesNotFit(
-            Overflow(reason, min(needs)), remedy + ("." if streams else ", or weight streaming.")
-        )
+        remedy += "." if streams_weights else ", or weight streaming."
+        raise DoesNotFit(Overflow(reason, min(needs)), remedy)
 
     def _fits(self, plan: Plan) -> bool:
         return plan.est_bytes <= self.memory
 
-    def _plan(self, shape: Candidate, cost: Cost) -> Plan:
-        seconds, stage_starts, busy = self._estimator.time(shape, cost)
-        memory = self._estimator.memory(shape, stage_starts)
+    def _plan(self, candidate: Candidate, cost: CostFunction) -> Plan:
+        seconds, stage_starts, busy = self._estimator.time(candidate, cost)
+        memory = self._estimator.memory(candidate, stage_starts)
         spans = enumerate(itertools.pairwise([*stage_starts, len(self.regions)]))
         return Plan(
             mode="train" if self.graph.gradients else "eval",
             batch_size=self.batch_size,
-            num_micro_batches=shape.parts,
+            num_micro_batches=candidate.num_micro_batches,
             regions=self.regions,
-            stages=tuple(Stage(a, b - a, shape.threads, busy[n], memory[n]) for n, (a, b) in spans),
+            stages=tuple(Stage(a, b - a, candidate.threads, busy[n], memory[n]) for n, (a, b) in spans),
             est_samples_per_sec=self.batch_size / seconds,
             generated_code=self.generates_code,
-            split_obstacle=self._obstacle,
-            recomputes=shape.recomputes,
-            streams_weights=shape.streams,
-            num_systems=shape.systems * shape.nodes,
-            num_nodes=shape.nodes,
+            split_obstacle=self._split_obstacle,
+            recomputes=candidate.recomputes,
+            streams_weights=candidate.streams_weights,
+            num_systems=candidate.systems * candidate.nodes,
+            num_nodes=candidate.nodes,
             est_skipped_token_share=self._typical[1] if self._typical else None,
-            skip_obstacle=self._weak_mask or self._estimator.lowered[shape.parts].skip_obstacle,
+            skip_obstacle=self._weak_mask
+            or self._estimator.lowered[candidate.num_micro_batches].skip_obstacle,
         )
 
 
-def _leanest_of_the_fastest(plans: dict[Candidate, Plan]) -> Candidate:
+def _smallest_of_the_fastest(plans: dict[Candidate, Plan]) -> Candidate:
     top = max(plan.est_samples_per_sec for plan in plans.values())
-    tied = [shape for shape, plan in plans.items() if plan.est_samples_per_sec >= top * (1 - TIE)]
-    return min(tied, key=lambda shape: plans[shape].est_bytes)
+    tied = [candidate for candidate, plan in plans.items() if plan.est_samples_per_sec >= top * (1 - TIE)]
+    return min(tied, key=lambda candidate: plans[candidate].est_bytes)
 
 
-def fewest_parts(batch_size: int, largest: int) -> int:
-    """Micro-batches are equal, so that one program serves them all."""
-    return next(n for n in range(-(-batch_size // largest), batch_size + 1) if batch_size % n == 0)
+def fewest_micro_batches(batch_size: int, largest: int) -> int:
+    """Return the fewest micro-batches of at most `largest` samples that divide the batch evenly.
+
+    Micro-batches must be equal in size, because one program runs them all.
+    """
+    return next(n for n in range(math.ceil(batch_size / largest), batch_size + 1) if batch_size % n == 0)
+
+
+def adapt_plan(
+    plan: Plan, graph: Graph, regions: tuple[Region, ...], batch_size: int, owners: dict[str, int]
+) -> Plan:
+    """Adapt a plan to another batch shape, with the same cuts where possible and no larger micro-batches.
+
+    Nothing is timed here, so a resumed job arrives at the same plan.
+    """
+    planned = plan.stage_of_region
+    earliest = [planned[min(index, len(planned) - 1)] for index in range(len(regions))]
+    # The regions may differ, as with a loop over time. No stage before a weight's owner may read it.
+    owner_of = {graph.parameters[name].buffer: stage for name, stage in owners.items()}
+    for op in (op for op in graph.ops if op.phase is Phase.FORWARD):
+        earliest[op.region] = max([earliest[op.region], *(owner_of.get(buffer, 0) for buffer in op.inputs)])
+    stage_of_region = list(itertools.accumulate(earliest, max))
+    stages = tuple(
+        replace(
+            stage,
+            first_region=sum(s < index for s in stage_of_region),
+            num_regions=stage_of_region.count(index),
+        )
+        for index, stage in enumerate(plan.stages)
+    )
+    size = plan.batch_size // plan.num_micro_batches
+    num_micro_batches = fewest_micro_batches(batch_size, size) if plan.num_micro_batches > 1 else 1
+    return replace(
+        plan, regions=regions, stages=stages, batch_size=batch_size, num_micro_batches=num_micro_batches
+    )

@@ -1,4 +1,4 @@
-"""Runs ops on torch's kernels in the compiler's own process, as a stage's program would."""
+"""An interpreter for the IR. The planner uses it to time torch's kernels and to evaluate masks."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,16 +14,18 @@ from csrun.runtime.ops import basic, masked
 
 
 def value_of(tensors: dict[Buffer, Tensor], argument: Any) -> Any:
+    """Return an op's argument with each view replaced by its tensor."""
     if isinstance(argument, View):
         return basic.view(tensors[argument.buffer], argument.shape, argument.strides, argument.offset)
     return [value_of(tensors, item) for item in argument] if isinstance(argument, list | tuple) else argument
 
 
 def run_ops(
-    ops: Iterable[Op], tensors: dict[Buffer, Tensor], kernel: Kernel = Kernel.TORCH, index: int = 0
+    ops: Iterable[Op], tensors: dict[Buffer, Tensor], kernel: Kernel = Kernel.TORCH, micro_batch: int = 0
 ) -> None:
-    """The results are added to `tensors`. `index` is the micro-batch's, for an op that sums over them."""
-    value = partial(value_of, tensors)  # a recursive closure would keep the tensors until a collection
+    """Run the ops as a stage program would, and add their results to `tensors`."""
+    # A recursive closure would be a reference cycle that holds the tensors.
+    value = partial(value_of, tensors)
     for op in ops:
         named = () if kernel is Kernel.ONEDNN else op.keyword_only
         args = [value(argument) for name, argument in op.args.items() if name not in named]
@@ -31,7 +33,7 @@ def run_ops(
         if op.name in masked.MASKED:
             function = masked.under_masks(op.name, function, **{n: value(m) for n, m in op.masks.items()})
         if op.accumulates:
-            function(tensors[op.result], index, *args)
+            function(tensors[op.result], micro_batch, *args)
             continue
         returned: Any = function(*args, **{name: value(op.args[name]) for name in named})
         results = returned if isinstance(returned, list | tuple) else [returned]

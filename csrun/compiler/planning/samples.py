@@ -1,4 +1,4 @@
-"""Computes a graph's masks for the first few batches, so that the planner counts live tokens."""
+"""Evaluates a graph's liveness masks on the first few batches, so that the planner can count live tokens."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from csrun.compiler.liveness.obstacle import attention_biases, describe_weak_mas
 from csrun.compiler.planning.running import run_ops, using_threads, value_of
 from csrun.runtime.ops.basic import storage
 
-Sample = Mapping[Buffer, Tensor]  # the sources of a graph, for one batch
+BatchTensors = Mapping[Buffer, Tensor]  # the graph's inputs for one batch, except the weights
 
 
 def samples_of(
@@ -23,7 +23,8 @@ def samples_of(
     batches: Sequence[Sequence[Tensor]],
     constants: Mapping[int, Tensor],
     state: Mapping[str, Tensor],
-) -> list[Sample]:
+) -> list[BatchTensors]:
+    """Map the graph's input buffers to their tensors, for each batch."""
     stored: dict[Any, Tensor] = {**constants, **state}
     keys = {b: graph.sources[b].key for b in graph.inputs_of(InputKind.CONSTANT, InputKind.BUFFER)}
     shared = {buffer: storage(stored[key]) for buffer, key in keys.items() if key in stored}
@@ -31,50 +32,50 @@ def samples_of(
     return [shared | dict(zip(inputs, map(Tensor.contiguous, batch), strict=True)) for batch in batches]
 
 
-def typical_sample(graph: Graph, samples: Sequence[Sample]) -> tuple[Sample, float] | None:
-    """The one whose skipped share is nearest to the mean, and that mean."""
+def typical_batch(graph: Graph, batches: Sequence[BatchTensors]) -> tuple[BatchTensors, float] | None:
+    """Return the batch whose skipped fraction is nearest to the mean, and that mean."""
     if not graph.skipped_share:
         return None
-    setup, shares = ops_behind([graph.skipped_share.buffer], graph.ops), []
-    for sample in samples:
-        with _trying():
-            run_ops(setup, tensors := dict(sample))
-            shares.append((sample, tensors[graph.skipped_share.buffer].item()))
-    if not shares:
+    setup, fractions = ops_behind([graph.skipped_share.buffer], graph.ops), []
+    for batch in batches:
+        with _ignoring_bad_batches():
+            run_ops(setup, tensors := dict(batch))
+            fractions.append((batch, tensors[graph.skipped_share.buffer].item()))
+    if not fractions:
         return None
-    mean = statistics.fmean(share for _, share in shares)
-    return min(shares, key=lambda pair: abs(pair[1] - mean))[0], mean
+    mean = statistics.fmean(fraction for _, fraction in fractions)
+    return min(fractions, key=lambda pair: abs(pair[1] - mean))[0], mean
 
 
-def typical_masks(graph: Graph, parts: int, sample: Sample) -> dict[View, Tensor]:
-    """Each mask, in the micro-batch in which it is nearest to its mean."""
-    masks = list(dict.fromkeys(m for op in graph.ops for m in (*op.masks.values(), *op.clears.values())))
+def typical_masks(graph: Graph, num_micro_batches: int, batch: BatchTensors) -> dict[View, Tensor]:
+    """Return each mask's value in the micro-batch whose number of live rows is nearest to the mean."""
+    masks = list(dict.fromkeys(m for op in graph.ops for m in op.all_masks))
     values = {}
-    with _trying():
-        run_ops(ops_behind([mask.buffer for mask in masks], graph.ops), tensors := dict(sample))
+    with _ignoring_bad_batches():
+        run_ops(ops_behind([mask.buffer for mask in masks], graph.ops), tensors := dict(batch))
         for mask in masks:
-            by_part = value_of(tensors, mask.spread(parts))
-            counts = numpy.array([numpy.count_nonzero(part) for part in by_part.numpy()])
-            values[mask] = by_part[abs(counts - counts.mean()).argmin()].clone()
+            by_micro_batch = value_of(tensors, mask.spread(num_micro_batches))
+            counts = numpy.array([numpy.count_nonzero(row) for row in by_micro_batch.numpy()])
+            values[mask] = by_micro_batch[abs(counts - counts.mean()).argmin()].clone()
     return values
 
 
-def find_weak_mask(graph: Graph, samples: Sequence[Sample]) -> str | None:
-    """Names an attention mask, such as one of -10,000, that keeps padding from being skipped."""
+def find_weak_mask(graph: Graph, batches: Sequence[BatchTensors]) -> str | None:
+    """Describe an attention mask, such as -10,000, that is too small to prove that padding is hidden."""
     biases = {view: op for op, view in attention_biases(graph)}
     setup = ops_behind([view.buffer for view in biases], graph.ops)
-    for sample in samples[:1]:
-        with _trying():
-            run_ops(setup, tensors := dict(sample))
-            return next(
-                filter(None, (describe_weak_mask(op, value_of(tensors, v)) for v, op in biases.items())), None
-            )
+    for batch in batches[:1]:
+        with _ignoring_bad_batches():
+            run_ops(setup, tensors := dict(batch))
+            for view, op in biases.items():
+                if description := describe_weak_mask(op, value_of(tensors, view)):
+                    return description
     return None
 
 
 @contextmanager
-def _trying() -> Iterator[None]:
-    """What a bad batch raises is for the run to report, when it gets there."""
+def _ignoring_bad_batches() -> Iterator[None]:
+    """Ignore errors from a bad batch, which the run reports when it gets there, and leave the RNG as is."""
     with (
         suppress(RuntimeError, LookupError, TypeError, ValueError),
         torch.random.fork_rng(devices=[]),

@@ -1,4 +1,4 @@
-"""Times each kernel that could run a unit, on this host, with numbers made up for it."""
+"""Times the alternative kernels of each unit on this host, with synthetic inputs."""
 
 import ctypes
 import math
@@ -21,32 +21,36 @@ from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Kernel
 from csrun.compiler.microbatching.rules import RULES
 from csrun.compiler.planning.running import run_ops, using_threads
-from csrun.compiler.planning.units import Unit, Workload, shared_among
+from csrun.compiler.planning.units import Unit, Workload, parallel_seconds
 from csrun.runtime.ops import basic
 from csrun.system import host
 from csrun.system.heap import keeping_freed_memory
 
-# Timings are noisy, and a close call should not change the last bits of a run from one compile to the next.
+# Another kernel must beat the default by both margins. Kernels round differently, so a close call decided by
+# timing noise would change a run's last bits from one compile to the next.
 MARGIN, MARGIN_SECONDS = 0.1, 10e-6
 ROUNDS, SAMPLE_SECONDS, ENOUGH_SECONDS = 7, 200e-6, 0.2
-WARM_UP_SECONDS = 5e-3  # that a first call may lose, as when a library sets itself up
-CALL_SECONDS = 1e-6  # into generated code, which a program pays once for a whole run of kernels
-MAX_SECONDS, MAX_BYTES = 2.0, 2**29  # a larger unit is only estimated, to keep compiling quick and small
+WARM_UP_SECONDS = 5e-3  # allowed for a slow first call, such as one that initialises a library
+CALL_SECONDS = 1e-6  # the cost of calling generated code, which a program pays only once per segment
+MAX_SECONDS, MAX_BYTES = 2.0, 2**29  # larger units are only estimated, to limit compile time and memory
 _SAFE_WITH_ZERO_INDICES = {*RULES, "embedding_dense_backward", "add_rows", "collect", "cross_entropy"}
 
 
 class Timing(NamedTuple):
-    kernel: Kernel
-    seconds: dict[Kernel, float]  # of every candidate
+    kernel: Kernel  # the winner
+    seconds: dict[Kernel, float]  # for every kernel that was timed
 
 
 def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[Workload, int], Timing]:
-    """The timing for each workload and number of threads. What cannot be timed is left out."""
+    """Time each (unit, threads), and return the timings by (workload, threads).
+
+    Units that cannot be timed are left out. The generated kernels are built in the folder `scratch`.
+    """
     library, distinct = Library(), {}
     for unit, threads in wanted:
         if _can_be_timed(unit):
             distinct[unit.workload, threads] = unit
-        if unit.is_generated:  # so that the stages' programs can take this library as it is
+        if unit.is_generated:  # add even untimed kernels, so that the stage programs can reuse the library
             for step in steps_of(unit.ops, unit.stored):
                 library.add(step)
     distinct = {key: _with_own_masks(unit) for key, unit in distinct.items()}
@@ -60,14 +64,17 @@ def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[
     with torch.random.fork_rng(devices=[]), torch.no_grad(), keeping_freed_memory():
         # The largest go first, so that the rest fit into the memory that they free.
         for key, unit in sorted(distinct.items(), key=lambda item: -_bytes_of(item[1])):
-            # The numbers may not suit an op, as they would not a matrix's inverse.
+            # Synthetic inputs are invalid for some ops, such as a matrix inverse.
             with suppress(RuntimeError, IndexError, ValueError):
                 timings[key] = _time(unit, key[1], segments.get(key), loaded)
     return timings
 
 
 def describe_timings(winners: Mapping[str, str], timings: Mapping[str, Timing]) -> list[str]:
-    """A line for each op and shape, the longest first. A resumed plan has winners but no timings."""
+    """Return a table with a line for each op signature, slowest first.
+
+    A plan from a checkpoint has winners but no timings.
+    """
 
     def seconds(signature: str) -> dict[Kernel, float]:
         return timings[signature].seconds if signature in timings else {}
@@ -80,12 +87,8 @@ def describe_timings(winners: Mapping[str, str], timings: Mapping[str, Timing]) 
 
 
 def _with_own_masks(unit: Unit) -> Unit:
-    """Each mask gets a buffer to itself, which is the same in every micro-batch."""
-    own = {
-        m: Buffer.contiguous(m.shape, m.dtype).whole
-        for op in unit.ops
-        for m in (*op.masks.values(), *op.clears.values())
-    }
+    """Give each mask a contiguous buffer of its own, so that it is the same for every micro-batch."""
+    own = {m: Buffer.contiguous(m.shape, m.dtype).whole for op in unit.ops for m in op.all_masks}
     ops = tuple(
         replace(
             op,
@@ -104,56 +107,59 @@ def _bytes_of(unit: Unit) -> int:
 
 def _can_be_timed(unit: Unit) -> bool:
     op = unit.ops[0]
-    if unit.rough_work > MAX_SECONDS or _bytes_of(unit) > MAX_BYTES:
+    if unit.single_core_seconds > MAX_SECONDS or _bytes_of(unit) > MAX_BYTES:
         return False
-    is_ours = not op.schema or op.target.namespace == "aten"
+    is_built_in = not op.schema or op.target.namespace == "aten"
     is_safe = op.name in _SAFE_WITH_ZERO_INDICES or all(view.dtype.is_floating_point for view in op.operands)
-    return unit.is_generated or (op.is_static and is_ours and is_safe)
+    return unit.is_generated or (op.is_static and is_built_in and is_safe)
 
 
 def _time(unit: Unit, threads: int, segment: Segment | None, library: Any) -> Timing:
-    tensors = {buffer: _made_up(buffer) for op in unit.ops for buffer in (*op.inputs, *op.outputs)}
+    tensors = {buffer: _synthetic_tensor(buffer) for op in unit.ops for buffer in (*op.inputs, *op.outputs)}
     tensors |= {mask.buffer: values for mask, values in unit.masks.items()}
-    index = int(unit.ops[-1].accumulates)  # a sum's later micro-batches are the usual ones
+    index = int(unit.ops[-1].accumulates)  # a sum's later micro-batches are the default ones
     calls: dict[Kernel, Callable[[], object]] = {}
     for kernel in unit.kernels:
         if kernel is Kernel.GENERATED and segment:
             function = basic.bind(library, len(segment.pointers), segment.script)
             pointers = (tensors[buffer].data_ptr() for buffer in segment.pointers)
-            calls[kernel] = partial(function, index, *pointers)
+            calls[kernel] = partial(function, micro_batch, *pointers)
         else:
-            calls[kernel] = partial(run_ops, unit.ops, dict(tensors), kernel, index)
+            calls[kernel] = partial(run_ops, unit.ops, dict(tensors), kernel, micro_batch)
     available = min(threads, host.usable_cores())
     with using_threads(available):
-        # One thread's own clock does not count the time that other programs take from it.
-        samples = _race(calls, time.thread_time if available == 1 else time.perf_counter)
+        # Prefer the thread's CPU clock, which excludes the time that other programs take.
+        measurements = _race(calls, time.thread_time if available == 1 else time.perf_counter)
     if segment:
-        samples[Kernel.GENERATED] = max(samples[Kernel.GENERATED] - CALL_SECONDS, 0)
-    seconds = {kernel: shared_among(took, threads // available) for kernel, took in samples.items()}
-    usual, fastest = unit.kernels[0], min(seconds, key=seconds.__getitem__)
-    wins = seconds[fastest] < seconds[usual] * (1 - MARGIN) - MARGIN_SECONDS
-    return Timing(fastest if wins else usual, seconds)
+        measurements[Kernel.GENERATED] = max(measurements[Kernel.GENERATED] - CALL_SECONDS, 0)
+    seconds = {kernel: parallel_seconds(took, threads // available) for kernel, took in measurements.items()}
+    default, fastest = unit.kernels[0], min(seconds, key=seconds.__getitem__)
+    is_clearly_faster = seconds[fastest] < seconds[default] * (1 - MARGIN) - MARGIN_SECONDS
+    return Timing(fastest if is_clearly_faster else default, seconds)
 
 
 def _race(calls: dict[Kernel, Callable[[], object]], clock: Callable[[], float]) -> dict[Kernel, float]:
-    """They take turns, so that a busy moment hurts them alike. One that is far behind drops out."""
-    samples: dict[Kernel, list[float]] = {kernel: [] for kernel in calls}
-    for done in range(1, ROUNDS + 1):
+    """Return each kernel's median seconds.
+
+    The kernels alternate, so that a busy moment affects them equally. A kernel that is far behind is dropped.
+    """
+    measurements: dict[Kernel, list[float]] = {kernel: [] for kernel in calls}
+    for rounds in range(1, ROUNDS + 1):
         for kernel, call in calls.items():
-            repeats = math.ceil(SAMPLE_SECONDS / max(min(samples[kernel], default=1), 1e-6))
+            repeats = math.ceil(SAMPLE_SECONDS / max(min(measurements[kernel], default=1), 1e-6))
             start = clock()
             for _ in range(repeats):
                 call()
-            samples[kernel].append((clock() - start) / repeats)
-        best = min(map(min, samples.values()))
-        if best * done * done > ENOUGH_SECONDS:
+            measurements[kernel].append((clock() - start) / repeats)
+        best = min(map(min, measurements.values()))
+        if best * rounds * rounds > ENOUGH_SECONDS:
             break
-        limit = 1.5 * best if done > 2 else 3 * best + WARM_UP_SECONDS
-        calls = {kernel: call for kernel, call in calls.items() if min(samples[kernel]) <= limit}
-    return {kernel: statistics.median_low(times) for kernel, times in samples.items()}
+        limit = 1.5 * best if rounds > 2 else 3 * best + WARM_UP_SECONDS
+        calls = {kernel: call for kernel, call in calls.items() if min(measurements[kernel]) <= limit}
+    return {kernel: statistics.median_low(times) for kernel, times in measurements.items()}
 
 
-def _made_up(buffer: Buffer) -> Tensor:
+def _synthetic_tensor(buffer: Buffer) -> Tensor:
     pattern = [0.25, 0.5, 0.5] if buffer.dtype.is_floating_point else [0]
     flat = torch.tensor(pattern, dtype=buffer.dtype).repeat(1024)
     flat = flat.repeat(math.ceil(buffer.size / len(flat)))

@@ -1,4 +1,4 @@
-"""The pieces of a graph that are given a kernel, and timed, as one: an op, or a run that fuses."""
+"""Units: the pieces of a graph that are timed and assigned a kernel. Each is one op, or a fused run of ops."""
 
 import itertools
 import math
@@ -19,38 +19,39 @@ from csrun.compiler.ir.graph import Graph, Kernel, Op
 from csrun.compiler.ir.op_costs import count_flops
 from csrun.runtime.ops.masked import MASKED
 
-# A rough machine. It shortlists plans, and stands in for ops that cannot be timed.
+# A rough model of a CPU, used to shortlist candidates and for ops that cannot be timed.
 FLOPS_PER_CORE = 70e9
 TORCH_CALL_SECONDS = 8e-6
-SECONDS_PER_THREAD = 100e-6  # less than this is not shared out
-_BANDWIDTHS = ((2**20, 40e9), (2**23, 20e9), (2**63, 10e9))  # by a buffer's size, for the cache that holds it
+SECONDS_PER_THREAD = 100e-6  # the least work that is worth another thread
+# (largest working set in bytes, bytes per second) for L2, L3 and main memory.
+_BANDWIDTHS = ((2**20, 40e9), (2**23, 20e9), (2**63, 10e9))
 _MATMULS = ("mm", "addmm", "accumulate_matmul")
-SAME_SHARE = 1.1  # live shares within this factor of each other are timed once
+LIVE_FRACTION_STEP = 1.1  # live fractions within this factor of each other are timed only once
 
-Workload = tuple[str, int]  # a signature, and a grade of its live share
+Workload = tuple[str, int]  # a signature, and the bucket of its live fraction
 
 
 @dataclass(frozen=True, eq=False)
 class Unit:
     ops: tuple[Op, ...]
     stored: list[Buffer]  # the results that other ops read
-    is_generated: bool  # whether generated code is one of its kernels
+    is_generated: bool  # whether generated C++ can run it
     masks: Mapping[View, Tensor]  # the typical values of any masks
 
     @cached_property
-    def live_shares(self) -> dict[str, float]:
+    def live_fractions(self) -> dict[str, float]:
         known = {name: self.masks[mask] for name, mask in self.ops[0].masks.items() if mask in self.masks}
         return {name: numpy.count_nonzero(mask.numpy()) / mask.numel() for name, mask in known.items()}
 
     @cached_property
     def workload(self) -> Workload:
-        """Units with one workload take about the same time."""
-        share = math.prod(self.live_shares.values())
-        return self.signature, round(math.log(share + 1e-3, SAME_SHARE))
+        """A key that is equal for units that take about the same time."""
+        fraction = math.prod(self.live_fractions.values())
+        return self.signature, round(math.log(fraction + 1e-3, LIVE_FRACTION_STEP))
 
     @cached_property
     def signature(self) -> str:
-        """Its ops and their shapes."""
+        """The unit's op names and shapes. Plans store their choice of kernels under this text."""
         made = {op.result for op in self.ops}
         operands = [view for op in self.ops for view in op.operands if view.buffer not in made]
         views = " ".join(map(_geometry, operands))
@@ -58,42 +59,42 @@ class Unit:
 
     @property
     def kernels(self) -> list[Kernel]:
-        """The first is taken unless another proves faster."""
+        """The kernels that can run this unit. The first is the default, unless another is timed as faster."""
         op = self.ops[0]
         has_dropout = any("dropout" in member.name for member in self.ops)
         if self.is_generated and (has_dropout or ("rows" in op.masks and op.name not in MASKED)):
             return [Kernel.GENERATED]  # torch would make several passes, or compute the dead rows
-        is_product = op.name in _MATMULS and op.is_static
-        onednn = is_product and op.args.get("alpha", 1) == op.args.get("beta", 1) == 1
-        onednn &= all(view.dtype == torch.float32 and view.size for view in op.operands)
-        onednn &= op.name != "addmm" or op.operands[0].shape == op.result.shape[-1:]
-        onednn &= torch.backends.mkldnn.is_available()
-        return [Kernel.GENERATED] * self.is_generated + [Kernel.TORCH] + [Kernel.ONEDNN] * onednn
+        kernels = [Kernel.GENERATED, Kernel.TORCH] if self.is_generated else [Kernel.TORCH]
+        return [*kernels, Kernel.ONEDNN] if _suits_onednn(op) else kernels
 
     @cached_property
-    def rough_work(self) -> float:
-        """Seconds on one core."""
+    def single_core_seconds(self) -> float:
+        """The rough model's time for the arithmetic plus the memory traffic."""
         touched = {
             v.buffer: min(v.size, v.buffer.size) * v.dtype.itemsize for op in self.ops for v in op.operands
         }
         if self.ops[0].name == "embedding":
-            touched = {}
+            touched = {}  # only the rows that are looked up are read
         touched |= {buffer: buffer.nbytes for op in self.ops for buffer in op.outputs}
-        live, weights = math.prod(self.live_shares.values()), self._weights()
+        live, weights = math.prod(self.live_fractions.values()), self._weights()
+        weights_read = 1 if live > 0 else 0  # in full, however few tokens are live
         moving = sum(
-            memory_seconds(n) * (live > 0 if buffer is weights else live) for buffer, n in touched.items()
+            memory_seconds(n) * (weights_read if buffer is weights else live) for buffer, n in touched.items()
         )
         return live * sum(map(count_flops, self.ops)) / FLOPS_PER_CORE + moving
 
     def reload_seconds(self, weight_bytes: int) -> float:
-        """A timed matmul finds its weights in the cache. In a step, the other weights have evicted them."""
+        """Return the extra time to load a matmul's weights, given `weight_bytes` in the whole model.
+
+        While a matmul is timed, its weights stay in the CPU cache. In a real step, other weights evict them.
+        """
         weights = self._weights()
-        if not weights or 0 in self.live_shares.values():
+        if not weights or 0 in self.live_fractions.values():
             return 0.0
         return max(0.0, weights.nbytes / _bandwidth(weight_bytes) - memory_seconds(weights.nbytes))
 
     def _weights(self) -> Buffer | None:
-        """The matrix that a linear layer or its gradient passes over whole, however few tokens are live."""
+        """Return the weight matrix of a linear layer's matmul, or the weight gradient that it writes."""
         op = self.ops[0]
         if op.name not in _MATMULS:
             return None
@@ -101,7 +102,19 @@ class Unit:
 
     def rough_seconds(self, threads: int) -> float:
         calls = 0 if self.is_generated else len(self.ops) * TORCH_CALL_SECONDS
-        return calls + shared_among(self.rough_work, threads)
+        return calls + parallel_seconds(self.single_core_seconds, threads)
+
+
+def _suits_onednn(op: Op) -> bool:
+    """Return whether the op is an unscaled float32 matmul with at most a bias vector."""
+    return (
+        op.name in _MATMULS
+        and op.is_static
+        and op.args.get("alpha", 1) == op.args.get("beta", 1) == 1
+        and all(view.dtype == torch.float32 and view.size for view in op.operands)
+        and (op.name != "addmm" or op.operands[0].shape == op.result.shape[-1:])
+        and torch.backends.mkldnn.is_available()
+    )
 
 
 def memory_seconds(nbytes: int) -> float:
@@ -112,8 +125,11 @@ def _bandwidth(working_set: int) -> float:
     return next(bandwidth for limit, bandwidth in _BANDWIDTHS if working_set <= limit)
 
 
-def shared_among(seconds: float, threads: int) -> float:
-    """Threads wait for the slowest of them after every op, which processes in a pipeline do not."""
+def parallel_seconds(seconds: float, threads: int) -> float:
+    """Estimate how long `seconds` of work take on several threads.
+
+    The speed-up is less than linear, because the threads wait for the slowest one after every op.
+    """
     used = max(1, min(threads, int(seconds / SECONDS_PER_THREAD)))
     return seconds / used**0.85
 
@@ -129,9 +145,9 @@ def units_of(graph: Graph, masks: Mapping[View, Tensor], *, generates_code: bool
 
 
 def assign_kernels(units: list[Unit], winners: Mapping[str, str]) -> None:
-    """A shape that was never timed gets the kernel of the most similar one.
+    """Set `op.kernel` from the plan's winners. An untimed shape gets the kernel of the most similar one.
 
-    That is its own twin at another sequence length, so every length can use one library of generated code.
+    That is usually the same op at another sequence length, so all lengths can use one generated library.
     """
     timed: dict[str, list[str]] = {}
     for signature in winners:
@@ -150,7 +166,7 @@ def assign_kernels(units: list[Unit], winners: Mapping[str, str]) -> None:
 
 
 def _similarity(first: str, second: str) -> tuple[bool, int]:
-    """Whether two signatures differ in their numbers only, and how many of those agree."""
+    """Return whether two signatures differ only in their numbers, and how many of the numbers agree."""
     one, other = (re.split(r"(\d+)", signature) for signature in (first, second))
     return one[::2] == other[::2], sum(map(operator.eq, one[1::2], other[1::2]))
 

@@ -1,4 +1,4 @@
-"""The few functions, besides torch's operators, that stage programs call."""
+"""Helpers of the stage programs: views, calls into generated C++, sums over micro-batches and fused ops."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from csrun.system import torch_private
 
 
 def storage(tensor: Tensor) -> Tensor:
+    """Return the tensor's whole storage as a flat tensor."""
     return tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
 
 
@@ -20,7 +21,7 @@ def view(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
 
 
 def conform(result: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    """Give a kernel's result the layout that the program's views count on. It mostly has it."""
+    """Return `result` with the strides that the compiler assumed, copying it only if they differ."""
     if result.stride() == strides or result.shape != shape:  # only a kernel's workspace has another shape
         return result
     if all(n == 1 or a == b for n, a, b in zip(shape, strides, result.stride(), strict=True)):
@@ -28,59 +29,65 @@ def conform(result: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) ->
     return torch.empty_strided(shape, strides, dtype=result.dtype).copy_(result)
 
 
-def put(place: Tensor, result: Tensor) -> None:
-    if result.shape == place.shape:
-        place.copy_(result)
+def put(destination: Tensor, result: Tensor) -> None:
+    """Copy `result` into memory that the runtime provided."""
+    if result.shape == destination.shape:
+        destination.copy_(result)
     else:  # a kernel's workspace
-        place.data = result
+        destination.data = result
 
 
 def bind(library: ctypes.CDLL, pointers: int, script: Sequence[int | str]) -> Callable[..., int]:
-    """A segment of generated code, as a function of the micro-batch's index and that many pointers."""
-    words = [
-        (ctypes.cast(library[w], ctypes.c_void_p).value or 0) if isinstance(w, str) else w for w in script
-    ]
-    kind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_long, *[ctypes.c_void_p] * pointers)
-    return partial(kind(("run_segment", library)), (ctypes.c_long * len(words))(*words))
+    """Return a segment of generated code as a function of a micro-batch index and `pointers` addresses."""
+
+    def address(function: str) -> int:
+        return ctypes.cast(library[function], ctypes.c_void_p).value or 0
+
+    words = [address(word) if isinstance(word, str) else word for word in script]
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_long, *[ctypes.c_void_p] * pointers)
+    return partial(signature(("run_segment", library)), (ctypes.c_long * len(words))(*words))
 
 
 def check(status: int) -> None:
-    """A generated kernel can fail in one way."""
+    """Raise the error for a generated kernel's status. Only the cross-entropy kernel can fail."""
     if status:
         raise IndexError("A target is outside the loss's range of classes.")
 
 
-def reseed(*parts: int) -> None:
-    torch.default_generator.manual_seed(derive_seed(*parts))
+def reseed(*keys: int) -> None:
+    torch.default_generator.manual_seed(derive_seed(*keys))
 
 
 def overwrite(
     base: Tensor, value: Tensor, layout: list[int], shape: list[int], strides: list[int], offset: int
 ) -> Tensor:
-    """A copy of `base`, with the strides `layout`, that has `value` in a part of it."""
+    """Return a copy of `base` with the strides `layout`, and with `value` written to the given view."""
     result = torch.empty_strided(base.shape, layout, dtype=base.dtype).copy_(base)
     result.as_strided(shape, strides, offset).copy_(value)
     return result
 
 
-def accumulate(total: Tensor, index: int, part: Tensor) -> None:
-    """Add micro-batch `index`'s part of a sum."""
-    (total.add_ if index else total.copy_)(part)
+def accumulate(total: Tensor, micro_batch: int, part: Tensor) -> None:
+    """Add one micro-batch's term to a sum. Micro-batch 0 overwrites the previous batch's sum."""
+    if micro_batch:
+        total.add_(part)
+    else:
+        total.copy_(part)
 
 
-def accumulate_matmul(total: Tensor, index: int, left: Tensor, right: Tensor, continues: bool) -> None:
-    """`continues` says that the micro-batch has added to the total already."""
+def accumulate_matmul(total: Tensor, micro_batch: int, left: Tensor, right: Tensor, continues: bool) -> None:
+    """Accumulate `left @ right`. With `continues`, micro-batch 0 also adds instead of overwriting."""
     if total.dtype == left.dtype:
-        total.addmm_(left, right, beta=1 if index or continues else 0)
-    else:  # a float32 total of bfloat16 products
-        accumulate(total, index or continues, left @ right)
+        total.addmm_(left, right, beta=1 if micro_batch or continues else 0)
+    else:  # a float32 sum of bfloat16 matmuls
+        accumulate(total, micro_batch or continues, left @ right)
 
 
-def collect(whole: Tensor, index: int, part: Tensor, chunk: int) -> None:
-    """Put micro-batch `index`'s rows where they lie in the whole batch's buffer."""
+def collect(whole: Tensor, micro_batch: int, part: Tensor, chunk: int) -> None:
+    """Copy one micro-batch's rows to their positions in the whole batch's tensor."""
     runs = part.numel() // chunk
     rows = view(part, (runs, chunk), (chunk, 1), 0)
-    view(whole, (runs, chunk), (whole.numel() // runs, 1), index * chunk).copy_(rows)
+    view(whole, (runs, chunk), (whole.numel() // runs, 1), micro_batch * chunk).copy_(rows)
 
 
 def add_all(tensors: list[Tensor]) -> Tensor:
@@ -92,7 +99,7 @@ def add_rows(table: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, target: Tensor, grad: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and the logits' gradient given `grad`, that of those losses."""
+    """Return each row's loss and the gradient of the logits. `grad` is the gradient of those losses."""
     scores = logits.log_softmax(1)
     losses = torch.nn.functional.nll_loss(scores, target, reduction="none", ignore_index=ignored)
     weights = torch.where(target == ignored, 0, grad)[:, None]
@@ -108,8 +115,10 @@ def onednn_mm(self: Tensor, mat2: Tensor) -> Tensor:
     return onednn_addmm(None, self, mat2)
 
 
-def onednn_accumulate_matmul(total: Tensor, index: int, left: Tensor, right: Tensor, continues: bool) -> None:
-    accumulate(total, index or continues, onednn_mm(left, right))
+def onednn_accumulate_matmul(
+    total: Tensor, micro_batch: int, left: Tensor, right: Tensor, continues: bool
+) -> None:
+    accumulate(total, micro_batch or continues, onednn_mm(left, right))
 
 
 ONEDNN: dict[str, Callable[..., Tensor | None]] = {

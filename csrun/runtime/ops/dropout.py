@@ -1,7 +1,8 @@
-"""Dropout that stores no mask, as torch runs it where no generated kernel does.
+"""Dropout that stores no mask. This is the torch version of what the generated C++ kernels do.
 
-The setup draws a random key for each row and each column. A hash of the two decides an element's fate, so
-the backward pass finds the same mask, and so does any way of splitting the batch or of skipping its rows.
+Each batch draws a random key for every row and every column, and a hash of the two keys decides whether an
+element is kept. The mask is therefore the same in the backward pass, for any number of micro-batches, and
+whether or not dead rows are skipped.
 """
 
 import numpy
@@ -10,7 +11,7 @@ from torch import Tensor
 
 
 def kept(row_keys: Tensor, column_keys: Tensor, keep: float) -> Tensor:
-    """It must agree with `is_kept` in basics.hpp. The constants are those of MurmurHash3's finaliser."""
+    """Return the dropout mask. The hash uses MurmurHash3's constants, and must match basics.hpp."""
     bits = (row_keys.numpy() + column_keys.numpy()).view(numpy.uint32)
     bits ^= bits >> 16
     bits *= 0x85EBCA6B
@@ -23,7 +24,9 @@ def dropout(self: Tensor, row_keys: Tensor, column_keys: Tensor, keep: float, ga
     return torch.where(kept(row_keys, column_keys, keep), self * gain, 0)
 
 
-def _weights(query: Tensor, key: Tensor, is_causal: bool, attn_mask: Tensor | None, scale: float) -> Tensor:
+def _attention_weights(
+    query: Tensor, key: Tensor, is_causal: bool, attn_mask: Tensor | None, scale: float
+) -> Tensor:
     scores = query @ key.mT * scale
     if attn_mask is not None:
         scores += attn_mask
@@ -32,7 +35,7 @@ def _weights(query: Tensor, key: Tensor, is_causal: bool, attn_mask: Tensor | No
     return torch.ops.aten._safe_softmax(scores, -1)
 
 
-def _widened(*tensors: Tensor) -> list[Tensor]:
+def _at_least_float32(*tensors: Tensor) -> list[Tensor]:
     return [tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors]
 
 
@@ -47,9 +50,11 @@ def dropout_attention(
     column_keys: Tensor,
     keep: float,
 ) -> tuple[Tensor, Tensor]:
-    """The second result stands for the fused op's logsumexp, which the backward pass here does without."""
-    q, k, v = _widened(query, key, value)
-    weights = dropout(_weights(q, k, is_causal, attn_mask, scale), row_keys, column_keys, keep, 1 / keep)
+    """Return the attention output, and zeros in place of the logsumexp, which the backward op ignores."""
+    q, k, v = _at_least_float32(query, key, value)
+    weights = dropout(
+        _attention_weights(q, k, is_causal, attn_mask, scale), row_keys, column_keys, keep, 1 / keep
+    )
     return (weights @ v).to(query.dtype), q.new_zeros(q.shape[:-1])
 
 
@@ -67,9 +72,9 @@ def dropout_attention_backward(
     column_keys: Tensor,
     keep: float,
 ) -> list[Tensor]:
-    grad, q, k, v = _widened(grad_out, query, key, value)
-    weights = _weights(q, k, is_causal, attn_mask, scale)
+    grad, q, k, v = _at_least_float32(grad_out, query, key, value)
+    weights = _attention_weights(q, k, is_causal, attn_mask, scale)
     dropped = dropout(weights, row_keys, column_keys, keep, 1 / keep)
     weighted = dropped * (grad @ v.mT)
-    slopes = (weighted - weights * weighted.sum(-1, keepdim=True)) * scale
-    return [gradient.to(query.dtype) for gradient in (slopes @ k, slopes.mT @ q, dropped.mT @ grad)]
+    grad_scores = (weighted - weights * weighted.sum(-1, keepdim=True)) * scale
+    return [gradient.to(query.dtype) for gradient in (grad_scores @ k, grad_scores.mT @ q, dropped.mT @ grad)]

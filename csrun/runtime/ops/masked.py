@@ -1,4 +1,7 @@
-"""What stage programs call to compute masks, and to run an op on torch's kernels under its masks."""
+"""Dead-token skipping at run time: ops that compute masks, and masked versions of torch's kernels.
+
+A mask is true for the live rows. Dead rows hold garbage, possibly NaN, which must never reach a sum.
+"""
 
 import itertools
 import math
@@ -17,7 +20,7 @@ Masks = dict[str, Tensor]
 
 
 def any_of_last(mask: Tensor, axes: int) -> Tensor:
-    """NumPy does this many times as fast as torch."""
+    """Reduce the last `axes` axes with `any`, in NumPy, which is many times faster at this than torch."""
     return torch.from_numpy(numpy.asarray(mask.numpy().any(tuple(range(-axes, 0)))))
 
 
@@ -26,7 +29,10 @@ def causal(queries: int, keys: int) -> Tensor:
 
 
 def mark(shape: Sequence[int], indices: Sequence[Tensor | None]) -> Tensor:
-    """True at the indices, which have one shape. None stands for an index's own position along that axis."""
+    """Return a mask that is true at `indices`, which all have one shape.
+
+    An index of None stands for each element's own position along that axis.
+    """
     lengths = next(index for index in indices if index is not None).shape
     positions = [torch.arange(n).view(-1, *[1] * (len(lengths) - 1 - a)) for a, n in enumerate(lengths)]
     marks = torch.zeros(shape, dtype=torch.bool)
@@ -35,24 +41,25 @@ def mark(shape: Sequence[int], indices: Sequence[Tensor | None]) -> Tensor:
 
 
 def dead_share(masks: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-    shares = (1 - numpy.count_nonzero(mask.numpy()) / mask.numel() for mask in masks)
-    return torch.tensor(math.fsum(map(operator.mul, shares, weights)), dtype=torch.float32)
+    """Return the weighted sum of the masks' dead fractions."""
+    fractions = (1 - numpy.count_nonzero(mask.numpy()) / mask.numel() for mask in masks)
+    return torch.tensor(math.fsum(map(operator.mul, fractions, weights)), dtype=torch.float32)
 
 
 def clear(result: Tensor, mask: Tensor) -> None:
-    """Zeroes those of equal runs of its memory that the mask marks."""
+    """Split the memory of `result` into `len(mask)` equal rows, and zero those where the mask is true."""
     length = result.numel() // len(mask)
     view(result, (len(mask), length), (length, 1), 0).masked_fill_(mask[:, None], 0)
 
 
 def under_masks(name: str, function: Callable[..., Any], **masks: Tensor) -> Callable[..., Any]:
-    """`function` runs the op `name` on whole tensors."""
-    partial_masks = {key: mask for key, mask in masks.items() if not mask.numpy().all()}
-    return partial(MASKED[name], function, partial_masks) if partial_masks else function
+    """Wrap `function`, which runs the op `name` on whole tensors, so that it respects the masks."""
+    with_dead_rows = {key: mask for key, mask in masks.items() if not mask.numpy().all()}
+    return partial(MASKED[name], function, with_dead_rows) if with_dead_rows else function
 
 
 def _zero_dead(tensor: Tensor, mask: Tensor | None) -> Tensor:
-    """The mask is over the tensor's leading axes."""
+    """Return the tensor with its dead rows zeroed. The flat mask covers the tensor's leading axes."""
     if mask is None:
         return tensor
     axes = list(itertools.accumulate(tensor.shape, operator.mul, initial=1)).index(len(mask))
@@ -60,6 +67,7 @@ def _zero_dead(tensor: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _live_terms(left: Tensor, right: Tensor, inner: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return a matmul's operands without the dead part of the inner axis."""
     if inner is None:
         return left, right
     if not len(live := inner.nonzero()[:, 0]):
@@ -68,13 +76,13 @@ def _live_terms(left: Tensor, right: Tensor, inner: Tensor | None) -> tuple[Tens
 
 
 def _on_live_rows(
-    compute: Callable[[Tensor], Sequence[Tensor]], rows: Tensor, like: list[Tensor]
+    compute: Callable[[Tensor], Sequence[Tensor]], rows: Tensor, results: list[Tensor]
 ) -> list[Tensor]:
-    """`compute` takes the live rows' numbers. The results' other rows stay as they were allocated."""
+    """Call `compute` with the live rows' indices, and copy what it returns to those rows of `results`."""
     if len(live := rows.nonzero()[:, 0]):
-        for whole, part in zip(like, compute(live), strict=True):
+        for whole, part in zip(results, compute(live), strict=True):
             whole.index_copy_(0, live, part)
-    return like
+    return results
 
 
 def _matmul(function: Callable[..., Tensor], masks: Masks, *args: Any, **scalars: Any) -> Tensor:
@@ -121,7 +129,7 @@ def _cross_entropy(
 
 
 def _zeroing(*names: str | None) -> Callable[..., Any]:
-    """For an op that runs whole once the dead rows are zeros. `names` has the mask of each argument."""
+    """Return a wrapper that zeroes dead rows and then runs the whole op. `names` has each argument's mask."""
 
     def run(function: Callable[..., Any], masks: Masks, *args: Any, **options: Any) -> Any:
         pairs = itertools.zip_longest(args, names)
@@ -134,7 +142,7 @@ def _zeroing(*names: str | None) -> Callable[..., Any]:
 
 def _attention_backward(function: Callable[..., Any], masks: Masks, *args: Any, **options: Any) -> Any:
     tensors, logsumexp, settings = args[:5], args[5], args[6:]
-    if "queries" in masks:  # so that a dead query has no weights, however large its bias
+    if "queries" in masks:  # an infinite logsumexp gives a dead query zero weights, whatever its bias
         logsumexp = logsumexp.masked_fill(~masks["queries"].view(logsumexp.shape), math.inf)
     run = _zeroing("queries", "queries", "keys", "keys", "queries")
     return run(function, masks, *tensors, logsumexp, *settings, **options)
@@ -142,7 +150,7 @@ def _attention_backward(function: Callable[..., Any], masks: Masks, *args: Any, 
 
 _ATTENTION = _zeroing("queries", "keys", "keys")
 
-# Any other op has only masks that a kernel may ignore.
+# The ops that must respect their masks. For any other op, a mask only marks work that may be skipped.
 MASKED: dict[str, Callable[..., Any]] = {
     "mm": _matmul,
     "addmm": _matmul,

@@ -26,9 +26,9 @@ def compare(folder, functions, inputs, micro_batch_size, threads=1, **tolerances
             if result.requires_grad:
                 ramp = torch.linspace(-1, 2, result.numel()).view(result.shape)
                 wanted = [x for x in given if x.requires_grad]
-                slopes = torch.autograd.grad(result, wanted, ramp.to(result.dtype), materialize_grads=True)
-                for index, slope in enumerate(slopes):
-                    call_on_host(lambda *pair: seen.append(pair), f"gradient {index} of {name}", slope)
+                grads = torch.autograd.grad(result, wanted, ramp.to(result.dtype), materialize_grads=True)
+                for index, grad in enumerate(grads):
+                    call_on_host(lambda *pair: seen.append(pair), f"gradient {index} of {name}", grad)
         return (m.one * batch["rows"]).sum()
 
     model, batch = Custom(loss, one=nn.Parameter(torch.ones(()))), {"rows": torch.ones(6), **inputs}
@@ -42,7 +42,7 @@ def compare(folder, functions, inputs, micro_batch_size, threads=1, **tolerances
     }
     with start_pipeline(model, [batch], folder, optimizer=sgd(model.parameters()), **settings) as pipeline:
         list(pipeline.run(range(1)))
-    assert dict(seen).keys() == expected.keys()
+    assert dict(seen).keys() == expected.keys() >= functions.keys()
     for name, value in seen:
         torch.testing.assert_close(
             value, expected[name], equal_nan=True, msg=lambda text, name=name: f"{name}: {text}", **tolerances
@@ -163,7 +163,7 @@ def test_attention(tmp_path, generated, dtype, threads, tolerance):
     assert sum("attention" in name for name in generated) == 2 * len(functions)
 
 
-def test_products(tmp_path, generated):
+def test_matmuls(tmp_path, generated):
     torch.manual_seed(0)
     pick = random.Random(0).choice
     shapes = [(1, 1, 1), (128, 50, 784), (97, 1030, 300), (200, 130, 513)]

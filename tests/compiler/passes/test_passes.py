@@ -13,7 +13,9 @@ from tests.parity import assert_parity, sgd, start_pipeline
 
 
 def programs(folder):
-    return "\n".join(path.read_text() for path in folder.glob("cs_*/programs/*/stage_*.py"))
+    paths = list(folder.glob("cs_*/programs/*/stage_*.py"))
+    assert paths
+    return "\n".join(path.read_text() for path in paths)
 
 
 @pytest.mark.parametrize("codegen", [False, True])

@@ -25,15 +25,17 @@ def test_whichever_kernel_is_fastest_is_used_named_and_right(tmp_path, monkeypat
     plan = assert_parity(
         TiedLanguageModel(), batches, tmp_path, num_stages=2, micro_batch_size=size, codegen=True
     )
-    products = {
+    matmuls = {
         name: kernel
         for name, kernel in plan.kernels.items()
         if name.startswith(("mm", "addmm", "accumulate_m"))
     }
-    assert set(products.values()) == {winner}
+    assert set(matmuls.values()) == {winner}
     report = next(tmp_path.glob("cs_*/compile_report.txt")).read_text().splitlines()
-    assert all(any(line.startswith(winner) and line.endswith(name) for line in report) for name in products)
-    for program in tmp_path.glob("cs_*/programs/*/stage_1.py"):  # the shape that was not timed follows suit
+    assert all(any(line.startswith(winner) and line.endswith(name) for line in report) for name in matmuls)
+    programs = list(tmp_path.glob("cs_*/programs/*/stage_1.py"))
+    assert len(programs) == len(batches)
+    for program in programs:  # the shape that was not timed uses the same kernels
         text = program.read_text()
         assert ("onednn_mm" in text, "aten.mm." in text) == (winner is Kernel.ONEDNN, winner is Kernel.TORCH)
 

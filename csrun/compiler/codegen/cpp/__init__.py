@@ -1,1 +1,1 @@
-"""Generated C++ for runs of ops, specialised to their shapes."""
+"""Generated C++ kernels. The Python files write small functions that call the kernels in the headers."""

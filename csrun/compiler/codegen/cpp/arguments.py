@@ -1,6 +1,6 @@
-"""What a generated function is given: a pointer for each view, and a table of numbers.
+"""The arguments of a generated C++ function: a pointer for each view, and a table of numbers.
 
-Sizes, strides and scalars come from the table, so the function's text is the same for every sequence length.
+Sizes, strides and scalars are read from the table, so one function serves every sequence length.
 """
 
 import ctypes
@@ -16,11 +16,11 @@ C_TYPES = {
     torch.int32: "int32_t",
     torch.bool: "uint8_t",
 }
-FLOATS = (torch.float32, torch.bfloat16)  # both are computed with as floats
+FLOATS = (torch.float32, torch.bfloat16)  # arithmetic on both is done in float32
 
 
 class Arguments:
-    """Each method returns C++ for a value."""
+    """Collects a function's arguments. Each method adds one, and returns the C++ expression that reads it."""
 
     def __init__(self) -> None:
         self.views: dict[View, str] = {}
@@ -29,9 +29,9 @@ class Arguments:
 
     def address(self, view: View | None) -> str:
         if view and view not in self.views:
-            index, kind = len(self.views), C_TYPES[view.dtype]
+            index, c_type = len(self.views), C_TYPES[view.dtype]
             self.views[view] = f"p{index}"
-            self.declarations.append(f"{kind}* const p{index} = ({kind}*)pointers[{index}];")
+            self.declarations.append(f"{c_type}* const p{index} = ({c_type}*)pointers[{index}];")
         return self.views[view] if view else "nullptr"
 
     def size(self, number: int) -> str:
@@ -48,8 +48,8 @@ class Arguments:
         bits = ctypes.c_int32.from_buffer(ctypes.c_float(number)).value
         return self._entry("float", "float_from_bits({})", bits)
 
-    def _entry(self, kind: str, reading: str, number: int) -> str:
+    def _entry(self, c_type: str, template: str, number: int) -> str:
         index = len(self.numbers)
         self.numbers.append(number)
-        self.declarations.append(f"const {kind} n{index} = {reading.format(f'numbers[{index}]')};")
+        self.declarations.append(f"const {c_type} n{index} = {template.format(f'numbers[{index}]')};")
         return f"n{index}"

@@ -1,7 +1,7 @@
-// Scaled dot-product attention with dropout, a head at a time, on matmul's tiles.
+// Scaled dot-product attention with dropout. It computes one head at a time, with the tiles of matmul.hpp.
 //
-// A head's live queries and keys are gathered first. Scores never leave the cache, and those after the last
-// key that the mask shows are not computed.
+// A head's live queries and keys are gathered first. The scores stay in the CPU cache, and scores past the
+// last visible key are not computed.
 #pragma once
 #include "matmul.hpp"
 #include "rows.hpp"
@@ -18,8 +18,8 @@ Heads(T*, long, long, long) -> Heads<T>;
 struct Attention {
   long batch, heads, queries, keys, size;
   bool is_causal;
-  float scale, keep;  // `keep` is the share of the weights that dropout keeps
-  Heads<int32_t> row_keys;  // of dropout; null without it
+  float scale, keep;  // `keep` is 1 - the dropout probability
+  Heads<int32_t> row_keys;  // dropout's random keys; null without dropout
   const int32_t* column_keys;
   Mask live_queries, live_keys;
 
@@ -32,7 +32,8 @@ struct Matrix : Scratch<float> {
   Matrix(long rows, long columns) : Scratch<float>(rows * padded(columns)), stride(padded(columns)) {
     memset(data, 0, rows * stride * 4);
   }
-  static long padded(long columns) { return (pieces(columns, 16) | 1) * 16; }  // a power of two crowds one cache set
+  // An odd multiple avoids cache-set conflicts.
+  static long padded(long columns) { return (ceil_div(columns, 16) | 1) * 16; }
   float* row(long r) const { return data + r * stride; }
 };
 
@@ -43,14 +44,14 @@ OUTLINED void multiply(long rows, long columns, long depth, const float* a, long
   strip.rows = rows, strip.a_step = a_step, strip.depth = depth, strip.adds = adds, strip.bias = nullptr;
   for (long r = 0; r < TILE_ROWS; ++r)
     strip.a[r] = a + smaller(r, rows - 1) * a_row, strip.c[r] = c.row(c_first + smaller(r, rows - 1));
-  multiply_strip(strip, b.row(b_first), b.stride, TILE_COLUMNS, 0, pieces(columns, LANES) * LANES);
+  multiply_strip(strip, b.row(b_first), b.stride, TILE_COLUMNS, 0, ceil_div(columns, LANES) * LANES);
 }
 
-// One head. Its queries and keys are numbered among the live ones.
+// One head of one sample. Query and key indices count only the live ones.
 struct Head {
   const Attention& of;
   const long batch, head;
-  const Live queries, keys;
+  const LiveRows queries, keys;
   Scratch<int32_t> column_keys;
 
   Head(const Attention& of, long index)
@@ -67,13 +68,13 @@ struct Head {
   }
 
   template <typename T>
-  __attribute__((noinline)) void load(Heads<T> from, const Live& rows, const Matrix& to, float scale = 1) const {
+  __attribute__((noinline)) void load(Heads<T> from, const LiveRows& rows, const Matrix& to, float scale = 1) const {
     for (long r = 0; r < rows.count; ++r)
       for_each(of.size, [=, source = row(from, rows[r]), target = to.row(r)](long i) { target[i] = widen(source[i]) * scale; });
   }
 
   template <typename T>
-  __attribute__((noinline)) void save(const Matrix& from, const Live& rows, Heads<T> to, float scale = 1) const {
+  __attribute__((noinline)) void save(const Matrix& from, const LiveRows& rows, Heads<T> to, float scale = 1) const {
     for (long r = 0; r < rows.count; ++r)
       for_each(of.size, [=, source = from.row(r), target = row(to, rows[r])](long i) { store(target + i, source[i] * scale); });
   }
@@ -82,8 +83,8 @@ struct Head {
     transpose(keys.count, of.size, from, from.stride, to, to.stride);
   }
 
-  // How many keys causality leaves to a query.
-  long before(long query) const {
+  // The number of keys that the causal mask lets a query see.
+  long causal_keys(long query) const {
     if (!of.is_causal) return keys.count;
     long low = 0, high = keys.count;
     while (low < high) {
@@ -93,22 +94,22 @@ struct Head {
     return low;
   }
 
-  // How many keys, in whole strips and no fewer than `least`, hold all that queries m..m + rows can see.
+  // The number of keys that covers all that queries m..m + rows can see: at least `least`, in whole strips.
   template <typename M>
-  long reach(Heads<M> mask, long m, long rows, long least) const {
+  long visible_keys(Heads<M> mask, long m, long rows, long least) const {
     for (long query = m + rows - 1; query >= m; --query) {
-      long end = before(query);
+      long end = causal_keys(query);
       if (mask.data)
         for (const M* bias = row(mask, queries[query]); end > least && widen(bias[keys[end - 1]]) == -__builtin_inff();) --end;
       least = end > least ? end : least;
     }
-    return smaller(keys.count, pieces(least, TILE_ROWS) * TILE_ROWS);
+    return smaller(keys.count, ceil_div(least, TILE_ROWS) * TILE_ROWS);
   }
 
-  // Adds the mask to one query's scores, and hides those from its last visible key up to `width`.
+  // Adds the mask to one query's scores, and sets those past its causal limit to -inf, up to `width`.
   template <typename M>
   void apply_mask(float* scores, Heads<M> mask, long query, long width) const {
-    const long shown = smaller(before(query), width);
+    const long shown = smaller(causal_keys(query), width);
     if (mask.data) {
       const M* const bias = row(mask, queries[query]);
       if (keys.has_gaps())
@@ -122,24 +123,24 @@ struct Head {
   int32_t row_key(long query) const { return *row(of.row_keys, queries[query]); }
 };
 
-// Turns scores into weights that are yet to be divided by their total. As in torch, hidden ones alone give zeros.
+// Replaces scores with unnormalised softmax weights. As in torch, a fully masked row gives zeros.
 struct Exponentials {
   float largest, total;
-  Exponentials(float* scores, long width) : largest(largest_of(width, scores)) {
+  Exponentials(float* scores, long width) : largest(max_of(width, scores)) {
     if (largest == -__builtin_inff()) largest = 0;
-    total = total_of(width, [=, top = largest](long n) { return scores[n] = exponential(scores[n] - top); });
+    total = sum_of(width, [=, top = largest](long n) { return scores[n] = exponential(scores[n] - top); });
   }
-  float share() const { return total == 0 ? 0.f : 1.f / total; }
+  float inverse_total() const { return total == 0 ? 0.f : 1.f / total; }
   float log_total() const { return total == 0 ? 0.f : largest + __builtin_logf(total); }
 };
 
 template <typename T, typename M>
 OUTLINED void attention(const Attention& of, Heads<T> query, Heads<T> key, Heads<T> value, Heads<M> mask, Heads<T> out,
-                        Heads<float> log_totals) {
+                        Heads<float> logsumexp) {
   Queue queue{of.batch * of.heads};
   parallel(of.work(), queue.count, [&](long, long) {
     const Matrix q(of.queries, of.size), v(of.keys, of.size), k_transposed(of.size, of.keys);
-    const Matrix scores(TILE_ROWS, of.keys), mixed(TILE_ROWS, of.size);
+    const Matrix scores(TILE_ROWS, of.keys), output(TILE_ROWS, of.size);
     for (long index; queue.take(index);) {
       const Head head(of, index);
       head.load(query, head.queries, q, of.scale);
@@ -147,57 +148,57 @@ OUTLINED void attention(const Attention& of, Heads<T> query, Heads<T> key, Heads
       head.load(value, head.keys, v);
       for (long m = 0; m < head.queries.count; m += TILE_ROWS) {
         const long rows = smaller(TILE_ROWS, head.queries.count - m);
-        const long keys = head.reach(mask, m, rows, 0), width = pieces(keys, LANES) * LANES;
-        float shares[TILE_ROWS];
+        const long keys = head.visible_keys(mask, m, rows, 0), width = ceil_div(keys, LANES) * LANES;
+        float factors[TILE_ROWS];
         multiply(rows, keys, of.size, q.row(m), q.stride, 1, k_transposed, 0, false, scores, 0);
         for (long r = 0; r < rows; ++r) {
           float* const weights = scores.row(r);
           head.apply_mask(weights, mask, m + r, width);
           const Exponentials exponentials(weights, width);
-          shares[r] = exponentials.share() / of.keep;
-          *head.row(log_totals, head.queries[m + r]) = exponentials.log_total();
+          factors[r] = exponentials.inverse_total() / of.keep;
+          *head.row(logsumexp, head.queries[m + r]) = exponentials.log_total();
           if (of.column_keys)
             for_each(width, [=, own = head.row_key(m + r), others = head.column_keys.data, keep = of.keep](long n) {
               weights[n] *= is_kept(own, others[n], keep) ? 1.f : 0.f;
             });
         }
-        multiply(rows, of.size, keys, scores, scores.stride, 1, v, 0, false, mixed, 0);
+        multiply(rows, of.size, keys, scores, scores.stride, 1, v, 0, false, output, 0);
         for (long r = 0; r < rows; ++r)
-          for_each(of.size, [from = mixed.row(r), to = head.row(out, head.queries[m + r]), share = shares[r]](long i) {
-            store(to + i, from[i] * share);
+          for_each(of.size, [from = output.row(r), to = head.row(out, head.queries[m + r]), factor = factors[r]](long i) {
+            store(to + i, from[i] * factor);
           });
       }
     }
   });
 }
 
-// Turns one query's scores into its weights, and their gradients into those of the scores.
-OUTLINED void differentiate_softmax(const Head& head, long query, long width, float log_total, float along, float* weights,
-                                    float* slopes) {
+// In place, turns one query's scores into softmax weights, and the weights' gradients into the scores'.
+OUTLINED void softmax_backward_row(const Head& head, long query, long width, float log_total, float dot, float* weights,
+                                    float* grad_scores) {
   if (!head.of.column_keys)
     return for_each(width, [=](long n) {
       weights[n] = exponential(weights[n] - log_total);
-      slopes[n] = weights[n] * (slopes[n] - along);
+      grad_scores[n] = weights[n] * (grad_scores[n] - dot);
     });
-  // With dropout torch takes a plain softmax. `log_total` would differ from it where finfo.min hides every key.
-  const float share = Exponentials(weights, width).share(), keep = head.of.keep, gain = 1.f / keep;
+  // With dropout, torch recomputes the softmax. Using `log_total` would differ if finfo.min hides all keys.
+  const float factor = Exponentials(weights, width).inverse_total(), keep = head.of.keep, gain = 1.f / keep;
   for_each(width, [=, own = head.row_key(query), others = head.column_keys.data](long n) {
-    const float weight = weights[n] * share, noise = is_kept(own, others[n], keep) ? gain : 0.f;
-    slopes[n] = weight * (slopes[n] * noise - along);
+    const float weight = weights[n] * factor, noise = is_kept(own, others[n], keep) ? gain : 0.f;
+    grad_scores[n] = weight * (grad_scores[n] * noise - dot);
     weights[n] = weight * noise;
   });
 }
 
 template <typename T, typename M>
 OUTLINED void attention_backward(const Attention& of, Heads<T> grad, Heads<T> query, Heads<T> key, Heads<T> value,
-                                 Heads<T> out, Heads<float> log_totals, Heads<M> mask, Heads<T> grad_query,
+                                 Heads<T> out, Heads<float> logsumexp, Heads<M> mask, Heads<T> grad_query,
                                  Heads<T> grad_key, Heads<T> grad_value) {
   Queue queue{of.batch * of.heads};
   parallel(of.work(), queue.count, [&](long, long) {
     const Matrix q(of.queries, of.size), g(of.queries, of.size), dq(of.queries, of.size);
     const Matrix k(of.keys, of.size), dk(of.keys, of.size), dv(of.keys, of.size);
     const Matrix k_transposed(of.size, of.keys), v_transposed(of.size, of.keys);
-    const Matrix weights(BLOCK_ROWS, of.keys), slopes(BLOCK_ROWS, of.keys);
+    const Matrix weights(BLOCK_ROWS, of.keys), grad_scores(BLOCK_ROWS, of.keys);
     for (long index; queue.take(index);) {
       const Head head(of, index);
       head.load(query, head.queries, q, of.scale), head.load(grad, head.queries, g);
@@ -206,28 +207,28 @@ OUTLINED void attention_backward(const Attention& of, Heads<T> grad, Heads<T> qu
       memset(dk, 0, head.keys.count * dk.stride * 4), memset(dv, 0, head.keys.count * dv.stride * 4);
       for (long m0 = 0; m0 < head.queries.count; m0 += BLOCK_ROWS) {
         const long m1 = smaller(head.queries.count, m0 + BLOCK_ROWS);
-        long keys = 0, reaches[BLOCK_ROWS / TILE_ROWS];  // of each strip of queries; they only rise
+        long keys = 0, strip_keys[BLOCK_ROWS / TILE_ROWS];  // for each strip of queries; never decreasing
         for (long m = m0; m < m1; m += TILE_ROWS) {
           const long rows = smaller(TILE_ROWS, m1 - m), at = m - m0;
-          reaches[at / TILE_ROWS] = keys = head.reach(mask, m, rows, keys);
-          const long width = pieces(keys, LANES) * LANES;
+          strip_keys[at / TILE_ROWS] = keys = head.visible_keys(mask, m, rows, keys);
+          const long width = ceil_div(keys, LANES) * LANES;
           multiply(rows, keys, of.size, q.row(m), q.stride, 1, k_transposed, 0, false, weights, at);
-          multiply(rows, keys, of.size, g.row(m), g.stride, 1, v_transposed, 0, false, slopes, at);
+          multiply(rows, keys, of.size, g.row(m), g.stride, 1, v_transposed, 0, false, grad_scores, at);
           for (long r = 0; r < rows; ++r) {
             const long place = head.queries[m + r];
-            const float along = total_of(
-                of.size, [own = g.row(m + r), mixed = head.row(out, place)](long i) { return own[i] * widen(mixed[i]); });
+            const float dot = sum_of(
+                of.size, [own = g.row(m + r), output = head.row(out, place)](long i) { return own[i] * widen(output[i]); });
             head.apply_mask(weights.row(at + r), mask, m + r, width);
-            differentiate_softmax(head, m + r, width, *head.row(log_totals, place), along, weights.row(at + r),
-                                  slopes.row(at + r));
+            softmax_backward_row(head, m + r, width, *head.row(logsumexp, place), dot, weights.row(at + r),
+                                  grad_scores.row(at + r));
           }
-          multiply(rows, of.size, keys, slopes.row(at), slopes.stride, 1, k, 0, false, dq, m);
+          multiply(rows, of.size, keys, grad_scores.row(at), grad_scores.stride, 1, k, 0, false, dq, m);
         }
         for (long n = 0, strip = 0; n < keys; n += TILE_ROWS) {
-          while (reaches[strip] <= n) ++strip;  // the queries before it have no scores for these keys
+          while (strip_keys[strip] <= n) ++strip;  // earlier strips of queries cannot see these keys
           const long rows = smaller(TILE_ROWS, keys - n), at = strip * TILE_ROWS, depth = m1 - m0 - at;
           multiply(rows, of.size, depth, weights.row(at) + n, 1, weights.stride, g, m0 + at, true, dv, n);
-          multiply(rows, of.size, depth, slopes.row(at) + n, 1, slopes.stride, q, m0 + at, true, dk, n);
+          multiply(rows, of.size, depth, grad_scores.row(at) + n, 1, grad_scores.stride, q, m0 + at, true, dk, n);
         }
       }
       head.save(dq, head.queries, grad_query, of.scale);

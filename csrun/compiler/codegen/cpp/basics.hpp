@@ -1,5 +1,5 @@
-// Scratch memory, threads, live rows, and elementary functions written so that loops over them vectorise.
-// Few headers are included, since each adds to the time of every build.
+// Helpers for all kernels: scratch memory, threads, row masks, and math functions that vectorise.
+// Few standard headers are included, since each one slows every build.
 #pragma once
 #include <stdint.h>
 #include <stdlib.h>
@@ -27,7 +27,7 @@ struct Scratch {
 };
 
 INLINE constexpr long smaller(long a, long b) { return a < b ? a : b; }
-INLINE constexpr long pieces(long total, long piece) { return (total + piece - 1) / piece; }
+INLINE constexpr long ceil_div(long total, long divisor) { return (total + divisor - 1) / divisor; }
 
 // torch has loaded an OpenMP runtime. Calling it directly shares torch's threads and needs no linking.
 extern "C" {
@@ -35,39 +35,39 @@ void GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);
 int omp_get_max_threads(), omp_get_num_threads(), omp_get_thread_num(), omp_in_parallel();
 }
 
-constexpr long WORK_PER_THREAD = 100000;  // in simple operations on one value; less is not worth a wake-up
+constexpr long WORK_PER_THREAD = 100000;  // in elementwise operations; less does not pay for waking a thread
 
 INLINE long threads_for(long work) {
   return work < 2 * WORK_PER_THREAD || omp_in_parallel() ? 1 : smaller(omp_get_max_threads(), work / WORK_PER_THREAD);
 }
 
-typedef void Share(const void* body, long begin, long end);
+typedef void RangeFunction(const void* body, long begin, long end);
 
-OUTLINED void run_shares(long work, long count, Share* share, const void* body) {
+OUTLINED void run_in_parallel(long work, long count, RangeFunction* function, const void* body) {
   const long threads = smaller(threads_for(work), count);
-  if (threads <= 1) return share(body, 0, count);
-  struct Shared {
-    Share* share;
+  if (threads <= 1) return function(body, 0, count);
+  struct Job {
+    RangeFunction* function;
     const void* body;
     long count;
-  } shared{share, body, count};
+  } job{function, body, count};
   GOMP_parallel(
       [](void* data) {
-        const Shared& shared = *(Shared*)data;
+        const Job& job = *(Job*)data;
         const long thread = omp_get_thread_num(), threads = omp_get_num_threads();
-        shared.share(shared.body, shared.count * thread / threads, shared.count * (thread + 1) / threads);
+        job.function(job.body, job.count * thread / threads, job.count * (thread + 1) / threads);
       },
-      &shared, threads, 0);
+      &job, threads, 0);
 }
 
-// Calls `body(begin, end)` on shares of 0..count. No result may depend on where a share ends.
+// Splits 0..count among the threads and calls `body(begin, end)`. Results must not depend on the split.
 template <typename Body>
 INLINE void parallel(long work, long count, Body body) {
-  auto share = [](const void* shared, long begin, long end) {
-    const Body own = *(const Body*)shared;  // a copy that no store can change stays in registers
+  auto function = [](const void* job, long begin, long end) {
+    const Body own = *(const Body*)job;  // no store can alias a local copy, so its captures stay in registers
     own(begin, end);
   };
-  run_shares(work, count, share, &body);
+  run_in_parallel(work, count, function, &body);
 }
 
 // Hands out 0..count to the threads one at a time, for items of unequal cost.
@@ -81,10 +81,10 @@ typedef const uint8_t* Mask;
 
 INLINE Mask from_row(Mask mask, long row) { return mask ? mask + row : nullptr; }
 
-// The numbers of the live rows, in order.
-struct Live : Scratch<long> {
+// The indices of the live rows, in order.
+struct LiveRows : Scratch<long> {
   long count = 0;
-  __attribute__((noinline)) Live(Mask mask, long rows) : Scratch<long>(rows + 1) {
+  __attribute__((noinline)) LiveRows(Mask mask, long rows) : Scratch<long>(rows + 1) {
     long found = 0;
     for (long r = 0; r < rows; ++r) data[found] = r, found += !mask || mask[r];
     count = found;
@@ -96,9 +96,9 @@ struct Live : Scratch<long> {
 
 template <typename Body>
 INLINE void for_each_row(Mask mask, long rows, long work_per_row, Body body) {
-  const Live live(mask, rows);
-  parallel(live.count * work_per_row, live.count, [=, numbers = live.data](long begin, long end) {
-    for (long i = begin; i < end; ++i) body(numbers[i]);
+  const LiveRows live(mask, rows);
+  parallel(live.count * work_per_row, live.count, [=, indices = live.data](long begin, long end) {
+    for (long i = begin; i < end; ++i) body(indices[i]);
   });
 }
 
@@ -117,7 +117,7 @@ OUTLINED void clear(Mask mask, long rows, long length, T* x) {
   });
 }
 
-// Whether dropout keeps the element with these keys. It must agree with `kept` in dropout.py.
+// Whether dropout keeps the element with these keys. It must match `kept` in runtime/ops/dropout.py.
 INLINE bool is_kept(uint32_t row_key, uint32_t column_key, float keep) {
   uint32_t bits = row_key + column_key;
   bits = (bits ^ bits >> 16) * 0x85ebca6bu;
@@ -131,7 +131,7 @@ INLINE float float_from_bits(uint32_t bits) {
   return value;
 }
 
-// A bfloat16 is held as its bits, and computed with as a float.
+// A bfloat16 is stored as a uint16_t, and converted to float for arithmetic.
 INLINE float widen(float value) { return value; }
 INLINE float widen(uint16_t half) { return float_from_bits(uint32_t(half) << 16); }
 INLINE uint16_t to_bfloat16(float value) {
@@ -153,13 +153,13 @@ INLINE float exponential(float x) {
   float sum = 1.f / 720 + r * (1.f / 5040);
   sum = 1.f / 24 + r * (1.f / 120 + r * sum);
   sum = 1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * sum)));
-  const int32_t half = int32_t(n) >> 1;  // two factors reach both infinity and zero
+  const int32_t half = int32_t(n) >> 1;  // 2^n is split in two, so that the result can overflow and underflow
   return sum * power_of_two(half) * power_of_two(int32_t(n) - half);
 }
 
 INLINE float sigmoid(float x) { return 1.f / (1.f + exponential(-x)); }
 
-INLINE float silu_slope(float x) {
+INLINE float silu_grad(float x) {
   const float s = sigmoid(x);
   return s * (1.f + x * (1.f - s));
 }
@@ -181,14 +181,14 @@ INLINE float normal_cdf(float x, float bell) {
 
 INLINE float gelu(float x) { return x * normal_cdf(x, exponential(-0.5f * x * x)); }
 
-INLINE float gelu_slope(float x) {
+INLINE float gelu_grad(float x) {
   const float bell = exponential(-0.5f * x * x);
   return normal_cdf(x, bell) + 0.398942280f * x * bell;
 }
 
 INLINE float gelu_tanh(float x) { return x * sigmoid(1.595769122f * x * (1.f + 0.044715f * x * x)); }
 
-INLINE float gelu_tanh_slope(float x) {
+INLINE float gelu_tanh_grad(float x) {
   const float s = sigmoid(1.595769122f * x * (1.f + 0.044715f * x * x));
   return s + x * s * (1.f - s) * 1.595769122f * (1.f + 0.134145f * x * x);
 }

@@ -24,7 +24,7 @@ FLAGS = (
     "-fno-exceptions",
     "-fno-math-errno",
     "-fno-trapping-math",
-    # Compilers stop at 256 bits, lest the clock slow down. The matmuls have slowed it already.
+    # Compilers avoid 512-bit vectors, which lower the clock speed. The matmuls have lowered it already.
     *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
 )
 
@@ -41,18 +41,18 @@ class Library:
         self._functions[step.name] = step.source
 
     def build(self, folder: Path, others: Iterable[Path] = ()) -> Path:
-        """If one of the folders `others` has a library with all these functions, that is taken instead."""
-        pieces = [*(f'#include "{header}"' for header in INCLUDED), *self._functions.values()]
+        """Compile the library in `folder`, or copy it from one of `others` that has all these functions."""
+        sections = [*(f'#include "{header}"' for header in INCLUDED), *self._functions.values()]
         for other in others:
             with suppress(OSError):  # it has no library, or another job has just removed it
-                if set(pieces) <= set((other / SOURCE_FILE).read_text().split("\n\n")):
+                if set(sections) <= set((other / SOURCE_FILE).read_text().split("\n\n")):
                     shutil.copy(other / SOURCE_FILE, folder)
                     return Path(shutil.copy(other / LIBRARY_FILE, folder.absolute()))
         source = folder / SOURCE_FILE
-        source.write_text("\n\n".join([*pieces, ""]))
+        source.write_text("\n\n".join([*sections, ""]))
         compiler = str(find_compiler())
         command = [compiler, *FLAGS, "-shared", "-fPIC", f"-I{HEADERS}", "-o", LIBRARY_FILE, source.name]
-        # Its temporary files go with the draft, even if it is killed.
+        # Keep the compiler's temporary files in the folder, so that they are deleted with it after a kill.
         environment = {**os.environ, "TMPDIR": str(folder.absolute()), "LC_ALL": "C"}
         built = subprocess.run(command, cwd=folder, env=environment, capture_output=True, errors="replace")
         if built.returncode:

@@ -1,7 +1,7 @@
-// C = A B, for the live rows of A and over the live part of the inner axis.
+// Matmul: C = A B, skipping the dead rows of A and the dead part of the inner axis.
 //
-// A tile of C stays in registers while a few rows of A, in the L1 cache, meet a block of B that is packed to
-// lie in L2. A tile has a pointer for each of its rows, so dead rows between them cost nothing.
+// A tile of C is accumulated in registers, from a few rows of A in the L1 cache and a packed block of B in L2.
+// A tile has a pointer for each of its rows, so dead rows between them cost nothing.
 #pragma once
 #include <utility>
 
@@ -45,14 +45,14 @@ INLINE void store_first(long count, void* to, Vector values) {
 
 // Up to TILE_ROWS rows of A, and the rows of C that they give.
 struct Strip {
-  const float* a[TILE_ROWS];  // those past `rows` repeat the last, so that they can be read
+  const float* a[TILE_ROWS];  // entries past `rows` repeat the last row, so that they are safe to read
   float* c[TILE_ROWS];
   long rows, a_step, depth;
-  bool adds;  // to what C holds
+  bool adds;  // add to C instead of overwriting it
   const float* bias;
 };
 
-// `b` must have whole vectors in each row, whatever lies past `columns`.
+// Computes one tile of C. Each row of `b` must be readable in whole vectors, even past `columns`.
 template <long VECTORS>
 OUTLINED void tile(const Strip& strip, const float* b, long b_step, long column, long columns) {
   Vector sums[TILE_ROWS][VECTORS] = {};
@@ -70,7 +70,7 @@ OUTLINED void tile(const Strip& strip, const float* b, long b_step, long column,
   const long rows = strip.rows;
   const bool adds = strip.adds;
   const float* const bias = strip.bias ? strip.bias + column : nullptr;
-  const long rest = columns - (VECTORS - 1) * LANES;  // in the last vector
+  const long rest = columns - (VECTORS - 1) * LANES;  // columns in the last vector
   UNROLLED for (long r = 0; r < TILE_ROWS; ++r) {
     if (r == rows) return;
     Vector* const row = (Vector*)(strip.c[r] + column);
@@ -82,10 +82,11 @@ OUTLINED void tile(const Strip& strip, const float* b, long b_step, long column,
   }
 }
 
-// Columns `begin..end` of a strip. B's rows lie `b_step` apart, and its panels of TILE_COLUMNS `b_next` apart.
+// Computes columns `begin..end` of a strip. `b_step` is B's row stride, and `b_next` the stride of its
+// panels.
 OUTLINED void multiply_strip(const Strip& strip, const float* b, long b_step, long b_next, long begin, long end) {
   for (long n = begin; n < end; n += TILE_COLUMNS, b += b_next) {
-    const long columns = smaller(TILE_COLUMNS, end - n), vectors = pieces(columns, LANES);
+    const long columns = smaller(TILE_COLUMNS, end - n), vectors = ceil_div(columns, LANES);
     if (vectors == TILE_VECTORS) tile<TILE_VECTORS>(strip, b, b_step, n, columns);
     else if (vectors == 1) tile<1>(strip, b, b_step, n, columns);
     else if (vectors == 2) tile<2>(strip, b, b_step, n, columns);
@@ -168,7 +169,7 @@ OUTLINED void pack_right(Operand b, const long* inner, long depth, long begin, l
   }
 }
 
-// Copies up to BLOCK_ROWS rows of A, at the columns `inner`, into a block that holds column after column.
+// Copies up to BLOCK_ROWS rows of A, at the columns `inner`, into a column-major block.
 OUTLINED void pack_left(Operand a, const long* rows, long height, const long* inner, long depth, float* block) {
   const bool is_adjacent = a.row == 1 && rows[height - 1] - rows[0] < height;
   for (long k = 0; k < depth; ++k, block += BLOCK_ROWS) {
@@ -186,7 +187,7 @@ OUTLINED void pack_left(Operand a, const long* rows, long height, const long* in
   }
 }
 
-struct Product {
+struct Matmul {
   Operand a, b;
   const float* bias;
   bool adds;
@@ -194,13 +195,13 @@ struct Product {
   long c_row;
 };
 
-// The given rows of C, from column `begin` to `end`.
-OUTLINED void multiply_part(const Product& p, const long* rows, long height, long begin, long end, const Live& inner) {
+// Computes the given rows of C, from column `begin` to `end`.
+OUTLINED void multiply_part(const Matmul& p, const long* rows, long height, long begin, long end, const LiveRows& inner) {
   if (!height || begin >= end) return;
-  const long slices = inner.count ? pieces(inner.count, BLOCK_DEPTH) : 1, slice = pieces(inner.count, slices);
-  // Columns of A that lie far apart evict one another, which matters if several tiles read them.
+  const long slices = inner.count ? ceil_div(inner.count, BLOCK_DEPTH) : 1, slice = ceil_div(inner.count, slices);
+  // Columns of A with a large stride evict each other from the cache, so pack A if several tiles read it.
   const bool packs_left = inner.has_gaps() || (p.a.column > 64 && end - begin > TILE_COLUMNS);
-  const long panel_floats = slice * pieces(smaller(end - begin, BLOCK_COLUMNS), TILE_COLUMNS) * TILE_COLUMNS;
+  const long panel_floats = slice * ceil_div(smaller(end - begin, BLOCK_COLUMNS), TILE_COLUMNS) * TILE_COLUMNS;
   Scratch<float> panels(panel_floats + packs_left * slice * BLOCK_ROWS);
   float* const block = panels + panel_floats;
   for (long n0 = begin; n0 < end; n0 += BLOCK_COLUMNS) {
@@ -226,28 +227,28 @@ OUTLINED void multiply_part(const Product& p, const long* rows, long height, lon
   }
 }
 
-// Of the dead columns, only those before the first live one and after the last are skipped.
+// Dead columns are skipped only before the first live column and after the last.
 OUTLINED void matmul(long M, long N, long K, Operand a, Operand b, const float* bias, bool adds, float* c, Mask row_mask,
                      Mask column_mask, Mask inner_mask) {
-  const Live rows(row_mask, M), inner(inner_mask, K);
+  const LiveRows rows(row_mask, M), inner(inner_mask, K);
   if (adds && !inner.count) return;
   long first = 0, end = N;
   while (column_mask && first < end && !column_mask[first]) ++first;
   while (column_mask && first < end && !column_mask[end - 1]) --end;
   const long height = rows.count, width = end - first, work = (height + TILE_ROWS) * width * (inner.count + 16) / 32;
-  // Threads take a grid of parts, as square as can be: each part reads its own rows of A and columns of B.
+  // Split C among the threads in a grid of near-square parts, which minimises their reads of A and B.
   const long threads = threads_for(work);
   long down = 1;
   for (long parts = 2; parts <= threads; ++parts)
     if (threads % parts == 0 && height / parts + width * parts / threads < height / down + width * down / threads) down = parts;
   const long across = threads / down;
-  const Product product{a, b, bias, adds, c, N};
+  const Matmul problem{a, b, bias, adds, c, N};
   parallel(work, threads, [&](long begin, long stop) {
-    auto row = [=](long part) { return smaller(height, pieces(height, TILE_ROWS) * part / down * TILE_ROWS); };
-    auto column = [=](long part) { return first + smaller(width, pieces(width, TILE_COLUMNS) * part / across * TILE_COLUMNS); };
+    auto row = [=](long part) { return smaller(height, ceil_div(height, TILE_ROWS) * part / down * TILE_ROWS); };
+    auto column = [=](long part) { return first + smaller(width, ceil_div(width, TILE_COLUMNS) * part / across * TILE_COLUMNS); };
     for (long part = begin; part < stop; ++part) {
       const long y = part / across, x = part % across;
-      multiply_part(product, rows + row(y), row(y + 1) - row(y), column(x), column(x + 1), inner);
+      multiply_part(problem, rows + row(y), row(y + 1) - row(y), column(x), column(x + 1), inner);
     }
   });
 }

@@ -1,4 +1,4 @@
-"""One loop for a run of elementwise ops, whose intermediate values stay in registers."""
+"""Fuses a run of elementwise ops into one C++ loop, which keeps the intermediate values in registers."""
 
 from string import Formatter
 from typing import Any
@@ -10,7 +10,8 @@ from csrun.compiler.codegen.cpp.loops import LoopNest
 from csrun.compiler.ir.buffers import Buffer, View
 from csrun.compiler.ir.graph import Op, Phase
 
-# Operands come converted to the result's type. A mode argument, where there is one, is part of the key.
+# The C++ expression for each op. An operand is cast to the result's type unless it is marked `:raw`. A key is
+# the op's name, followed by the value of any argument that is listed in `_MODES`.
 _ANY_TYPE = {
     "_to_copy": "{self}",
     "clone": "{self}",
@@ -37,8 +38,8 @@ _FLOAT = {
     "exp": "exponential({self})",
     "gelu none": "gelu({self})",
     "gelu tanh": "gelu_tanh({self})",
-    "gelu_backward none": "{grad_output} * gelu_slope({self})",
-    "gelu_backward tanh": "{grad_output} * gelu_tanh_slope({self})",
+    "gelu_backward none": "{grad_output} * gelu_grad({self})",
+    "gelu_backward tanh": "{grad_output} * gelu_tanh_grad({self})",
     "mul": "{self} * {other}",
     "neg": "-{self}",
     "pow 1": "{self}",
@@ -51,7 +52,7 @@ _FLOAT = {
     "sigmoid": "sigmoid({self})",
     "sigmoid_backward": "{grad_output} * (1.f - {output}) * {output}",
     "silu": "{self} * sigmoid({self})",
-    "silu_backward": "{grad_output} * silu_slope({self})",
+    "silu_backward": "{grad_output} * silu_grad({self})",
     "sqrt": "__builtin_sqrtf({self})",
     "sub": "{self} - {alpha} * {other}",
     "tanh": "hyperbolic_tangent({self})",
@@ -71,9 +72,9 @@ def _template(op: Op) -> str | None:
     if any(isinstance(value, complex) for value in op.args.values()) or len(op.results) != 1:
         return None
     if not op.result.dtype.is_floating_point and any(isinstance(v, float) for v in op.args.values()):
-        return None  # a literal is a float32 here, which would round a large integer
+        return None  # the scalar would be a float32 in C++, which rounds large integers
     if op.name in _COMPARISONS and any(view.dtype == torch.bfloat16 for view in op.operands):
-        return None  # torch rounds the other side first
+        return None  # torch first rounds the other operand to bfloat16
     if op.name in _COMPARISONS:
         return f"{{self:raw}} {_COMPARISONS[op.name]} {{other:raw}}"
     modes = [op.args[name] for name in _MODES if op.args.get(name) is not None]
@@ -82,7 +83,10 @@ def _template(op: Op) -> str | None:
 
 
 def fused_runs(ops: list[Op]) -> list[list[Op]]:
-    """An op joins the loop before it if it has that loop's shape and reads its values element for element."""
+    """Group consecutive ops into runs, each of which becomes one kernel.
+
+    A pointwise op joins the previous run if it has the same shape and reads that run's results elementwise.
+    """
     runs: list[list[Op]] = []
     for op in ops:
         run = runs[-1] if runs else []
@@ -91,8 +95,8 @@ def fused_runs(ops: list[Op]) -> list[list[Op]]:
             0 < len(run) < MAX_OPS_PER_LOOP
             and is_pointwise(run[0])
             and is_pointwise(op)
-            and (op.phase, op.region) == (run[0].phase, run[0].region)  # so cuts do not change rounding
-            and op.phase not in (Phase.SETUP, Phase.FINISH)  # each stage has its own selection of these
+            and (op.phase, op.region) == (run[0].phase, run[0].region)  # so stage cuts do not affect rounding
+            and op.phase not in (Phase.SETUP, Phase.FINISH)  # each stage runs a different subset
             and not (run[-1].accumulates or run[-1].clears)
             and op.masks == run[0].masks
             and op.result.shape == run[0].result.shape
@@ -105,10 +109,11 @@ def fused_runs(ops: list[Op]) -> list[list[Op]]:
 
 
 def pointwise_loop(run: list[Op], stored: list[Buffer], arguments: Arguments) -> str:
+    """Return the loop for a fused run. Only the results in `stored` are written to memory."""
     registers = {op.result: f"v{index}" for index, op in enumerate(run)}
     loaded = list(dict.fromkeys(v for op in run for v in op.operands if v.buffer not in registers))
     nest = LoopNest([*(buffer.whole for buffer in stored), *loaded], run[0].masks.get("rows"), arguments)
-    # Loading ahead of any choice between values lets the compiler vectorise the loop.
+    # Load every operand before any conditional, so that the compiler can vectorise the loop.
     names = {view: f"x{index}" for index, view in enumerate(loaded)}
     body = [f"const auto {name} = {nest.element(view)};" for view, name in names.items()]
     names |= {buffer.whole: name for buffer, name in registers.items()}
@@ -126,6 +131,8 @@ def pointwise_loop(run: list[Op], stored: list[Buffer], arguments: Arguments) ->
 
 
 class _Operands(Formatter):
+    """Fills in an op's template with the C++ expressions for its operands."""
+
     def __init__(self, op: Op, values: dict[View, str], arguments: Arguments) -> None:
         self._type = (C_TYPES | {torch.bool: "bool", torch.bfloat16: "float"})[op.result.dtype]
         self._values, self._arguments = values, arguments

@@ -1,10 +1,10 @@
-// Sums, softmaxes, layer norms and losses over the live ones of contiguous rows.
+// Row-wise kernels: sums, softmax, layer norm and cross-entropy. They compute only the live rows.
 #pragma once
 #include "basics.hpp"
 
-// Adds `term(i)` for i below `length`. Short runs go in float32 lanes and their totals in a double.
+// Sums `term(i)` for i < length. Blocks are summed in float32 and their totals in double, to limit rounding.
 template <typename Term>
-INLINE float total_of(long length, Term term) {
+INLINE float sum_of(long length, Term term) {
   double total = 0;
   for (long start = 0; start < length; start += 512) {
     const long end = smaller(length, start + 512);
@@ -16,18 +16,18 @@ INLINE float total_of(long length, Term term) {
   return total;
 }
 
-INLINE float largest_of(long length, const float* x) {
+INLINE float max_of(long length, const float* x) {
   float largest = -__builtin_inff();
 #pragma omp simd reduction(max : largest)
   for (long i = 0; i < length; ++i) largest = x[i] > largest ? x[i] : largest;
   return largest;
 }
 
-// out[i] is the sum over the live rows r of term(r, i), taken in short runs, which round less than one long one.
+// out[i] = the sum of term(r, i) over the live rows r. Summing in blocks of rows limits rounding.
 template <typename T, typename Term>
-INLINE void sum_columns(const Live& rows, long length, T* out, Term term) {
+INLINE void sum_columns(const LiveRows& rows, long length, T* out, Term term) {
   constexpr long WIDTH = 512, GRAIN = 64;
-  parallel(rows.count * length, pieces(length, GRAIN), [=, &rows](long begin, long end) {
+  parallel(rows.count * length, ceil_div(length, GRAIN), [=, &rows](long begin, long end) {
     for (long first = begin * GRAIN, last = smaller(length, end * GRAIN); first < last; first += WIDTH) {
       const long width = smaller(WIDTH, last - first);
       float total[WIDTH], run[WIDTH];
@@ -54,24 +54,24 @@ template <typename T, typename Result>
 OUTLINED void sum(long outer, long length, long inner, const T* x, Result* out, Mask mask) {
   if (inner == 1)
     return for_each_row(mask, outer, length, [=](long r) {
-      store(out + r, total_of(length, [&](long i) { return widen(x[r * length + i]); }));
+      store(out + r, sum_of(length, [&](long i) { return widen(x[r * length + i]); }));
     });
   for_each_row(nullptr, outer, length * inner, [=](long o) {
     const T* const rows = x + o * length * inner;
-    sum_columns(Live(from_row(mask, o * length), length), inner, out + o * inner,
+    sum_columns(LiveRows(from_row(mask, o * length), length), inner, out + o * inner,
                 [=](long r, long i) { return widen(rows[r * inner + i]); });
   });
 }
 
-// With `is_safe`, a row that is masked altogether gives zeros.
+// With `is_safe`, a fully masked row gives zeros instead of NaN.
 OUTLINED void softmax(long rows, long length, const float* x, float* out, Mask mask, bool is_safe = false) {
   for_each_row(mask, rows, 2 * length, [=](long r) {
     const long at = r * length;
-    float largest = largest_of(length, x + at);
+    float largest = max_of(length, x + at);
     if (is_safe && largest == -__builtin_inff()) largest = 0;
-    const float total = total_of(length, [&](long i) { return out[at + i] = exponential(x[at + i] - largest); });
-    const float share = is_safe && total == 0 ? 0.f : 1.f / total;
-    for_each(length, [&](long i) { out[at + i] *= share; });
+    const float total = sum_of(length, [&](long i) { return out[at + i] = exponential(x[at + i] - largest); });
+    const float factor = is_safe && total == 0 ? 0.f : 1.f / total;
+    for_each(length, [&](long i) { out[at + i] *= factor; });
   });
 }
 
@@ -82,16 +82,16 @@ INLINE void safe_softmax(long rows, long length, const float* x, float* out, Mas
 OUTLINED void softmax_backward(long rows, long length, const float* grad, const float* y, float* out, Mask mask) {
   for_each_row(mask, rows, 2 * length, [=](long r) {
     const long at = r * length;
-    const float along = total_of(length, [&](long i) { return grad[at + i] * y[at + i]; });
-    for_each(length, [&](long i) { out[at + i] = y[at + i] * (grad[at + i] - along); });
+    const float dot = sum_of(length, [&](long i) { return grad[at + i] * y[at + i]; });
+    for_each(length, [&](long i) { out[at + i] = y[at + i] * (grad[at + i] - dot); });
   });
 }
 
 OUTLINED void log_softmax(long rows, long length, const float* x, float* out, Mask mask) {
   for_each_row(mask, rows, 2 * length, [=](long r) {
     const long at = r * length;
-    const float largest = largest_of(length, x + at);
-    const float log_total = __builtin_logf(total_of(length, [&](long i) { return exponential(x[at + i] - largest); }));
+    const float largest = max_of(length, x + at);
+    const float log_total = __builtin_logf(sum_of(length, [&](long i) { return exponential(x[at + i] - largest); }));
     for_each(length, [&](long i) { out[at + i] = x[at + i] - largest - log_total; });
   });
 }
@@ -99,18 +99,18 @@ OUTLINED void log_softmax(long rows, long length, const float* x, float* out, Ma
 OUTLINED void log_softmax_backward(long rows, long length, const float* grad, const float* y, float* out, Mask mask) {
   for_each_row(mask, rows, 2 * length, [=](long r) {
     const long at = r * length;
-    const float total = total_of(length, [&](long i) { return grad[at + i]; });
+    const float total = sum_of(length, [&](long i) { return grad[at + i]; });
     for_each(length, [&](long i) { out[at + i] = grad[at + i] - exponential(y[at + i]) * total; });
   });
 }
 
-// Each row's loss and its gradient, given that of the loss. False means a target that is no class.
+// Computes each row's loss and the logits' gradient. Returns false if a target is out of range.
 template <typename T>
 OUTLINED bool cross_entropy(long rows, long classes, long target_stride, long grad_stride, long ignored, const T* logits,
-                            const int64_t* targets, const float* grad, float* losses, T* slopes, Mask mask) {
+                            const int64_t* targets, const float* grad, float* losses, T* grad_logits, Mask mask) {
   for (long r = 0; r < rows; ++r)
     if (targets[r * target_stride] != ignored && uint64_t(targets[r * target_stride]) >= uint64_t(classes)) return false;
-  const Live live(mask, rows);
+  const LiveRows live(mask, rows);
   parallel(live.count * classes * 4, live.count, [=, &live](long begin, long end) {
     Scratch<float> scratch(classes);
     float* const row = scratch;
@@ -118,12 +118,12 @@ OUTLINED bool cross_entropy(long rows, long classes, long target_stride, long gr
       const long r = live[n], at = r * classes;
       const int64_t target = targets[r * target_stride];
       for_each(classes, [&](long i) { row[i] = widen(logits[at + i]); });
-      const float largest = largest_of(classes, row);
-      const float total = total_of(classes, [&](long i) { return row[i] = exponential(row[i] - largest); });
-      const float weight = target == ignored ? 0.f : grad[r * grad_stride], share = weight / total;
-      for_each(classes, [&](long i) { store(slopes + at + i, row[i] * share); });
+      const float largest = max_of(classes, row);
+      const float total = sum_of(classes, [&](long i) { return row[i] = exponential(row[i] - largest); });
+      const float weight = target == ignored ? 0.f : grad[r * grad_stride], factor = weight / total;
+      for_each(classes, [&](long i) { store(grad_logits + at + i, row[i] * factor); });
       losses[r] = target == ignored ? 0.f : __builtin_logf(total) - (widen(logits[at + target]) - largest);
-      if (target != ignored) store(slopes + at + target, row[target] * share - weight);
+      if (target != ignored) store(grad_logits + at + target, row[target] * factor - weight);
     }
   });
   return true;
@@ -133,8 +133,8 @@ OUTLINED void layer_norm(long rows, long length, float eps, const float* x, cons
                          float* means, float* scales, Mask mask) {
   for_each_row(mask, rows, 2 * length, [=](long r) {
     const long at = r * length;
-    const float mean = total_of(length, [&](long i) { return x[at + i]; }) / length;
-    const float squares = total_of(length, [&](long i) { return (x[at + i] - mean) * (x[at + i] - mean); });
+    const float mean = sum_of(length, [&](long i) { return x[at + i]; }) / length;
+    const float squares = sum_of(length, [&](long i) { return (x[at + i] - mean) * (x[at + i] - mean); });
     const float scale = 1.f / __builtin_sqrtf(squares / length + eps);
     for_each(length, [&](long i) { out[at + i] = (x[at + i] - mean) * scale * gain[i] + bias[i]; });
     means[r] = mean, scales[r] = scale;
@@ -147,16 +147,17 @@ OUTLINED void layer_norm_backward(long rows, long length, const float* grad, con
   auto normal = [=](long r, long i) { return (x[r * length + i] - means[r]) * scales[r]; };
   for_each_row(mask, rows, 2 * length, [=](long r) {
     const long at = r * length;
-    const float mean = total_of(length, [&](long i) { return grad[at + i] * gain[i]; }) / length;
-    const float along = total_of(length, [&](long i) { return grad[at + i] * gain[i] * normal(r, i); }) / length;
-    for_each(length, [&](long i) { grad_x[at + i] = (grad[at + i] * gain[i] - mean - normal(r, i) * along) * scales[r]; });
+    const float mean = sum_of(length, [&](long i) { return grad[at + i] * gain[i]; }) / length;
+    const float dot = sum_of(length, [&](long i) { return grad[at + i] * gain[i] * normal(r, i); }) / length;
+    for_each(length, [&](long i) { grad_x[at + i] = (grad[at + i] * gain[i] - mean - normal(r, i) * dot) * scales[r]; });
   });
-  const Live live(mask, rows);
+  const LiveRows live(mask, rows);
   sum_columns(live, length, grad_gain, [=](long r, long i) { return grad[r * length + i] * normal(r, i); });
   sum_columns(live, length, grad_bias, [=](long r, long i) { return grad[r * length + i]; });
 }
 
+// Copies micro-batch j's rows to their positions in the whole batch's tensor.
 template <typename T>
-OUTLINED void collect(long runs, long chunk, long parts, const T* part, long j, T* whole) {
-  for (long r = 0; r < runs; ++r) memcpy(whole + (r * parts + j) * chunk, part + r * chunk, chunk * sizeof(T));
+OUTLINED void collect(long runs, long chunk, long num_micro_batches, const T* part, long j, T* whole) {
+  for (long r = 0; r < runs; ++r) memcpy(whole + (r * num_micro_batches + j) * chunk, part + r * chunk, chunk * sizeof(T));
 }

@@ -1,11 +1,12 @@
-// Runs the steps of a segment, and holds the tensors that only they use. segments.py writes the script.
+// Runs the steps of a segment, and allocates their temporary tensors. segments.py writes the script.
 #pragma once
 #include <stdarg.h>
 
 #include "basics.hpp"
 
+// A script is an array of longs: this header, and then each Step followed by its StepViews and its numbers.
 struct Script {
-  long given, slots, steps;  // the first `given` slots hold the caller's tensors, and the steps follow
+  long given, slots, steps;  // a slot holds one tensor; the first `given` slots are the caller's
 };
 struct Step {
   int (*function)(long j, void* const* pointers, const long* numbers);
@@ -15,7 +16,7 @@ struct StepView {
   long slot, bytes, offset, offset_per_micro_batch, is_freed_after;
 };
 
-// `j` is the micro-batch, and a pointer for each given slot follows it. A step that fails ends the segment.
+// Takes the micro-batch index `j` and a pointer for each given slot. Stops at the first step that fails.
 extern "C" int run_segment(const Script* script, long j, ...) {
   char *data[script->slots], *memory[script->slots];
   va_list given;

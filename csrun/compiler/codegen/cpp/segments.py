@@ -1,4 +1,4 @@
-"""Joins consecutive generated steps into one call from Python. segment.hpp runs them."""
+"""Joins consecutive generated kernels into a segment, which Python runs with one call to segment.hpp."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,19 +10,20 @@ from csrun.compiler.codegen.cpp.steps import read_after, steps_of
 from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Kernel, Op, Readers
 
-MAX_OPS_PER_SEGMENT = 32  # a segment's tensors are allocated before it starts, and freed only when it ends
+MAX_OPS_PER_SEGMENT = 32  # limited, because a segment's inputs and outputs stay allocated while it runs
 
 
 class Segment(NamedTuple):
-    pointers: list[Buffer]
-    outputs: list[Buffer]  # those that are read afterwards, which the caller allocates
-    script: list[int | str]  # as segment.hpp reads it, with the names of functions for their addresses
-    place: str  # of the op that can fail, if there is one
+    pointers: list[Buffer]  # the inputs and outputs, whose addresses the caller passes
+    outputs: list[Buffer]  # the results that are read afterwards, which the caller allocates
+    script: list[int | str]  # in the format of segment.hpp, with function names in place of addresses
+    place: str  # the model's source line to report if the segment fails
 
 
-def group(
+def into_segments(
     ops: list[Op], readers: Readers, library: Library, longest: int = MAX_OPS_PER_SEGMENT
 ) -> Iterator[Op | Segment]:
+    """Yield the ops in order, with those that run as generated code joined into segments."""
     for kernel, members in itertools.groupby(ops, lambda op: op.kernel):
         if kernel is not Kernel.GENERATED:
             yield from members

@@ -1,4 +1,7 @@
-"""One C++ function for an op, or for a run of ops that fuses. Equal layers and all lengths share it."""
+"""Writes a step: the C++ function for one op, or for one fused run of ops.
+
+A function is named by a hash of its body, so identical layers and all sequence lengths use the same one.
+"""
 
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
@@ -14,7 +17,7 @@ from csrun.compiler.ir.graph import Op, Readers
 class Step(NamedTuple):
     name: str
     source: str
-    views: list[View]  # it gets a pointer to the first element of each
+    views: list[View]  # the function gets a pointer to the first element of each
     numbers: list[int]
 
 
@@ -32,13 +35,13 @@ def has_native_kernel(op: Op) -> bool:
 
 
 def read_after(run: Sequence[Op], readers: Readers) -> list[Buffer]:
-    """The results that outlast the ops."""
+    """Return the results of `run` that are still needed after it."""
     made = dict.fromkeys((buffer, op.accumulates) for op in run for buffer in op.outputs)
     return [b for b, is_total in made if is_total or any(reader not in run for reader in readers.get(b, []))]
 
 
 def steps_of(run: Sequence[Op], stored: Collection[Buffer]) -> Iterator[Step]:
-    """A fused run keeps all of its results but `stored` in registers."""
+    """Yield the step that computes `run`, and then a step for each result whose dead rows must be zeroed."""
     arguments = Arguments()
     if not is_pointwise(run[0]):
         yield _step(run[0].name, str(CALLS[run[0].name](run[0], arguments)), arguments)
