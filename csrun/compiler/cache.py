@@ -52,7 +52,7 @@ def digest(*texts: str | bytes) -> int:
 
 @cache
 def compiler_version() -> str:
-    """Return csrun's version plus a digest of the compiler's source, so that an edit invalidates the cache."""
+    """Return csrun's version and a digest of the compiler's source, so that edits invalidate the cache."""
     root = Path(csrun.__file__).parent
     patterns = ("compiler/**/*.py", "compiler/**/*.hpp", "plan/*.py", "runtime/ops/*.py", "wafer/*.py")
     files = sorted(path for pattern in patterns for path in root.glob(pattern))
@@ -82,9 +82,7 @@ def program_key(graph: int, plan: Plan) -> int:
     return digest(str(graph), json.dumps(on_every_node.to_record(), sort_keys=True))
 
 
-def plan_inputs(
-    graph: int, layout: Layout, request: CompileRequest, *, generates_code: bool
-) -> dict[str, str]:
+def plan_inputs(graph: int, layout: Layout, request: CompileRequest, *, codegen: bool) -> dict[str, str]:
     """Return everything that must stay the same for a resumed job to keep its checkpoint's plan.
 
     Checkpoints store a digest of this dict. Changing a key, a value or their order discards their plans.
@@ -98,7 +96,7 @@ def plan_inputs(
         "optimizer": type(request.optimizer).__name__ if request.optimizer else "none",
         "num_stages": str(settings.num_stages),
         "micro_batch_size": str(settings.micro_batch_size),
-        "generated code": str(generates_code),
+        "generated code": str(codegen),
         "fabric": settings.fabric,
         "instruction set": host.instruction_set(),
         "torch": torch.__version__,
@@ -145,8 +143,7 @@ def building(folder: Path) -> Iterator[Path]:
 class ProgramFolders:
     """Locates the programs of one compile by their key.
 
-    The cache keeps MAX_PROGRAMS batch shapes. Further shapes go to a private folder that is deleted when the
-    job ends.
+    The cache keeps MAX_PROGRAMS batch shapes. The rest go to a private folder that ends with the job.
     """
 
     def __init__(self, compiled: Path) -> None:

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,13 +18,14 @@ from csrun.compiler.cache import graph_key, plan_inputs, program_key
 from csrun.compiler.codegen.cpp.library import find_compiler
 from csrun.compiler.codegen.programs import build_programs
 from csrun.compiler.compile_log import CompileLog, log_plan
+from csrun.compiler.ir.graph import Graph
 from csrun.compiler.ir.op_costs import require_kernels
 from csrun.compiler.microbatching.split import CannotSplit
 from csrun.compiler.passes.lowering import lower
+from csrun.compiler.planning.live_tokens import batch_tensors
 from csrun.compiler.planning.planner import Planner, adapt_plan
-from csrun.compiler.planning.samples import BatchTensors, samples_of
 from csrun.compiler.planning.timing import describe_timings
-from csrun.compiler.regions import assign_regions, describe_regions
+from csrun.compiler.regions import find_regions
 from csrun.compiler.request import CompileRequest
 from csrun.compiler.tracing.side_effects import Snapshot
 from csrun.compiler.tracing.templates import Tracer
@@ -72,7 +72,7 @@ class Compilation:
         self._model, self._layout, self._request = model, layout, request
         self._settings = settings = request.settings
         self._log = CompileLog(settings.compile_dir)
-        self._generates_code = settings.codegen and find_compiler() is not None
+        self._codegen = settings.codegen and find_compiler() is not None
         self._cores = settings.target_cores or host.usable_cores()
         self._tracer = Tracer(model, request)
         self._attributes = Snapshot(model)
@@ -82,7 +82,7 @@ class Compilation:
             self._trace = trace(model, layout, request)
             self.regions = self._analyse(self._trace, layout)
         self.key = graph_key(self._trace)
-        inputs = plan_inputs(self.key, layout, request, generates_code=self._generates_code)
+        inputs = plan_inputs(self.key, layout, request, codegen=self._codegen)
         # The scope omits the cores and csrun's version, so a checkpoint's plan stays valid when they change.
         self._plan_scope = str(cache.digest(json.dumps(inputs)))
         self._inputs = inputs | {"cores": str(self._cores), "csrun": cache.compiler_version()}
@@ -97,11 +97,10 @@ class Compilation:
 
         `batches` holds the tensors of the first few batches, in which the planner counts live tokens.
         """
-        self._batches = batches
         cache.clear_leftovers(self._settings.compile_dir)
         memory = host.tensor_memory()
-        required_plan = self._plan_of_node_0() or self._resumed_plan(memory)
-        self.plan = self._find_in_cache(required_plan, memory) or self._compile(required_plan, memory)
+        required = self._plan_of_node_0() or self._resumed_plan(memory)
+        self.plan = self._find_in_cache(required, memory) or self._compile(required, memory, batches)
         self.program_key = program_key(self.key, self.plan)
         self.programs = cache.ProgramFolders(self.folder)
         # The programs may be missing even after a compile, if another job published its folder first.
@@ -169,7 +168,7 @@ class Compilation:
         if self._wiring.owners:
             owners = {name: self._wiring.owners.get(name, 0) for name in traced.graph.parameters}
         plan = adapt_plan(self.plan, traced.graph, regions, count_samples(layout), owners)
-        self._build_programs(folder, traced, plan, owners)
+        self._build_programs(folder, traced, plan, owners=owners)
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -188,24 +187,20 @@ class Compilation:
 
     def _analyse(self, traced: Trace, layout: Layout) -> tuple[Region, ...]:
         require_kernels(traced.graph.ops)
-        names = assign_regions(traced.graph)
-        regions = describe_regions(
-            traced.graph, names, count_samples(layout), self._request.optimizer_state_copies()
-        )
+        regions = find_regions(traced.graph, count_samples(layout), self._request.optimizer_state_copies())
         self._log.note(f"matched {len(traced.graph.ops)} ops to kernels, in {len(regions)} regions")
         return regions
 
-    def _find_in_cache(self, required_plan: Plan | None, memory: int) -> Plan | None:
+    def _find_in_cache(self, required: Plan | None, memory: int) -> Plan | None:
         """Return the cached plan, if there is a suitable one.
 
-        The first plan for a set of inputs takes their cache folder. A job that needs a different plan,
-        because of its checkpoint, node 0 or its memory, moves `self.folder` to a folder with a more specific
-        key.
+        The first plan for a set of inputs takes their cache folder. A job that needs another plan, because
+        of its checkpoint, node 0 or its memory, points `self.folder` at a folder with a more specific key.
         """
         plan = self._cached_plan()
-        if required_plan:
-            is_suitable = plan == required_plan
-            more_inputs = {"given plan": str(cache.digest(repr(required_plan)))}
+        if required:
+            is_suitable = plan == required
+            more_inputs = {"given plan": str(cache.digest(repr(required)))}
         else:
             is_suitable = plan is not None and self._is_still_suitable(plan, memory)
             more_inputs = {"memory": str(memory), "execution_strategy": str(self._settings.strategy)}
@@ -223,59 +218,52 @@ class Compilation:
             return False
         return plan.est_bytes <= memory
 
-    def _compile(self, required_plan: Plan | None, memory: int) -> Plan:
-        reason = cache.explain_miss(self._settings.compile_dir, self._inputs)
+    def _compile(self, required: Plan | None, memory: int, batches: Sequence[Sequence[Tensor]]) -> Plan:
+        """Choose a plan unless one is required, and write its programs and reports to the cache."""
+        settings, graph, size = self._settings, self._trace.graph, count_samples(self._layout)
+        reason = cache.explain_miss(settings.compile_dir, self._inputs)
         log.info("Compiling for %s; %s.", self._request.mode, reason)
-        with self._compiling(), cache.building(self.folder) as draft:
-            self._build_all(draft, required_plan, memory)
-        # Read the plan back, because another job may have published a different one first.
-        return required_plan or self._read_plan()
-
-    def _build_all(self, folder: Path, required_plan: Plan | None, memory: int) -> None:
-        graph, size = self._trace.graph, count_samples(self._layout)
-        planner = Planner(
-            graph,
-            self.regions,
-            size,
-            self._settings,
-            self._generates_code,
-            self._cores,
-            memory,
-            self._batch_tensors(),
-        )
-        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-            plan = required_plan or planner.choose(Path(scratch))
-            placement = placement_of(plan, self._settings.fabric)
+        with (
+            self._compiling(),
+            cache.building(self.folder) as draft,
+            tempfile.TemporaryDirectory(dir=draft, ignore_cleanup_errors=True) as scratch,
+        ):
+            tensors = batch_tensors(graph, batches, self._trace.constants, named_state(self._model))
+            planner = Planner(
+                graph, self.regions, size, settings, self._codegen, self._cores, memory, tensors
+            )
+            plan = required or planner.choose(Path(scratch))
+            placement = placement_of(plan, settings.fabric)
             self._log.note(f"placed the regions on a {placement.fabric.name} fabric")
             self._log.note(f"planned {plan.num_stages} stage(s) and {plan.num_micro_batches} micro-batch(es)")
-            programs = program_folder(folder, program_key(self.key, plan))
-            self._build_programs(programs, self._trace, plan, libraries=[Path(scratch)])
-        self._log.note("built the stage programs")
-        (folder / PLAN_FILE).write_text(json.dumps(plan.to_record(), indent=1))
-        (folder / cache.INPUTS_FILE).write_text(json.dumps(self._inputs, indent=1))
-        write_compile_files(folder, plan, placement, describe_timings(plan.kernels, planner.timings))
-        self._log.write(folder, graph)
-
-    def _batch_tensors(self) -> list[BatchTensors]:
-        return samples_of(self._trace.graph, self._batches, self._trace.constants, named_state(self._model))
+            folder = program_folder(draft, program_key(self.key, plan))
+            lowered = planner.lowered.get(plan.num_micro_batches)
+            self._build_programs(folder, self._trace, plan, lowered, libraries=[Path(scratch)])
+            self._log.note("built the stage programs")
+            (draft / PLAN_FILE).write_text(json.dumps(plan.to_record(), indent=1))
+            (draft / cache.INPUTS_FILE).write_text(json.dumps(self._inputs, indent=1))
+            write_compile_files(draft, plan, placement, describe_timings(plan.kernels, planner.timings))
+            self._log.write(draft, graph)
+        # Read the plan back, because another job may have published a different one first.
+        return required or self._read_plan()
 
     def _build_programs(
         self,
         folder: Path,
         traced: Trace,
         plan: Plan,
+        lowered: Graph | None = None,
         owners: dict[str, int] | None = None,
         libraries: Sequence[Path] = (),
     ) -> None:
-        lowered = partial(
-            lower, traced.graph, plan.batch_size, skips_dead_tokens=self._settings.skip_dead_tokens
-        )
+        """Write the programs to `folder`. `lowered` is the planner's graph for this plan, if it has one."""
+        graph, size, skips = traced.graph, plan.batch_size, self._settings.skip_dead_tokens
         try:
-            graph = lowered(plan.num_micro_batches)
+            lowered = lowered or lower(graph, size, plan.num_micro_batches, skips_dead_tokens=skips)
         except CannotSplit:  # a new batch shape may not split, although the planned shape did
-            graph, plan = lowered(1), replace(plan, num_micro_batches=1)
+            lowered, plan = lower(graph, size, 1, skips_dead_tokens=skips), replace(plan, num_micro_batches=1)
         with cache.building(folder) as draft:
-            build_programs(draft, graph, traced.constants, plan, owners, libraries)
+            build_programs(draft, lowered, traced.constants, plan, owners or {}, libraries)
 
     def _cached_plan(self) -> Plan | None:
         return self._read_plan() if cache.is_intact(self.folder) else None
@@ -308,4 +296,4 @@ class Compilation:
                 "code, params and data, at the same paths, and the same kind of processor."
             )
         plan = replace(Plan.from_record(record["plan"]), regions=self.regions)
-        return replace(plan, generated_code=plan.generated_code and self._generates_code)
+        return replace(plan, generated_code=plan.generated_code and self._codegen)

@@ -1,5 +1,1 @@
-"""Import these names from csrun.compiler.cache."""
-
-from csrun.compiler.cache import Fingerprint, fingerprint
-
-__all__ = ["Fingerprint", "fingerprint"]
+from csrun.compiler.cache import Fingerprint, fingerprint  # noqa: F401  # ALIAS

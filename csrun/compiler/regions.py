@@ -13,12 +13,53 @@ from csrun.plan.plan import Region
 MAX_CALLS_PER_LAYER = 16  # calls that start a region; an unrolled loop may call one layer hundreds of times
 
 
-def assign_regions(graph: Graph) -> list[str]:
-    """Set `op.region` on every op, and return the regions' names.
+def find_regions(graph: Graph, batch_size: int, state_copies: int) -> tuple[Region, ...]:
+    """Set `op.region` on every op, and return each region's costs.
 
-    Region numbers never decrease during the forward pass, and never increase during the backward pass.
+    `state_copies` is the number of weight-sized tensors that the optimizer keeps for a weight.
     """
-    activations = graph.flowing()
+    activations = graph.activations()
+    names = _assign_regions(graph, activations)
+    ops: dict[int, list[Op]] = defaultdict(list)
+    first_reader: dict[Buffer, int] = {}
+    last_forward_reader: dict[Buffer, int] = {}
+    saved: set[Buffer] = set()
+    for op in graph.ops:
+        ops[op.region].append(op)
+        for buffer in op.inputs:
+            first_reader.setdefault(buffer, op.region)
+        if op.phase is Phase.FORWARD:
+            last_forward_reader |= dict.fromkeys(op.inputs, op.region)
+        else:
+            saved.update(op.inputs)
+    parameters, state_bytes = Counter[int](), Counter[int]()
+    for name, view in graph.parameters.items():
+        region = first_reader.get(view.buffer, 0)
+        copies = 2 + state_copies if name in graph.gradients else 1
+        parameters[region] += view.size
+        state_bytes[region] += view.size * view.dtype.itemsize * copies
+
+    def describe(index: int, name: str) -> Region:
+        forward = [op for op in ops[index] if op.phase is Phase.FORWARD and op.result in activations]
+        produced = [buffer for op in forward for buffer in op.outputs]
+        saved_bytes = sum(b.nbytes for b in produced if b in saved)
+        held_bytes = max([saved_bytes, *(b.nbytes for b in produced)])
+        sent_bytes = sum(b.nbytes for b in produced if last_forward_reader.get(b, index) > index)
+        return Region(
+            name=name,
+            kernels=tuple(dict.fromkeys(map(match_kernel, forward))),
+            parameters=parameters[index],
+            flops=sum(map(count_flops, ops[index])) / batch_size,
+            state_bytes=state_bytes[index],
+            activation_bytes=held_bytes // batch_size,
+            output_bytes=sent_bytes // batch_size,
+        )
+
+    return tuple(describe(index, name) for index, name in enumerate(names))
+
+
+def _assign_regions(graph: Graph, activations: set[Buffer]) -> list[str]:
+    """Return the regions' names. Regions run in order in the forward pass, and in reverse in the backward."""
     names = _assign_forward_regions(graph, activations)
     region = len(names) - 1
     for op in graph.ops:
@@ -72,47 +113,3 @@ def _merge_around_unknown_shapes(graph: Graph, activations: set[Buffer], names: 
         for op in graph.ops:
             op.region = sum(index <= op.region for index in kept) - 1
     return [names[index] for index in kept]
-
-
-def describe_regions(
-    graph: Graph, names: list[str], batch_size: int, state_copies: float
-) -> tuple[Region, ...]:
-    """Return each region's costs. `state_copies` is `CompileRequest.optimizer_state_copies()`."""
-    activations = graph.flowing()
-    ops: dict[int, list[Op]] = defaultdict(list)
-    first_reader: dict[Buffer, int] = {}
-    last_forward_reader: dict[Buffer, int] = {}
-    saved: set[Buffer] = set()
-    for op in graph.ops:
-        ops[op.region].append(op)
-        for buffer in op.inputs:
-            first_reader.setdefault(buffer, op.region)
-        if op.phase is Phase.FORWARD:
-            last_forward_reader |= dict.fromkeys(op.inputs, op.region)
-        else:
-            saved.update(op.inputs)
-    weights: dict[int, list[tuple[int, float]]] = defaultdict(list)
-    for name, view in graph.parameters.items():
-        copies = 2 + state_copies if name in graph.gradients else 1
-        weights[first_reader.get(view.buffer, 0)].append(
-            (view.size, view.size * view.dtype.itemsize * copies)
-        )
-
-    def describe(index: int, name: str) -> Region:
-        forward = [op for op in ops[index] if op.phase is Phase.FORWARD and op.result in activations]
-        produced = [buffer for op in forward for buffer in op.outputs]
-        held_bytes = max(
-            [sum(b.nbytes for b in produced if b in saved), *(buffer.nbytes for buffer in produced)]
-        )
-        sent_bytes = sum(b.nbytes for b in produced if last_forward_reader.get(b, index) > index)
-        return Region(
-            name=name,
-            kernels=tuple(dict.fromkeys(map(match_kernel, forward))),
-            parameters=sum(size for size, _ in weights[index]),
-            flops=sum(map(count_flops, ops[index])) / batch_size,
-            state_bytes=round(sum(nbytes for _, nbytes in weights[index])),
-            activation_bytes=held_bytes // batch_size,
-            output_bytes=sent_bytes // batch_size,
-        )
-
-    return tuple(describe(index, name) for index, name in enumerate(names))

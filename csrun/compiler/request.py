@@ -33,6 +33,8 @@ class PipelineSettings:
 
 @dataclass(frozen=True)
 class CompileRequest:
+    """What to compile a model for: training with this optimizer or evaluation, and at which precision."""
+
     settings: PipelineSettings
     optimizer: torch.optim.Optimizer | None  # None compiles for evaluation
     autocast: torch.dtype | None = None

@@ -93,11 +93,8 @@ class Plan:
 
     def to_record(self) -> dict[str, Any]:
         """Return the content of plan.json."""
-        return {
-            "version": VERSION,
-            "num_stages": self.num_stages,
-            **_adapter().dump_python(self, mode="json"),
-        }
+        fields = _adapter().dump_python(self, mode="json")
+        return {"version": VERSION, "num_stages": self.num_stages, **fields}
 
     @staticmethod
     def from_record(record: Any) -> "Plan":

@@ -47,6 +47,5 @@ def compute_bound_throughput(flops: float, width: int, height: int) -> float:
 def transmission_bound_throughput(bytes_in_and_out: int, width: int, height: int) -> float:
     """Return the samples per second at which data can enter, cross and leave the rectangle."""
     links = (width + height) / 2
-    return 1 / (
-        bytes_in_and_out / (links * LINK_BYTES_PER_SEC) + (width + height) * CROSSING_SECONDS_PER_TILE
-    )
+    crossing_seconds = (width + height) * CROSSING_SECONDS_PER_TILE
+    return 1 / (bytes_in_and_out / (links * LINK_BYTES_PER_SEC) + crossing_seconds)

@@ -74,9 +74,12 @@ def memory_bytes(region: Region) -> int:
 
 
 def placement_of(plan: Plan, fabric_name: str) -> Placement:
-    if plan.streams_weights:
-        return _place_for_streaming(plan.regions, fabric_name)
-    return place(plan.regions, fabric_name)
+    """Place a plan's regions. Under weight streaming, each gets the whole fabric in turn."""
+    if not plan.streams_weights:
+        return place(plan.regions, fabric_name)
+    fabric = fabric_named(fabric_name)
+    placed = (_placed(region, 0, 0, fabric.width, fabric.height, 0) for region in plan.regions)
+    return Placement(fabric, tuple(placed), takes_turns=True)
 
 
 def place(regions: Sequence[Region], fabric_name: str) -> Placement:
@@ -102,29 +105,16 @@ def place(regions: Sequence[Region], fabric_name: str) -> Placement:
         widths = _apportion(fabric.width, areas[row], [math.ceil(need / height) for need in min_tiles[row]])
         for region, width, end in zip(regions[row], widths, accumulate(widths), strict=True):
             x = fabric.width - end if number % 2 else end - width
-            compute = compute_bound_throughput(region.flops, width, height)
-            transmission = transmission_bound_throughput(arriving_bytes + region.output_bytes, width, height)
-            placed.append(PlacedRegion(region.name, x, y, width, height, compute, transmission))
+            placed.append(_placed(region, x, y, width, height, arriving_bytes))
             arriving_bytes = region.output_bytes
         y += height
     return Placement(fabric, tuple(placed))
 
 
-def _place_for_streaming(regions: Sequence[Region], fabric_name: str) -> Placement:
-    fabric = fabric_named(fabric_name)
-    size = fabric.width, fabric.height
-    placed = [
-        PlacedRegion(
-            region.name,
-            0,
-            0,
-            *size,
-            compute_bound_throughput(region.flops, *size),
-            transmission_bound_throughput(region.output_bytes, *size),
-        )
-        for region in regions
-    ]
-    return Placement(fabric, tuple(placed), takes_turns=True)
+def _placed(region: Region, x: int, y: int, width: int, height: int, arriving_bytes: int) -> PlacedRegion:
+    compute = compute_bound_throughput(region.flops, width, height)
+    transmission = transmission_bound_throughput(arriving_bytes + region.output_bytes, width, height)
+    return PlacedRegion(region.name, x, y, width, height, compute, transmission)
 
 
 def _apportion(total: int, weights: Sequence[float], floors: Sequence[int]) -> list[int]:

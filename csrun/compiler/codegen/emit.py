@@ -12,17 +12,18 @@ A program only computes; the runtime does all the waiting. The comment at the en
 source line, which runtime/program.py quotes if the op fails.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from csrun.compiler.codegen.cpp.library import Library
-from csrun.compiler.codegen.cpp.segments import Segment, into_segments
-from csrun.compiler.codegen.partition import StageGraph
+from csrun.compiler.codegen.cpp.segments import MAX_OPS_PER_SEGMENT, Segment, into_segments
 from csrun.compiler.codegen.variables import Variables
 from csrun.compiler.ir.buffers import Buffer, View
-from csrun.compiler.ir.graph import GraphInput, InputKind, Kernel, Op, Phase, Readers, find_readers
+from csrun.compiler.ir.graph import GraphInput, InputKind, Kernel, Op, Phase, find_readers
+from csrun.compiler.ir.stage_graph import StageGraph
 from csrun.runtime.ops import basic
 from csrun.runtime.ops.masked import MASKED
 
@@ -69,155 +70,133 @@ _SCOPE = dict.fromkeys(Phase, "micro") | {Phase.SETUP: "batch", Phase.FINISH: "f
 
 class _Statement(NamedTuple):
     phase: Phase
-    lines: list[str]
-    reads: list[Buffer]
-    defines: list[Buffer]
+    lines: Sequence[str]
+    reads: Sequence[Buffer]
+    defines: Sequence[Buffer]
 
 
-def emit_stage(
-    index: int, stage: StageGraph, sources: dict[Buffer, GraphInput], library: Library, num_micro_batches: int
-) -> str:
-    """Return the source of a stage's program, and add the C++ functions that it calls to `library`."""
-    return _Emitter(stage, sources, library, num_micro_batches).program(index)
+class Emitter:
+    """Writes one stage's program, and adds the C++ functions that it calls to `library`."""
 
-
-class _Emitter:
     def __init__(
         self, stage: StageGraph, sources: dict[Buffer, GraphInput], library: Library, num_micro_batches: int
     ) -> None:
         self.stage, self.library, self.num_micro_batches = stage, library, num_micro_batches
         self.sources = {b: source for b, source in sources.items() if source.kind is not InputKind.BATCH}
         self.vars = Variables(self.sources, [*stage.totals, *stage.stored])
-        self.totals = stage.accumulated
+        self.accumulated = stage.accumulated
+        sent = [buffer for message in stage.sent.values() for buffer in message]
+        self.readers = find_readers(stage.all_ops, [*stage.results, *sent])
+        self.statements: list[_Statement] = []
+        self.phase = Phase.SETUP  # the one that is being written
 
     def program(self, stage_index: int) -> str:
-        statements = list(self._statements())
-        last_use = {b: index for index, s in enumerate(statements) for b in (*s.defines, *s.reads)}
-        scope = {
-            buffer: _SCOPE[s.phase]
-            for s in statements
-            for buffer in s.defines
-            if buffer not in self.vars.fixed
+        for total in self.accumulated:
+            self._add(*self.vars.allocate(total, 1), defines=[total])
+        for phase in Phase:
+            self._write_phase(phase)
+        self._write_results()
+        last_use = {b: index for index, s in enumerate(self.statements) for b in (*s.defines, *s.reads)}
+        blocks = {
+            phase.name.lower(): _indent(body, 2 if phase is Phase.SETUP else 3)
+            for phase, body in self._bodies(last_use).items()
         }
-        # If the batch is not split, the finish reads the only micro-batch's variables directly.
-        read_by_finish = [
-            b for b in scope if scope[b] == "micro" and statements[last_use[b]].phase is Phase.FINISH
-        ]
-        bodies: dict[Phase, list[str]] = {phase: [] for phase in Phase}
-        if read_by_finish:
-            bodies[Phase.SETUP].append(f"{self.vars.listed(read_by_finish, ' = ')} = None")
-            bodies[Phase.FORWARD].append(f"nonlocal {self.vars.listed(read_by_finish)}")
-        for index, (phase, lines, reads, defines) in enumerate(statements):
-            bodies[phase] += lines
-            dead = [
-                b
-                for b in dict.fromkeys(defines + reads)
-                if last_use[b] == index and scope.get(b) == _SCOPE[phase]
-            ]
-            if dead and index < len(statements) - 1:
-                bodies[phase].append(f"del {self.vars.listed(dead)}")
-        load = [f"[{self.vars.listed(list(self.vars.given))}] = given"]
+        load = [f"[{self.vars.listed(self.vars.given)}] = given"]
         for buffer, source in self.sources.items():
             if buffer in last_use:
                 table = "constants" if source.kind is InputKind.CONSTANT else "state"
                 load.append(f"{self.vars.name(buffer)} = storage({table}[{source.key!r}])")
         load += [f"{name} = {expression}" for name, expression in self.vars.loaded.items()]
-        blocks = {
-            phase.name.lower(): _indent(bodies[phase], 2 if phase is Phase.SETUP else 3) for phase in Phase
-        }
         return _TEMPLATE.format(stage=stage_index, load=_indent(load, 1), **blocks)
 
-    def _statements(self) -> Iterator[_Statement]:
-        stage = self.stage
-        sent = [buffer for message in stage.sent.values() for buffer in message]
-        readers = find_readers(stage.all_ops, [*stage.results, *sent])
-        yield _Statement(
-            Phase.SETUP,
-            [line for total in self.totals for line in self.vars.allocate(total, 1)],
-            [],
-            self.totals,
-        )
-        for phase in Phase:
-            name = phase.name.lower()
-            if received := stage.received[phase]:
-                yield _Statement(phase, [f"[{self.vars.listed(received)}] = received_{name}"], [], received)
-            if phase is Phase.SETUP:  # send before computing, so that the next stage can set up in parallel
-                yield from self._sends(phase)
-                yield _Statement(phase, ["send()"], [], [])
-            if phase is Phase.WEIGHTS:
-                for step in into_segments(stage.ops[phase], readers, self.library, longest=1):
-                    yield self._step(phase, step)
-                    yield _Statement(phase, ["yield"], [], [])
-            elif stage.layer_passes:
-                yield from self._layer_passes(phase, readers)
-            else:
-                yield from (
-                    self._step(phase, step) for step in into_segments(stage.ops[phase], readers, self.library)
-                )
-            if phase is not Phase.SETUP:
-                yield from self._sends(phase)
-        yield self._results()
+    def _bodies(self, last_use: dict[Buffer, int]) -> dict[Phase, list[str]]:
+        """Return each phase's lines, with a `del` after the last use of each variable."""
+        statements = self.statements
+        scope = {b: _SCOPE[s.phase] for s in statements for b in s.defines if b not in self.vars.fixed}
+        bodies: dict[Phase, list[str]] = {phase: [] for phase in Phase}
+        # If the batch is not split, the finish reads the only micro-batch's variables directly.
+        shared = [b for b in scope if scope[b] == "micro" and statements[last_use[b]].phase is Phase.FINISH]
+        if shared:
+            bodies[Phase.SETUP].append(f"{self.vars.listed(shared, ' = ')} = None")
+            bodies[Phase.FORWARD].append(f"nonlocal {self.vars.listed(shared)}")
+        for index, (phase, lines, reads, defines) in enumerate(statements):
+            bodies[phase] += lines
+            used = dict.fromkeys([*defines, *reads])
+            dead = [b for b in used if last_use[b] == index and scope.get(b) == _SCOPE[phase]]
+            if dead and index < len(statements) - 1:
+                bodies[phase].append(f"del {self.vars.listed(dead)}")
+        return bodies
 
-    def _layer_passes(self, phase: Phase, readers: Readers) -> Iterator[_Statement]:
-        """Yield the ops for weight streaming. Each layer pass first names the stored tensors of the next."""
-        layer_passes = self.stage.layer_passes
-        for ops, following in zip(layer_passes, [*layer_passes[1:], []], strict=True):
-            if ops[0].phase is phase:
-                needed_next = list(
-                    dict.fromkeys(b for op in following for b in op.inputs if b in self.vars.fixed)
-                )
-                yield _Statement(
-                    phase, [f"next_layer_pass([{self.vars.listed(needed_next)}])"], needed_next, []
-                )
-                yield from (self._step(phase, step) for step in into_segments(ops, readers, self.library))
+    def _add(self, *lines: str, reads: Sequence[Buffer] = (), defines: Sequence[Buffer] = ()) -> None:
+        self.statements.append(_Statement(self.phase, lines, reads, defines))
 
-    def _sends(self, phase: Phase) -> Iterator[_Statement]:
-        for index, buffer in enumerate(self.stage.sent[phase]):
-            yield _Statement(
-                phase, [f"sent_{phase.name.lower()}[{index}].copy_({self.vars.name(buffer)})"], [buffer], []
-            )
+    def _write_phase(self, phase: Phase) -> None:
+        stage, self.phase = self.stage, phase
+        if received := stage.received[phase]:
+            self._add(f"[{self.vars.listed(received)}] = received_{phase.name.lower()}", defines=received)
+        if phase is Phase.SETUP:  # send before computing, so that the next stage can set up in parallel
+            self._write_sends()
+            self._add("send()")
+        if stage.layer_passes:
+            self._write_layer_passes()
+        else:
+            self._write_ops(stage.ops[phase])
+        if phase is not Phase.SETUP:
+            self._write_sends()
 
-    def _results(self) -> _Statement:
-        stage = self.stage
-        outputs = ", ".join(f"{self.vars.value(view)}.clone()" for view in stage.outputs.values())
-        gradients = ", ".join(f"{name!r}: {self.vars.value(view)}" for name, view in stage.gradients.items())
+    def _write_layer_passes(self) -> None:
+        """Write the ops for weight streaming. Each layer pass first names the stored tensors of the next."""
+        for ops, following in itertools.pairwise([*self.stage.layer_passes, []]):
+            if ops[0].phase is self.phase:
+                needed = list(dict.fromkeys(b for op in following for b in op.inputs if b in self.vars.fixed))
+                self._add(f"next_layer_pass([{self.vars.listed(needed)}])", reads=needed)
+                self._write_ops(ops)
+
+    def _write_sends(self) -> None:
+        message = f"sent_{self.phase.name.lower()}"
+        for index, buffer in enumerate(self.stage.sent[self.phase]):
+            self._add(f"{message}[{index}].copy_({self.vars.name(buffer)})", reads=[buffer])
+
+    def _write_results(self) -> None:
+        stage, value = self.stage, self.vars.value
+        outputs = ", ".join(f"{value(view)}.clone()" for view in stage.outputs.values())
+        gradients = ", ".join(f"{name!r}: {value(view)}" for name, view in stage.gradients.items())
         lines = [f"outputs = [{outputs}]"]
         if stage.writes:
             # Read all new values before writing any, since one buffer's new value may be another's old value.
             new = [View(buffer, state.shape, state.strides) for state, buffer in stage.writes.items()]
-            lines.append(f"contents = [{', '.join(f'{self.vars.value(view)}.clone()' for view in new)}]")
-            lines += [
-                f"{self.vars.name(state)}.copy_(contents[{index}])"
-                for index, state in enumerate(stage.writes)
-            ]
-        lines.append(f"return outputs, {{{gradients}}}")
-        return _Statement(Phase.FINISH, lines, [*stage.results, *stage.writes], [])
+            lines.append(f"contents = [{', '.join(f'{value(view)}.clone()' for view in new)}]")
+            lines += [f"{self.vars.name(state)}.copy_(contents[{n}])" for n, state in enumerate(stage.writes)]
+        self._add(*lines, f"return outputs, {{{gradients}}}", reads=[*stage.results, *stage.writes])
 
-    def _step(self, phase: Phase, step: Op | Segment) -> _Statement:
-        return self._segment(phase, step) if isinstance(step, Segment) else self._op(phase, step)
+    def _write_ops(self, ops: list[Op]) -> None:
+        pauses = self.phase is Phase.WEIGHTS  # so that more urgent work can run between weight gradients
+        for work in into_segments(ops, self.readers, self.library, 1 if pauses else MAX_OPS_PER_SEGMENT):
+            if isinstance(work, Segment):
+                self._write_segment(work)
+            else:
+                self._write_op(work)
+            if pauses:
+                self._add("yield")
 
-    def _segment(self, phase: Phase, segment: Segment) -> _Statement:
+    def _write_segment(self, segment: Segment) -> None:
         name = f"segment{len(self.vars.loaded)}"
         self.vars.loaded[name] = f"bind(library, {len(segment.pointers)}, {segment.script})"
-        in_micro_batch = _SCOPE[phase] == "micro"
-        made = [buffer for buffer in segment.outputs if buffer not in self.totals]
-        lines = [
-            line
-            for b in made
-            for line in self.vars.allocate(b, self.num_micro_batches if in_micro_batch else 1)
-        ]
-        pointers = "".join(f", {self.vars.pointer(buffer)}" for buffer in segment.pointers)
-        lines.append(f"check({name}({'j' if in_micro_batch else 0}{pointers}))  # {segment.place!r}")
-        return _Statement(phase, lines, segment.pointers, made)
+        index, copies = ("j", self.num_micro_batches) if _SCOPE[self.phase] == "micro" else ("0", 1)
+        made = [buffer for buffer in segment.outputs if buffer not in self.accumulated]
+        lines = [line for buffer in made for line in self.vars.allocate(buffer, copies)]
+        args = ", ".join([index, *map(self.vars.pointer, segment.pointers)])
+        self._add(*lines, f"check({name}({args}))  # {segment.place!r}", reads=segment.pointers, defines=made)
 
-    def _op(self, phase: Phase, op: Op) -> _Statement:
+    def _write_op(self, op: Op) -> None:
         args = {name: self.vars.value(value) for name, value in op.args.items()}
         if op.accumulates:
             call = f"{self._function(op)}({self.vars.name(op.result)}, j, {', '.join(args.values())})"
-            return _Statement(phase, [call], [*op.inputs, op.result], [])
+            self._add(call, reads=[*op.inputs, op.result])
+            return
         lines = []
         if op.rng_id is not None:
-            lines.append(f"reseed(seed, {op.rng_id}, {'j' if _SCOPE[phase] == 'micro' else 0})")
+            lines.append(f"reseed(seed, {op.rng_id}, {'j' if _SCOPE[self.phase] == 'micro' else 0})")
         names = [self.vars.name(result) if result else "_" for result in op.results]
         # A result whose memory the runtime provides is computed under a temporary name, and then copied.
         stored = [self.vars.name(result) for result in op.results if result and result in self.vars.given]
@@ -228,7 +207,9 @@ class _Emitter:
             args[name] = copy
         # A view with another dtype has its own buffer in the graph, so it needs its own memory here too.
         copy = ".clone()" if getattr(op.target, "is_view", False) else ""
-        call = f"{self._call(op, args)}{copy}  # {op.origin.place!r}"
+        named = () if op.kernel is Kernel.ONEDNN else op.keyword_only
+        listed = ", ".join(f"{name}={text}" if name in named else text for name, text in args.items())
+        call = f"{self._function(op)}({listed}){copy}  # {op.origin.place!r}"
         if len(returned) == 1 and not _returns_list(op):
             lines.append(f"{returned[0]} = {call}")
         else:
@@ -243,12 +224,7 @@ class _Emitter:
         for index, mask in op.clears.items():
             if cleared := op.results[index]:
                 lines.append(f"clear({self.vars.name(cleared)}, {self.vars.value(mask)})")
-        return _Statement(phase, lines, op.inputs, op.outputs)
-
-    def _call(self, op: Op, args: dict[str, str]) -> str:
-        named = () if op.kernel is Kernel.ONEDNN else op.keyword_only
-        listed = ", ".join(f"{name}={text}" if name in named else text for name, text in args.items())
-        return f"{self._function(op)}({listed})"
+        self._add(*lines, reads=op.inputs, defines=op.outputs)
 
     def _function(self, op: Op) -> str:
         if op.kernel is Kernel.ONEDNN:

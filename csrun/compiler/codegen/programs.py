@@ -7,14 +7,15 @@ from pathlib import Path
 import torch
 
 from csrun.compiler import cache
-from csrun.compiler.codegen.cpp.library import Library
-from csrun.compiler.codegen.emit import emit_stage
-from csrun.compiler.codegen.partition import StageGraph, partition
+from csrun.compiler.codegen.cpp.library import Library, build_library
+from csrun.compiler.codegen.emit import Emitter
+from csrun.compiler.codegen.partition import partition
 from csrun.compiler.codegen.tied_weights import sharing_key
 from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Graph, Phase
-from csrun.compiler.passes.lowering import reorder, reorder_for_streaming
-from csrun.compiler.passes.streaming import split_into_layer_passes, stored_buffers
+from csrun.compiler.ir.stage_graph import StageGraph
+from csrun.compiler.passes.reordering import reorder
+from csrun.compiler.passes.streaming import layer_starts, split_into_layer_passes, stored_buffers
 from csrun.compiler.planning.units import assign_kernels, units_of
 from csrun.errors import UserError
 from csrun.plan.plan import Plan
@@ -23,38 +24,35 @@ from csrun.plan.wiring import CONSTANTS_FILE, Boundary, Message, Slot, Wiring, p
 
 def build_programs(
     folder: Path,
-    graph: Graph,
+    lowered: Graph,
     constants: dict[int, torch.Tensor],
     plan: Plan,
-    owners: dict[str, int] | None = None,
-    libraries: Iterable[Path] = (),
+    owners: dict[str, int],
+    libraries: Iterable[Path],
 ) -> None:
     """Write the programs, the C++ library, the constants and the wiring for a lowered graph to `folder`.
 
     `libraries` are folders that may hold a library with the needed kernels, which saves building it again.
     """
-    if plan.streams_weights:
-        graph, layer_starts = reorder_for_streaming(graph)
-    else:
-        stage_starts = [stage.first_region for stage in plan.stages]
-        graph = reorder(graph, plan.regions, stage_starts, recomputes=plan.recomputes)
-    assign_kernels(units_of(graph, {}, generates_code=plan.generated_code), plan.kernels)
+    starts = [stage.first_region for stage in plan.stages]
+    graph = reorder(lowered, plan.regions, starts, recomputes=plan.recomputes, streams=plan.streams_weights)
+    assign_kernels(units_of(graph, {}, codegen=plan.generated_code), plan.kernels)
     stages = partition(graph, plan.stage_of_region, plan.num_stages, owners)
     for stage in stages:
         if plan.num_systems > 1 and plan.num_micro_batches > 1:
             # Sorted by dtype, so that neighbouring totals can be all-reduced as one tensor.
             stage.totals = sorted(stage.accumulated, key=lambda total: str(total.dtype))
         if plan.streams_weights:
-            stage.layer_passes = split_into_layer_passes(stage.all_ops, layer_starts)
+            stage.layer_passes = split_into_layer_passes(stage.all_ops, layer_starts(lowered))
             summed = set(stage.totals)
             stage.stored = [b for b in stored_buffers(stage.layer_passes, stage.results) if b not in summed]
-    library = Library()
+    library: Library = {}
     for index, stage in enumerate(stages):
-        program = emit_stage(index, stage, graph.sources, library, plan.num_micro_batches)
+        program = Emitter(stage, graph.sources, library, plan.num_micro_batches).program(index)
         program_file(folder, index).write_text(program, encoding="utf-8")
     if plan.generated_code:
         siblings = filter(cache.is_intact, folder.parent.glob("[0-9]*"))  # other batch shapes
-        library.build(folder, itertools.chain(libraries, siblings))
+        build_library(library, folder, itertools.chain(libraries, siblings))
     if constants:
         with (folder / CONSTANTS_FILE).open("wb") as file:
             torch.save({key: tensor.detach() for key, tensor in constants.items()}, file)

@@ -17,69 +17,59 @@ Untied weights and mutable buffers, such as BatchNorm's statistics, get their ow
 """
 
 import json
-from typing import TYPE_CHECKING
 
 from csrun.compiler.cache import digest
 from csrun.compiler.ir.buffers import Buffer
-from csrun.compiler.ir.graph import Graph, InputKind, Op, Phase, ops_behind
+from csrun.compiler.ir.graph import Graph, InputKind, Phase, ops_needed_for
+from csrun.compiler.ir.stage_graph import Locations, StageGraph
 from csrun.errors import UserError
 
-if TYPE_CHECKING:
-    from csrun.compiler.codegen.partition import Producers, StageGraph
 
-
-def stage_that_sums(terms: list[Buffer], producers: "Producers") -> int:
+def stage_that_sums(terms: list[Buffer], locations: Locations) -> int:
     """Return the stage that runs a finish op on `terms`, such as the sum of a tied weight's gradients.
 
     It is the earliest stage that computes one of them, because that stage ends its backward passes last.
     """
-    return min((producers[buffer][0] for buffer in terms if buffer in producers), default=0)
+    return min((locations[buffer][0] for buffer in terms if buffer in locations), default=0)
 
 
 def assign_owners(
-    graph: Graph, stages: list["StageGraph"], producers: "Producers", fixed_owners: dict[str, int] | None
+    graph: Graph, stages: list[StageGraph], locations: Locations, fixed_owners: dict[str, int]
 ) -> None:
     """Give each weight's gradient and each buffer's update to one stage, and give each stage its setup ops.
 
     The owner is the earliest stage that uses the tensor, so that it can wait until all the others have read
     the old value. `fixed_owners` holds the owners for the first batch shape, which must not change.
     """
-    updates = [(graph.parameters[name].buffer, view.buffer) for name, view in graph.gradients.items()]
-    fixed = {graph.parameters[name].buffer: index for name, index in (fixed_owners or {}).items()}
+    weights = {name: view.buffer for name, view in graph.parameters.items()}
+    updates = [(weights[name], view.buffer) for name, view in graph.gradients.items()]
+    fixed = {weights[name]: index for name, index in fixed_owners.items()}
     owner = dict(fixed)
     for state, update in [*updates, *graph.writes.items()]:
-        owner[state] = min(owner.get(state, len(stages) - 1), stage_that_sums([update], producers))
+        owner[state] = min(owner.get(state, len(stages) - 1), stage_that_sums([update], locations))
     setup = [op for op in graph.ops if op.phase is Phase.SETUP]
     # Owning a weight can give a stage setup ops that read another weight, so repeat until nothing moves.
     while True:
         for index, stage in enumerate(stages):
-            _give_owned_work(graph, stage, {state for state in owner if owner[state] == index}, setup)
+            stage.gradients = {n: g for n, g in graph.gradients.items() if owner[weights[n]] == index}
+            stage.writes = {state: new for state, new in graph.writes.items() if owner[state] == index}
+            stage.ops[Phase.SETUP] = []  # so that `inputs` leaves out what the last round's setup ops read
+            stage.ops[Phase.SETUP] = ops_needed_for(stage.inputs, setup)
         reads = [(index, b) for index, stage in enumerate(stages) for b in stage.inputs if b in owner]
         earlier_readers = {state: index for index, state in reversed(reads) if index < owner[state]}
         if not earlier_readers:
             break
         owner |= earlier_readers
-    for state, index in fixed.items():
-        if owner[state] != index:
-            name = graph.sources[state].key
-            raise UserError(
-                f"The model then uses `{name}` in an earlier stage. Set runconfig.num_stages to 1."
-            )
+    if moved := [graph.sources[state].key for state in fixed if owner[state] != fixed[state]]:
+        raise UserError(
+            f"The model then uses `{moved[0]}` in an earlier stage. Set runconfig.num_stages to 1."
+        )
     for reader, state in reads:
         for stage in stages[owner[state] : reader]:
             stage.waits_for_later_readers = True
 
 
-def _give_owned_work(graph: Graph, stage: "StageGraph", owned: set[Buffer], setup: list[Op]) -> None:
-    stage.gradients = {
-        name: g for name, g in graph.gradients.items() if graph.parameters[name].buffer in owned
-    }
-    stage.writes = {state: new for state, new in graph.writes.items() if state in owned}
-    stage.ops[Phase.SETUP] = []  # so that `inputs` leaves out those of the previous round's setup ops
-    stage.ops[Phase.SETUP] = ops_behind(stage.inputs, setup)
-
-
-def sharing_key(graph: Graph, stages: list["StageGraph"]) -> int:
+def sharing_key(graph: Graph, stages: list[StageGraph]) -> int:
     """Return a digest of which stages read and update each weight and buffer.
 
     The runtime drains the pipeline between two batches whose programs have different digests.

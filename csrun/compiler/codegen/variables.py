@@ -48,7 +48,7 @@ class Variables:
         return "'cpu'" if isinstance(value, torch.device) else repr(value)
 
     def allocate(self, buffer: Buffer, copies: int) -> list[str]:
-        """Return the lines that allocate a buffer, of which up to `copies` micro-batches hold one at a time."""
+        """Return the lines that allocate a buffer, which `copies` micro-batches may hold at once."""
         if buffer in self.given:
             return []
         name = self.name(buffer)
@@ -66,7 +66,7 @@ class Variables:
     def name(self, buffer: Buffer) -> str:
         return self._names.setdefault(buffer, f"t{len(self._names)}")
 
-    def listed(self, buffers: list[Buffer], separator: str = ", ") -> str:
+    def listed(self, buffers: Iterable[Buffer], separator: str = ", ") -> str:
         return separator.join(map(self.name, buffers))
 
     def pointer(self, buffer: Buffer) -> str:

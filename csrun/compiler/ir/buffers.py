@@ -91,7 +91,7 @@ class View:
 
     @property
     def is_contiguous(self) -> bool:
-        return self.has_strides(Buffer.contiguous(self.shape, self.dtype).strides)
+        return self.has_strides(contiguous_strides(self.shape))
 
     @property
     def innermost_axis(self) -> int:
@@ -113,9 +113,7 @@ class View:
 
     def spread(self, num_micro_batches: int) -> "View":
         """Return this view of a setup tensor for all micro-batches at once, along a new first axis."""
-        return replace(
-            self, shape=(num_micro_batches, *self.shape), strides=(self.step, *self.strides), step=0
-        )
+        return View(self.buffer, (num_micro_batches, *self.shape), (self.step, *self.strides), self.offset)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

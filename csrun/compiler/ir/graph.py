@@ -56,8 +56,7 @@ class Op:
     kernel: Kernel = Kernel.TORCH
     rng_id: int | None = None  # identifies a random op, and is part of its RNG seed
     written: tuple[str, ...] = ()  # mutated arguments; the op gets copies, which are its last results
-    # For each data-dependent dimension: the result's index, the axis, and the scalar that receives its
-    # length.
+    # For each data-dependent dimension: the result's index, the axis, and the scalar that gets its length.
     measures: tuple[tuple[int, int, Buffer], ...] = ()
     # Set by `liveness`: `masks` mark the rows to compute, and `clears` the rows of each result to zero.
     masks: dict[str, View] = field(default_factory=dict)
@@ -158,15 +157,13 @@ class Graph:
 
     def pruned(self) -> "Graph":
         """Return the graph without the ops that no result depends on."""
-        return replace(self, ops=ops_behind(self.results(), self.ops))
+        return replace(self, ops=ops_needed_for(self.results(), self.ops))
 
     def results(self) -> list[Buffer]:
-        return [
-            *buffers_of([self.outputs, self.skipped_share, *self.gradients.values()]),
-            *self.writes.values(),
-        ]
+        views = [*self.outputs, self.skipped_share, *self.gradients.values()]
+        return [*buffers_of(views), *self.writes.values()]
 
-    def makers(self) -> dict[Buffer, Op]:
+    def producers(self) -> dict[Buffer, Op]:
         return {buffer: op for op in self.ops for buffer in op.outputs}
 
     def readers(self) -> "Readers":
@@ -190,9 +187,11 @@ class Graph:
     def from_weights(self) -> set[Buffer]:
         return self.downstream_of(self.inputs_of(InputKind.PARAMETER))
 
-    def flowing(self) -> set[Buffer]:
+    def activations(self) -> set[Buffer]:
         """Return the activations and their gradients: the buffers that depend on both data and weights."""
         return self.from_data() & self.from_weights()
+
+    flowing, makers = activations, producers  # ALIAS
 
 
 Readers = dict[Buffer, list[Op | None]]  # None stands for a use outside the ops, such as a graph result
@@ -212,7 +211,7 @@ def overwrite_args(base: View, value: View, part: View) -> dict[str, Any]:
     return {"base": base, "value": value, "layout": part.buffer.strides, **place}
 
 
-def ops_behind(buffers: Iterable[Buffer], ops: list[Op]) -> list[Op]:
+def ops_needed_for(buffers: Iterable[Buffer], ops: list[Op]) -> list[Op]:
     """Return the ops that are needed to compute `buffers`, in their original order."""
     needed, kept = set(buffers), []
     for op in reversed(ops):

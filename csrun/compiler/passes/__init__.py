@@ -1,1 +1,1 @@
-"""Graph rewrites that save time or memory. lowering.py applies them in order."""
+"""Graph rewrites that save time or memory. lowering.py and then reordering.py apply them."""

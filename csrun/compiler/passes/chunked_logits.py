@@ -34,14 +34,10 @@ def chunk_large_logits(graph: Graph, num_micro_batches: int) -> Graph:
         logits = loss.args["logits"]
         count = min(math.ceil(logits.buffer.nbytes / MAX_LOGITS_BYTES), logits.shape[0])
         if count > 1 and (found := _ops_on_logits(graph, loss)):
-            kinds, logit_buffers = found
-            chunks = _Chunker(loss, kinds, logit_buffers, num_micro_batches).in_chunks(count)
-            ops = []
-            for op in graph.ops:
-                if op is loss:
-                    ops += chunks
-                elif op not in kinds:
-                    ops.append(op)
+            kinds, buffers = found
+            ops = [op for op in graph.ops if op is loss or op not in kinds]
+            position = ops.index(loss)
+            ops[position : position + 1] = _Chunker(loss, kinds, buffers, num_micro_batches).in_chunks(count)
             graph = replace(graph, ops=setup_first(ops)).pruned()
     return graph
 
@@ -51,12 +47,12 @@ def _ops_on_logits(graph: Graph, loss: Op) -> tuple[dict[Op, Kind], list[Buffer]
 
     Return None unless all these ops can run chunk by chunk at the position of the loss.
     """
-    makers, readers, shape = graph.makers(), graph.readers(), loss.args["logits"].shape
+    producers, readers, shape = graph.producers(), graph.readers(), loss.args["logits"].shape
     kinds, logit_buffers = {loss: Kind.ROWS}, [loss.args["logits"].buffer, loss.outputs[1]]
     if not _is_like_logits(loss.args["logits"], shape):
         return None
     for buffer in logit_buffers:  # the loop appends to this list
-        for op in [makers.get(buffer), *readers.get(buffer, [])]:
+        for op in [producers.get(buffer), *readers.get(buffer, [])]:
             if op is loss:
                 continue
             if not op or op.phase in (Phase.SETUP, Phase.FINISH) or not (kind := _kind_of(op, buffer, shape)):
@@ -110,15 +106,8 @@ def _is_same_for_all_rows(view: View) -> bool:
 class _Chunker:
     """Repeats the ops on the logits for each chunk, and then combines the chunks' results."""
 
-    def __init__(
-        self, loss: Op, kinds: dict[Op, Kind], logit_buffers: list[Buffer], num_micro_batches: int
-    ) -> None:
-        self.loss, self.kinds, self.logit_buffers, self.num_micro_batches = (
-            loss,
-            kinds,
-            logit_buffers,
-            num_micro_batches,
-        )
+    def __init__(self, loss: Op, kinds: dict[Op, Kind], buffers: list[Buffer], micro_batches: int) -> None:
+        self.loss, self.kinds, self.logit_buffers, self.micro_batches = loss, kinds, buffers, micro_batches
         self.rows, self.classes = loss.args["logits"].shape
         self.ops: list[Op] = []
         self.chunks: dict[Buffer, list[Buffer]] = {}  # for each result, its chunks so far
@@ -131,8 +120,7 @@ class _Chunker:
         for chunk in range(count):
             span = range(self.rows * chunk // count, self.rows * (chunk + 1) // count)
             for op, kind in self.kinds.items():
-                on_chunk = self._on_chunk(op, kind, span)
-                self.ops.append(replace(on_chunk, phase=self.loss.phase))
+                self.ops.append(replace(self._on_chunk(op, kind, span), phase=self.loss.phase))
         for op, kind in self.kinds.items():
             for index, whole in enumerate(op.outputs):
                 if whole not in self.logit_buffers:
@@ -183,9 +171,8 @@ class _Chunker:
                 self._add(aten._to_copy.default, whole, self=self.totals[whole].whole, dtype=whole.dtype)
             return
         if kind is Kind.BIAS_GRADIENT:
-            self._add(
-                basic.add_all, whole, tensors=[replace(whole.whole, buffer=b) for b in self.chunks[whole]]
-            )
+            terms = [replace(whole.whole, buffer=chunk) for chunk in self.chunks[whole]]
+            self._add(basic.add_all, whole, tensors=terms)
             return
         joined = Buffer.contiguous(whole.shape, whole.dtype) if self.permutation else whole
         self._add(aten.cat.default, joined, tensors=[chunk.whole for chunk in self.chunks[whole]], dim=0)
@@ -195,7 +182,6 @@ class _Chunker:
         self.ops[-1].clears = {0: clear} if clear else {}
 
     def _operand_rows(self, view: View, span: range) -> View:
-        """Return the rows of an operand that belong to a chunk."""
         if self.permutation and view not in self.sorted:
             result = Buffer.contiguous(view.shape, view.dtype)
             self._add(aten.index_select.default, result, self=view, dim=0, index=self.permutation)
@@ -205,26 +191,19 @@ class _Chunker:
     def _mask_rows(self, mask: View, span: range) -> View:
         mask = replace(mask, shape=(self.rows,), strides=(1,))
         if self.permutation and mask not in self.sorted:
-            result = Buffer.contiguous((self.num_micro_batches, self.rows), torch.bool)
-            args = {
-                "self": mask.spread(self.num_micro_batches),
-                "dim": 1,
-                "index": self.permutation.spread(self.num_micro_batches),
-            }
-            self.ops.append(Op(aten.gather.default, args, (result,), self.loss.origin, Phase.SETUP))
-            self.sorted[mask] = View(result, (self.rows,), (1,), step=self.rows)
+            rows, order = mask.spread(self.micro_batches), self.permutation.spread(self.micro_batches)
+            self.sorted[mask] = self._in_setup(aten.gather.default, torch.bool, self=rows, dim=1, index=order)
         return self.sorted.get(mask, mask).narrowed(0, span.start, len(span))
 
     def _argsort(self, keys: View, *, descending: bool = True) -> View:
-        permutation = Buffer.contiguous((self.num_micro_batches, self.rows), torch.int64)
-        args = {
-            "self": keys.spread(self.num_micro_batches),
-            "stable": True,
-            "dim": 1,
-            "descending": descending,
-        }
-        self.ops.append(Op(aten.argsort.stable, args, (permutation,), self.loss.origin, Phase.SETUP))
-        return View(permutation, (self.rows,), (1,), step=self.rows)
+        args = {"self": keys.spread(self.micro_batches), "stable": True, "dim": 1, "descending": descending}
+        return self._in_setup(aten.argsort.stable, torch.int64, **args)
+
+    def _in_setup(self, target: Any, dtype: torch.dtype, /, **args: Any) -> View:
+        """Add a setup op that covers the rows of all micro-batches, and return a micro-batch's view of it."""
+        result = Buffer.contiguous((self.micro_batches, self.rows), dtype)
+        self.ops.append(Op(target, args, (result,), self.loss.origin, Phase.SETUP))
+        return View(result, (self.rows,), (1,), step=self.rows)
 
     def _add(self, target: Any, result: Buffer, /, **args: Any) -> None:
         self.ops.append(replace(self.loss, target=target, args=args, results=(result,), masks={}, clears={}))

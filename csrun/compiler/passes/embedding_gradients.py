@@ -12,13 +12,13 @@ from csrun.runtime.ops import basic
 
 
 def fuse_embedding_gradients(graph: Graph) -> Graph:
-    makers, readers = graph.makers(), graph.readers()
+    producers, readers = graph.producers(), graph.readers()
 
     def fused(op: Op) -> Op:
         if op.name != "add" or len(op.operands) != 2 or op.args["alpha"] != 1 or not op.is_static:
             return op
         for dense, other in (op.operands, op.operands[::-1]):
-            scatter = makers.get(dense.buffer)
+            scatter = producers.get(dense.buffer)
             if not scatter or scatter.name != "embedding_dense_backward" or readers[dense.buffer] != [op]:
                 continue
             rows, indices = scatter.operands

@@ -17,10 +17,9 @@ def fuse_cross_entropy(graph: Graph) -> Graph:
 
 def _fuse(graph: Graph, softmax_backward: Op) -> Graph | None:
     """Replace log_softmax, nll_loss and their two backward ops with one op. Return None if that is unsafe."""
-    makers, readers = graph.makers(), graph.readers()
-    softmax, nll_backward = (
-        makers.get(softmax_backward.args[name].buffer) for name in ("output", "grad_output")
-    )
+    producers, readers = graph.producers(), graph.readers()
+    softmax = producers.get(softmax_backward.args["output"].buffer)
+    nll_backward = producers.get(softmax_backward.args["grad_output"].buffer)
     if not softmax or softmax.name != "_log_softmax":
         return None
     if not nll_backward or nll_backward.name != "nll_loss_backward":
@@ -38,19 +37,13 @@ def _fuse(graph: Graph, softmax_backward: Op) -> Graph | None:
         and nll.args["target"] == nll_backward.args["target"]
         and softmax_backward.args["grad_output"] == nll_backward.result.whole
     )
-    has_no_other_readers = (
-        readers[nll_backward.result] == [softmax_backward] and nll.results[1] not in readers
-    )
-    grad_is_known = grad.buffer not in makers or makers[grad.buffer].phase is Phase.SETUP
+    is_only_use = readers[nll_backward.result] == [softmax_backward] and nll.results[1] not in readers
+    grad_is_known = grad.buffer not in producers or producers[grad.buffer].phase is Phase.SETUP
     in_one_region = len({op.region for op in replaced}) == 1 and nll.phase is Phase.FORWARD
-    if not (is_plain and has_no_other_readers and grad_is_known and in_one_region):
+    if not (is_plain and is_only_use and grad_is_known and in_one_region):
         return None
-    args = {
-        "logits": logits,
-        "target": nll.args["target"],
-        "grad": grad,
-        "ignored": nll.args["ignore_index"],
-    }
+    target, ignored = nll.args["target"], nll.args["ignore_index"]
+    args = {"logits": logits, "target": target, "grad": grad, "ignored": ignored}
     fused = replace(nll, target=basic.cross_entropy, args=args, results=(nll.result, softmax_backward.result))
     ops = [fused if op is nll else op for op in graph.ops if op is nll or op not in replaced]
     # The setup ops move to the front, because `grad` is now read during the forward pass.

@@ -14,12 +14,12 @@ FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 def use_keyed_dropout(graph: Graph) -> Graph:
-    makers, readers = graph.makers(), graph.readers()
+    producers, readers = graph.producers(), graph.readers()
     # The dropout arguments for each noise tensor, and for each attention's logsumexp.
     keyed: dict[Buffer, dict[str, Any]] = {}
     ops = []
     for op in graph.ops:
-        if op.name == "div" and (bernoulli := _bernoulli_behind(op, makers)):
+        if op.name == "div" and (bernoulli := _bernoulli_behind(op, producers)):
             if all(reader and _other_factor(reader, op.result) for reader in readers[op.result]):
                 keep = bernoulli.args["p"]
                 gain = torch.ones((), dtype=op.result.dtype).div_(keep).item()
@@ -39,18 +39,16 @@ def use_keyed_dropout(graph: Graph) -> Graph:
     return replace(graph, ops=ops).pruned()
 
 
-def _bernoulli_behind(division: Op, makers: dict[Buffer, Op]) -> Op | None:
+def _bernoulli_behind(division: Op, producers: dict[Buffer, Op]) -> Op | None:
     """Return the bernoulli op if `division` ends torch's `empty_like(x).bernoulli_(keep).div_(keep)`."""
     source, divisor, noise = division.args["self"], division.args["other"], division.result
-    bernoulli = makers.get(source.buffer) if isinstance(source, View) else None
+    bernoulli = producers.get(source.buffer) if isinstance(source, View) else None
     if not bernoulli or bernoulli.target is not aten.bernoulli.p or division.args.get("rounding_mode"):
         return None
     is_plain = division.is_static and noise.shape and noise.size and noise.dtype.is_floating_point
-    return (
-        bernoulli
-        if is_plain and source == source.buffer.whole and divisor == bernoulli.args["p"] > 0
-        else None
-    )
+    if not is_plain or source != source.buffer.whole:
+        return None
+    return bernoulli if divisor == bernoulli.args["p"] > 0 else None
 
 
 def _other_factor(op: Op, noise: Buffer) -> View | None:

@@ -1,16 +1,33 @@
 """Passes that change when work runs: delayed weight gradients, and recomputed activations."""
 
 import bisect
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from csrun.compiler.ir.buffers import Buffer
-from csrun.compiler.ir.graph import Graph, Op, Phase, ops_behind
+from csrun.compiler.ir.graph import Graph, Op, Phase, ops_needed_for
 from csrun.compiler.ir.op_costs import count_flops
+from csrun.compiler.passes.streaming import layer_starts
+from csrun.plan.cuts import balanced_cuts
+from csrun.plan.plan import Region
 
 WORTH_DELAYING_FLOPS = 8e6
 
 
-def delay_weight_gradients(graph: Graph) -> Graph:
+def reorder(
+    graph: Graph, regions: Sequence[Region], stage_starts: list[int], *, recomputes: bool, streams: bool
+) -> Graph:
+    """Reorder a lowered graph for a pipeline, or for weight streaming if `streams` is true."""
+    if streams:
+        return _recompute_activations(graph, layer_starts(graph))
+    if recomputes:  # recomputing in sqrt(n) blocks of regions needs the least memory
+        blocks = balanced_cuts([r.activation_bytes for r in regions], math.isqrt(len(regions) - 1) + 1)
+        return _recompute_activations(graph, sorted({*stage_starts, *blocks}))
+    return _delay_weight_gradients(graph) if len(stage_starts) > 1 else graph
+
+
+def _delay_weight_gradients(graph: Graph) -> Graph:
     """Move large backward ops that no earlier region waits for into the WEIGHTS phase.
 
     A stage can then send its input gradients sooner, and compute weight gradients while it would be idle.
@@ -18,7 +35,7 @@ def delay_weight_gradients(graph: Graph) -> Graph:
     backward = [op for op in graph.ops if op.phase is Phase.BACKWARD]
     made_in = {buffer: op.region for op in backward for buffer in op.outputs}
     awaited = [b for op in backward for b in op.inputs if made_in.get(b, op.region) != op.region]
-    urgent = set(ops_behind(awaited, backward))
+    urgent = set(ops_needed_for(awaited, backward))
     delayed: set[Buffer] = set()
     ops = []
     for op in graph.ops:
@@ -30,7 +47,7 @@ def delay_weight_gradients(graph: Graph) -> Graph:
     return replace(graph, ops=ops)
 
 
-def recompute_activations(graph: Graph, block_starts: list[int]) -> Graph:
+def _recompute_activations(graph: Graph, block_starts: list[int]) -> Graph:
     """Apply activation checkpointing to blocks of regions. `block_starts` holds each block's first region.
 
     Only the inputs of each block are kept, and the backward pass recomputes the rest. A recomputed random op
@@ -51,7 +68,7 @@ def recompute_activations(graph: Graph, block_starts: list[int]) -> Graph:
             if block_of[op] != block:
                 block, remaining = block_of[op], repeatable.get(block_of[op], [])
                 recomputed.clear()
-            needed = ops_behind(op.inputs, remaining)
+            needed = ops_needed_for(op.inputs, remaining)
             for source in needed:
                 results = tuple(replace(result) if result else None for result in source.results)
                 ops.append(source.with_buffers(recomputed, results=results, phase=op.phase, region=op.region))

@@ -44,17 +44,12 @@ def split_into_layer_passes(ops: Iterable[Op], starts: list[int]) -> list[list[O
 
 def stored_buffers(layer_passes: list[list[Op]], results: Iterable[Buffer]) -> list[Buffer]:
     """Return the buffers that go to the store: those that are still needed after the next layer pass."""
-    last_use = {
-        buffer: number
-        for number, layer_pass in enumerate(layer_passes)
-        for op in layer_pass
-        for buffer in op.inputs
-    }
+    numbered = [(number, op) for number, ops in enumerate(layer_passes) for op in ops]
+    last_use = {buffer: number for number, op in numbered for buffer in op.inputs}
     last_use |= dict.fromkeys(results, len(layer_passes) + 1)
     lasting = (
         buffer
-        for number, layer_pass in enumerate(layer_passes)
-        for op in layer_pass
+        for number, op in numbered
         for buffer in filter(None, op.results)
         if op.accumulates or last_use.get(buffer, 0) > number + 1
     )

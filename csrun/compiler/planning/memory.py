@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Graph, Op, Phase
-from csrun.compiler.per_micro_batch.streaming import split_into_layer_passes, stored_buffers
+from csrun.compiler.passes.streaming import split_into_layer_passes, stored_buffers
 from csrun.plan.plan import Region
 from csrun.plan.schedule import backlog, warmup_forwards
 
@@ -21,24 +21,19 @@ def stage_bytes(
     for index, region in enumerate(regions):
         totals[bisect.bisect(stage_starts, index) - 1] += region.state_bytes
     gradients = {view.buffer for view in graph.gradients.values()}  # already in `Region.state_bytes`
+    producing_stage: dict[Buffer, int] = {}
     for op in sorted(graph.ops, key=lambda op: op.phase):
         stage = bisect.bisect(stage_starts, op.region) - 1
-        if op.phase in (Phase.SETUP, Phase.FINISH) or op.accumulates:
-            totals[stage] += sum(buffer.nbytes for buffer in op.outputs if buffer not in gradients)
-        if op.phase not in (Phase.SETUP, Phase.FINISH):
+        is_per_batch = op.phase in (Phase.SETUP, Phase.FINISH)
+        if not is_per_batch:
             per_micro_batch[stage].append(op)
-    producing_stage = {
-        buffer: stage
-        for stage, ops in enumerate(per_micro_batch)
-        for op in ops
-        if not op.accumulates
-        for buffer in op.outputs
-    }
+        if is_per_batch or op.accumulates:
+            totals[stage] += sum(buffer.nbytes for buffer in op.outputs if buffer not in gradients)
+        else:
+            producing_stage |= dict.fromkeys(op.outputs, stage)
     for stage, ops in enumerate(per_micro_batch):
         peak, held = _footprint(ops, gradients)
-        received = {
-            buffer for op in ops for buffer in op.inputs if producing_stage.get(buffer, stage) != stage
-        }
+        received = {b for op in ops for b in op.inputs if producing_stage.get(b, stage) != stage}
         totals[stage] += peak + 2 * num_micro_batches * sum(buffer.nbytes for buffer in received)
         in_flight = min(warmup_forwards(stage, len(stage_starts)), num_micro_batches)
         totals[stage] += (in_flight - 1) * held.get(Phase.BACKWARD, 0)

@@ -6,15 +6,16 @@ and the timings decide.
 
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from csrun.compiler.ir.graph import Graph, Phase
 from csrun.compiler.microbatching.split import CannotSplit
 from csrun.compiler.passes.lowering import lower
 from csrun.compiler.planning.estimates import Candidate, CostFunction, Estimator, forecasts
-from csrun.compiler.planning.samples import BatchTensors, find_weak_mask, typical_batch, typical_masks
+from csrun.compiler.planning.live_tokens import BatchTensors, find_weak_mask, typical_batch, typical_masks
 from csrun.compiler.planning.timing import Timing, time_units
 from csrun.compiler.planning.units import Unit
 from csrun.compiler.request import PipelineSettings
@@ -35,16 +36,17 @@ class Planner:
     regions: tuple[Region, ...]
     batch_size: int
     settings: PipelineSettings
-    generates_code: bool
+    codegen: bool
     cores: int
     memory: int  # bytes available for tensors
-    batches: Sequence[BatchTensors] = ()
-    timings: dict[str, Timing] = field(default_factory=dict)  # of the chosen plan's kernels
-    _split_obstacle: str | None = None
-    _typical: tuple[BatchTensors, float] | None = None  # a typical batch, and the mean skipped fraction
+    batches: Sequence[BatchTensors]
 
     def __post_init__(self) -> None:
-        self._estimator = Estimator(self.regions, self.generates_code)
+        self._estimator = Estimator(self.regions, codegen=self.codegen)
+        self.lowered = self._estimator.lowered  # the graphs that `choose` lowers, by number of micro-batches
+        self.timings: dict[str, Timing] = {}  # of the chosen plan's kernels
+        self._split_obstacle: str | None = None
+        self._typical: tuple[BatchTensors, float] | None = None  # a batch, and the mean skipped fraction
         self._weak_mask = find_weak_mask(self.graph, self.batches) if self.settings.skip_dead_tokens else None
 
     def choose(self, scratch: Path) -> Plan:
@@ -53,22 +55,21 @@ class Planner:
         Kernels are built in the folder `scratch` to be timed. Raises DoesNotFit if no allowed strategy fits.
         """
         if self.settings.strategy == "weight_streaming":
-            return self._fastest(self._shortlist(streams_weights=True), scratch)
+            return self._fastest(scratch, streams=True)
         try:
             place(self.regions, self.settings.fabric)
-            return self._fastest(self._shortlist(streams_weights=False), scratch)
+            return self._fastest(scratch, streams=False)
         except DoesNotFit as error:
             if self.settings.strategy:
                 raise
-            return replace(
-                self._fastest(self._shortlist(streams_weights=True), scratch), overflow=error.overflow
-            )
+            return replace(self._fastest(scratch, streams=True), overflow=error.overflow)
 
-    def _fastest(self, candidates: list[Candidate], scratch: Path) -> Plan:
-        """Time the candidates' kernels, and return the plan of the fastest candidate."""
-        wanted = [
-            (unit, candidate.threads) for candidate in candidates for unit in self._estimator.units(candidate)
-        ]
+    def _fastest(self, scratch: Path, *, streams: bool) -> Plan:
+        """Time the kernels of the shortlisted candidates, and return the plan of the fastest."""
+        if not self.lowered:
+            self._lower_all()
+        candidates = self._shortlist(streams=streams)
+        wanted = [(unit, each.threads) for each in candidates for unit in self._estimator.units(each)]
         timings = time_units(wanted, scratch)
 
         def measured(unit: Unit, threads: int) -> float:
@@ -94,65 +95,49 @@ class Planner:
             forecasts=tuple(forecasts(self._estimator, best, plans[best].est_samples_per_sec)),
         )
 
-    def _lowered_graphs(self) -> dict[int, Graph]:
+    def _lower_all(self) -> None:
         """Lower the graph once for each number of micro-batches that is worth considering."""
-        lowered, size = self._estimator.lowered, self.settings.micro_batch_size
-        if lowered:
-            return lowered
+        asked = self.settings.micro_batch_size
         per_system = math.ceil(self.batch_size / self.settings.num_systems)
-        halves = [
-            math.ceil(per_system / 2**n) for n in range(per_system.bit_length() + 1)
-        ]  # down to one sample
-        sizes = [min(size, per_system)] if isinstance(size, int) else halves
-        for num_micro_batches in sorted({fewest_micro_batches(self.batch_size, size) for size in sizes}):
-            try:
-                self._add_lowered(num_micro_batches)
-            except CannotSplit as error:
-                if max(lowered, default=1) == 1:
-                    self._split_obstacle = str(error)
-                break
-        if not lowered:
-            self._add_lowered(1)
-        return lowered
+        halvings = [math.ceil(per_system / 2**n) for n in range(per_system.bit_length() + 1)]  # down to 1
+        sizes = [min(asked, per_system)] if isinstance(asked, int) else halvings
+        try:
+            for count in sorted({_fewest_micro_batches(self.batch_size, size) for size in sizes}):
+                self._lower(count)
+        except CannotSplit as error:
+            if max(self.lowered, default=1) == 1:
+                self._split_obstacle = str(error)
+        if not self.lowered:
+            self._lower(1)
 
-    def _add_lowered(self, num_micro_batches: int) -> None:
-        graph = lower(
-            self.graph, self.batch_size, num_micro_batches, skips_dead_tokens=self.settings.skip_dead_tokens
-        )
-        self._estimator.lowered[num_micro_batches] = graph
+    def _lower(self, num_micro_batches: int) -> None:
+        skips = self.settings.skip_dead_tokens
+        graph = lower(self.graph, self.batch_size, num_micro_batches, skips_dead_tokens=skips)
+        self.lowered[num_micro_batches] = graph
         self._typical = self._typical or typical_batch(graph, self.batches)
         if self._typical:
-            self._estimator.masks[num_micro_batches] = typical_masks(
-                graph, num_micro_batches, self._typical[0]
-            )
+            batch, _ = self._typical
+            self._estimator.masks[num_micro_batches] = typical_masks(graph, num_micro_batches, batch)
 
-    def _candidates(self, *, streams_weights: bool, recomputes: bool) -> Iterator[Candidate]:
-        settings, lowered = self.settings, self._lowered_graphs()
-        most = max(lowered)  # micro-batches; every system needs at least one
+    def _candidates(self, *, streams: bool, recomputes: bool) -> Iterator[Candidate]:
+        settings, most = self.settings, max(self.lowered)  # every system needs at least one micro-batch
         asked, nodes = (settings.num_systems, settings.num_nodes) if most > 1 else (1, 1)
         system_counts = [asked // nodes]
-        if settings.multireplica and not streams_weights:
+        if settings.multireplica and not streams:
             system_counts += [n for n in SYSTEM_COUNTS if asked < n * nodes <= most and n <= self.cores]
         for systems in system_counts:
-            stage_counts = [1] if streams_weights else self._stage_counts(systems)
-            for stages, num_micro_batches in itertools.product(stage_counts, lowered):
-                if num_micro_batches < min(systems * nodes, most):
-                    continue
-                candidate = Candidate(
-                    num_micro_batches, stages, systems, nodes, self.cores, recomputes, streams_weights
-                )
+            stage_counts = [1] if streams else self._stage_counts(systems)
+            micro_batch_counts = [n for n in self.lowered if n >= min(systems * nodes, most)]
+            for stages, count in itertools.product(stage_counts, micro_batch_counts):
+                candidate = Candidate(count, stages, systems, nodes, self.cores, recomputes, streams)
                 yield candidate
-                with_spare_core = candidate._replace(spare_cores=1)
-                if with_spare_core.threads < candidate.threads:
+                if (with_spare_core := candidate._replace(spare_cores=1)).threads < candidate.threads:
                     yield with_spare_core
 
-    def _recompute_options(self, *, streams_weights: bool) -> list[bool]:
-        """Return the values of `recomputes` to try, in order of preference."""
+    def _recompute_options(self, *, streams: bool) -> list[bool]:
         if not self.graph.gradients:
             return [False]  # evaluation has no backward pass
-        if streams_weights:
-            return [True]
-        return [False, True]  # recomputing is slower, so it is used only if nothing else fits
+        return [True] if streams else [False, True]  # a pipeline recomputes only if nothing else fits
 
     def _stage_counts(self, systems: int) -> list[int]:
         asked, most, cores = self.settings.num_stages, len(self.regions), max(1, self.cores // systems)
@@ -160,11 +145,11 @@ class Planner:
             return sorted({min(most, cores // threads) for threads in range(1, cores + 1)})
         return [min(most, asked) if isinstance(asked, int) else most]
 
-    def _shortlist(self, *, streams_weights: bool) -> list[Candidate]:
+    def _shortlist(self, *, streams: bool) -> list[Candidate]:
         """Return the few best candidates by the rough model, one for each number of systems and stages."""
         needs = []
-        for recomputes in self._recompute_options(streams_weights=streams_weights):
-            candidates = self._candidates(streams_weights=streams_weights, recomputes=recomputes)
+        for recomputes in self._recompute_options(streams=streams):
+            candidates = self._candidates(streams=streams, recomputes=recomputes)
             plans = {candidate: self._plan(candidate, Unit.rough_seconds) for candidate in candidates}
             needs += [plan.est_bytes for plan in plans.values()]
             groups: dict[tuple[int, int], dict[Candidate, Plan]] = {}
@@ -173,13 +158,13 @@ class Planner:
                     groups.setdefault((candidate.systems, candidate.stages), {})[candidate] = plans[candidate]
             if groups:
                 return [_smallest_of_the_fastest(group) for group in groups.values()][:SHORTLIST]
-        strategy = "Weight streaming" if streams_weights else "The pipeline"
+        strategy = "Weight streaming" if streams else "The pipeline"
         reason = (
             f"{strategy} needs at least {math.ceil(min(needs) / 2**20):,} MiB for its tensors, "
             f"and the job has {self.memory // 2**20:,} MiB for them."
         )
         remedy = "Give it more memory, or use a smaller batch with optimizer.grad_accum_steps"
-        remedy += "." if streams_weights else ", or weight streaming."
+        remedy += "." if streams else ", or weight streaming."
         raise DoesNotFit(Overflow(reason, min(needs)), remedy)
 
     def _fits(self, plan: Plan) -> bool:
@@ -196,15 +181,14 @@ class Planner:
             regions=self.regions,
             stages=tuple(Stage(a, b - a, candidate.threads, busy[n], memory[n]) for n, (a, b) in spans),
             est_samples_per_sec=self.batch_size / seconds,
-            generated_code=self.generates_code,
+            generated_code=self.codegen,
             split_obstacle=self._split_obstacle,
             recomputes=candidate.recomputes,
-            streams_weights=candidate.streams_weights,
+            streams_weights=candidate.streams,
             num_systems=candidate.systems * candidate.nodes,
             num_nodes=candidate.nodes,
             est_skipped_token_share=self._typical[1] if self._typical else None,
-            skip_obstacle=self._weak_mask
-            or self._estimator.lowered[candidate.num_micro_batches].skip_obstacle,
+            skip_obstacle=self._weak_mask or self.lowered[candidate.num_micro_batches].skip_obstacle,
         )
 
 
@@ -214,7 +198,7 @@ def _smallest_of_the_fastest(plans: dict[Candidate, Plan]) -> Candidate:
     return min(tied, key=lambda candidate: plans[candidate].est_bytes)
 
 
-def fewest_micro_batches(batch_size: int, largest: int) -> int:
+def _fewest_micro_batches(batch_size: int, largest: int) -> int:
     """Return the fewest micro-batches of at most `largest` samples that divide the batch evenly.
 
     Micro-batches must be equal in size, because one program runs them all.
@@ -237,15 +221,9 @@ def adapt_plan(
         earliest[op.region] = max([earliest[op.region], *(owner_of.get(buffer, 0) for buffer in op.inputs)])
     stage_of_region = list(itertools.accumulate(earliest, max))
     stages = tuple(
-        replace(
-            stage,
-            first_region=sum(s < index for s in stage_of_region),
-            num_regions=stage_of_region.count(index),
-        )
-        for index, stage in enumerate(plan.stages)
+        replace(stage, first_region=bisect_left(stage_of_region, n), num_regions=stage_of_region.count(n))
+        for n, stage in enumerate(plan.stages)
     )
     size = plan.batch_size // plan.num_micro_batches
-    num_micro_batches = fewest_micro_batches(batch_size, size) if plan.num_micro_batches > 1 else 1
-    return replace(
-        plan, regions=regions, stages=stages, batch_size=batch_size, num_micro_batches=num_micro_batches
-    )
+    count = _fewest_micro_batches(batch_size, size) if plan.num_micro_batches > 1 else 1
+    return replace(plan, regions=regions, stages=stages, batch_size=batch_size, num_micro_batches=count)

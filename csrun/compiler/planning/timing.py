@@ -14,13 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from csrun.compiler.codegen.cpp.library import Library
-from csrun.compiler.codegen.cpp.segments import Segment, segment_of
-from csrun.compiler.codegen.cpp.steps import steps_of
+from csrun.compiler.codegen.cpp.library import Library, build_library
+from csrun.compiler.codegen.cpp.segments import Segment, kernel_calls, segment_of
 from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Kernel
 from csrun.compiler.microbatching.rules import RULES
-from csrun.compiler.planning.running import run_ops, using_threads
+from csrun.compiler.planning.interpreter import run_ops, using_threads
 from csrun.compiler.planning.units import Unit, Workload, parallel_seconds
 from csrun.runtime.ops import basic
 from csrun.system import host
@@ -46,20 +45,20 @@ def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[
 
     Units that cannot be timed are left out. The generated kernels are built in the folder `scratch`.
     """
-    library, distinct = Library(), {}
+    library: Library = {}
+    distinct = {}
     for unit, threads in wanted:
         if _can_be_timed(unit):
             distinct[unit.workload, threads] = unit
         if unit.is_generated:  # add even untimed kernels, so that the stage programs can reuse the library
-            for step in steps_of(unit.ops, unit.stored):
-                library.add(step)
+            library |= {call.name: call.source for call in kernel_calls(unit.ops, unit.stored)}
     distinct = {key: _with_own_masks(unit) for key, unit in distinct.items()}
     segments = {
         key: segment_of([unit.ops], {buffer: [None] for buffer in unit.stored}, library)
         for key, unit in distinct.items()
         if unit.is_generated
     }
-    loaded = ctypes.CDLL(str(library.build(scratch))) if segments else None
+    loaded = ctypes.CDLL(str(build_library(library, scratch))) if segments else None
     timings = {}
     with torch.random.fork_rng(devices=[]), torch.no_grad(), keeping_freed_memory():
         # The largest go first, so that the rest fit into the memory that they free.
@@ -71,18 +70,12 @@ def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[
 
 
 def describe_timings(winners: Mapping[str, str], timings: Mapping[str, Timing]) -> list[str]:
-    """Return a table with a line for each op signature, slowest first.
-
-    A plan from a checkpoint has winners but no timings.
-    """
-
-    def seconds(signature: str) -> dict[Kernel, float]:
-        return timings[signature].seconds if signature in timings else {}
-
+    """Return a table of the op signatures, slowest first. A plan from a checkpoint has no timings."""
+    seconds = {name: timings[name].seconds if name in timings else {} for name in winners}
     lines = ["Winner   " + "".join(f"{kernel} us".rjust(14) for kernel in Kernel) + "  Op [shape/strides]"]
-    for signature in sorted(winners, key=lambda signature: -min(seconds(signature).values(), default=0)):
-        times = (f"{seconds(signature)[k] * 1e6:,.1f}" if k in seconds(signature) else "-" for k in Kernel)
-        lines.append(f"{winners[signature]:<9}{''.join(f'{text:>14}' for text in times)}  {signature}")
+    for name in sorted(winners, key=lambda name: -min(seconds[name].values(), default=0)):
+        times = (f"{seconds[name][k] * 1e6:,.1f}" if k in seconds[name] else "-" for k in Kernel)
+        lines.append(f"{winners[name]:<9}{''.join(f'{text:>14}' for text in times)}  {name}")
     return lines if winners else []
 
 
@@ -117,7 +110,7 @@ def _can_be_timed(unit: Unit) -> bool:
 def _time(unit: Unit, threads: int, segment: Segment | None, library: Any) -> Timing:
     tensors = {buffer: _synthetic_tensor(buffer) for op in unit.ops for buffer in (*op.inputs, *op.outputs)}
     tensors |= {mask.buffer: values for mask, values in unit.masks.items()}
-    index = int(unit.ops[-1].accumulates)  # a sum's later micro-batches are the default ones
+    micro_batch = 1 if unit.ops[-1].accumulates else 0  # micro-batch 0 would overwrite the sum, not add to it
     calls: dict[Kernel, Callable[[], object]] = {}
     for kernel in unit.kernels:
         if kernel is Kernel.GENERATED and segment:

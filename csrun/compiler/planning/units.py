@@ -1,4 +1,4 @@
-"""Units: the pieces of a graph that are timed and assigned a kernel. Each is one op, or a fused run of ops."""
+"""Divides a graph into units, estimates their time roughly, and assigns their kernels."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from csrun.compiler.codegen.cpp.pointwise import fused_runs
-from csrun.compiler.codegen.cpp.steps import has_native_kernel, read_after
+from csrun.compiler.codegen.cpp.segments import has_cpp_kernel, read_after
 from csrun.compiler.ir.buffers import Buffer, View
 from csrun.compiler.ir.graph import Graph, Kernel, Op
 from csrun.compiler.ir.op_costs import count_flops
@@ -33,6 +33,8 @@ Workload = tuple[str, int]  # a signature, and the bucket of its live fraction
 
 @dataclass(frozen=True, eq=False)
 class Unit:
+    """One op, or a fused run of ops, that is timed as a whole and gets one kernel."""
+
     ops: tuple[Op, ...]
     stored: list[Buffer]  # the results that other ops read
     is_generated: bool  # whether generated C++ can run it
@@ -59,7 +61,7 @@ class Unit:
 
     @property
     def kernels(self) -> list[Kernel]:
-        """The kernels that can run this unit. The first is the default, unless another is timed as faster."""
+        """The kernels that can run this unit. The first is used unless another is timed as faster."""
         op = self.ops[0]
         has_dropout = any("dropout" in member.name for member in self.ops)
         if self.is_generated and (has_dropout or ("rows" in op.masks and op.name not in MASKED)):
@@ -70,11 +72,9 @@ class Unit:
     @cached_property
     def single_core_seconds(self) -> float:
         """The rough model's time for the arithmetic plus the memory traffic."""
-        touched = {
-            v.buffer: min(v.size, v.buffer.size) * v.dtype.itemsize for op in self.ops for v in op.operands
-        }
-        if self.ops[0].name == "embedding":
-            touched = {}  # only the rows that are looked up are read
+        # An embedding reads only the rows that it looks up, which its result already counts.
+        read = [] if self.ops[0].name == "embedding" else [view for op in self.ops for view in op.operands]
+        touched = {view.buffer: min(view.size, view.buffer.size) * view.dtype.itemsize for view in read}
         touched |= {buffer: buffer.nbytes for op in self.ops for buffer in op.outputs}
         live, weights = math.prod(self.live_fractions.values()), self._weights()
         weights_read = 1 if live > 0 else 0  # in full, however few tokens are live
@@ -134,10 +134,10 @@ def parallel_seconds(seconds: float, threads: int) -> float:
     return seconds / used**0.85
 
 
-def units_of(graph: Graph, masks: Mapping[View, Tensor], *, generates_code: bool) -> list[Unit]:
+def units_of(graph: Graph, masks: Mapping[View, Tensor], *, codegen: bool) -> list[Unit]:
     units, readers = [], graph.readers()
     ops = sorted(graph.ops, key=lambda op: op.phase)  # as they will run, which decides what fuses
-    for is_generated, members in itertools.groupby(ops, lambda op: generates_code and has_native_kernel(op)):
+    for is_generated, members in itertools.groupby(ops, lambda op: codegen and has_cpp_kernel(op)):
         run = list(members)
         groups = fused_runs(run) if is_generated else [[op] for op in run]
         units += [Unit(tuple(group), read_after(group, readers), is_generated, masks) for group in groups]

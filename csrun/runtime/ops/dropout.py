@@ -52,9 +52,8 @@ def dropout_attention(
 ) -> tuple[Tensor, Tensor]:
     """Return the attention output, and zeros in place of the logsumexp, which the backward op ignores."""
     q, k, v = _at_least_float32(query, key, value)
-    weights = dropout(
-        _attention_weights(q, k, is_causal, attn_mask, scale), row_keys, column_keys, keep, 1 / keep
-    )
+    weights = _attention_weights(q, k, is_causal, attn_mask, scale)
+    weights = dropout(weights, row_keys, column_keys, keep, 1 / keep)
     return (weights @ v).to(query.dtype), q.new_zeros(q.shape[:-1])
 
 

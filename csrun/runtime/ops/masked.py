@@ -99,17 +99,10 @@ def _matmul(function: Callable[..., Tensor], masks: Masks, *args: Any, **scalars
     return _on_live_rows(compute, masks["rows"], [result])[0]
 
 
-def _accumulate_matmul(
-    function: Callable[..., None],
-    masks: Masks,
-    total: Tensor,
-    index: int,
-    left: Tensor,
-    right: Tensor,
-    continues: bool,
-) -> None:
-    if not (index or continues) or masks["inner"].any():
-        function(total, index, *_live_terms(left, right, masks["inner"]), continues)
+def _accumulate_matmul(function: Callable[..., None], masks: Masks, *args: Any) -> None:
+    total, micro_batch, left, right, continues = args
+    if not (micro_batch or continues) or masks["inner"].any():
+        function(total, micro_batch, *_live_terms(left, right, masks["inner"]), continues)
 
 
 def _batched_matmul(function: Callable[..., Tensor], masks: Masks, *args: Tensor, **scalars: Any) -> Tensor:
@@ -133,9 +126,8 @@ def _zeroing(*names: str | None) -> Callable[..., Any]:
 
     def run(function: Callable[..., Any], masks: Masks, *args: Any, **options: Any) -> Any:
         pairs = itertools.zip_longest(args, names)
-        return function(
-            *(_zero_dead(arg, masks.get(name)) if name else arg for arg, name in pairs), **options
-        )
+        zeroed = [_zero_dead(arg, masks.get(name)) if name else arg for arg, name in pairs]
+        return function(*zeroed, **options)
 
     return run
 

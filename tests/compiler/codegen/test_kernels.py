@@ -52,13 +52,13 @@ def compare(folder, functions, inputs, micro_batch_size, threads=1, **tolerances
 @pytest.fixture
 def generated(monkeypatch):
     """The names of the ops that generated code ran. It gets all that it can run, whatever the timings."""
-    names, steps_of = [], segments.steps_of
+    names, kernel_calls = [], segments.kernel_calls
 
     def noting(ops, stored):
         names.extend(op.name for op in ops)
-        return steps_of(ops, stored)
+        return kernel_calls(ops, stored)
 
-    monkeypatch.setattr(segments, "steps_of", noting)
+    monkeypatch.setattr(segments, "kernel_calls", noting)
     monkeypatch.setattr(planner, "time_units", lambda *_: {})
     return names
 

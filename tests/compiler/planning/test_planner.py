@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from csrun.compiler import compilation
 from csrun.compiler.ir.graph import Kernel
 from csrun.compiler.planning import timing
 from csrun.compiler.planning.planner import Planner
@@ -109,3 +110,8 @@ def test_a_stage_leaves_a_core_to_the_input_only_where_loading_is_much_of_a_step
 def test_auto_goes_down_to_one_sample_of_a_large_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(Planner, "_fits", lambda self, plan: plan.num_micro_batches == plan.batch_size)
     assert compile_model(tmp_path, TiedLanguageModel(), tokens([5] * 300)).plan.num_micro_batches == 300
+
+
+def test_the_programs_are_built_from_the_graph_that_the_planner_lowered(tmp_path, monkeypatch):
+    monkeypatch.setattr(compilation, "lower", lambda *_, **__: pytest.fail("the graph was lowered again"))
+    assert compile_model(tmp_path, micro_batch_size=2).plan.num_micro_batches == 4

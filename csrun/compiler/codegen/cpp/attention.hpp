@@ -174,7 +174,7 @@ OUTLINED void attention(const Attention& of, Heads<T> query, Heads<T> key, Heads
 
 // In place, turns one query's scores into softmax weights, and the weights' gradients into the scores'.
 OUTLINED void softmax_backward_row(const Head& head, long query, long width, float log_total, float dot, float* weights,
-                                    float* grad_scores) {
+                                   float* grad_scores) {
   if (!head.of.column_keys)
     return for_each(width, [=](long n) {
       weights[n] = exponential(weights[n] - log_total);
@@ -220,7 +220,7 @@ OUTLINED void attention_backward(const Attention& of, Heads<T> grad, Heads<T> qu
                 of.size, [own = g.row(m + r), output = head.row(out, place)](long i) { return own[i] * widen(output[i]); });
             head.apply_mask(weights.row(at + r), mask, m + r, width);
             softmax_backward_row(head, m + r, width, *head.row(logsumexp, place), dot, weights.row(at + r),
-                                  grad_scores.row(at + r));
+                                 grad_scores.row(at + r));
           }
           multiply(rows, of.size, keys, grad_scores.row(at), grad_scores.stride, 1, k, 0, false, dq, m);
         }

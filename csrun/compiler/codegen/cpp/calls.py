@@ -13,8 +13,6 @@ from csrun.compiler.ir.buffers import View
 from csrun.compiler.ir.graph import Op
 from csrun.compiler.ir.pieces import pieces_of
 
-Call = Callable[[Op, Arguments], str | None]
-
 
 def _matmul(op: Op, args: Arguments) -> str | None:
     *biases, left, right = op.operands
@@ -42,9 +40,8 @@ def _sum(op: Op, args: Arguments) -> str | None:
     result_strides = tuple(0 if axis in reduced else next(kept) for axis in range(source.rank))
     # The kernel sums over the middle one of three contiguous axes: outer, summed and inner.
     lengths, span = [1, 1, 1], 1
-    for length, (stride, result_stride) in reversed(
-        merged_axes(source.shape, [source.strides, result_strides])
-    ):
+    axes = merged_axes(source.shape, [source.strides, result_strides])
+    for length, (stride, result_stride) in reversed(axes):
         if result_stride == 0:
             place = 1
         elif lengths[1] == 1:  # no summed axis yet, counting from the innermost
@@ -76,12 +73,10 @@ def _on_rows(
     return f"{function}({', '.join([*numbers, *map(args.address, views), _masks(op, args, mask)])});"
 
 
-def _along_last_axis(function: str) -> Call:
-    def call(op: Op, args: Arguments) -> str | None:
-        is_last = op.args["dim"] in (-1, op.operands[0].rank - 1)
-        return _on_rows(function, op, [*op.operands], args) if is_last else None
-
-    return call
+def _softmax(op: Op, args: Arguments) -> str | None:
+    kernel = op.name.removeprefix("_").removesuffix("_data")
+    is_last_axis = op.args["dim"] in (-1, op.operands[0].rank - 1)
+    return _on_rows(kernel, op, [*op.operands], args) if is_last_axis else None
 
 
 def _layer_norm(op: Op, args: Arguments) -> str | None:
@@ -108,11 +103,10 @@ def _attention(op: Op, args: Arguments) -> str | None:
     if query.dtype not in FLOATS or key.shape != value.shape or key.shape[:2] != query.shape[:2]:
         return None
     is_backward = op.name.endswith("backward")
-    names = ["query", "key", "value"]
-    operands = [
-        op.args[name] for name in (["grad_out", *names, "out", "logsumexp"] if is_backward else names)
-    ]
-    views = [*operands, mask, *(result.whole for result in op.outputs)]
+    inputs = [query, key, value]
+    if is_backward:
+        inputs = [op.args["grad_out"], *inputs, op.args["out"], op.args["logsumexp"]]
+    views = [*inputs, mask, *(result.whole for result in op.outputs)]
     if any(view and view.rank == 4 and view.strides[3] != 1 and view.shape[3] > 1 for view in views):
         return None
     if mask and (mask.rank != 4 or mask.shape[3] != key.shape[2] or mask.dtype not in FLOATS):
@@ -159,7 +153,7 @@ def _masks(op: Op, args: Arguments, *names: str) -> str:
     return ", ".join(args.address(op.masks.get(name)) for name in names)
 
 
-CALLS: dict[str, Call] = {
+CALLS: dict[str, Callable[[Op, Arguments], str | None]] = {
     "mm": _matmul,
     "addmm": _matmul,
     "bmm": _matmul,
@@ -168,11 +162,11 @@ CALLS: dict[str, Call] = {
     "collect": _collect,
     "cat": _pieces,
     "slice_backward": _pieces,
-    "_softmax": _along_last_axis("softmax"),
-    "_safe_softmax": _along_last_axis("safe_softmax"),
-    "_softmax_backward_data": _along_last_axis("softmax_backward"),
-    "_log_softmax": _along_last_axis("log_softmax"),
-    "_log_softmax_backward_data": _along_last_axis("log_softmax_backward"),
+    "_softmax": _softmax,
+    "_safe_softmax": _softmax,
+    "_softmax_backward_data": _softmax,
+    "_log_softmax": _softmax,
+    "_log_softmax_backward_data": _softmax,
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm,
     "cross_entropy": _cross_entropy,

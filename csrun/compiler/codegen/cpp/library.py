@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from csrun.compiler.codegen.cpp.steps import Step
 from csrun.errors import UserError
 from csrun.plan.wiring import LIBRARY_FILE
 
@@ -28,39 +27,34 @@ FLAGS = (
     *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
 )
 
+Library = dict[str, str]  # the source of each generated function, by name
+
 
 def find_compiler() -> str | None:
     return next(filter(None, map(shutil.which, (os.environ.get("CXX", "g++"), "c++", "clang++"))), None)
 
 
-class Library:
-    def __init__(self) -> None:
-        self._functions: dict[str, str] = {}
-
-    def add(self, step: Step) -> None:
-        self._functions[step.name] = step.source
-
-    def build(self, folder: Path, others: Iterable[Path] = ()) -> Path:
-        """Compile the library in `folder`, or copy it from one of `others` that has all these functions."""
-        sections = [*(f'#include "{header}"' for header in INCLUDED), *self._functions.values()]
-        for other in others:
-            with suppress(OSError):  # it has no library, or another job has just removed it
-                if set(sections) <= set((other / SOURCE_FILE).read_text().split("\n\n")):
-                    shutil.copy(other / SOURCE_FILE, folder)
-                    return Path(shutil.copy(other / LIBRARY_FILE, folder.absolute()))
-        source = folder / SOURCE_FILE
-        source.write_text("\n\n".join([*sections, ""]))
-        compiler = str(find_compiler())
-        command = [compiler, *FLAGS, "-shared", "-fPIC", f"-I{HEADERS}", "-o", LIBRARY_FILE, source.name]
-        # Keep the compiler's temporary files in the folder, so that they are deleted with it after a kill.
-        environment = {**os.environ, "TMPDIR": str(folder.absolute()), "LC_ALL": "C"}
-        built = subprocess.run(command, cwd=folder, env=environment, capture_output=True, errors="replace")
-        if built.returncode:
-            for full in (errno.ENOSPC, errno.EDQUOT):
-                if os.strerror(full) in built.stderr:
-                    raise OSError(full, os.strerror(full))
-            raise UserError(
-                f"{compiler} could not build the generated kernels:\n{built.stderr[:2000].rstrip()}\n"
-                "Name another compiler in CXX, or set runconfig.codegen to false to run without them."
-            )
-        return folder.absolute() / LIBRARY_FILE
+def build_library(library: Library, folder: Path, others: Iterable[Path] = ()) -> Path:
+    """Compile the library in `folder`, or copy it from one of `others` that has all these functions."""
+    sections = [*(f'#include "{header}"' for header in INCLUDED), *library.values()]
+    for other in others:
+        with suppress(OSError):  # it has no library, or another job has just removed it
+            if set(sections) <= set((other / SOURCE_FILE).read_text().split("\n\n")):
+                shutil.copy(other / SOURCE_FILE, folder)
+                return Path(shutil.copy(other / LIBRARY_FILE, folder.absolute()))
+    source = folder / SOURCE_FILE
+    source.write_text("\n\n".join([*sections, ""]))
+    compiler = str(find_compiler())
+    command = [compiler, *FLAGS, "-shared", "-fPIC", f"-I{HEADERS}", "-o", LIBRARY_FILE, source.name]
+    # Keep the compiler's temporary files in the folder, so that they are deleted with it after a kill.
+    environment = {**os.environ, "TMPDIR": str(folder.absolute()), "LC_ALL": "C"}
+    built = subprocess.run(command, cwd=folder, env=environment, capture_output=True, errors="replace")
+    if built.returncode:
+        for full in (errno.ENOSPC, errno.EDQUOT):
+            if os.strerror(full) in built.stderr:
+                raise OSError(full, os.strerror(full))
+        raise UserError(
+            f"{compiler} could not build the generated kernels:\n{built.stderr[:2000].rstrip()}\n"
+            "Name another compiler in CXX, or set runconfig.codegen to false to run without them."
+        )
+    return folder.absolute() / LIBRARY_FILE

@@ -61,7 +61,7 @@ class LoopNest:
 
 
 def merged_axes(shape: tuple[int, ...], strides: list[tuple[int, ...]]) -> list[tuple[int, list[int]]]:
-    """Return (length, strides) for the fewest loops that cover `shape`, in the first tensor's memory order."""
+    """Return (length, strides) for the fewest loops over `shape`, in the first tensor's memory order."""
     loops: list[tuple[int, list[int]]] = []
     for axis in sorted((a for a, length in enumerate(shape) if length > 1), key=lambda a: -strides[0][a]):
         steps = [own[axis] for own in strides]

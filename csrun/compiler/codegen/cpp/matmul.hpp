@@ -82,8 +82,7 @@ OUTLINED void tile(const Strip& strip, const float* b, long b_step, long column,
   }
 }
 
-// Computes columns `begin..end` of a strip. `b_step` is B's row stride, and `b_next` the stride of its
-// panels.
+// Computes columns `begin..end` of a strip. `b_step` is B's row stride, and `b_next` its panel stride.
 OUTLINED void multiply_strip(const Strip& strip, const float* b, long b_step, long b_next, long begin, long end) {
   for (long n = begin; n < end; n += TILE_COLUMNS, b += b_next) {
     const long columns = smaller(TILE_COLUMNS, end - n), vectors = ceil_div(columns, LANES);

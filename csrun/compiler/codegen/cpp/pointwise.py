@@ -1,5 +1,6 @@
 """Fuses a run of elementwise ops into one C++ loop, which keeps the intermediate values in registers."""
 
+from collections.abc import Sequence
 from string import Formatter
 from typing import Any
 
@@ -108,7 +109,7 @@ def fused_runs(ops: list[Op]) -> list[list[Op]]:
     return runs
 
 
-def pointwise_loop(run: list[Op], stored: list[Buffer], arguments: Arguments) -> str:
+def pointwise_loop(run: Sequence[Op], stored: list[Buffer], arguments: Arguments) -> str:
     """Return the loop for a fused run. Only the results in `stored` are written to memory."""
     registers = {op.result: f"v{index}" for index, op in enumerate(run)}
     loaded = list(dict.fromkeys(v for op in run for v in op.operands if v.buffer not in registers))
@@ -117,9 +118,7 @@ def pointwise_loop(run: list[Op], stored: list[Buffer], arguments: Arguments) ->
     names = {view: f"x{index}" for index, view in enumerate(loaded)}
     body = [f"const auto {name} = {nest.element(view)};" for view, name in names.items()]
     names |= {buffer.whole: name for buffer, name in registers.items()}
-    values = {
-        view: f"widen({name})" if view.dtype == torch.bfloat16 else name for view, name in names.items()
-    }
+    values = {v: f"widen({name})" if v.dtype == torch.bfloat16 else name for v, name in names.items()}
     for op in run:
         total = {"total": nest.element(op.result.whole)} if op.accumulates else {}
         expression = _Operands(op, values, arguments).vformat(str(_template(op)), (), op.args | total)

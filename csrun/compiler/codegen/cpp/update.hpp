@@ -1,5 +1,4 @@
-// Fused SGD, Adam and AdamW, with torch's formulas. One call updates a parameter group in one pass over
-// memory.
+// Fused SGD, Adam and AdamW, with torch's formulas. A call updates a parameter group in one pass.
 #pragma once
 #include "basics.hpp"
 
