@@ -228,10 +228,8 @@ class Compilation:
             cache.building(self.folder) as draft,
             tempfile.TemporaryDirectory(dir=draft, ignore_cleanup_errors=True) as scratch,
         ):
-            tensors = batch_tensors(graph, batches, self._trace.constants, named_state(self._model))
-            planner = Planner(
-                graph, self.regions, size, settings, self._codegen, self._cores, memory, tensors
-            )
+            inputs = batch_tensors(graph, batches, self._trace.constants, named_state(self._model))
+            planner = Planner(graph, self.regions, size, settings, self._codegen, self._cores, memory, inputs)
             plan = required or planner.choose(Path(scratch))
             placement = placement_of(plan, settings.fabric)
             self._log.note(f"placed the regions on a {placement.fabric.name} fabric")

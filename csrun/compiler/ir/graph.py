@@ -212,7 +212,6 @@ def overwrite_args(base: View, value: View, part: View) -> dict[str, Any]:
 
 
 def ops_needed_for(buffers: Iterable[Buffer], ops: list[Op]) -> list[Op]:
-    """Return the ops that are needed to compute `buffers`, in their original order."""
     needed, kept = set(buffers), []
     for op in reversed(ops):
         if not needed.isdisjoint(op.outputs):

@@ -134,11 +134,8 @@ class _Chunker:
             masks[name] = mask = self._mask_rows(op.masks[name], span)
             if kind is Kind.POINTWISE:
                 masks[name] = replace(mask, shape=(len(span), 1), strides=(1, 1))
-        clears = {
-            n: self._mask_rows(mask, span)
-            for n, mask in op.clears.items()
-            if op.results[n] in self.logit_buffers
-        }
+        of_logits = {n: mask for n, mask in op.clears.items() if op.results[n] in self.logit_buffers}
+        clears = {n: self._mask_rows(mask, span) for n, mask in of_logits.items()}
         op = replace(op, masks=masks, clears=clears)
         if kind is Kind.WEIGHT_GRADIENT:  # summed over the chunks in place, and rounded only at the end
             left, right = op.operands

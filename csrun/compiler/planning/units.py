@@ -53,11 +53,11 @@ class Unit:
 
     @cached_property
     def signature(self) -> str:
-        """The unit's op names and shapes. Plans store their choice of kernels under this text."""
+        """The unit's ops and shapes. Checkpoints key their kernels by this text, so its spelling is fixed."""
         made = {op.result for op in self.ops}
         operands = [view for op in self.ops for view in op.operands if view.buffer not in made]
-        views = " ".join(map(_geometry, operands))
-        return f"{'+'.join(op.name for op in self.ops)} {views} -> {_geometry(self.ops[-1].result.whole)}"
+        names = "+".join(op.name for op in self.ops).replace("accumulate_matmul", "accumulate_product")
+        return f"{names} {' '.join(map(_geometry, operands))} -> {_geometry(self.ops[-1].result.whole)}"
 
     @property
     def kernels(self) -> list[Kernel]:

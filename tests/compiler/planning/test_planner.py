@@ -29,7 +29,7 @@ def test_whichever_kernel_is_fastest_is_used_named_and_right(tmp_path, monkeypat
     matmuls = {
         name: kernel
         for name, kernel in plan.kernels.items()
-        if name.startswith(("mm", "addmm", "accumulate_m"))
+        if name.startswith(("mm", "addmm", "accumulate_product"))
     }
     assert set(matmuls.values()) == {winner}
     report = next(tmp_path.glob("cs_*/compile_report.txt")).read_text().splitlines()
@@ -115,3 +115,8 @@ def test_auto_goes_down_to_one_sample_of_a_large_batch(tmp_path, monkeypatch):
 def test_the_programs_are_built_from_the_graph_that_the_planner_lowered(tmp_path, monkeypatch):
     monkeypatch.setattr(compilation, "lower", lambda *_, **__: pytest.fail("the graph was lowered again"))
     assert compile_model(tmp_path, micro_batch_size=2).plan.num_micro_batches == 4
+
+
+def test_kernels_are_keyed_as_in_released_checkpoints(tmp_path):
+    plan = compile_model(tmp_path, micro_batch_size=2).plan
+    assert "accumulate_product [6x2/1,6] [2x6] -> [6x6]" in plan.kernels
