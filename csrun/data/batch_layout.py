@@ -1,4 +1,7 @@
-"""A batch taken apart into its tensors and its layout, which is all the rest that a program depends on."""
+"""Splits a batch into its tensors and its layout: its nesting, shapes, dtypes and Python numbers.
+
+Programs are compiled for a layout, and only the tensors are sent to the stages.
+"""
 
 import pickle
 from collections import Counter, namedtuple
@@ -21,32 +24,37 @@ class TensorSpec(NamedTuple):
 
 
 class Nested(NamedTuple):
+    """A dict, a sequence, or an object with attributes."""
+
     kind: type
     keys: tuple[Hashable, ...] | None  # None for a sequence
     items: tuple["Layout", ...]
 
 
 class Literal(NamedTuple):
-    kind: type  # keeps 1, 1.0 and True apart
+    """A number, an enum member or None, which is compiled into the program."""
+
+    kind: type  # makes 1, 1.0 and True compare unequal
     value: Hashable
 
 
 class Omitted(NamedTuple):
-    """Text, an array or the like. It may differ in every batch, so a compiled model cannot read it."""
+    """A value that a compiled model cannot read, such as a string or a NumPy array."""
 
     kind: type
 
 
 class Repeated(NamedTuple):
-    """A tensor that the batch holds once more, as when the labels are the inputs."""
+    """A second occurrence of a tensor, as when the labels are the inputs."""
 
-    number: int
+    number: int  # its index among the batch's tensors
 
 
 Layout = TensorSpec | Nested | Literal | Omitted | Repeated
 
 
 def take_apart(batch: Any) -> tuple[Layout, list[torch.Tensor]]:
+    """Return the batch's layout and its distinct tensors."""
     tensors: dict[torch.Tensor, int] = {}
 
     def visit(value: Any) -> Layout:
@@ -68,9 +76,10 @@ def take_apart(batch: Any) -> tuple[Layout, list[torch.Tensor]]:
 
 
 def _fields(value: Any, kind: type) -> Mapping[Hashable, Any] | None:
+    """Return the items of a dict or the attributes of an object, and None for anything else."""
     if isinstance(value, dict):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple):  # a named tuple that is not importable keeps its names this way
         return value._asdict() if kind is tuple and hasattr(value, "_asdict") else None
     if is_dataclass(value) and not hasattr(value, "__dict__"):
         return {field.name: getattr(value, field.name) for field in fields(value)}
@@ -79,7 +88,7 @@ def _fields(value: Any, kind: type) -> Mapping[Hashable, Any] | None:
 
 @lru_cache
 def _importable(kind: type) -> type:
-    """A layout is pickled, so a class that was defined in a function is replaced by a base class."""
+    """Return the nearest base class that can be pickled, which a class defined in a function cannot."""
     for base in kind.__mro__[:-1]:
         with suppress(pickle.PicklingError, AttributeError):
             pickle.dumps(base)
@@ -88,12 +97,14 @@ def _importable(kind: type) -> type:
 
 
 def without_numbers(layout: Layout) -> Layout:
+    """Omit the ints and floats, so that batches that differ only in those have the same layout."""
     if isinstance(layout, Nested):
         return layout._replace(items=tuple(map(without_numbers, layout.items)))
     return Omitted(layout.kind) if isinstance(layout, Literal) and layout.kind in (int, float) else layout
 
 
 def put_together(layout: Layout, make_tensor: Callable[[TensorSpec], torch.Tensor]) -> Any:
+    """Build a batch that has this layout. This is the inverse of `take_apart`."""
     tensors: list[torch.Tensor] = []
 
     def build(layout: Layout) -> Any:
@@ -107,19 +118,22 @@ def put_together(layout: Layout, make_tensor: Callable[[TensorSpec], torch.Tenso
                 return value
             case Omitted(kind):
                 return Unreadable(kind)
-        return _filled(layout.kind, layout.keys, list(map(build, layout.items)))
+        return _build_container(layout.kind, layout.keys, list(map(build, layout.items)))
 
     return build(layout)
 
 
-def _filled(kind: Any, keys: tuple[Any, ...] | None, items: list[Any]) -> Any:
+def _build_container(kind: Any, keys: tuple[Any, ...] | None, items: list[Any]) -> Any:
     if keys is None:
         return kind(*items) if hasattr(kind, "_fields") else kind(items)
     if kind is tuple:
         return namedtuple("Batch", keys)(*items)
     rebuilt = kind.__new__(kind)
     for key, item in zip(keys, items, strict=True):
-        (kind.__setitem__ if isinstance(rebuilt, dict) else object.__setattr__)(rebuilt, key, item)
+        if isinstance(rebuilt, dict):
+            rebuilt[key] = item
+        else:
+            object.__setattr__(rebuilt, key, item)  # works on a frozen dataclass too
     return rebuilt
 
 
@@ -132,7 +146,7 @@ def tensor_specs(layout: Layout) -> Iterator[TensorSpec]:
 
 
 def count_samples(layout: Layout) -> int:
-    """The first dimension that most of the batch's tensors have."""
+    """Return the batch size, taken to be the most common first dimension of the tensors."""
     lengths = Counter(spec.shape[0] for spec in tensor_specs(layout) if spec.shape and spec.shape[0])
     return lengths.most_common(1)[0][0] if lengths else 1
 
@@ -153,7 +167,7 @@ def describe(layout: Layout) -> str:
 
 
 class Unreadable:
-    """Stands for what a layout omits. It passes `isinstance`, and any other use is refused."""
+    """A placeholder for an `Omitted` value during tracing. Any use but `isinstance` raises a UserError."""
 
     def __init__(self, kind: type) -> None:
         self._kind = kind
@@ -171,3 +185,21 @@ class Unreadable:
         if name.startswith("_"):
             raise AttributeError(name)
         self._refuse()
+
+
+class PackedTensor(NamedTuple):
+    """A tensor in a form that pickles quickly. A tensor sent through a pipe would use /dev/shm."""
+
+    values: Any  # a number or a NumPy array
+    dtype: torch.dtype
+
+
+def pack(tensor: torch.Tensor) -> PackedTensor:
+    if tensor.dim() == 0:
+        return PackedTensor(tensor.item(), tensor.dtype)
+    values = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # NumPy has no bfloat16
+    return PackedTensor(values.numpy(), tensor.dtype)
+
+
+def unpack(packed: PackedTensor) -> torch.Tensor:
+    return torch.as_tensor(packed.values, dtype=packed.dtype)

@@ -1,4 +1,4 @@
-"""A DataLoader as a repeatable sequence of batches that can be entered anywhere and shared among workers."""
+"""A DataLoader as a repeatable sequence of batches that can be resumed anywhere and sharded over workers."""
 
 import hashlib
 import itertools
@@ -19,17 +19,20 @@ from csrun.system import torch_private
 
 @dataclass(frozen=True, order=True, slots=True)
 class Position:
+    """A place in the data. Both numbers count from 0."""
+
     epoch: int = 0
     batch: int = 0
 
 
 def derive_seed(*parts: int) -> int:
-    """A 32-bit seed, which is all that torch's and NumPy's generators read, from several numbers."""
+    """Hash several numbers into a 32-bit seed. The RNGs of torch and NumPy use no more bits than that."""
     packed = struct.pack(f"<{len(parts)}Q", *(part % 2**64 for part in parts))
     return int.from_bytes(hashlib.blake2s(packed, digest_size=4).digest(), "little")
 
 
 def seed_generators(*parts: int) -> None:
+    """Seed the global RNGs of torch, Python and NumPy."""
     seed = derive_seed(*parts)
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
@@ -37,7 +40,13 @@ def seed_generators(*parts: int) -> None:
 
 
 class BatchSource:
-    """Each batch is a function of the seed and its position, whichever process loads it."""
+    """Wraps a loader so that each batch depends only on the seed and its position, whoever loads it.
+
+    Example:
+        source = BatchSource(loader, seed=1, repeat=True)
+        for next_position, batch in source.read(Position(epoch=2, batch=40)):
+            ...
+    """
 
     def __init__(
         self, loader: Iterable[Any], seed: int, *, repeat: bool, batches_per_epoch: int | None = None
@@ -46,12 +55,12 @@ class BatchSource:
         self.seed = seed
         self.repeat = repeat
         self.batches_per_epoch = batches_per_epoch
-        generators = [getattr(part, "generator", None) for part in self._parts()]
+        generators = [getattr(part, "generator", None) for part in self._components()]
         self._generators = {g: g.get_state() for g in generators if isinstance(g, torch.Generator)}
 
     @property
     def is_indexed(self) -> bool:
-        """Whether a batch can be loaded without those before it, so that workers can share the work."""
+        """Whether the loader is a plain map-style DataLoader, whose batches can be loaded independently."""
         loader = self.loader
         return (
             isinstance(loader, DataLoader)
@@ -61,23 +70,26 @@ class BatchSource:
 
     @property
     def requested_workers(self) -> int:
-        """How many of our workers the loader asks for. A loader that is not indexed starts its own."""
+        """The number of input workers that the loader asks for. A non-indexed loader starts its own."""
         return getattr(self.loader, "num_workers", 0) if self.is_indexed else 0
 
     def read(
-        self, start: Position, share: int = 0, shares: int = 1, on_skip: Callable[[], None] = lambda: None
+        self, start: Position, shard: int = 0, num_shards: int = 1, on_skip: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[Position, Any]]:
-        """Yield every `shares`-th batch from `start` on, each with the position that follows it."""
-        load = self._indexed_loader(share, shares) if self.is_indexed else lambda batch: batch
-        for position, item in itertools.islice(self._items(start, on_skip), share, None, shares):
+        """Yield every `num_shards`-th batch from `start` on, each with the position that follows it.
+
+        `on_skip` is called for each batch that has to be skipped to reach `start`.
+        """
+        load = self._make_load_function(shard, num_shards) if self.is_indexed else lambda batch: batch
+        for position, item in itertools.islice(self._items(start, on_skip), shard, None, num_shards):
             seed_generators(self.seed, position.epoch, position.batch)
             yield Position(position.epoch, position.batch + 1), load(item)
 
     def _items(self, start: Position, on_skip: Callable[[], None]) -> Iterator[tuple[Position, Any]]:
         for generator, initial in self._generators.items():
             generator.set_state(initial)
-        # An order that carries state from one epoch to the next is rebuilt by replaying the earlier ones.
-        first = start.epoch if self._order_follows_from_epoch() else 0
+        # If the shuffling carries state from epoch to epoch, the earlier epochs must be replayed.
+        first = start.epoch if self._epochs_are_independent() else 0
         for epoch in itertools.count(first) if self.repeat else [0]:
             position = None
             for batch, item in enumerate(itertools.islice(self._epoch(epoch), self.batches_per_epoch)):
@@ -93,33 +105,31 @@ class BatchSource:
                 )
 
     def _epoch(self, epoch: int) -> Iterator[Any]:
-        """The epoch's lists of indices if the loader is indexed, otherwise its batches."""
-        for part in self._parts():
+        """Return the epoch's lists of sample indices if the loader is indexed, and otherwise its batches."""
+        for part in self._components():
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         seed_generators(self.seed, epoch)
         loader: Any = self.loader
         if not self.is_indexed:
-            if isinstance(loader, DataLoader) and self._order_follows_from_epoch():
-                torch_private.drop_persistent_workers(
-                    loader
-                )  # persistent workers would keep the data set of their first epoch
+            if isinstance(loader, DataLoader) and self._epochs_are_independent():
+                # Persistent workers would keep their copy of the data set, and never see `set_epoch`.
+                torch_private.drop_persistent_workers(loader)
             return _in_seeded_blocks(start_loader(loader), 1, self.seed, epoch)
-        # A DataLoader makes this draw first; making it too keeps the order that its own generator gives.
+        # A DataLoader first draws a base seed. Do the same, so that its generator shuffles as it would there.
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
         return _in_seeded_blocks(iter(torch_private.index_sampler(loader)), 64, self.seed, epoch)
 
-    def _parts(self) -> list[Any]:
-        parts = [
-            self.loader,
-            *(getattr(self.loader, name, None) for name in ("dataset", "sampler", "batch_sampler")),
-        ]
-        return [*parts, getattr(parts[-1], "sampler", None)]
+    def _components(self) -> list[Any]:
+        """Return the objects that may have a `generator` or a `set_epoch` method."""
+        names = ("dataset", "sampler", "batch_sampler")
+        dataset, sampler, batch_sampler = (getattr(self.loader, name, None) for name in names)
+        return [self.loader, dataset, sampler, batch_sampler, getattr(batch_sampler, "sampler", None)]
 
-    def _order_follows_from_epoch(self) -> bool:
+    def _epochs_are_independent(self) -> bool:
         if self._generators:
             return False
-        if any(hasattr(part, "set_epoch") for part in self._parts()):
+        if any(hasattr(part, "set_epoch") for part in self._components()):
             return True
         loader: Any = self.loader
         return (
@@ -128,25 +138,25 @@ class BatchSource:
             and type(loader.sampler) in (SequentialSampler, RandomSampler)
         )
 
-    def _indexed_loader(self, share: int, shares: int) -> Callable[[Any], Any]:
+    def _make_load_function(self, shard: int, num_shards: int) -> Callable[[Any], Any]:
         loader: Any = self.loader
-        seed = derive_seed(self.seed, share)
+        seed = derive_seed(self.seed, shard)
         fetch = torch_private.sample_fetcher(loader)
 
         def load(indices: Any) -> Any:
-            with torch_private.as_loader_worker(loader, share, shares, seed):
+            with torch_private.as_loader_worker(loader, shard, num_shards, seed):
                 samples = fetch(indices)
-            # In a worker, the default collate function would put every batch in /dev/shm.
+            # Collate outside the block. Inside it, the default collate function would use /dev/shm.
             return loader.collate_fn(samples)
 
         if loader.num_workers and loader.worker_init_fn:
-            with torch_private.as_loader_worker(loader, share, shares, seed):
-                loader.worker_init_fn(share)
+            with torch_private.as_loader_worker(loader, shard, num_shards, seed):
+                loader.worker_init_fn(shard)
         return load
 
 
 def _in_seeded_blocks(items: Iterator[Any], size: int, *seed: int) -> Iterator[Any]:
-    """Reseed before each block, so that random numbers drawn between items cannot change later ones."""
+    """Read `size` items at a time with freshly seeded RNGs, so that other use of them changes no item."""
     for number in itertools.count():
         seed_generators(*seed, number, 0)
         block = list(itertools.islice(items, size))

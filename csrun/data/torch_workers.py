@@ -1,4 +1,8 @@
-"""A loader that our workers cannot share, as of an IterableDataset, starts torch's. Those use /dev/shm."""
+"""Iterates a loader that csrun cannot shard, such as one over an IterableDataset.
+
+Such a data set shards itself over the DataLoader's own workers, so torch has to start those. This module
+makes them survive a SIGTERM to the job, and explains the error when they fill /dev/shm.
+"""
 
 import os
 import signal
@@ -17,32 +21,32 @@ from csrun.system.torch_private import tree_leaves
 def start_loader(loader: Iterable[Any]) -> Iterator[Any]:
     if not (isinstance(loader, DataLoader) and loader.num_workers):
         return iter(loader)
-    initialise, collate = loader.worker_init_fn, loader.collate_fn
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # the workers inherit it
+    init_fn, collate_fn = loader.worker_init_fn, loader.collate_fn
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # the workers inherit the mask
     try:
-        loader.worker_init_fn = partial(_start_worker, initialise)
-        loader.collate_fn = partial(_collate_and_share, collate)
-        return _explained(iter(loader))
+        loader.worker_init_fn = partial(_init_worker, init_fn)
+        loader.collate_fn = partial(_collate_and_share, collate_fn)
+        return _explain_full_shm(iter(loader))
     finally:
-        loader.worker_init_fn, loader.collate_fn = initialise, collate
+        loader.worker_init_fn, loader.collate_fn = init_fn, collate_fn
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _start_worker(initialise: Callable[[int], None] | None, number: int) -> None:
-    threading.Thread(target=_obey_the_parent, daemon=True).start()
-    if initialise:
-        initialise(number)
+def _init_worker(init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+    threading.Thread(target=_exit_on_sigterm_from_parent, daemon=True).start()
+    if init_fn:
+        init_fn(worker_id)
 
 
-def _obey_the_parent() -> None:
-    """A SIGTERM to the whole job must leave time to finish the step. The parent's own says that it exits."""
+def _exit_on_sigterm_from_parent() -> None:
+    """Ignore a SIGTERM to the whole job, so that the step can finish. The parent sends one as it exits."""
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
         pass
     os._exit(0)
 
 
 def _collate_and_share(collate: Callable[[Any], Any], items: Any) -> Any:
-    """Left to torch, a thread shares the batch. If that fails, the batch is dropped and awaited for ever."""
+    """Move the batch to /dev/shm here. Torch does so in a thread, where a failure hangs the loader."""
     batch = collate(items)
     for leaf in tree_leaves(batch):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
@@ -50,11 +54,11 @@ def _collate_and_share(collate: Callable[[Any], Any], items: Any) -> Any:
     return batch
 
 
-def _explained(batches: Iterator[Any]) -> Iterator[Any]:
+def _explain_full_shm(batches: Iterator[Any]) -> Iterator[Any]:
     try:
         yield from batches
     except RuntimeError as error:
-        if "</torch_" not in str(error) or "No space left" not in str(error):  # its files in /dev/shm
+        if "</torch_" not in str(error) or "No space left" not in str(error):  # torch's files in /dev/shm
             raise
         raise UserError(
             "/dev/shm has no room for the batches of the data loader's workers. Raise container.shm_size in "

@@ -1,4 +1,4 @@
-"""Plain PyTorch in one process. It is the reference, so it shares no code with the compiler or the engine."""
+"""The eager executor. It is the pipeline's reference, so it shares no code with the compiler or runtime."""
 
 import itertools
 import time
@@ -9,7 +9,7 @@ import torch
 
 from csrun.data.batch_layout import count_samples, take_apart
 from csrun.data.batch_source import derive_seed, seed_generators
-from csrun.data.prefetch import read_batches
+from csrun.data.input_workers import read_batches
 from csrun.errors import UserError
 from csrun.executors.interface import Measurements, StepResult, Workload
 from csrun.optim.loss_scaling import LossScaler
@@ -17,22 +17,24 @@ from csrun.optim.update_rule import UpdateRule
 from csrun.results.timeline import INPUT, Span, Timeline
 from csrun.system.torch_private import tree_map
 
-_MODEL_STREAM = 1  # keeps the model's random numbers apart from those of the data
+_MODEL_SEED = 1  # makes the model's RNG seeds differ from those of the data
 
 
 class EagerExecutor:
+    """Runs the steps in plain PyTorch in this process, on the CPU or a GPU."""
+
     plan_record: dict[str, Any] | None = None
 
     def __init__(self, workload: Workload, device: str = "cpu", scaler: LossScaler | None = None) -> None:
         self._workload, self._scaler = workload, scaler
-        self._module = workload.model  # what a batch is given to
+        self._module = workload.model  # DDPExecutor replaces this with a wrapper
         self._device = torch.device(device)
         self._batches = read_batches(workload.batches, workload.start, workload.max_batches)
         self._position = workload.start
         self._input_wait_time = 0.0
         self._stopping = False
-        self._steps_begun, self._since = 0, 0.0
-        self._spans: list[Span] | None = None  # of a step that is timed
+        self._steps_begun, self._lap_start = 0, 0.0
+        self._spans: list[Span] | None = None  # None unless the current step is timed
         self._timeline: Timeline | None = None
 
     def run(self, steps: range) -> Iterator[StepResult]:
@@ -42,8 +44,8 @@ class EagerExecutor:
             if self._stopping:
                 return
             self._steps_begun += 1
-            self._spans = [] if self._steps_begun.bit_count() == 1 else None  # ever more seldom
-            self._since = time.monotonic()
+            self._spans = [] if self._steps_begun.bit_count() == 1 else None  # time steps 1, 2, 4, 8, ...
+            self._lap_start = time.monotonic()
             result = self._train(step, update) if update else self._evaluate(step)
             if result is None:
                 return
@@ -63,7 +65,7 @@ class EagerExecutor:
     def _train(self, step: int, update: UpdateRule) -> StepResult | None:
         update.optimizer.zero_grad()
         losses, samples = [], 0
-        for index, batch in enumerate(self._take(update.batches_per_step)):
+        for index, batch in enumerate(self._next_batches(update.batches_per_step)):
             losses.append(self._backward(batch, step, index, update.batches_per_step))
             samples += _count_samples(batch)
         if not losses:
@@ -88,35 +90,37 @@ class EagerExecutor:
         return StepResult(sum(losses) / len(losses), samples, self._position, gradient_norm, parameter_norm)
 
     def _backward(self, batch: Any, step: int, index: int, batches: int) -> float:
-        """Add this batch's part of the mean gradient of `batches`, and return its loss."""
+        """Accumulate the gradients of one of the step's `batches` batches, and return its loss."""
         loss = self._forward(batch, step, index)
         if not loss.requires_grad:
             raise UserError("The loss that the model returns depends on no trainable weight.")
-        part = loss / batches
-        (self._scaler.scale(part) if self._scaler else part).backward()
+        scaled = loss / batches
+        if self._scaler:
+            scaled = self._scaler.scale(scaled)
+        scaled.backward()
         self._lap("backward")
         return loss.item()
 
     @torch.no_grad()
     def _evaluate(self, step: int) -> StepResult | None:
-        for batch in self._take(1):
+        for batch in self._next_batches(1):
             return StepResult(self._forward(batch, step, 0).item(), _count_samples(batch), self._position)
         return None
 
-    def _take(self, count: int) -> Iterator[Any]:
-        asked = time.perf_counter()
+    def _next_batches(self, count: int) -> Iterator[Any]:
+        wait_start = time.perf_counter()
         for position, batch in itertools.islice(self._batches, count):
             self._position = position
-            self._input_wait_time += time.perf_counter() - asked
+            self._input_wait_time += time.perf_counter() - wait_start
             self._lap(INPUT)
             yield batch
-            asked = time.perf_counter()
+            wait_start = time.perf_counter()
 
     def _forward(self, batch: Any, step: int, index: int) -> torch.Tensor:
         workload, device = self._workload, self._device
-        seed_generators(workload.seed, step, index, _MODEL_STREAM)
+        seed_generators(workload.seed, step, index, _MODEL_SEED)
         if device.type == "cuda":
-            torch.cuda.manual_seed(derive_seed(workload.seed, step, index, _MODEL_STREAM))
+            torch.cuda.manual_seed(derive_seed(workload.seed, step, index, _MODEL_SEED))
             batch = tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)
         with torch.autocast(device.type, workload.autocast, enabled=workload.autocast is not None):
             loss = self._module(batch)
@@ -130,11 +134,12 @@ class EagerExecutor:
         return loss
 
     def _lap(self, kind: str) -> None:
+        """In a timed step, record the time since the last lap for the timeline."""
         if self._spans is not None:
             if self._device.type == "cuda":
                 torch.cuda.synchronize()
-            self._spans.append(Span(kind, None, self._since, time.monotonic()))
-            self._since = self._spans[-1].end
+            self._spans.append(Span(kind, None, self._lap_start, time.monotonic()))
+            self._lap_start = self._spans[-1].end
 
 
 def _count_samples(batch: Any) -> int:

@@ -1,4 +1,4 @@
-"""The small interface between the training loop and whatever does the arithmetic."""
+"""The interface between the Trainer and the executors, which compute the steps."""
 
 import time
 from collections.abc import Iterator
@@ -15,67 +15,73 @@ from csrun.results.timeline import Timeline
 
 @dataclass(frozen=True)
 class Workload:
-    """A model with its data. The executor keeps `model` and the optimizer up to date in place."""
+    """A model with its data. The executor updates `model` and the optimizer in place."""
 
     model: torch.nn.Module
     batches: BatchSource
     seed: int
-    update: UpdateRule | None = None  # None evaluates
+    update: UpdateRule | None = None  # None in evaluation
     autocast: torch.dtype | None = None
     start: Position = field(default_factory=Position)
-    max_batches: int | None = None  # nothing past this is read; evaluation also ends with its one pass
+    max_batches: int | None = None  # no more are loaded; an evaluation also ends with its data
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    """One update in training, one batch in evaluation. Its host calls have been made."""
+    """The result of one training step or evaluation batch. Its metrics and step closures have run."""
 
     loss: float  # the mean over the step's batches
     samples: int
     position: Position  # of the next batch
-    gradient_norm: float | None = None  # before clipping; both are set if the rule `reports_norms`
+    gradient_norm: float | None = None  # before clipping; both norms need `UpdateRule.reports_norms`
     parameter_norm: float | None = None
-    ended: float = field(default_factory=time.perf_counter, compare=False)  # a result may arrive later
+    ended: float = field(default_factory=time.perf_counter, compare=False)  # the result may arrive later
 
 
 @dataclass(frozen=True)
 class Measurements:
     """An executor's part of performance.json and of the report. Times are seconds."""
 
-    compile_time: float = 0.0  # all of it, also for batch shapes that were met on the way
-    programming_time: float = 0.0
-    stalled_time: float = 0.0  # the part of `compile_time` that fell inside `run`
+    compile_time: float = 0.0  # includes compiling for new batch shapes during the run
+    programming_time: float = 0.0  # starting the workers and loading their programs
+    stalled_time: float = 0.0  # the part of `compile_time` that held up the steps
     input_wait_time: float = 0.0
     est_samples_per_sec: float | None = None
     timeline: Timeline | None = None
     compiled: Compiled | None = None
-    details: dict[str, Any] = field(default_factory=dict)  # further keys, written as they are
+    details: dict[str, Any] = field(default_factory=dict)  # further keys for performance.json
 
 
 class Executor(Protocol):
-    """Built ready to run; `close` frees all that it holds."""
+    """Runs the steps of a `Workload`.
 
-    plan_record: dict[str, Any] | None  # what a checkpoint must keep for a resume to be exact
+    Example:
+        with closing(EagerExecutor(workload)) as executor:
+            for result in executor.run(range(100)):
+                print(result.loss)
+    """
+
+    plan_record: dict[str, Any] | None  # saved in checkpoints, so that a resumed run uses the same plan
 
     def run(self, steps: range) -> Iterator[StepResult]:
-        """Go on through the data for these steps, numbered by the updates made before each.
+        """Run these steps on the next batches. A step's number is the count of updates before it.
 
         Once the iterator is exhausted, the model and the optimizer hold the state after the last result.
-        Evaluation ends early with its data.
+        An evaluation ends early if its data runs out.
         """
 
     def stop_early(self) -> None:
         """Make `run` end after the steps under way. Safe in a signal handler."""
 
     def measurements(self) -> Measurements:
-        """So far. It may be called between any two results, and after a failure."""
+        """Return the measurements so far. This also works during `run` and after a failure."""
 
     def close(self) -> None: ...
 
 
 @runtime_checkable
 class Rewindable(Protocol):
-    """An executor that is worth keeping from one evaluation to the next."""
+    """An executor that is slow to start, and so is reused from one evaluation to the next."""
 
     def rewind(self) -> bool:
-        """Go back to the start of the data, which has ended. False if it takes a new executor."""
+        """Go back to the start of the data, which has ended. Return False if a new executor is needed."""

@@ -1,4 +1,4 @@
-"""The pipeline executor, where the compiler's programs meet the engine."""
+"""The pipeline executor, which joins the compiler to the runtime."""
 
 import itertools
 import logging
@@ -13,17 +13,24 @@ from torch import nn
 from csrun.compiler.compilation import Compilation, Specialised
 from csrun.compiler.request import CompileRequest, PipelineSettings
 from csrun.data.batch_layout import Layout, take_apart, without_numbers
+from csrun.data.first_batches import first_batches
+from csrun.data.input_workers import InputSpec
 from csrun.executors.interface import Measurements, StepResult, Workload
 from csrun.results.compile_files import forecast_table, layer_table
 from csrun.results.run_record import Compiled
-from csrun.runtime.coordinator import Coordinator, InputSpec, Programs, RuntimeContext
-from csrun.runtime.inputs import Route, first_batches
+from csrun.runtime.coordinator import Coordinator, Programs, RuntimeContext
+from csrun.runtime.inputs import Route
 from csrun.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
 
 
 class PipelineExecutor:
+    """Compiles the model for its first batch, and runs the programs through a `Coordinator`.
+
+    A batch with another shape is compiled when an input worker meets it, while the stages keep running.
+    """
+
     def __init__(
         self, workload: Workload, settings: PipelineSettings, runtime: RuntimeContext | None = None
     ) -> None:
@@ -34,71 +41,73 @@ class PipelineExecutor:
         self._update = update = workload.update
         optimizer = update.optimizer if update else None
         source = workload.batches
-        layout, batches, shapes_vary = first_batches(source, runtime.patience())
+        layout, examples, shapes_vary = first_batches(source, runtime.stall_timeout())
         settings = replace(settings, shapes_vary=shapes_vary)
         start = time.perf_counter()
         self._compiled = compiled = Compilation(
             workload.model, layout, CompileRequest(settings, optimizer, workload.autocast)
         )
-        compiled.build(batches)
+        compiled.build(examples)
         self.plan = compiled.plan
         self.plan_record: dict[str, Any] | None = compiled.plan_record
         self._fabric = settings.fabric
-        # Node 0 leads the others through training, if the plan has work for them.
-        self._led = nodes if nodes and nodes.node == 0 and self.plan.num_nodes > 1 else None
-        if self._led:
-            self._led.tell(plan=compiled.node_plan)
-        self._routes: dict[int, Specialised] = {}  # by number, those that an input worker may still use
-        self._numbers = itertools.count(1)
+        # Node 0 sends its plan and its steps to the other nodes, if the plan uses them.
+        self._followers = nodes if nodes and nodes.node == 0 and self.plan.num_nodes > 1 else None
+        if self._followers:
+            self._followers.tell(plan=compiled.node_plan)
+        self._routes: dict[int, Specialised] = {}  # by number; only the routes that are still in use
+        self._route_numbers = itertools.count(1)
         self._new_shapes = 0
         self._compile_time = time.perf_counter() - start
         self._stalled_time = 0.0
         self._running = False
-        self._batches, self._skipped_shares = 0, 0.0
+        self._num_batches, self._skipped_sum = 0, 0.0
 
-        workers = (settings.input_workers or source.requested_workers or 1) if source.is_indexed else 1
-        programs = Programs(compiled.programs.find, compiled.plan, compiled.program_key, self._route)
-        feed = InputSpec(source, workload.start, workload.max_batches, workers)
-        self._pipeline = Coordinator(programs, workload.model, update, workload.seed, feed, runtime)
+        num_workers = 1
+        if source.is_indexed:
+            num_workers = settings.input_workers or source.requested_workers or 1
+        programs = Programs(compiled.programs.find, compiled.plan, compiled.program_key, self._route_for)
+        inputs = InputSpec(source, workload.start, workload.max_batches, num_workers)
+        self._coordinator = Coordinator(programs, workload.model, update, workload.seed, inputs, runtime)
         self._programming_time = time.perf_counter() - start - self._compile_time
 
     def run(self, steps: range) -> Iterator[StepResult]:
         self._running = True
-        if self._led:
-            self._led.tell(steps=[steps.start, steps.stop])
+        if self._followers:
+            self._followers.tell(steps=[steps.start, steps.stop])
         per_step = self._update.batches_per_step if self._update else 1
         loss, samples = 0.0, 0
-        for count, batch in enumerate(self._pipeline.run(steps), start=1):
+        for count, batch in enumerate(self._coordinator.run(steps), start=1):
             self._routes[batch.route].host_calls.make(batch.outputs)
-            if batch.dropped:
-                self._drop_route(batch.dropped)
-            self._batches += 1
-            self._skipped_shares += batch.skipped_share
+            if batch.evicted_route:
+                self._evict_route(batch.evicted_route)
+            self._num_batches += 1
+            self._skipped_sum += batch.skipped_fraction
             loss, samples = loss + batch.loss, samples + batch.samples
             if count % per_step == 0:
-                gradients, weights = batch.norms or (None, None)
-                yield StepResult(loss / per_step, samples, batch.position, gradients, weights, batch.ended)
+                norms = batch.norms or (None, None)
+                yield StepResult(loss / per_step, samples, batch.position, *norms, batch.ended)
                 loss, samples = 0.0, 0
 
     def rewind(self) -> bool:
         start = time.perf_counter()
-        if not (self._pipeline.can_rewind() and self._compiled.is_current()):
+        if not (self._coordinator.can_rewind() and self._compiled.is_current()):
             return False
         self._compile_time = time.perf_counter() - start
         self._stalled_time, self._new_shapes, self._running = 0.0, 0, False
-        self._batches, self._skipped_shares = 0, 0.0
-        self._pipeline.rewind()
+        self._num_batches, self._skipped_sum = 0, 0.0
+        self._coordinator.rewind()
         self._programming_time = time.perf_counter() - start - self._compile_time
         return True
 
     def stop_early(self) -> None:
-        self._pipeline.stop_early()
+        self._coordinator.stop_early()
 
     def measurements(self) -> Measurements:
-        plan, stages = self.plan, self._pipeline.latest
-        if len(stages) < plan.num_stages:  # they are at work or lost, and give their totals only when idle
+        plan, stages = self.plan, self._coordinator.summaries
+        if not self._coordinator.is_idle:  # a stage reports its totals only when it becomes idle
             stages = {}
-        # Compiling runs beside the stages, and holds them up only for as long as they wait for input.
+        # Compiling overlaps with the stages' work, so it costs at most the time that they wait for input.
         waited = stages[0].waiting_for_input if stages else self._stalled_time
         stalled = min(self._stalled_time, waited)
         return Measurements(
@@ -107,7 +116,7 @@ class PipelineExecutor:
             stalled_time=stalled,
             input_wait_time=waited - stalled,
             est_samples_per_sec=plan.est_samples_per_sec,
-            timeline=self._pipeline.timeline,
+            timeline=self._coordinator.timeline,
             compiled=Compiled(str(self._compiled.folder.absolute()), self._fabric, plan),
             details={
                 "simulated_wafer_samples_per_sec": self._compiled.simulated_samples_per_sec,
@@ -116,7 +125,7 @@ class PipelineExecutor:
                 "num_nodes": plan.num_nodes,
                 "num_stages": plan.num_stages,
                 "num_micro_batches": plan.num_micro_batches,
-                "skipped_token_share": self._skipped_shares / max(self._batches, 1),
+                "skipped_token_share": self._skipped_sum / max(self._num_batches, 1),
                 "skip_obstacle": plan.skip_obstacle,
                 "num_shapes_compiled": self._new_shapes,
                 "stages": [
@@ -131,23 +140,26 @@ class PipelineExecutor:
         )
 
     def close(self) -> None:
-        self._pipeline.close()
+        self._coordinator.close()
         self._compiled.programs.close()
 
-    def _route(self, layout: Layout) -> Route:
-        served = (layout, without_numbers(layout))
-        programs = next((known for known in self._routes.values() if known.layout in served), None)
+    def _route_for(self, layout: Layout) -> Route:
+        """Find or compile the programs for a layout that is new to an input worker."""
+        matching = (layout, without_numbers(layout))
+        programs = next((known for known in self._routes.values() if known.layout in matching), None)
         if programs is None:
             start = time.perf_counter()
             programs = self._compiled.specialise(layout)
             spent = time.perf_counter() - start
             self._compile_time += spent
-            self._stalled_time += spent * self._running
+            if self._running:
+                self._stalled_time += spent
             self._new_shapes += 1
-        self._routes[number := next(self._numbers)] = programs
+        number = next(self._route_numbers)
+        self._routes[number] = programs
         return Route(programs.key, number, programs.wiring, programs.layout)
 
-    def _drop_route(self, number: int) -> None:
+    def _evict_route(self, number: int) -> None:
         key = self._routes.pop(number).key
         if all(programs.key != key for programs in self._routes.values()):
             self._compiled.programs.discard(key)
@@ -162,6 +174,7 @@ def compile_only(
     autocast: torch.dtype | None,
     validate_only: bool,
 ) -> None:
+    """Do the work of --compile_only, or of --validate_only."""
     request = CompileRequest(settings, optimizer, autocast)
     layout, tensors = take_apart(example_batch)
     compiled = Compilation(model, layout, request)

@@ -1,4 +1,4 @@
-"""The coordinator's end of a running pipeline. It starts the stages on some steps and hears their results."""
+"""The coordinator: it forks a pipeline's workers, asks the stages for steps, and collects their results."""
 
 import math
 import mmap
@@ -12,8 +12,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from csrun.data.batch_layout import Layout
-from csrun.data.batch_source import BatchSource, Position
+from csrun.data.batch_layout import Layout, unpack
+from csrun.data.batch_source import Position
+from csrun.data.input_workers import BadBatch, InputSpec, start_input_workers
 from csrun.distributed.allreduce import Lookup, Post
 from csrun.distributed.nodes import Nodes
 from csrun.errors import UserError
@@ -21,79 +22,76 @@ from csrun.model_api.model_state import named_state
 from csrun.optim.update_rule import UpdateRule
 from csrun.plan.plan import Plan
 from csrun.results.timeline import Span, Timeline
-from csrun.runtime.inputs import REWIND, BadBatch, NewLayout, Route, feed
-from csrun.runtime.link import Link
+from csrun.runtime.inputs import REWIND, Route, RouteRequest, StreamSender
 from csrun.runtime.local_reduce import ReplicaChannel
-from csrun.runtime.messages import BatchReport, StageSummary, unpack
-from csrun.runtime.shared_memory import SharedMemory, share
+from csrun.runtime.reports import BatchReport, StageSummary, TimedBatch
+from csrun.runtime.shared_memory import SharedMemory, move_to_shared_memory
 from csrun.runtime.stage import StageSetup
-from csrun.runtime.stopwatch import Timed
-from csrun.runtime.stream import Stream
-from csrun.runtime.supervisor import Failure, Supervisor, Worker, naming_shortages
-from csrun.runtime.updater import adopt_state
+from csrun.runtime.stream import Link, Stream
+from csrun.runtime.updater import import_new_state
 from csrun.runtime.weight_store import WeightStore
-from csrun.runtime.worker import StepContext, run_helper, run_leader
+from csrun.runtime.worker import StepContext, run_replica, run_stage
 from csrun.system.heap import return_freed_memory
+from csrun.system.supervisor import Supervisor, Worker, explain_resource_errors
 
-INPUT_DEPTH = 4  # batches that each input worker may load ahead
-STALL_SECONDS, STALL_BATCHES = 900, 10
+INPUT_DEPTH = 4  # how many batches each input worker may load ahead
+STALL_SECONDS, STALL_BATCHES = 900, 10  # the default stall timeout is the longer of these
 
 _Closable = TypeVar("_Closable", Stream, Link, ReplicaChannel, SharedMemory, Supervisor)
 
 
 class Programs(NamedTuple):
-    folder_of: Callable[[int], Path]
+    """What the compiler provides. The programs for one batch layout, one for each stage, share a key."""
+
+    folder_of: Callable[[int], Path]  # finds the programs that have a given key
     plan: Plan
-    key: int
-    route: Callable[[Layout], Route]  # builds the programs for a batch's layout
-
-
-class InputSpec(NamedTuple):
-    source: BatchSource
-    start: Position
-    limit: int | None
-    workers: int
+    key: int  # of the programs for the first batch
+    route_for: Callable[[Layout], Route]  # builds programs for the layout if there are none yet
 
 
 class BatchResult(NamedTuple):
+    """The reports of all stages on one batch, combined."""
+
     route: int
-    dropped: int  # a route that no later batch takes, or 0
+    evicted_route: int  # a route that no later batch uses, or 0
     samples: int
-    position: Position
+    position: Position  # of the next batch
     loss: float
-    outputs: list[Tensor]  # those after the loss
-    norms: tuple[float, float] | None  # of all the gradients, and all the weights that they changed
+    outputs: list[Tensor]  # the graph's other outputs, which are the arguments of host calls
+    norms: tuple[float, float] | None  # of all gradients, and of all weights that have a gradient
     ended: float
-    skipped_share: float  # of the arithmetic, which was on dead tokens
+    skipped_fraction: float  # of the arithmetic, skipped because it was on dead tokens
 
 
 class RuntimeContext(NamedTuple):
-    """What the job gives a pipeline besides its plan."""
+    """What a pipeline needs from the job, apart from its programs and its data."""
 
     store: WeightStore
     nodes: Nodes | None
-    stall_seconds: int | None = None  # None follows the plan, and 0 waits for ever
+    stall_seconds: int | None = None  # None means the default, and 0 means no timeout
 
-    def patience(self, plan: Plan | None = None) -> float:
-        usual = max(STALL_SECONDS, STALL_BATCHES * plan.batch_size / plan.est_samples_per_sec if plan else 0)
-        return usual if self.stall_seconds is None else self.stall_seconds
-
-
-def _share_state(model: torch.nn.Module, update: UpdateRule | None, store: WeightStore | None) -> None:
-    """The stages change the very tensors that the coordinator saves."""
-    attributes = [value for module in model.modules() for value in vars(module).values()]
-    aliases = [value for value in attributes if isinstance(value, Tensor) and value.layout is torch.strided]
-    kept = [value for state in update.optimizer.state.values() for value in state.values()] if update else []
-    tensors = [*named_state(model).values(), *(value for value in kept if isinstance(value, Tensor))]
-    share(tensors, aliases, store.place if store else None)
-
-
-def _addresses(model: torch.nn.Module) -> dict[str, int]:
-    return {name: tensor.data_ptr() for name, tensor in named_state(model).items()}
+    def stall_timeout(self, plan: Plan | None = None) -> float:
+        if self.stall_seconds is not None:
+            return self.stall_seconds
+        batch_seconds = plan.batch_size / plan.est_samples_per_sec if plan else 0
+        return max(STALL_SECONDS, STALL_BATCHES * batch_seconds)
 
 
 class Coordinator:
-    @naming_shortages()
+    """Runs compiled programs in forked processes, and updates the model and the optimizer in place.
+
+        input workers --> stage 0 <--> stage 1 <--> stage 2
+
+    Batches, activations and gradients go straight from process to process through shared memory, so no step
+    waits for the coordinator. It sends each stage a range of steps, and receives a report on each batch.
+
+    Example:
+        with closing(Coordinator(programs, model, update, seed, inputs, runtime)) as coordinator:
+            for batch in coordinator.run(range(100)):
+                print(batch.loss)
+    """
+
+    @explain_resource_errors()
     def __init__(
         self,
         programs: Programs,
@@ -101,156 +99,178 @@ class Coordinator:
         update: UpdateRule | None,
         seed: int,
         inputs: InputSpec,
-        systems: RuntimeContext,
+        runtime: RuntimeContext,
     ) -> None:
-        plan, nodes = programs.plan, systems.nodes
-        self._store = store = systems.store if plan.streams_weights else None
+        plan, nodes = programs.plan, runtime.nodes
+        self._store = store = runtime.store if plan.streams_weights else None
         _share_state(model, update, store)
-        return_freed_memory()  # or every worker would inherit it
+        return_freed_memory()  # or every worker would inherit the freed memory
         self._programs, self._update, self._state = programs, update, named_state(model)
         self._model, self._addresses = model, _addresses(model)
         self._routes: dict[int, Route] = {}
         self._nodes = nodes if plan.num_nodes > 1 else None
         self._lookups: dict[Worker, str] = {}
-        self._timed: dict[int, dict[str, list[Span]]] = {}  # by step and worker; a few dozen steps at most
-        self._bad_batch: str | None = None
-        self._stopping = mmap.mmap(-1, 1)
+        self._spans: dict[int, dict[str, list[Span]]] = {}  # by step and worker; few steps are timed
+        self._input_error: UserError | None = None
+        self._stop_flag = mmap.mmap(-1, 1)
         self._reports: list[deque[BatchReport]] = [deque() for _ in plan.stages]
-        self.latest: dict[int, StageSummary] = {}  # by stage; while they work, only those that have ended
+        self.summaries: dict[int, StageSummary] = {}  # of the stages that are idle, by index
         with ExitStack() as stack:
 
             def owned(part: _Closable) -> _Closable:
                 return stack.enter_context(closing(part))
 
+            # Everything that the workers share must exist before the first fork.
             new_memory = store.new_file if store else SharedMemory
-            local = range(plan.num_systems // plan.num_nodes)
-            self._supervisor = supervisor = Supervisor(systems.patience(plan), has_peers=bool(self._nodes))
-            streams = [owned(Stream(INPUT_DEPTH)) for _ in range(inputs.workers)]
-            links = [[owned(Link()) for _ in plan.stages[1:]] for _ in local]
-            seats = [
-                [owned(ReplicaChannel(new_memory())) for _ in local]
-                for _ in plan.stages
-                if plan.num_systems > 1
-            ]
-            self._memories = [owned(new_memory()) for _ in plan.stages]
-            owned(supervisor)
+            replicas = range(plan.num_systems // plan.num_nodes)
+            streams = [owned(Stream(INPUT_DEPTH)) for _ in range(inputs.num_workers)]
+            links = [[owned(Link()) for _ in plan.stages[1:]] for _ in replicas]
+            channels = []
+            if plan.num_systems > 1:
+                channels = [[owned(ReplicaChannel(new_memory())) for _ in replicas] for _ in plan.stages]
+            self._optimizer_memories = [owned(new_memory()) for _ in plan.stages]
+            supervisor = owned(Supervisor(runtime.stall_timeout(plan), has_peers=bool(self._nodes)))
+            self._supervisor = supervisor
             if nodes:
                 for line in nodes.lines:
                     supervisor.watch(line, partial(nodes.read, line))
-            self._inputs = []
-            for index, stream in enumerate(streams):
-                work = partial(feed, inputs.source, inputs.start, inputs.limit, index, len(streams), stream)
-                self._inputs.append(supervisor.start(f"input worker {index}", work))
+            self._input_workers = start_input_workers(supervisor, inputs, list(map(StreamSender, streams)))
             node = self._nodes.node if self._nodes else 0
-            setup = StageSetup(programs.folder_of, programs.key, plan, self._state, node, links, seats, store)
             self._start_stages(
-                setup, StepContext(update, seed, streams, self._memories, self._stopping, self._nodes)
+                StageSetup(programs.folder_of, programs.key, plan, self._state, node, links, channels, store),
+                StepContext(update, seed, streams, self._optimizer_memories, self._stop_flag, self._nodes),
             )
             self.close = stack.pop_all().close
 
-    def _start_stages(self, setup: StageSetup, lead: StepContext) -> None:
+    def _start_stages(self, setup: StageSetup, context: StepContext) -> None:
         self._stages = []
         for index, stage in enumerate(setup.plan.stages):
             start = partial(self._supervisor.start, threads=stage.threads, heap_bytes=stage.est_bytes)
-            self._stages.append(start(f"stage {index}", partial(run_leader, index, setup, lead)))
-            for system in range(1, len(setup.links)):
-                start(f"stage {index} of system {system}", partial(run_helper, index, system, setup))
-        while len(self.latest) < len(self._stages):
+            self._stages.append(start(f"stage {index}", partial(run_stage, index, setup, context)))
+            for replica in range(1, len(setup.links)):
+                start(f"stage {index} of system {replica}", partial(run_replica, index, replica, setup))
+        while not self.is_idle:
             self._listen()
+
+    @property
+    def is_idle(self) -> bool:
+        return len(self.summaries) == len(self._stages)
 
     def run(self, steps: range) -> Iterator[BatchResult]:
-        """Once it is exhausted, the stages are idle and the model and the optimizer are up to date."""
-        self.latest = {}
+        """Yield each batch's result. The model and optimizer are up to date once the iterator has ended."""
+        self.summaries = {}
         if self._store:
-            self._store.evict()  # of what a checkpoint has read
+            self._store.evict()  # saving a checkpoint may have paged the weights into this process
         for stage in self._stages:
             stage.send(steps)
-        missing = len(steps) * (self._update.batches_per_step if self._update else 1)
-        while len(self.latest) < len(self._stages):
+        remaining = len(steps) * (self._update.batches_per_step if self._update else 1)
+        while not self.is_idle:
             self._listen()
             while all(self._reports):
-                missing -= 1
+                remaining -= 1
                 yield self._combine([reports.popleft() for reports in self._reports])
-        if missing and self._bad_batch and not self._stopping[0]:
-            raise UserError(self._bad_batch)
+        # Input workers load ahead, so a bad batch is an error only if these steps needed it.
+        if remaining and self._input_error and not self._stop_flag[0]:
+            raise self._input_error
 
     def can_rewind(self) -> bool:
-        """Whether the workers are alive, and still share the model's tensors."""
+        """Return whether the workers are alive and still share the model's tensors."""
         is_alive = all(worker.process.is_alive() for worker in self._supervisor.workers)
         return is_alive and _addresses(self._model) == self._addresses
 
     def rewind(self) -> None:
-        """Go back to the start of the data, which must have ended, and measure afresh."""
-        self.latest, self._timed = {}, {}
-        for worker in (*self._inputs, *self._stages):
+        """Go back to the start of the data, which must have ended, and reset the measurements."""
+        self.summaries, self._spans = {}, {}
+        for worker in (*self._input_workers, *self._stages):
             worker.send(REWIND)
-        while len(self.latest) < len(self._stages):
+        while not self.is_idle:
             self._listen()
 
     def stop_early(self) -> None:
-        self._stopping[0] = 1
+        self._stop_flag[0] = 1
 
     @property
     def timeline(self) -> Timeline | None:
-        """Of the latest step that was timed in the most workers."""
-        if not self._timed:
+        """The timed step on which the most workers have reported, and the latest if there are several."""
+        if not self._spans:
             return None
-        step = max(self._timed, key=lambda step: (len(self._timed[step]), step))
-        order = [worker.name for worker in self._supervisor.workers]
-        return Timeline(step, {name: self._timed[step][name] for name in order if name in self._timed[step]})
+        step = max(self._spans, key=lambda step: (len(self._spans[step]), step))
+        names = [worker.name for worker in self._supervisor.workers]
+        return Timeline(step, {name: self._spans[step][name] for name in names if name in self._spans[step]})
 
     def _listen(self) -> None:
+        """Wait for messages from the workers, and handle them."""
         for worker, message in self._supervisor.listen():
-            if isinstance(message, NewLayout):
-                worker.send(self._route(message.layout))
+            if isinstance(message, RouteRequest):
+                worker.send(self._new_route(message.layout))
             elif isinstance(message, BadBatch):
-                self._bad_batch = self._bad_batch or message.text
-            elif isinstance(message, Timed):
-                self._timed.setdefault(message.step, {}).setdefault(worker.name, []).extend(message.spans)
+                self._input_error = self._input_error or message.error
+            elif isinstance(message, TimedBatch):
+                self._spans.setdefault(message.step, {}).setdefault(worker.name, []).extend(message.spans)
             elif isinstance(message, Lookup):
                 self._lookups[worker] = message.key
             elif isinstance(message, Post) and self._nodes:
                 self._nodes.post(*message)
-            else:
-                self._hear_stage(worker, message)
+            elif isinstance(message, StageSummary):
+                self._record_summary(self._stages.index(worker), message)
+            else:  # a list of BatchReports
+                self._reports[self._stages.index(worker)] += message
         posted = self._nodes.posted if self._nodes else {}
         for worker in [worker for worker, key in self._lookups.items() if key in posted]:
             worker.send(posted[self._lookups.pop(worker)])
 
-    def _hear_stage(self, worker: Worker, message: StageSummary | list[BatchReport]) -> None:
-        index = self._stages.index(worker)
-        if isinstance(message, StageSummary):
-            self.latest[index] = message
-            if self._update:
-                adopt_state(
-                    message.optimizer_state, self._memories[index], self._update.optimizer, self._state
-                )
-        else:
-            self._reports[index] += message
+    def _record_summary(self, index: int, summary: StageSummary) -> None:
+        self.summaries[index] = summary
+        if self._update:
+            memory = self._optimizer_memories[index]
+            import_new_state(summary.optimizer_state, memory, self._update.optimizer, self._state)
 
-    def _route(self, layout: Layout) -> Route | Failure:
+    def _new_route(self, layout: Layout) -> Route | UserError:
+        """An error goes to the input worker as a bad batch, so that the earlier batches still run."""
         try:
-            route = self._programs.route(layout)
+            route = self._programs.route_for(layout)
         except UserError as error:
-            return Failure(str(error))
+            return UserError(str(error))
         self._routes[route.number] = route
         return route
 
     def _combine(self, reports: list[BatchReport]) -> BatchResult:
-        _, route, dropped, epoch, batch, *_ = reports[0].header
-        wiring = self._routes[route].wiring
-        self._routes.pop(dropped, None)
-        outputs = {
-            number: packed
+        header = reports[0].header
+        wiring = self._routes[header.route].wiring
+        self._routes.pop(header.evicted_route, None)
+        packed = {
+            number: output
             for numbers, report in zip(wiring.outputs, reports, strict=True)
-            for number, packed in zip(numbers, report.outputs, strict=True)
+            for number, output in zip(numbers, report.outputs, strict=True)
         }
+        outputs = [unpack(packed[number]) for number in range(1, len(packed))]
+        skipped_fraction = outputs.pop().item() if wiring.tells_skipped_share else 0.0
         norms = None
         if squares := [report.squared_norms for report in reports if report.squared_norms]:
-            norms = math.sqrt(sum(a for a, _ in squares)), math.sqrt(sum(b for _, b in squares))
-        others = [unpack(outputs[number]) for number in range(1, len(outputs))]
-        skipped = others.pop().item() if wiring.tells_skipped_share else 0.0
-        position, ended = Position(epoch, batch), max(report.ended for report in reports)
+            norms = math.sqrt(sum(grad for grad, _ in squares)), math.sqrt(sum(w for _, w in squares))
         return BatchResult(
-            route, dropped, wiring.batch_size, position, outputs[0][0], others, norms, ended, skipped
+            route=header.route,
+            evicted_route=header.evicted_route,
+            samples=wiring.batch_size,
+            position=Position(header.epoch, header.batch),
+            loss=packed[0].values,
+            outputs=outputs,
+            norms=norms,
+            ended=max(report.ended for report in reports),
+            skipped_fraction=skipped_fraction,
         )
+
+
+def _share_state(model: torch.nn.Module, update: UpdateRule | None, store: WeightStore | None) -> None:
+    """Move the model's and the optimizer's state to shared memory, where the stages update it in place."""
+    tensors = list(named_state(model).values())
+    if update:
+        for state in update.optimizer.state.values():
+            tensors += [value for value in state.values() if isinstance(value, Tensor)]
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    aliases = [value for value in attributes if isinstance(value, Tensor) and value.layout is torch.strided]
+    move_to_shared_memory(tensors, aliases, store.place if store else None)
+
+
+def _addresses(model: torch.nn.Module) -> dict[str, int]:
+    return {name: tensor.data_ptr() for name, tensor in named_state(model).items()}

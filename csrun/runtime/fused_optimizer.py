@@ -1,4 +1,4 @@
-"""SGD, Adam and AdamW in one call of the generated library, on the optimizer's own state."""
+"""Runs SGD, Adam or AdamW in the generated C++ library, directly on a torch optimizer's state."""
 
 import ctypes
 from array import array
@@ -16,10 +16,12 @@ _KERNELS = {torch.optim.SGD: "sgd", torch.optim.Adam: "adam", torch.optim.AdamW:
 class _Group(NamedTuple):
     settings: dict[str, Any]
     names: list[str]
-    table: array  # an array of update.hpp's Weight
+    table: array  # laid out as an array of `struct Weight` in update.hpp
 
 
 class FusedOptimizer:
+    """Updates all weights of a parameter group with one call and one pass over memory."""
+
     def __init__(
         self, optimizer: torch.optim.Optimizer, weights: dict[str, Tensor], library: ctypes.CDLL | None
     ) -> None:
@@ -29,38 +31,40 @@ class FusedOptimizer:
             self._kernel = None
         if self._kernel:
             self._function = getattr(library, self._kernel)
-            numbers = [ctypes.c_double] * (6 if self._kernel == "sgd" else 7)
-            self._function.argtypes = [ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p, *numbers]
+            doubles = [ctypes.c_double] * (6 if self._kernel == "sgd" else 7)
+            self._function.argtypes = [ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p, *doubles]
         self._groups: dict[tuple[str, ...], list[_Group]] = {}
 
     def step(self, gradients: dict[str, Tensor], scale: float) -> bool:
-        """False leaves the step to torch, which is also how the state comes to be."""
+        """Return False if torch must take this step: there is no kernel, or the state does not exist yet."""
         names = tuple(gradients)
         if names not in self._groups:
-            if not self._kernel or (groups := self._gather(names)) is None:
+            groups = self._build_groups(names) if self._kernel else None
+            if groups is None:
                 return False
             self._groups[names] = groups
         for settings, members, table in self._groups[names]:
             addresses = array("q", [gradients[name].data_ptr() for name in members])
             if self._kernel == "sgd":
-                numbers = [settings["momentum"], settings["dampening"], settings["nesterov"]]
+                options = [settings["momentum"], settings["dampening"], settings["nesterov"]]
             else:
-                numbers = [*settings["betas"], settings["eps"], settings["decoupled_weight_decay"]]
+                options = [*settings["betas"], settings["eps"], settings["decoupled_weight_decay"]]
             tables = table.buffer_info()[0], addresses.buffer_info()[0]
-            self._function(len(members), *tables, scale, settings["lr"], settings["weight_decay"], *numbers)
+            self._function(len(members), *tables, scale, settings["lr"], settings["weight_decay"], *options)
         return True
 
-    def blank_state(self, weight: Tensor) -> dict[str, Tensor]:
-        """Adam's state before its first step, in no memory. Torch would make it with large temporaries."""
+    def initial_state(self, weight: Tensor) -> dict[str, Tensor]:
+        """Return Adam's initial state as views of a single zero. Torch would allocate it in full."""
         if self._kernel != "adam" or weight.dtype != torch.float32 or not weight.is_contiguous():
             return {}
         moment = torch.zeros(()).expand(weight.shape)
         return {"step": torch.zeros(()), "exp_avg": moment, "exp_avg_sq": moment}
 
     def forget_addresses(self) -> None:
+        """Call this after moving any of the optimizer's state."""
         self._groups.clear()
 
-    def _gather(self, names: tuple[str, ...]) -> list[_Group] | None:
+    def _build_groups(self, names: tuple[str, ...]) -> list[_Group] | None:
         groups = []
         for settings in self._optimizer.param_groups:
             in_group = set(settings["params"])
@@ -69,14 +73,16 @@ class FusedOptimizer:
             table = array("q")
             for weight in (self._weights[name] for name in members):
                 tensors = [weight, *map(self._optimizer.state.get(weight, {}).get, keys)]
-                if not all(_lies_like(tensor, weight) for tensor in tensors):
+                if not all(_has_layout_of(tensor, weight) for tensor in tensors):
                     return None
-                table.extend([*(t.data_ptr() for t in tensors), *[0] * (4 - len(tensors)), weight.numel()])
+                addresses = [tensor.data_ptr() for tensor in tensors]
+                null_pointers = [0] * (4 - len(addresses))
+                table.extend([*addresses, *null_pointers, weight.numel()])
             groups.append(_Group(settings, members, table))
         return groups
 
 
-def _lies_like(tensor: Tensor | None, weight: Tensor) -> bool:
+def _has_layout_of(tensor: Tensor | None, weight: Tensor) -> bool:
     if tensor is None or tensor.dtype != torch.float32:
         return False
     return tensor.dim() == 0 or tensor.stride() == slot_for(weight).strides

@@ -1,7 +1,8 @@
-"""The processes that run the same stage in each of a node's systems.
+"""Sums a stage's gradients over its data-parallel replicas on one node.
 
-System 0 leads. It hands each batch down a tree, and the sums over the micro-batches come back up it.
-The leader alone then finishes the batch and updates the weights, which all of them share.
+The replicas form a binomial tree. Each batch is passed down the tree, and the totals (the gradients and other
+sums over a replica's micro-batches) are added on the way back up. Replica 0 then all-reduces them with the
+other nodes, finishes the batch, and updates the weights, which all of the node's replicas share.
 
     0 --+-- 1
         +-- 2 --- 3
@@ -10,88 +11,93 @@ The leader alone then finishes the batch and updates the weights, which all of t
 """
 
 import itertools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from csrun.distributed.allreduce import PIECE_BYTES, NodeAllReduce
 from csrun.plan.wiring import Message, Slot
-from csrun.runtime.shared_memory import SharedMemory, span
-from csrun.runtime.stopwatch import Stopwatch
+from csrun.runtime.reports import Stopwatch
+from csrun.runtime.shared_memory import SharedMemory, aligned_bytes
 from csrun.runtime.stream import BatchHeader, Semaphore, Stream
+from csrun.system.stalls import waiting
 
 
 class ReplicaChannel:
-    """What a system shares with its parent in the tree."""
+    """What a replica shares with its parent in the tree."""
 
     def __init__(self, totals: SharedMemory) -> None:
-        self.orders, self.done, self.totals = Stream(2), Semaphore(0), totals
+        self.batches, self.done, self.totals = Stream(2), Semaphore(0), totals
 
     def close(self) -> None:
-        for part in (self.orders, self.done, self.totals):
+        for part in (self.batches, self.done, self.totals):
             part.close()
 
 
-class _Pieces(NamedTuple):
-    own: list[Tensor]
-    of_children: list[list[Tensor]]
-
-
 class LocalReduce:
-    def __init__(
-        self, seats: list[ReplicaChannel], member: int, peers: NodeAllReduce | None, evict: Callable[[], None]
-    ) -> None:
-        self.seat, self._leads, self._peers, self._evict = seats[member], member == 0, peers, evict
-        self._children = [seats[n] for n in range(1, len(seats)) if n & (n - 1) == member]
-        self._totals: Message = ()
-        self._pieces = _Pieces([], [[] for _ in self._children])
+    """One replica's part in the tree. For each batch, call `start`, run the micro-batches, then `reduce`."""
 
-    def start(self, header: BatchHeader, totals: Message, batch: Message, tensors: list[Tensor]) -> None:
-        """Set the children to work, and clear this system's totals. Only a first stage has a batch."""
-        # Before the children write: where a file system cannot reserve room, libc writes zeros to get it.
+    def __init__(
+        self,
+        channels: list[ReplicaChannel],
+        replica: int,
+        peers: NodeAllReduce | None,
+        evict: Callable[[], None],
+    ) -> None:
+        self.channel, self._is_root, self._peers, self._evict = channels[replica], replica == 0, peers, evict
+        # A replica's parent has the same number with the lowest set bit cleared.
+        self._children = [channels[n] for n in range(1, len(channels)) if n & (n - 1) == replica]
+        self._totals: Message = ()
+        self._buckets: list[Tensor] = []
+        self._child_buckets: list[list[Tensor]] = [[] for _ in self._children]
+
+    def start(
+        self, header: BatchHeader, totals: Message, batch: Message = (), tensors: Sequence[Tensor] = ()
+    ) -> None:
+        """Start the children, and zero this replica's totals. Only the first stage passes on the batch."""
+        # Allocate before the children write. If the file system cannot reserve space, libc writes zeros.
         if totals is not self._totals:
-            slots = list(_in_pieces(totals))
-            own, *others = (seat.totals.tensors(slots) for seat in (self.seat, *self._children))
-            self._totals, self._pieces = totals, _Pieces(own, others)
+            self._totals, slots = totals, list(_as_buckets(totals))
+            self._buckets = self.channel.totals.tensors(slots)
+            self._child_buckets = [child.totals.tensors(slots) for child in self._children]
         for child in reversed(self._children):
-            child.orders.claim()
-            for place, tensor in zip(child.orders.tensors(header.key, [batch])[0], tensors, strict=True):
-                place.copy_(tensor)
-            child.orders.header = header
-            child.orders.send()
-        for piece in self._pieces.own:
-            piece.zero_()
+            child.batches.send_batch(header, batch, tensors)
+        for bucket in self._buckets:
+            bucket.zero_()
             self._evict()
 
-    def add_up(self, watch: Stopwatch) -> None:
-        """Makes the leader's totals those of the whole batch. Rows that a system did not take are zero."""
-        own, of_children = self._pieces
-        for child, theirs in zip(self._children, of_children, strict=True):
-            child.done.take()
-            watch.resume()
-            for piece, other in zip(own, theirs, strict=True):
-                piece.add_(other)
+    def reduce(self, stopwatch: Stopwatch) -> None:
+        """Add the children's totals to this replica's. Replica 0 ends with the totals of the whole batch.
+
+        This also gathers per-sample results, since each replica leaves the other replicas' rows at zero.
+        """
+        for child, child_buckets in zip(self._children, self._child_buckets, strict=True):
+            child.done.acquire()
+            stopwatch.skip_wait()
+            for bucket, child_bucket in zip(self._buckets, child_buckets, strict=True):
+                bucket.add_(child_bucket)
                 self._evict()
-            watch.lap("add up")
-        if not self._leads:
-            self.seat.done.give()
+            stopwatch.lap("add up")
+        if not self._is_root:
+            self.channel.done.release()
         elif self._peers:
-            for piece in own:
-                self._peers.add_up(piece)
+            for bucket in self._buckets:
+                with waiting():
+                    self._peers.add_up(bucket)
                 self._evict()
-                watch.lap("add up")
+                stopwatch.lap("add up")
 
     @property
     def waited(self) -> float:
-        for_children = sum(child.done.waited + child.orders.waited for child in self._children)
+        """Seconds spent waiting for the children and for other nodes."""
+        for_children = sum(child.done.waited + child.batches.waited for child in self._children)
         return for_children + (self._peers.waited if self._peers else 0.0)
 
 
-def _in_pieces(totals: Message) -> Iterator[Slot]:
-    """The same memory as a few flat tensors, which add up faster than many small ones."""
+def _as_buckets(totals: Message) -> Iterator[Slot]:
+    """Cover the memory of `totals` with a few flat tensors, which are faster to add than many small ones."""
     for dtype, slots in itertools.groupby(totals, lambda slot: slot.dtype):
-        size, item = sum(map(span, slots)), getattr(torch, dtype).itemsize
+        size, itemsize = sum(map(aligned_bytes, slots)), getattr(torch, dtype).itemsize
         for start in range(0, size, PIECE_BYTES):
-            yield Slot((min(PIECE_BYTES, size - start) // item,), (1,), dtype)
+            yield Slot((min(PIECE_BYTES, size - start) // itemsize,), (1,), dtype)

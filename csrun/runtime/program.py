@@ -1,4 +1,4 @@
-"""Loads the programs that the compiler wrote, and words their failures."""
+"""Loads the programs that the compiler wrote, and explains their errors."""
 
 import ctypes
 import hashlib
@@ -16,25 +16,27 @@ from torch import Tensor
 from csrun.errors import UserError
 from csrun.plan.wiring import CONSTANTS_FILE, LIBRARY_FILE, program_file
 
-MAX_COMPILED = 256  # programs whose Python is kept as bytecode
-_libraries: dict[bytes, ctypes.CDLL] = {}  # by content, since most shapes of batch have a copy of the same
+MAX_COMPILED = 256  # how many programs are cached as bytecode
+_libraries: dict[bytes, ctypes.CDLL] = {}  # by digest, since most batch shapes have identical libraries
 
 
 def load_program(
-    folder: Path, stage: int, state: dict[str, Tensor], given: list[Tensor], next_turn: Callable[..., None]
+    folder: Path, stage: int, state: dict[str, Tensor], preallocated: list[Tensor], evict: Callable[..., None]
 ) -> Callable[..., Any]:
-    """`given` holds the wiring's totals and stored tensors."""
+    """Return the program's `set_up` function. `preallocated` holds the wiring's totals and stored tensors."""
     path = folder / CONSTANTS_FILE
     constants = torch.load(path, weights_only=True, mmap=True) if path.exists() else {}
-    return _run_file(program_file(folder, stage))(state, constants, open_library(folder), given, next_turn)
+    load = _import_load_function(program_file(folder, stage))
+    return load(state, constants, open_library(folder), preallocated, evict)
 
 
 @lru_cache(MAX_COMPILED)
-def _run_file(path: Path) -> Callable[..., Any]:
+def _import_load_function(path: Path) -> Callable[..., Any]:
     return runpy.run_path(str(path))["load"]
 
 
 def open_library(folder: Path) -> ctypes.CDLL | None:
+    """Return the generated C++ kernels, or None if the programs have none."""
     path = folder.absolute() / LIBRARY_FILE
     if not path.exists():
         return None
@@ -51,8 +53,8 @@ def open_library(folder: Path) -> ctypes.CDLL | None:
 
 
 @contextmanager
-def naming_damage(folder: Path) -> Iterator[None]:
-    """The coordinator has checked the files, but they can change before a stage reads them."""
+def explain_load_errors(folder: Path) -> Iterator[None]:
+    """Report damaged programs. The coordinator has checked the files, but they may have changed since."""
     try:
         yield
     except (OSError, SyntaxError, ValueError, KeyError, RuntimeError) as error:
@@ -63,16 +65,16 @@ def naming_damage(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def naming_the_models_line(stage: int) -> Iterator[None]:
-    """Each line of a program ends with the line of the model that it came from."""
+def explain_model_errors(stage: int) -> Iterator[None]:
+    """Report an exception at the model's source line, which a comment on each line of a program gives."""
     try:
         yield
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.line or "" for frame in frames if Path(frame.filename).name == f"stage_{stage}.py"]
         if lines and "  # " in lines[-1]:
-            place = lines[-1].partition("  # ")[2][1:-1]
+            location = lines[-1].partition("  # ")[2][1:-1]
             raise UserError(
-                f"The model failed at {place}, in stage {stage}. {type(error).__name__}: {error}"
+                f"The model failed at {location}, in stage {stage}. {type(error).__name__}: {error}"
             ) from None
         raise

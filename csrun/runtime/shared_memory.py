@@ -1,7 +1,7 @@
 """Memory that the job's processes share.
 
-It has no name and no place in /dev/shm, so a small /dev/shm cannot limit it, and it is freed when the
-last process ends, however that happens.
+The memory is anonymous. A small /dev/shm therefore cannot limit it, and the kernel frees it when the last
+process ends, however that happens.
 """
 
 import math
@@ -21,7 +21,10 @@ ALIGNMENT = 64
 
 
 class SharedMemory:
-    """Made before a fork; any process may then make it grow. With a folder, it is a nameless file there."""
+    """A growable block of memory. Create it before a fork, after which any of the processes can grow it.
+
+    With a `folder`, the memory is backed by an unlinked file in that folder.
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
@@ -34,56 +37,55 @@ class SharedMemory:
             else:
                 self._file = os.fdopen(os.memfd_create("csrun"), "r+b", buffering=0)
         except OSError as error:
-            raise self._refusal(error) from None
+            raise self._user_error(error) from None
 
     def tensors(self, slots: Sequence[Slot], offset: int = 0) -> list[Tensor]:
-        """Tensors that lie one after another from `offset` on."""
-        self._reach(offset + sum(map(span, slots)))
+        """View the memory from `offset` on as consecutive tensors, and grow it if necessary."""
+        self._grow_to(offset + sum(map(aligned_bytes, slots)))
         tensors = []
         for slot in slots:
             dtype, count = getattr(torch, slot.dtype), math.prod(slot.shape)
-            flat = (
-                torch.frombuffer(self._mappings[-1], dtype=dtype, count=count, offset=offset)
-                if count
-                else torch.empty(0, dtype=dtype)
-            )
+            if count:
+                flat = torch.frombuffer(self._mappings[-1], dtype=dtype, count=count, offset=offset)
+            else:
+                flat = torch.empty(0, dtype=dtype)
             tensors.append(_mark_shared(flat.as_strided(slot.shape, slot.strides)))
-            offset += span(slot)
+            offset += aligned_bytes(slot)
         return tensors
 
     def append(self, tensor: Tensor) -> Tensor:
-        """A copy, after those that this process appended before."""
+        """Copy `tensor` to just after what this process appended before, and return the copy."""
         slot = slot_for(tensor)
         (copy,) = self.tensors([slot], self.used)
-        self.used += span(slot)
+        self.used += aligned_bytes(slot)
         return copy.copy_(tensor.detach())
 
     def evict(self) -> None:
-        """Take the pages out of this process. They keep their contents, and come back when touched."""
+        """Unmap the pages from this process. They keep their contents, and are paged in again on access."""
         for mapping in self._mappings:
             mapping.madvise(mmap.MADV_DONTNEED)
 
     def close(self) -> None:
-        """Tensors that are still in use keep their memory."""
+        """Close the file. Tensors that are still in use stay valid."""
         self._file.close()
         self._mappings = []
 
-    def _reach(self, end: int) -> None:
+    def _grow_to(self, end: int) -> None:
         if end <= self._allocated:
             return
         descriptor = self._file.fileno()
         try:
-            # This fails now, where a page with no room behind it would be a bus error later.
+            # Reserve the space now. Otherwise a full disk or memory would cause a bus error later.
             os.posix_fallocate(descriptor, self._allocated, end - self._allocated)
             if not self._mappings or end > len(self._mappings[-1]):
-                size = max(end, 2 * self._allocated)  # doubling, so that the mappings stay few
+                size = max(end, 2 * self._allocated)  # doubling keeps the number of mappings small
                 os.posix_fallocate(descriptor, size - 1, 1)
                 self._mappings.append(mmap.mmap(descriptor, size))
         except OSError as error:
-            raise self._refusal(error) from None
+            raise self._user_error(error) from None
         self._allocated = end
 
-    def _refusal(self, error: OSError) -> UserError:
+    def _user_error(self, error: OSError) -> UserError:
         if self._folder:
             return UserError(
                 f"Cannot keep the weight store in {self._folder}: {error.strerror}. Set runconfig.store_dir "
@@ -94,17 +96,19 @@ class SharedMemory:
         )
 
 
-def span(slot: Slot) -> int:
-    return -(-math.prod(slot.shape) * getattr(torch, slot.dtype).itemsize // ALIGNMENT) * ALIGNMENT
+def aligned_bytes(slot: Slot) -> int:
+    size = math.prod(slot.shape) * getattr(torch, slot.dtype).itemsize
+    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
 def slot_for(tensor: Tensor) -> Slot:
+    """Describe a dense tensor with the shape, dtype and memory format of `tensor`."""
     strides = torch.empty_like(tensor, device="meta").stride()
     return Slot(tuple(tensor.shape), strides, str(tensor.dtype).removeprefix("torch."))
 
 
 def bytes_behind(tensor: Tensor) -> Tensor:
-    """All of its storage, not copied."""
+    """View the tensor's whole storage as bytes."""
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
@@ -113,7 +117,7 @@ def is_shared(tensor: Tensor) -> bool:
 
 
 def _mark_shared(tensor: Tensor) -> Tensor:
-    """On the storage, since a tensor can be given other memory."""
+    """The mark is on the storage, because a tensor's storage can be replaced."""
     tensor.untyped_storage().is_csrun_shared = True  # type: ignore[attr-defined]
     return tensor
 
@@ -122,10 +126,14 @@ def _anonymous_copy(tensor: Tensor) -> Tensor:
     return _mark_shared(torch.frombuffer(mmap.mmap(-1, tensor.nbytes), dtype=tensor.dtype).copy_(tensor))
 
 
-def share(
+def move_to_shared_memory(
     tensors: Iterable[Tensor], aliases: Iterable[Tensor] = (), copy: Callable[[Tensor], Tensor] | None = None
 ) -> None:
-    """Move tensors to shared memory, in place. Those with one storage keep one, as do any `aliases`."""
+    """Give `tensors` shared storages, in place. Tensors that had the same storage still do afterwards.
+
+    One of `aliases` moves only if it has the same storage as one of `tensors`. `copy` makes the shared copy
+    of a storage's bytes, by default in anonymous memory.
+    """
     groups: dict[int, list[Tensor]] = {}
     for tensor in tensors:
         if tensor.numel() and not is_shared(tensor):
@@ -133,8 +141,8 @@ def share(
     for alias in aliases:
         groups.get(alias.untyped_storage().data_ptr(), []).append(alias)
     for group in groups.values():
-        new = (copy or _anonymous_copy)(bytes_behind(group[0])).untyped_storage()
+        storage = (copy or _anonymous_copy)(bytes_behind(group[0])).untyped_storage()
         for tensor in group:
             tensor.data = tensor.new_empty(0).set_(
-                new, int(tensor.storage_offset()), tensor.shape, tensor.stride()
+                storage, int(tensor.storage_offset()), tensor.shape, tensor.stride()
             )

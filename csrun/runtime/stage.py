@@ -1,4 +1,9 @@
-"""One stage of one system: it takes that system's share of a batch through its program."""
+"""Runs one batch through one stage's program, in the 1F1B schedule.
+
+The program only computes. All waiting for the neighbouring stages happens here. A batch has three parts:
+the setup, the forward and backward passes of each micro-batch, and the finish, which turns the sums over the
+micro-batches into the outputs and the gradients.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,11 +19,10 @@ from csrun.distributed.allreduce import NodeAllReduce
 from csrun.plan.plan import Plan
 from csrun.plan.schedule import Action, backlog, schedule, share_of
 from csrun.plan.wiring import Wiring
-from csrun.runtime.link import Link
 from csrun.runtime.local_reduce import LocalReduce, ReplicaChannel
-from csrun.runtime.program import load_program, naming_damage
-from csrun.runtime.stopwatch import Stopwatch
-from csrun.runtime.stream import BatchHeader, Stream
+from csrun.runtime.program import explain_load_errors, load_program
+from csrun.runtime.reports import Stopwatch
+from csrun.runtime.stream import BatchHeader, Link, Stream
 from csrun.runtime.weight_store import WeightStore
 
 MAX_LOADED = 16  # programs; each holds a few megabytes of tensors, and is quick to load again
@@ -28,140 +32,178 @@ Results = tuple[list[Tensor], dict[str, Tensor]]  # the outputs, and the gradien
 
 @dataclass(frozen=True)
 class StageSetup:
-    """What all the stages on a node have in common."""
+    """What all the stage processes on a node have in common."""
 
-    folder_of: Callable[[int], Path]  # the programs with that key
-    key: int  # of the programs that are loaded at the start
+    folder_of: Callable[[int], Path]  # finds the programs that have a given key
+    key: int  # of the programs to load at the start
     plan: Plan
-    state: dict[str, Tensor]
+    state: dict[str, Tensor]  # the model's weights and buffers
     node: int
-    links: list[list[Link]]  # for each of the node's systems, those between its stages
-    seats: list[list[ReplicaChannel]]  # for each stage, one in each system; none if the job has one system
-    store: WeightStore | None
+    links: list[list[Link]]  # links[replica][i] joins stage i to stage i + 1
+    channels: list[list[ReplicaChannel]]  # channels[stage][replica]; empty if the job has one replica
+    store: WeightStore | None  # None unless the plan streams its weights
 
 
 class _Program(NamedTuple):
-    set_up: Callable[..., Any]
+    set_up: Callable[..., Any]  # see compiler/codegen/emit.py
     wiring: Wiring
-    share: range  # of the micro-batches
-    actions: list[Action]  # which count them from 0
+    shard: range  # the micro-batches that this replica runs
+    actions: list[Action]  # their `micro_batch` is an index into `shard`
+
+
+class _Messages(NamedTuple):
+    """A batch's tensors in the streams. Each list has a message for every micro-batch, and then one more:
+    the setup's in the forward direction, and the finish's in the backward direction."""
+
+    forward_in: list[list[Tensor]]
+    forward_out: list[list[Tensor]]
+    backward_in: list[list[Tensor]]
+    backward_out: list[list[Tensor]]
 
 
 class StageRunner:
+    """One replica of one stage, with its programs and its links to the neighbouring stages."""
+
     def __init__(
         self,
         index: int,
-        system: int,
+        replica: int,
         setup: StageSetup,
         coordinator: Connection,
         peers: NodeAllReduce | None = None,
     ) -> None:
-        self.index, self.system, self.setup = index, system, setup
-        self.watch = Stopwatch(coordinator)
-        links = setup.links[system]
-        self.before = links[index - 1] if index else None
-        self.after = links[index] if index < len(links) else None
+        self.index, self.replica, self.setup = index, replica, setup
+        self.stopwatch = Stopwatch(coordinator)
+        links = setup.links[replica]
+        self.previous_link = links[index - 1] if index else None
+        self.next_link = links[index] if index < len(links) else None
         self.evict: Callable[..., None] = setup.store.evict if setup.store else lambda: None
-        self.crew = LocalReduce(setup.seats[index], system, peers, self.evict) if setup.seats else None
-        self._stored = setup.store.new_file() if setup.store else None
+        self.reducer = None
+        if setup.channels:
+            self.reducer = LocalReduce(setup.channels[index], replica, peers, self.evict)
+        self._store_file = setup.store.new_file() if setup.store else None
         self.program = lru_cache(MAX_LOADED)(self._load)
         self.program(setup.key)
 
-    def take_batch(self, source: Stream, header: BatchHeader) -> Results | None:
-        """Only a node's first system has results."""
-        before, after, key, leads = self.before, self.after, header.key, self.system == 0
-        set_up, wiring, share, actions = self.program(key)
-        count = len(share)
-        # The last message of each list is the setup's or the finish's.
-        nothing: list[list[Tensor]] = [[]] * (count + 1)
-        to_after = from_after = to_before = nothing
-        if before:
-            near = wiring.boundaries[self.index - 1]
-            before.up.claim()
-            from_before = before.down_tensors(key, near, count)
-            to_before = before.up_tensors(key, near, count)
-        else:
-            from_before = [*nothing[:count], *source.tensors(key, [wiring.batch])]
-        if after:
-            far = wiring.boundaries[self.index]
-            after.down.claim()
-            after.up.open()
-            to_after, from_after = after.down_tensors(key, far, count), after.up_tensors(key, far, count)
-            after.down.header = header
-        self.watch.resume()
-        if crew := self.crew if wiring.num_micro_batches > 1 else None:
-            batch = ((), []) if before else (wiring.batch, from_before[-1])
-            crew.start(header, wiring.totals[self.index], *batch)
+    def run_batch(self, source: Stream, header: BatchHeader) -> Results:
+        """Run the batch that has just arrived in `source`. Only replica 0 returns outputs and gradients."""
+        program = self.program(header.key)
+        wiring = program.wiring
+        messages = self._begin_messages(source, header, program)
+        forward_in, forward_out, backward_in, backward_out = messages
+        self.stopwatch.skip_wait()
+        reducer = self.reducer if wiring.num_micro_batches > 1 else None
+        if reducer and self.previous_link:
+            reducer.start(header, wiring.totals[self.index])
+        elif reducer:
+            reducer.start(header, wiring.totals[self.index], wiring.batch, forward_in[-1])
 
-        micro_batch, finish = set_up(
-            header.seed, from_before[-1], to_after[-1], after.down.send if after else lambda: None
-        )
+        send_setup = self.next_link.forward.send if self.next_link else lambda: None
+        micro_batch, finish = program.set_up(header.seed, forward_in[-1], forward_out[-1], send_setup)
         passes = [
-            micro_batch(j, from_before[n], to_after[n], from_after[n], to_before[n])
-            for n, j in enumerate(share)
+            micro_batch(number, forward_in[i], forward_out[i], backward_in[i], backward_out[i])
+            for i, number in enumerate(program.shard)
         ]
-        self.watch.lap("setup")
-        self._take_passes(passes, actions, share)
-        if crew:
-            crew.add_up(self.watch)
-        results = None
-        if leads:
-            if after and far.finish is not None:
-                after.up.receive()
-                self.watch.resume()
-            results = finish(from_after[-1], to_before[-1])
-            self.watch.lap("finish")
-            if before and near.finish is not None:
-                before.up.send()
+        self.stopwatch.lap("setup")
+        self._run_schedule(passes, program)
+        if reducer:
+            reducer.reduce(self.stopwatch)
+        results = self._finish(finish, messages, wiring) if self.replica == 0 else ([], {})
 
-        source.release()
-        if after:
-            after.up.release()
+        source.end_read()
+        if self.next_link:
+            self.next_link.backward.end_read()
         return results
 
-    def _take_passes(self, passes: list[Iterator[None]], actions: list[Action], share: range) -> None:
-        """When weight gradients are taken depends on timing, but their order, and so their sum, does not."""
-        before, after, most = self.before, self.after, backlog(self.index)
-        watch, delayed = self.watch, deque[int]()
+    def _begin_messages(self, source: Stream, header: BatchHeader, program: _Program) -> _Messages:
+        """Move every stream to this batch's buffer, and return the tensors there."""
+        key, wiring, count = header.key, program.wiring, len(program.shard)
+        empty: list[list[Tensor]] = [[]] * (count + 1)
+        forward_out = backward_in = backward_out = empty
+        if link := self.previous_link:
+            boundary = wiring.boundaries[self.index - 1]
+            link.backward.begin_write()
+            forward_in = link.forward_tensors(key, boundary, count)
+            backward_out = link.backward_tensors(key, boundary, count)
+        else:  # the first stage's setup message is the batch itself
+            forward_in = empty[:count] + source.tensors(key, [wiring.batch])
+        if link := self.next_link:
+            boundary = wiring.boundaries[self.index]
+            link.forward.begin_write()
+            link.forward.header = header
+            link.backward.begin_read()
+            forward_out = link.forward_tensors(key, boundary, count)
+            backward_in = link.backward_tensors(key, boundary, count)
+        return _Messages(forward_in, forward_out, backward_in, backward_out)
 
-        def take_a_weight_gradient() -> None:
-            if next(passes[delayed[0]], "ended") == "ended":
+    def _run_schedule(self, passes: list[Iterator[None]], program: _Program) -> None:
+        """Run the micro-batches. Each of `passes` is a generator that pauses after its forward pass, after
+        its backward pass, and after each weight gradient.
+
+        No other stage needs the weight gradients, so they are delayed until this stage would otherwise wait.
+        Timing decides when they run but not their order, so their sum is deterministic.
+        """
+        stopwatch, max_delayed = self.stopwatch, backlog(self.index)
+        delayed = deque[int]()  # the micro-batches that still have weight gradients to compute
+
+        def run_one_weight_gradient() -> None:
+            if next(passes[delayed[0]], "done") == "done":
                 delayed.popleft()
             else:
-                watch.lap("weight gradient", share[delayed[0]])
+                stopwatch.lap("weight gradient", program.shard[delayed[0]])
 
-        for backward, n in actions:
-            incoming = (after and after.up) if backward else (before and before.down)
-            outgoing = (before and before.up) if backward else (after and after.down)
-            while len(delayed) > most or (delayed and incoming and not incoming.has_message()):
-                take_a_weight_gradient()
+        for is_backward, i in program.actions:
+            incoming, outgoing = self._streams(is_backward)
+            while len(delayed) > max_delayed or (delayed and incoming and not incoming.has_message()):
+                run_one_weight_gradient()
             if incoming:
                 incoming.receive()
-                watch.resume()
-            next(passes[n])
-            watch.lap("backward" if backward else "forward", share[n])
+                stopwatch.skip_wait()
+            next(passes[i])
+            stopwatch.lap("backward" if is_backward else "forward", program.shard[i])
             if outgoing:
                 outgoing.send()
-            if backward:
-                delayed.append(n)
+            if is_backward:
+                delayed.append(i)
             elif self.setup.plan.mode != "train":
-                passes[n] = iter(())  # frees its tensors
+                passes[i] = iter(())  # frees the micro-batch's tensors
         while delayed:
-            take_a_weight_gradient()
+            run_one_weight_gradient()
+
+    def _streams(self, is_backward: bool) -> tuple[Stream | None, Stream | None]:
+        """Return the stream that a pass receives from, and the stream that it sends to."""
+        before, after = self.previous_link, self.next_link
+        if is_backward:
+            return after.backward if after else None, before.backward if before else None
+        return before.forward if before else None, after.forward if after else None
+
+    def _finish(self, finish: Callable[..., Results], messages: _Messages, wiring: Wiring) -> Results:
+        """Run the finish. Its messages carry sums from later stages, such as a tied weight's gradient."""
+        if self.next_link and wiring.boundaries[self.index].finish is not None:
+            self.next_link.backward.receive()
+            self.stopwatch.skip_wait()
+        results = finish(messages.backward_in[-1], messages.backward_out[-1])
+        self.stopwatch.lap("finish")
+        if self.previous_link and wiring.boundaries[self.index - 1].finish is not None:
+            self.previous_link.backward.send()
+        return results
 
     def _load(self, key: int) -> _Program:
-        setup, plan = self.setup, self.setup.plan
-        with naming_damage(folder := setup.folder_of(key)):
+        setup, plan, folder = self.setup, self.setup.plan, self.setup.folder_of(key)
+        with explain_load_errors(folder):
             wiring = Wiring.read(folder)
-            given = self.crew.seat.totals.tensors(wiring.totals[self.index]) if self.crew else []
-            given += self._stored.tensors(wiring.stored) if self._stored else []
-            share = range(1)  # every node does all of a batch that is not split
+            preallocated = []
+            if self.reducer:
+                preallocated += self.reducer.channel.totals.tensors(wiring.totals[self.index])
+            if self._store_file:
+                preallocated += self._store_file.tensors(wiring.stored)
+            shard = range(1)  # a batch that is not split runs whole on every node
             if wiring.num_micro_batches > 1:
-                system = setup.node * len(setup.links) + self.system
-                share = share_of(system, plan.num_systems, wiring.num_micro_batches)
+                global_replica = setup.node * len(setup.links) + self.replica
+                shard = share_of(global_replica, plan.num_systems, wiring.num_micro_batches)
             return _Program(
-                load_program(folder, self.index, setup.state, given, self.evict),
+                load_program(folder, self.index, setup.state, preallocated, self.evict),
                 wiring,
-                share,
-                schedule(self.index, plan.num_stages, len(share), training=plan.mode == "train"),
+                shard,
+                schedule(self.index, plan.num_stages, len(shard), training=plan.mode == "train"),
             )

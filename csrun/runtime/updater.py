@@ -1,4 +1,4 @@
-"""A stage's share of a step's update: accumulate, clip, and step the weights that it owns."""
+"""The optimizer step of one stage: it accumulates and clips gradients, and updates the stage's weights."""
 
 import ctypes
 import math
@@ -17,63 +17,74 @@ from csrun.system import torch_private
 from csrun.system.heap import return_freed_memory
 
 
-class Placed(NamedTuple):
+class SharedTensorRef(NamedTuple):
+    """Where a tensor lies in a stage's `SharedMemory`."""
+
     offset: int
     slot: Slot
 
 
-StateRecord = dict[tuple[str, str], Placed | Any]  # what is new in the optimizer, by weight and key
+NewOptimizerState = dict[tuple[str, str], SharedTensorRef | Any]  # by the weight's name and the state's key
 
 
 class Updater:
-    """The stage has a forked copy of the whole optimizer, which passes over weights with no gradient."""
+    """Updates the weights that one stage owns, which are those that its program returns gradients for.
+
+    Every stage has a forked copy of the whole optimizer, which skips the weights that have no gradient. State
+    that the optimizer creates is moved to `memory`, where the coordinator can read it for checkpoints.
+    """
 
     def __init__(
         self,
         rule: UpdateRule,
-        state: dict[str, Tensor],
+        weights: dict[str, Tensor],
         library: ctypes.CDLL | None,
         memory: SharedMemory,
         sum_over_stages: Callable[[float], float],
         store: WeightStore | None,
     ) -> None:
-        self._rule, self._weights, self._sum_over_stages = rule, state, sum_over_stages
-        self._fused = FusedOptimizer(rule.optimizer, state, library)
+        self._rule, self._weights, self._sum_over_stages = rule, weights, sum_over_stages
+        self._fused = FusedOptimizer(rule.optimizer, weights, library)
         self._memory, self._store = memory, store
-        self._sums: dict[str, Tensor] = {}  # room for the gradients of a step of several batches
-        self._gradients: dict[str, Tensor] = {}
+        self._accumulators: dict[str, Tensor] = {}  # allocated once, and reused in every step
+        self._accumulated: dict[str, Tensor] = {}  # the accumulators that the current step has written
         self._owned: dict[str, Tensor] = {}
-        self._unreported: StateRecord = {}
+        self._new_state: NewOptimizerState = {}
         rule.optimizer.zero_grad()
 
-    def take(self, gradients: dict[str, Tensor], step: int, within: int) -> tuple[float, float] | None:
-        """Take a batch's gradients. If they end a step that reports norms, return this stage's squares."""
+    def apply(
+        self, gradients: dict[str, Tensor], step: int, batch_in_step: int
+    ) -> tuple[float, float] | None:
+        """Accumulate a batch's gradients, and update the weights after the step's last batch.
+
+        After an update, return the squared norms of this stage's gradients and weights if the rule asks.
+        """
         rule = self._rule
         if rule.batches_per_step > 1:
             self._accumulate(gradients)
-            if within + 1 < rule.batches_per_step:
+            if batch_in_step + 1 < rule.batches_per_step:
                 return None
-            gradients, self._gradients = self._gradients, {}
+            gradients, self._accumulated = self._accumulated, {}
 
-        squared, scale = 0.0, 1 / rule.batches_per_step
+        squared_norm, scale = 0.0, 1 / rule.batches_per_step
         if rule.max_gradient_norm is not None or rule.reports_norms:
-            squared = self._sum_of_squares(gradients) * scale**2
+            squared_norm = self._squared_norm(gradients) * scale**2
         if rule.max_gradient_norm is not None:
-            factor = rule.max_gradient_norm / (math.sqrt(self._sum_over_stages(squared)) + 1e-6)
-            scale *= 1.0 if factor > 1 else factor
+            total_norm = math.sqrt(self._sum_over_stages(squared_norm))
+            scale *= min(rule.max_gradient_norm / (total_norm + 1e-6), 1.0)  # keeps a NaN, as torch does
         rule.set_learning_rate(step)
         for group in self._in_groups(gradients):
             self._step(group, scale)
-        return (squared, self._sum_of_squares(self._owned)) if rule.reports_norms else None
+        return (squared_norm, self._squared_norm(self._owned)) if rule.reports_norms else None
 
-    def share_state(self) -> StateRecord:
-        """What the coordinator does not know yet of the optimizer's state, which it has to save."""
-        self._move_state(self._owned)
-        record, self._unreported = self._unreported, {}
-        return record
+    def export_new_state(self) -> NewOptimizerState:
+        """Return the optimizer state that the coordinator does not have yet, for `import_new_state`."""
+        self._share_state(self._owned)
+        new_state, self._new_state = self._new_state, {}
+        return new_state
 
     def _in_groups(self, tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        """All at once, or under weight streaming one by one."""
+        """Yield all tensors together, or under weight streaming one at a time, evicting each after use."""
         if not self._store:
             yield tensors
             return
@@ -82,62 +93,68 @@ class Updater:
             self._store.evict()
 
     def _accumulate(self, gradients: dict[str, Tensor]) -> None:
-        """The program may write the next batch's gradients in the same place, so these are copied."""
+        """A step's first gradients are copied, because the program may overwrite them in the next batch."""
         for group in self._in_groups(gradients):
             for name, gradient in group.items():
-                if name in self._gradients:
-                    self._gradients[name].add_(gradient)
-                elif name in self._sums:
-                    self._gradients[name] = self._sums[name].copy_(gradient)
+                if name in self._accumulated:
+                    self._accumulated[name].add_(gradient)
+                elif name in self._accumulators:
+                    self._accumulated[name] = self._accumulators[name].copy_(gradient)
                 else:
-                    self._gradients[name] = self._sums[name] = self._memory.append(gradient)
+                    self._accumulated[name] = self._accumulators[name] = self._memory.append(gradient)
 
     def _step(self, gradients: dict[str, Tensor], scale: float) -> None:
+        """Run the optimizer on `gradients` times `scale`."""
         rule = self._rule
         if rule.max_gradient_value is not None:
             for gradient in gradients.values():
                 gradient.mul_(scale).clamp_(-rule.max_gradient_value, rule.max_gradient_value)
             scale = 1.0
-        if self._store:
+        if self._store:  # create the state in the store, since it may not fit in memory
             for name in gradients.keys() - self._owned.keys():
                 if not (state := rule.optimizer.state[self._weights[name]]):
-                    state.update(self._fused.blank_state(self._weights[name]))
-                    self._move_state([name])
+                    state.update(self._fused.initial_state(self._weights[name]))
+                    self._share_state([name])
         if not self._fused.step(gradients, scale):
             for name, gradient in gradients.items():
                 self._weights[name].grad = gradient if scale == 1 else gradient.mul_(scale)
             rule.optimizer.step()
             rule.optimizer.zero_grad()
-        if not gradients.keys() <= self._owned.keys():
+        if not gradients.keys() <= self._owned.keys():  # this was the first update of some weights
             self._owned |= {name: self._weights[name] for name in gradients}
-            self._move_state(gradients)  # now, so that the heap that it frees serves what comes next
+            self._share_state(gradients)  # at once, so that later allocations can reuse the freed memory
             if self._store:
                 return_freed_memory()
 
-    def _move_state(self, names: Iterable[str]) -> None:
+    def _share_state(self, names: Iterable[str]) -> None:
+        """Move the optimizer state of these weights to shared memory, and note it for the coordinator."""
         for name in names:
             state = self._rule.optimizer.state.get(self._weights[name], {})
             for key, value in state.items():
                 if not isinstance(value, Tensor):
-                    self._unreported[name, key] = value
+                    self._new_state[name, key] = value
                 elif not is_shared(value):
-                    self._unreported[name, key] = Placed(self._memory.used, slot_for(value))
+                    self._new_state[name, key] = SharedTensorRef(self._memory.used, slot_for(value))
                     state[key] = self._memory.append(value)
                     self._fused.forget_addresses()
 
-    def _sum_of_squares(self, tensors: dict[str, Tensor]) -> float:
-        groups = (list(group.values()) for group in self._in_groups(tensors) if group)
-        return sum(
-            float(torch.stack([*torch_private.foreach_norm(group)]).double().square().sum())
-            for group in groups
-        )
+    def _squared_norm(self, tensors: dict[str, Tensor]) -> float:
+        total = 0.0
+        for group in self._in_groups(tensors):
+            if group:
+                norms = torch_private.foreach_norm(list(group.values()))
+                total += float(torch.stack(list(norms)).double().square().sum())
+        return total
 
 
-def adopt_state(
-    record: StateRecord, memory: SharedMemory, optimizer: torch.optim.Optimizer, weights: dict[str, Tensor]
+def import_new_state(
+    state: NewOptimizerState,
+    memory: SharedMemory,
+    optimizer: torch.optim.Optimizer,
+    weights: dict[str, Tensor],
 ) -> None:
-    """The coordinator's side of `share_state`."""
-    for (name, key), value in record.items():
-        if isinstance(value, Placed):
+    """Put what a stage has exported into the coordinator's optimizer. Tensors are shared, not copied."""
+    for (name, key), value in state.items():
+        if isinstance(value, SharedTensorRef):
             (value,) = memory.tensors([value.slot], value.offset)
         optimizer.state[weights[name]][key] = value

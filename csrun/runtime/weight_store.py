@@ -1,6 +1,6 @@
-"""Weight streaming's store: memory-mapped files that hold all that no system is working on.
+"""The store for weight streaming: memory-mapped files that hold the tensors that are not currently in use.
 
-The kernel caches as much of them as the job has room for, and reads and writes the rest as it is needed.
+The kernel caches as much of the files as fits in the job's memory, and pages the rest in and out on demand.
 """
 
 import ctypes
@@ -17,16 +17,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from csrun.runtime.shared_memory import SharedMemory, is_shared, share
-from csrun.runtime.stalls import note_progress
+from csrun.runtime.shared_memory import SharedMemory, is_shared, move_to_shared_memory
 from csrun.system import torch_private
 from csrun.system.heap import return_freed_memory
+from csrun.system.stalls import note_progress
 
 _libc = ctypes.CDLL(None)
 
 
 class WeightStore:
-    """It makes no file until something is put into it."""
+    """A set of unlinked files in `folder`. No file is created until something is stored."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -41,42 +41,42 @@ class WeightStore:
         return memory
 
     def place(self, tensor: Tensor) -> Tensor:
-        """A copy in the store. Only the coordinator calls this."""
-        self._state.evict()
+        """Return a copy of `tensor` in the store. Only the coordinator may call this."""
+        self._state_file.evict()
         return_freed_memory()
-        return self._state.append(tensor)
+        return self._state_file.append(tensor)
 
-    def evict(self, coming: Iterable[Tensor] = ()) -> None:
-        """This process is done with what it has touched. What is `coming` is read from the disk meanwhile."""
+    def evict(self, prefetch: Iterable[Tensor] = ()) -> None:
+        """Unmap the store's pages from this process, and start reading `prefetch` from the disk."""
         note_progress()
         for memory in self._files:
             memory.evict()
-        for tensor in coming:
+        for tensor in prefetch:
             start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
             size = tensor.data_ptr() + tensor.nbytes - start
             _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_WILLNEED)
 
     @contextmanager
     def receiving_weights(self, beyond_bytes: int) -> Iterator[None]:
-        """Once the parameters made meanwhile exceed this size, they move here, and so does each new one."""
-        waiting: dict[int, nn.Parameter] = {}
-        made = 0
+        """Move the parameters created in this context to the store, once they exceed `beyond_bytes`."""
+        in_memory: dict[int, nn.Parameter] = {}
+        total_bytes = 0
 
         def receive(weight: nn.Parameter) -> nn.Parameter:
-            nonlocal made
-            if _is_ordinary(weight) and id(weight) not in waiting and not is_shared(weight):
-                waiting[id(weight)] = weight
-                made += weight.nbytes
-            if made > beyond_bytes:
-                # Moving would part a weight from its aliases; those move together when the model is whole.
-                for key in [key for key in waiting if not _has_aliases(waiting[key])]:
-                    share([waiting.pop(key)], copy=self.place)
+            nonlocal total_bytes
+            if _is_ordinary(weight) and id(weight) not in in_memory and not is_shared(weight):
+                in_memory[id(weight)] = weight
+                total_bytes += weight.nbytes
+            if total_bytes > beyond_bytes:
+                # A weight that has aliases must move together with them, after the model is built.
+                for key in [key for key in in_memory if not _has_aliases(in_memory[key])]:
+                    move_to_shared_memory([in_memory.pop(key)], copy=self.place)
             return weight
 
         def deep_copy(weight: nn.Parameter, memo: dict[int, Any]) -> nn.Parameter:
-            return receive(usual_deep_copy(weight, memo))
+            return receive(torch_deep_copy(weight, memo))
 
-        usual_deep_copy = nn.Parameter.__deepcopy__  # which is how nn.TransformerEncoder makes its layers
+        torch_deep_copy = nn.Parameter.__deepcopy__  # nn.TransformerEncoder deep-copies its layers
         with (
             register_module_parameter_registration_hook(lambda _, __, weight: receive(weight)),  # type: ignore[arg-type]
             patch.object(nn.Parameter, "__deepcopy__", deep_copy),
@@ -84,7 +84,7 @@ class WeightStore:
             yield
 
     @cached_property
-    def _state(self) -> SharedMemory:
+    def _state_file(self) -> SharedMemory:
         return self.new_file()
 
 
@@ -93,4 +93,4 @@ def _is_ordinary(weight: Tensor) -> bool:
 
 
 def _has_aliases(weight: Tensor) -> bool:
-    return torch_private.storage_use_count(weight) > 2  # the weight, and Python's handle
+    return torch_private.storage_use_count(weight) > 2  # the weight itself and the count's own handle make 2

@@ -1,6 +1,8 @@
-"""A stage's process. In a node's first system it leads: it follows the steps, and updates its weights.
+"""The main loop of a stage's process.
 
-In the other systems it only helps with the batches that it is handed.
+A stage has one process for each data-parallel replica (a "system" to users). On each node, replica 0 is a
+`StageWorker`: it counts the steps, updates the weights and reports to the coordinator. The other replicas
+only run their shard of each batch's micro-batches.
 """
 
 import itertools
@@ -8,190 +10,215 @@ import resource
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from mmap import mmap
 from multiprocessing.connection import Connection
-from typing import Any
 
 import torch
 
+from csrun.data.batch_layout import pack
 from csrun.data.batch_source import derive_seed
 from csrun.distributed.allreduce import NodeAllReduce
 from csrun.distributed.nodes import Nodes
 from csrun.optim.update_rule import UpdateRule
 from csrun.results.timeline import INPUT, WAIT
 from csrun.runtime.inputs import REWIND
-from csrun.runtime.link import sum_over_stages
-from csrun.runtime.messages import BatchReport, StageSummary, pack
-from csrun.runtime.program import naming_the_models_line, open_library
+from csrun.runtime.program import explain_model_errors, open_library
+from csrun.runtime.reports import BatchReport, StageSummary
 from csrun.runtime.shared_memory import SharedMemory
 from csrun.runtime.stage import StageRunner, StageSetup
-from csrun.runtime.stream import DRAIN, END, REWOUND, BatchHeader, Stream
+from csrun.runtime.stream import DRAIN, END, REWOUND, Stream, sum_over_stages
 from csrun.runtime.updater import Updater
+from csrun.system import stalls
 from csrun.system.heap import return_freed_memory
 
-REPORT_SECONDS = 0.05  # results go to the coordinator in bundles, so that it does not wake for every step
+REPORT_SECONDS = 0.05  # reports are sent in bundles, so that the coordinator does not wake for every step
 
 
 @dataclass(frozen=True)
 class StepContext:
-    """What only the leading stages need."""
+    """What a `StageWorker` needs in addition to the `StageSetup` that all replicas have."""
 
-    update: UpdateRule | None
+    update: UpdateRule | None  # None in evaluation
     seed: int
-    inputs: list[Stream]
-    optimizer_memories: list[SharedMemory]  # by stage
-    stopping: Any  # a shared byte
-    nodes: Nodes | None  # if the plan has several
+    inputs: list[Stream]  # one from each input worker
+    optimizer_memories: list[SharedMemory]  # one for each stage
+    stop_flag: mmap  # one byte, which the coordinator sets to end the steps early
+    nodes: Nodes | None  # None if the plan has one node
 
 
-def run_helper(index: int, system: int, setup: StageSetup, coordinator: Connection) -> None:
-    with naming_the_models_line(index), torch.no_grad():
-        stage, orders = StageRunner(index, system, setup, coordinator), setup.seats[index][system].orders
+def run_stage(index: int, setup: StageSetup, context: StepContext, coordinator: Connection) -> None:
+    """The main function of replica 0."""
+    with explain_model_errors(index), torch.no_grad():
+        StageWorker(index, setup, context, coordinator).serve()
+
+
+def run_replica(index: int, replica: int, setup: StageSetup, coordinator: Connection) -> None:
+    """The main function of the other replicas."""
+    with explain_model_errors(index), torch.no_grad():
+        stage = StageRunner(index, replica, setup, coordinator)
+        from_parent = setup.channels[index][replica].batches
         while True:
-            asked = time.monotonic()
-            header = orders.next_header()  # also says that the leader has updated the weights
-            if stage.before:
-                orders.release()
-                stage.before.down.next_header()
-            stage.watch.begin(header.timed_step, WAIT, asked)
-            stage.take_batch(stage.before.down if stage.before else orders, header)
-            stage.watch.end()
+            wait_start = time.monotonic()
+            source = from_parent
+            header = from_parent.next_header()  # it arrives only after replica 0 has updated the weights
+            if stage.previous_link:  # the tensors come from this replica's previous stage
+                from_parent.end_read()
+                source = stage.previous_link.forward
+                source.next_header()
+            stage.stopwatch.begin(header.timed_step, WAIT, wait_start)
+            stage.run_batch(source, header)
+            stage.stopwatch.end()
 
 
-def run_leader(index: int, setup: StageSetup, lead: StepContext, coordinator: Connection) -> None:
-    with naming_the_models_line(index), torch.no_grad():
-        _Leader(index, setup, lead, coordinator).serve()
+class StageWorker:
+    """Runs the steps that the coordinator asks for on one stage.
 
+    The first stage reads the input workers' streams in turn, and decides where the steps end. Each later
+    stage runs whatever the previous stage sends, until it gets the marker END.
+    """
 
-class _Leader:
     def __init__(self, index: int, setup: StageSetup, lead: StepContext, coordinator: Connection) -> None:
+        stalls.note_waiting()  # another node may still be compiling
         peers = NodeAllReduce(lead.nodes, index, coordinator) if lead.nodes else None
-        self.stage, self.lead, self.coordinator = (
-            StageRunner(index, 0, setup, coordinator, peers),
-            lead,
-            coordinator,
-        )
-        self.steps_begun = 0
-        self.waited_before = (0.0, 0.0)  # the data was last rewound
-        self.before, self.after = self.stage.before, self.stage.after
-        self.peers = None if self.before else peers  # the first stages keep the nodes in step
-        self.sources = itertools.cycle([self.before.down] if self.before else lead.inputs)
-        self.sharing = self.stage.program(setup.key).wiring.sharing
-        self.updater: Updater | None = None
-        if lead.update:
+        stalls.note_progress()
+        self._context, self._coordinator = lead, coordinator
+        self.stage = stage = StageRunner(index, 0, setup, coordinator, peers)
+        self._is_first = index == 0
+        self._peers = peers if self._is_first else None  # the first stages keep the nodes in step
+        sources = [stage.previous_link.forward] if stage.previous_link else self._context.inputs
+        self._sources = itertools.cycle(sources)
+        self._state_sharing = stage.program(setup.key).wiring.sharing
+        self._steps_begun = 0
+        self._elapsed = 0.0
+        self._waits_at_rewind = (0.0, 0.0)
+        self._updater: Updater | None = None
+        if rule := self._context.update:
             library = open_library(setup.folder_of(setup.key))
-            memory = lead.optimizer_memories[index]
-            self.updater = Updater(
-                lead.update, setup.state, library, memory, self._sum_over_stages, setup.store
-            )
+            memory = self._context.optimizer_memories[index]
+            self._updater = Updater(rule, setup.state, library, memory, self._sum_over_stages, setup.store)
 
     def serve(self) -> None:
-        coordinator, elapsed = self.coordinator, 0.0
+        """Handle the coordinator's requests for ever. A request is a range of steps, or REWIND."""
         while True:
-            coordinator.send(self._idle(elapsed))
-            if (steps := coordinator.recv()) == REWIND:
+            self._coordinator.send(self._summary())
+            with stalls.waiting():
+                request = self._coordinator.recv()
+            if request == REWIND:
                 self._rewind()
-                elapsed = 0.0
-                continue
-            start = sent = time.perf_counter()
-            reports = []
-            for report in self._run(steps):
-                reports.append(report)
-                if time.perf_counter() - sent > REPORT_SECONDS:
-                    coordinator.send(reports)
-                    reports, sent = [], time.perf_counter()
-            coordinator.send(reports)
-            elapsed += time.perf_counter() - start
-            if not self.updater:  # training needs the memory until the next evaluation
+            else:
+                self._run_and_report(request)
+
+    def _run_and_report(self, steps: range) -> None:
+        start = last_sent = time.perf_counter()
+        reports = []
+        for report in self._run_steps(steps):
+            reports.append(report)
+            if time.perf_counter() - last_sent > REPORT_SECONDS:
+                self._coordinator.send(reports)
+                reports, last_sent = [], time.perf_counter()
+        self._coordinator.send(reports)
+        self._elapsed += time.perf_counter() - start
+        if not self._updater:  # an evaluation is over, and training needs the memory until the next one
+            self.stage.evict()
+            return_freed_memory()
+
+    def _run_steps(self, steps: range) -> Iterator[BatchReport]:
+        batches_per_step = self._context.update.batches_per_step if self._context.update else 1
+        if self._peers:  # otherwise an unseeded constructor, or rounding, could let the nodes drift apart
+            for tensor in self.stage.setup.state.values():
+                with stalls.waiting():
+                    self._peers.copy_from_first_node(tensor)
                 self.stage.evict()
-                return_freed_memory()
-
-    def _rewind(self) -> None:
-        """The input workers start on the data again, and the measurements from zero."""
-        if not self.before:
-            for stream in self.lead.inputs:
-                while stream.next_header().key != REWOUND:
-                    stream.release()
-                stream.release()
-            self.sources = itertools.cycle(self.lead.inputs)
-        self.steps_begun, self.waited_before = 0, self._waits()
-
-    def _run(self, steps: range) -> Iterator[BatchReport]:
-        """The first stage decides where the steps end, and tells the others."""
-        lead, stage, peers = self.lead, self.stage, self.peers
-        per_step = lead.update.batches_per_step if lead.update else 1
-        if peers:  # so that neither an unseeded constructor nor rounding can let the nodes drift apart
-            for tensor in stage.setup.state.values():
-                peers.copy_from_first_node(tensor)
-                stage.evict()
-        for number in itertools.count():
-            step, within = steps.start + number // per_step, number % per_step
-            if not self.before and not within and (step >= steps.stop or self._is_stopping()):
+        for count in itertools.count():
+            step, batch_in_step = steps.start + count // batches_per_step, count % batches_per_step
+            if self._is_first and batch_in_step == 0 and (step >= steps.stop or self._is_stop_requested()):
                 break
-            asked = time.monotonic()
-            if (source := self._next_source()) is None:
+            wait_start = time.monotonic()
+            source = self._wait_for_batch()
+            if source is None:
                 break
-            self.steps_begun += not within
-            is_timed = self.steps_begun.bit_count() == 1  # ever more seldom, so that it costs nothing
-            seed = derive_seed(lead.seed, step, within)
-            header = BatchHeader(*source.header[:5], seed, (step + 1) * is_timed)
-            stage.watch.begin(header.timed_step, WAIT if self.before else INPUT, asked)
-            if peers:
-                batch = stage.program(header.key).wiring.batch
-                peers.check_batch(header.key, source.tensors(header.key, [batch])[0])
-            outputs, gradients = stage.take_batch(source, header) or ([], {})
-            norms = None
-            if self.updater:
-                norms = self.updater.take(gradients, step, within)
-                stage.watch.lap("update")
-            stage.watch.end()
-            del gradients
-            yield BatchReport(header, list(map(pack, outputs)), norms, time.perf_counter())
-        if self.after:
-            self.after.down.signal(END)
+            yield self._run_batch(source, step, batch_in_step, wait_start)
+        if self.stage.next_link:
+            self.stage.next_link.forward.send_marker(END)
 
-    def _is_stopping(self) -> bool:
-        stopping = self.lead.stopping[0]
-        return bool(self.peers.first_nodes(stopping) if self.peers else stopping)
-
-    def _next_source(self) -> Stream | None:
-        """The stream that holds the next batch, if there is one."""
-        source = next(self.sources)
+    def _wait_for_batch(self) -> Stream | None:
+        """Return the stream that holds the next batch, or None if there are no more batches."""
+        source = next(self._sources)
         key = source.next_header().key
         if key in (END, DRAIN):
-            source.release()
+            source.end_read()
         if key == END:
             return None
         if key == DRAIN:
             self._drain()
-            return self._next_source()
-        # A program's messages keep its own stages from racing for the model's state, but not another's.
-        if not self.before and (sharing := self.stage.program(key).wiring.sharing) != self.sharing:
+            return self._wait_for_batch()
+        # The messages between stages order their accesses to weights and buffers, but only among programs
+        # in which the same stages read and write them. A switch to other programs needs an empty pipeline.
+        if self._is_first and (sharing := self.stage.program(key).wiring.sharing) != self._state_sharing:
             self._drain()
-            self.sharing = sharing
+            self._state_sharing = sharing
         return source
 
-    def _drain(self) -> None:
-        """Wait until every stage has ended the batches so far."""
-        if self.after:
-            self.after.down.signal(DRAIN)
-        self._sum_over_stages(0.0)
+    def _run_batch(self, source: Stream, step: int, batch_in_step: int, wait_start: float) -> BatchReport:
+        """Run the batch forward and backward, and update the weights if it is the last of its step."""
+        stage = self.stage
+        if batch_in_step == 0:
+            self._steps_begun += 1
+        is_timed = self._steps_begun.bit_count() == 1  # only steps 1, 2, 4, 8, ..., so timing costs nothing
+        seed = derive_seed(self._context.seed, step, batch_in_step)
+        header = source.header._replace(seed=seed, timed_step=step + 1 if is_timed else 0)
+        stage.stopwatch.begin(header.timed_step, INPUT if self._is_first else WAIT, wait_start)
+        if self._peers:
+            (batch,) = source.tensors(header.key, [stage.program(header.key).wiring.batch])
+            with stalls.waiting():
+                self._peers.check_batch(header.key, batch)
+        outputs, gradients = stage.run_batch(source, header)
+        squared_norms = None
+        if self._updater:
+            squared_norms = self._updater.apply(gradients, step, batch_in_step)
+            stage.stopwatch.lap("update")
+        stage.stopwatch.end()
+        return BatchReport(header, list(map(pack, outputs)), squared_norms, time.perf_counter())
 
-    def _sum_over_stages(self, own: float) -> float:
-        self.stage.watch.lap("update")  # of which this is a part, if the batch is timed
-        total = sum_over_stages(own, self.before, self.after)
-        self.stage.watch.resume()
+    def _is_stop_requested(self) -> bool:
+        """On several nodes, node 0's flag decides for all."""
+        flag = self._context.stop_flag[0]
+        if self._peers:
+            with stalls.waiting():
+                flag = self._peers.first_nodes(flag)
+        return bool(flag)
+
+    def _drain(self) -> None:
+        """Wait until every stage has finished the batches so far."""
+        if self.stage.next_link:
+            self.stage.next_link.forward.send_marker(DRAIN)
+        self._sum_over_stages(0.0)  # serves as a barrier
+
+    def _sum_over_stages(self, number: float) -> float:
+        self.stage.stopwatch.lap("update")  # in a timed batch, only gradient clipping calls this
+        total = sum_over_stages(number, self.stage.previous_link, self.stage.next_link)
+        self.stage.stopwatch.skip_wait()
         return total
 
-    def _waits(self) -> tuple[float, float]:
-        """Seconds in all, and those for input."""
-        stage = self.stage
-        for_input = sum(stream.waited for stream in self.lead.inputs)
-        waiting = for_input + sum(link.down.waited + link.up.waited for link in stage.setup.links[0])
-        waiting += stage.crew.waited if stage.crew else 0.0
-        return waiting, for_input
+    def _rewind(self) -> None:
+        """Skip to where the input workers started the data again, and reset the measurements."""
+        if self._is_first:
+            for stream in self._context.inputs:
+                while stream.next_header().key != REWOUND:
+                    stream.end_read()
+                stream.end_read()
+            self._sources = itertools.cycle(self._context.inputs)
+        self._steps_begun, self._elapsed, self._waits_at_rewind = 0, 0.0, self._waits()
 
-    def _idle(self, elapsed: float) -> StageSummary:
-        waiting, for_input = (now - then for now, then in zip(self._waits(), self.waited_before, strict=True))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        state = self.updater.share_state() if self.updater else {}
-        return StageSummary(state, elapsed - waiting, waiting, for_input, peak)
+    def _waits(self) -> tuple[float, float]:
+        """Return the seconds that this process has waited in all, and the part spent waiting for input."""
+        for_input = sum(stream.waited for stream in self._context.inputs)
+        for_stages = sum(link.forward.waited + link.backward.waited for link in self.stage.setup.links[0])
+        for_replicas = self.stage.reducer.waited if self.stage.reducer else 0.0
+        return for_input + for_stages + for_replicas, for_input
+
+    def _summary(self) -> StageSummary:
+        waited, for_input = (a - b for a, b in zip(self._waits(), self._waits_at_rewind, strict=True))
+        peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        new_state = self._updater.export_new_state() if self._updater else {}
+        return StageSummary(new_state, self._elapsed - waited, waited, for_input, peak_memory)

@@ -1,1 +1,1 @@
-"""The host: its cores and memory, file locks, signals, and torch's private APIs."""
+"""The host: cores and memory, worker processes, file locks, signals, and torch's private APIs."""

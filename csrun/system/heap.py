@@ -1,4 +1,4 @@
-"""Keeps freed memory for the next step, which allocates the same tensors, instead of faulting it in again."""
+"""Tunes malloc. Every step allocates the same tensors, so keeping freed memory avoids page faults."""
 
 import ctypes
 import mmap
@@ -7,11 +7,12 @@ from contextlib import contextmanager
 
 _libc = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_USUAL = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_MAX: 65536}
+_DEFAULTS = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_MAX: 65536}
 
 
 @contextmanager
 def keeping_freed_memory(expected_bytes: int = 0) -> Iterator[None]:
+    """Allocate everything on the heap and never shrink it. Use huge pages for `expected_bytes` of it."""
     _libc.mallopt(_M_MMAP_MAX, 0)
     _libc.mallopt(_M_TRIM_THRESHOLD, -1)
     if expected_bytes:
@@ -19,18 +20,18 @@ def keeping_freed_memory(expected_bytes: int = 0) -> Iterator[None]:
     try:
         yield
     finally:
-        for setting, value in _USUAL.items():
+        for setting, value in _DEFAULTS.items():
             _libc.mallopt(setting, value)
         return_freed_memory()
 
 
 def return_freed_memory() -> None:
-    """By itself malloc returns only the heap's end, and small objects pin what large tensors have freed."""
+    """Return all free pages to the kernel. By itself, malloc returns only those at the end of the heap."""
     _libc.malloc_trim(0)
 
 
 def _prefer_huge_pages(size: int) -> None:
-    """Mark the stretch that the heap will grow into. It takes no memory until it is used."""
+    """Mark the address range that the heap will grow into. The range takes no memory until it is used."""
     _libc.malloc.restype = ctypes.c_void_p
     if address := _libc.malloc(ctypes.c_size_t(size)):
         page = ctypes.c_void_p(address - address % mmap.PAGESIZE)

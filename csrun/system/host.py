@@ -1,4 +1,4 @@
-"""What this process really has of its machine, under affinity masks and control groups."""
+"""The cores and memory that this process can use, given its CPU affinity and cgroup limits."""
 
 import math
 import os
@@ -8,17 +8,16 @@ from pathlib import Path
 
 import psutil
 
-PROCESS_BYTES = 2**29  # what Python and torch take before any tensor
+PROCESS_BYTES = 2**29  # the memory of Python and torch themselves
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
-    quotas = [line.split() for line in _limits("", "cpu.max")]
-    quotas += map(
-        list, zip(_limits("cpu", "cpu.cfs_quota_us"), _limits("cpu", "cpu.cfs_period_us"), strict=True)
-    )
-    shares = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdecimal()]
-    return min([len(os.sched_getaffinity(0)), *shares])
+    version_1 = zip(_limits("cpu", "cpu.cfs_quota_us"), _limits("cpu", "cpu.cfs_period_us"), strict=True)
+    version_2 = (line.split() for line in _limits("", "cpu.max"))
+    quotas = [*version_1, *version_2]
+    cores = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdecimal()]
+    return min([len(os.sched_getaffinity(0)), *cores])
 
 
 def usable_memory() -> int:
@@ -31,17 +30,17 @@ def tensor_memory() -> int:
 
 
 def instruction_set() -> str:
-    """The features that code built for this processor may use."""
+    """Return the architecture and the CPU features that generated code may use."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     features = next(
         (line.partition(":")[2].split() for line in lines if line.startswith(("flags", "Features"))), []
     )
-    computing = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "gfni", "asimd", "sve", "bf16", "i8mm")
-    return " ".join([platform.machine(), *sorted(name for name in features if name.startswith(computing))])
+    prefixes = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "gfni", "asimd", "sve", "bf16", "i8mm")
+    return " ".join([platform.machine(), *sorted(name for name in features if name.startswith(prefixes))])
 
 
 def _limits(controller: str, name: str) -> Iterator[str]:
-    """The setting in our control group and each above it. The controller of version 2 has no name."""
+    """Yield the setting `name` of our cgroup and of each ancestor. In cgroup v2, `controller` is empty."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):

@@ -1,4 +1,7 @@
-"""Clears the drafts that killed jobs left. A job locks its draft before it writes anything into it."""
+"""Removes the drafts (half-written files and folders) that killed jobs left behind.
+
+A job locks its draft before writing to it, so a draft that has content and no lock is abandoned.
+"""
 
 import shutil
 import time
@@ -8,13 +11,13 @@ from pathlib import Path
 
 from csrun.system import locks
 
-NEW_SECONDS = 2  # an empty draft this young may be about to be locked
-FORGOTTEN_SECONDS = 24 * 3600
+NEW_SECONDS = 2  # an empty draft that is younger than this may be about to be locked
+FORGOTTEN_SECONDS = 24 * 3600  # where locks cannot be trusted, a draft that is older than this is abandoned
 
 
 def clear(drafts: Iterable[Path], *, trust_locks: bool = True) -> None:
     for draft in drafts:
-        with suppress(OSError):  # it is finished by now, or another user's
+        with suppress(OSError):  # the draft has been finished meanwhile, or is another user's
             if _is_abandoned(draft, trust_locks):
                 remove = shutil.rmtree if draft.is_dir() else Path.unlink
                 remove(draft)
@@ -23,8 +26,12 @@ def clear(drafts: Iterable[Path], *, trust_locks: bool = True) -> None:
 def _is_abandoned(draft: Path, trust_locks: bool) -> bool:
     status = draft.stat()
     age = time.time() - status.st_mtime
-    was_locked = age > NEW_SECONDS or (any(draft.iterdir()) if draft.is_dir() else status.st_size > 0)
+    has_content = any(draft.iterdir()) if draft.is_dir() else status.st_size > 0
     try:
-        return not locks.is_held(draft) and (was_locked if trust_locks else age > FORGOTTEN_SECONDS)
-    except OSError:  # no locks here
-        return age > FORGOTTEN_SECONDS
+        if locks.is_held(draft):
+            return False
+    except OSError:  # this file system has no locks
+        trust_locks = False
+    if trust_locks:
+        return has_content or age > NEW_SECONDS
+    return age > FORGOTTEN_SECONDS

@@ -15,7 +15,7 @@ def create(path: Path, mode: int) -> int:
 
 
 def is_held(path: Path) -> bool:
-    """Raises OSError on a file system without locks."""
+    """Return whether the file is locked. Raise OSError if its file system has no locks."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     except FileNotFoundError:
@@ -30,7 +30,7 @@ def is_held(path: Path) -> bool:
 
 
 def hold(descriptor: int) -> bool:
-    """Wait for the lock, and return whether the file system has locks."""
+    """Lock the file, waiting if necessary. Return False if its file system has no locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
     except OSError:
@@ -40,7 +40,7 @@ def hold(descriptor: int) -> bool:
 
 @contextlib.contextmanager
 def exclusively(path: Path) -> Iterator[None]:
-    """Take turns with others on an existing file or folder, where the file system allows."""
+    """Hold the lock on an existing file or folder, if its file system has locks."""
     descriptor = os.open(path, (os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_NOFOLLOW))
     try:
         hold(descriptor)

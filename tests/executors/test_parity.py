@@ -38,12 +38,14 @@ def test_parity_holds(tmp_path, capsys, name, training):
 
 
 def test_a_gradient_that_is_off_by_a_thousandth_is_found(tmp_path, monkeypatch, capsys):
-    take = Updater.take
+    apply = Updater.apply
 
     def skewed(self, gradients, *rest):
-        return take(self, {n: g * (1.001 if n == "net.2.weight" else 1) for n, g in gradients.items()}, *rest)
+        return apply(
+            self, {n: g * (1.001 if n == "net.2.weight" else 1) for n, g in gradients.items()}, *rest
+        )
 
-    monkeypatch.setattr(Updater, "take", skewed)
+    monkeypatch.setattr(Updater, "apply", skewed)
     assert not check(classifier(), tmp_path)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("net.2 ")]
     assert line.endswith("past the tolerance")

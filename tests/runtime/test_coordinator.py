@@ -19,7 +19,7 @@ from csrun.executors.pipeline import PipelineExecutor
 from csrun.model_api.host_calls import call_on_host
 from csrun.optim.update_rule import UpdateRule
 from csrun.runtime.coordinator import Coordinator
-from csrun.runtime.supervisor import WorkerLost
+from csrun.system.supervisor import WorkerLost
 from tests.models import TiedLanguageModel, classifier, rows, tokens, with_layers
 from tests.parity import assert_parity, sgd, start_pipeline
 
@@ -149,7 +149,7 @@ def test_a_failing_dataset_shows_its_traceback_once_after_the_good_batches(tmp_p
     loader = DataLoader(Numbered(fails_at=42), 8, num_workers=2)
     with (
         start_pipeline(model, loader, tmp_path, optimizer=sgd(model.parameters()), num_stages=2) as pipeline,
-        pytest.raises(UserError, match=r"(?s)test_pipeline.py.*ValueError: a rotten sample") as raised,
+        pytest.raises(UserError, match=r"(?s)test_coordinator.py.*ValueError: a rotten sample") as raised,
     ):
         results.extend(pipeline.run(range(20)))
     assert str(raised.value).count("Traceback") == 1

@@ -36,12 +36,12 @@ def test_fc_mnist(tmp_path, stages, codegen):
 
 @pytest.mark.parametrize("layer", ["fc_layers.0", "fc_layers.2", "last_layer"])
 def test_the_check_fails_if_a_layer_is_left_out_of_the_update(tmp_path, monkeypatch, layer):
-    take = Updater.take
+    apply = Updater.apply
 
     def forgetful(self, gradients, *rest):
-        return take(self, {name: value for name, value in gradients.items() if layer not in name}, *rest)
+        return apply(self, {name: value for name, value in gradients.items() if layer not in name}, *rest)
 
-    monkeypatch.setattr(Updater, "take", forgetful)
+    monkeypatch.setattr(Updater, "apply", forgetful)
     with pytest.raises(AssertionError, match=layer):
         assert_parity(*mnist(), tmp_path, num_stages=3)
 

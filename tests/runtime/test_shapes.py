@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from csrun.compiler.compilation import Compilation
-from csrun.runtime.worker import _Leader
+from csrun.runtime.worker import StageWorker
 from csrun.trainer.recipe import UserCode
 from tests.compiler.test_hugging_face import build
 from tests.models import TiedLanguageModel, rows, tokens, with_layers
@@ -53,13 +53,13 @@ def test_only_programs_that_share_the_state_differently_drain_the_stages(
         hidden = m.b(m.a(batch[0]))
         return F.cross_entropy(m.c(m.a(hidden) if len(hidden) > longest else hidden), batch[1])
 
-    def drain(leader, usual=_Leader._drain):
+    def drain(worker, usual=StageWorker._drain):
         with record.open("a") as file:
-            file.write(str(leader.stage.index))
-        usual(leader)
+            file.write(str(worker.stage.index))
+        usual(worker)
 
     (record := tmp_path / "drains").touch()
-    monkeypatch.setattr(_Leader, "_drain", drain)
+    monkeypatch.setattr(StageWorker, "_drain", drain)
     assert_same_losses(with_layers(loss), rows(4, 6, 8), tmp_path, 6, num_stages=3, micro_batch_size=2)
     assert sorted(record.read_text()) == sorted("012" * drains)
 

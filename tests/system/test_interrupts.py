@@ -17,9 +17,8 @@ import torch
 
 from csrun.checkpoint import load, save
 from csrun.compiler.tracing.recorder import Recorder
-from csrun.runtime import supervisor
-from csrun.system import interrupts
-from csrun.system.sigterm import Terminated, on_sigterm, terminate
+from csrun.system import interrupts, supervisor
+from csrun.system.interrupts import Terminated, on_sigterm, terminate
 from csrun.trainer.exits import reported_exits
 from tests.trainer.toy import run_toy
 

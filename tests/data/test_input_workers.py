@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from csrun.data.batch_source import BatchSource, Position
-from csrun.data.prefetch import read_batches
+from csrun.data.input_workers import read_batches
 from csrun.errors import UserError
 from tests.trainer import toy
 

@@ -1,0 +1,108 @@
+"""Input workers: the processes that load batches ahead of the model, for every executor.
+
+Of n workers, worker i loads batches i, i + n, i + 2n and so on, and the executor reads from the workers in
+turn. Only the `BatchSender` differs: the eager executor gets its batches through pipes (`read_batches`), and
+the pipeline through shared memory (`runtime/inputs.py`).
+
+A DataLoader's own workers are avoided where possible: they need /dev/shm, and a SIGTERM to the job would kill
+them in the middle of a step.
+"""
+
+import itertools
+import pickle
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from csrun.data.batch_source import BatchSource, Position
+from csrun.errors import UserError
+from csrun.system.stalls import note_progress
+from csrun.system.supervisor import Supervisor, Worker, WorkerLost, as_user_error, explain_resource_errors
+from csrun.system.torch_private import tree_map_only
+
+
+class InputSpec(NamedTuple):
+    """Which batches to load, and in how many processes."""
+
+    source: BatchSource
+    start: Position
+    max_batches: int | None
+    num_workers: int
+
+
+class BadBatch(NamedTuple):
+    """A batch could not be loaded. The executor raises `error` only after it has run the earlier batches."""
+
+    error: UserError
+
+
+class BatchSender(Protocol):
+    """Hands one worker's batches to the executor. Its methods run in the worker."""
+
+    def send(self, position: Position, batch: Any, parent: Connection) -> None:
+        """Hand over a batch. Block if the executor is too far behind."""
+
+    def finish(self, parent: Connection) -> None:
+        """Signal the end of the batches. Return only if the executor wants them again from the start."""
+
+
+def start_input_workers(
+    supervisor: Supervisor, spec: InputSpec, senders: Sequence[BatchSender]
+) -> list[Worker]:
+    """Fork the workers, each with one of `senders`."""
+    return [
+        supervisor.start(f"input worker {shard}", partial(_load_shard, spec, shard, senders[shard]))
+        for shard in range(spec.num_workers)
+    ]
+
+
+def _load_shard(spec: InputSpec, shard: int, sender: BatchSender, parent: Connection) -> None:
+    count = None if spec.max_batches is None else len(range(shard, spec.max_batches, spec.num_workers))
+    while True:
+        try:
+            batches = spec.source.read(spec.start, shard, spec.num_workers, note_progress)
+            for position, batch in itertools.islice(batches, count):
+                note_progress()
+                sender.send(position, batch, parent)
+        except Exception as error:
+            parent.send(BadBatch(as_user_error(f"input worker {shard}", error)))
+        sender.finish(parent)
+
+
+class _PipeSender:
+    def send(self, position: Position, batch: Any, parent: Connection) -> None:
+        # A view would be pickled with the whole of its base, and `parent.send` would go through /dev/shm.
+        parent.send_bytes(pickle.dumps((position, tree_map_only(torch.Tensor, torch.clone, batch))))
+
+    def finish(self, parent: Connection) -> None:
+        parent.send(None)
+        parent.recv()
+
+
+def read_batches(
+    source: BatchSource, start: Position, max_batches: int | None
+) -> Generator[tuple[Position, Any], None, None]:
+    """Yield batches in this process, loaded by as many workers as the loader asks for, which may be none."""
+    spec = InputSpec(source, start, max_batches, source.requested_workers)
+    if not spec.num_workers:
+        yield from itertools.islice(source.read(start), max_batches)
+        return
+    with explain_resource_errors(), closing(Supervisor()) as supervisor:
+        workers = start_input_workers(supervisor, spec, [_PipeSender()] * spec.num_workers)
+        for worker in itertools.cycle(workers):
+            try:
+                message = worker.receive()
+            except WorkerLost:  # the Trainer would restart the run, which is only meant for the pipeline
+                raise UserError(
+                    f"An input worker died (exit code {worker.process.exitcode}). If memory ran out, lower "
+                    "num_workers; with num_workers: 0 the data loads in the main process."
+                ) from None
+            if message is None:
+                return
+            if isinstance(message, BadBatch):
+                raise message.error
+            yield message
