@@ -10,19 +10,23 @@ them in the middle of a step.
 
 import itertools
 import pickle
+import threading
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from csrun.data.batch_layout import Layout, PackedTensor, pack, take_apart, unpack
 from csrun.data.batch_source import BatchSource, Position
 from csrun.errors import UserError
 from csrun.system.stalls import note_progress
 from csrun.system.supervisor import Supervisor, Worker, WorkerLost, as_user_error, explain_resource_errors
 from csrun.system.torch_private import tree_map_only
+
+MAX_EXAMPLES, MAX_EXAMPLE_SECONDS, MAX_EXAMPLE_BYTES = 12, 0.5, 2**24
 
 
 class InputSpec(NamedTuple):
@@ -106,3 +110,45 @@ def read_batches(
             if isinstance(message, BadBatch):
                 raise message.error
             yield message
+
+
+class FirstBatches(NamedTuple):
+    layout: Layout  # of the first batch
+    tensors: list[list[torch.Tensor]]  # of each batch that has this layout; empty if the batches are large
+    shapes_vary: bool
+
+
+def first_batches(source: BatchSource, stall_seconds: float) -> FirstBatches:
+    """Read examples for the compiler in a worker, so that the loader's state and files stay as they are."""
+    with explain_resource_errors(), closing(Supervisor(stall_seconds)) as supervisor:
+        supervisor.start("input worker 0", partial(_send_first_batches, source))
+        _, (layout, packed, shapes_vary) = next(supervisor.listen())
+    return FirstBatches(layout, [list(map(unpack, batch)) for batch in packed], shapes_vary)
+
+
+def _send_first_batches(source: BatchSource, parent: Connection) -> None:
+    batches = (take_apart(batch) for _, batch in source.read(Position()))
+    layout, first = next(batches)
+    packed, layouts = [], {layout}
+    if sum(tensor.nbytes for tensor in first) <= MAX_EXAMPLE_BYTES:
+        with suppress(TypeError, RuntimeError):  # NumPy cannot hold every kind of tensor
+            packed.append(_pack_copies(first))
+
+    def read_more() -> None:
+        with suppress(Exception):  # the run itself reports a bad batch, when it gets there
+            for other_layout, tensors in itertools.islice(batches, MAX_EXAMPLES - 1):
+                layouts.add(other_layout)
+                if other_layout == layout:
+                    packed.append(_pack_copies(tensors))
+
+    # More examples help only with tokens or masks, where the amount of work depends on the values.
+    has_tokens = any(tensor.dim() > 1 and not tensor.is_floating_point() for tensor in first)
+    if packed and has_tokens and source.is_indexed:
+        reader = threading.Thread(target=read_more, daemon=True)
+        reader.start()
+        reader.join(MAX_EXAMPLE_SECONDS)
+    parent.send((layout, list(packed), len(layouts) > 2))  # a second layout may be just a short last batch
+
+
+def _pack_copies(tensors: list[torch.Tensor]) -> list[PackedTensor]:
+    return [pack(tensor.detach().clone()) for tensor in tensors]

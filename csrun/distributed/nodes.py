@@ -1,181 +1,159 @@
-"""The line between the coordinators of a job on several nodes. Node 0 decides, and tells the others.
+"""Joins the nodes of a CSX job into a Group.
 
-The kernel probes an idle line, so a lost node is noticed with no heartbeat of ours.
+A call to a TCPStore hangs if the link to its host is cut. So each node serves its own inbox, and only writes
+to those of its peers. It also keeps an idle TCP connection to each peer's store, which the kernel closes when
+the peer ends or stops answering keepalive probes. Unlike a heartbeat, that never takes a busy node for lost.
 """
 
 import json
-import select
 import signal
 import socket
 import time
-from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
+
+from csrun.distributed.group import PEER_TIMEOUT, POLL_SECONDS, Group, MainEnded
 from csrun.errors import UserError
+from csrun.system import torch_private
 
 JOIN_SECONDS = 600  # a node may first have to fetch its image
 LOST_AFTER_SECONDS = 15
-_GREETING_SECONDS, _MAX_MESSAGE_BYTES = 5, 2**26
+_CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
-class Dismissed(Exception):
-    """Node 0 has ended well, so this node has nothing more to do."""
+class Nodes(Group):
+    """One coordinator on each node. Node 0's peers are all the others, and their only peer is node 0."""
 
+    def __init__(self, node: int, count: int, host: str, port: int) -> None:
+        self._connections: dict[str, socket.socket] = {}  # the idle ones, by the peer's name
+        name = f"node 0 ({host})"
+        if node == 0:
+            inbox = _serve(host, port)
+            self._head = inbox.host, port
+            inbox.set("count", str(count))
+            outboxes = [self._connect(*peer) for peer in _wait_for_other_nodes(inbox, count)]
+        else:
+            self._head = host, port
+            outboxes = [head := self._connect(name, host, port)]
+            inbox = _serve(self.own_address, 0)
+            name = f"node {node} ({socket.gethostname()}, {self.own_address})"
+            entry = json.dumps([name, inbox.host, inbox.port]).encode()
+            if int(head.get("count")) != count or head.compare_set(f"node {node}", "", entry) != entry:
+                raise UserError(f"Node 0 is not waiting for node {node} of {count}. Check CSRUN_HEAD.")
+        super().__init__(node, count, name, inbox, outboxes)
 
-@dataclass(eq=False)
-class _Line:
-    socket: socket.socket
-    name: str  # of the node at its other end
-    unread: bytearray = field(default_factory=bytearray)
+    @property
+    def own_address(self) -> str:
+        """The address at which the other nodes reach this one."""
+        return next(iter(self._connections.values())).getsockname()[0]
 
-    def __post_init__(self) -> None:
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in (
-            (socket.TCP_NODELAY, 1),
-            (socket.TCP_KEEPIDLE, 1),
-            (socket.TCP_KEEPINTVL, 1),
-            (socket.TCP_USER_TIMEOUT, 1000 * LOST_AFTER_SECONDS),
-        ):
-            self.socket.setsockopt(socket.IPPROTO_TCP, option, value)
+    def gloo_group(self, name: str) -> Any:
+        """Join the processes that give the same `name` on the other nodes. A forked worker may call this."""
+        store = dist.PrefixStore(name, dist.TCPStore(*self._head, timeout=PEER_TIMEOUT))
+        return torch_private.gloo_group_on(self.own_address, store, self.rank, self.size, PEER_TIMEOUT)
 
-    def fileno(self) -> int:
-        return self.socket.fileno()
+    def poll(self) -> None:
+        """Also pass a request to stop on to node 0, and raise if a peer is lost."""
+        if self.wants_to_stop:
+            self._write("stop", True)
+        if self._inbox.check(["stop"]):
+            signal.raise_signal(signal.SIGTERM)
+        super().poll()
+        for name, connection in self._connections.items():
+            if cause := _why_closed(connection):
+                time.sleep(0.2)  # if the peer has announced its ending, let that arrive and report it instead
+                super().poll()
+                advice = "Start the job again to go on from its last checkpoint."
+                raise UserError(f"Lost {name}: {cause}. {advice}")
 
-    def send(self, **message: Any) -> None:
-        with suppress(OSError):  # the loss is reported when the line is next read
-            self.socket.sendall(json.dumps(message).encode() + b"\n")
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.close()
+        del self._inbox  # stops its server
 
-    def receive(self) -> list[dict[str, Any]]:
-        try:
-            if not (data := self.socket.recv(2**20)) or len(self.unread) > _MAX_MESSAGE_BYTES:
-                raise ConnectionResetError
-            *lines, self.unread = (self.unread + data).split(b"\n")
-            return [dict(json.loads(line)) for line in lines]
-        except (ConnectionResetError, ValueError, TypeError, RecursionError):
-            cause = "its processes ended"
-        except OSError:
-            cause = f"nothing has reached it for {LOST_AFTER_SECONDS} s"
-        raise UserError(f"Lost {self.name}: {cause}. Start the job again to go on from its last checkpoint.")
-
-
-class Nodes:
-    def __init__(self, node: int, count: int, lines: list[_Line]) -> None:
-        self.node, self.count, self.lines = node, count, lines
-        self.own_address: str = lines[0].socket.getsockname()[0]
-        self.posted: dict[str, str] = {}  # what any node has made known to all
-        self._orders: deque[dict[str, Any]] = deque()
-
-    def tell(self, **message: Any) -> None:
-        for line in self.lines:
-            line.send(**message)
-
-    def ask_main_to_stop(self) -> None:
-        self.tell(stop=True)
-
-    def hear(self) -> dict[str, Any]:
-        """The next thing that node 0 tells."""
-        while not self._orders:
-            self.read(self.lines[0])
-        return self._orders.popleft()
-
-    def read(self, line: _Line) -> None:
-        """Raises if the other node has ended."""
-        for message in line.receive():
-            if "failed" in message:
-                raise UserError(f"The job failed on {line.name}: {message['failed']}")
-            if "ended" in message:
-                raise Dismissed
-            if "stop" in message:
-                signal.raise_signal(signal.SIGTERM)
-            elif "post" not in message:
-                self._orders.append(message)
-            elif self.node:
-                self.posted.update([message["post"]])
-            else:
-                self.post(*message["post"])
-
-    def post(self, key: str, value: str) -> None:
-        self.posted[key] = value
-        self.tell(post=[key, value])
+    def _connect(self, name: str, host: str, port: int) -> dist.Store:
+        """Wait until the peer listens, and return its inbox."""
+        deadline = time.monotonic() + JOIN_SECONDS
+        while name not in self._connections:
+            try:
+                self._connections[name] = _idle_connection(host, port)
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise UserError(
+                        f"Could not reach {name} at {host}:{port} within {JOIN_SECONDS} s: {error}. "
+                        "Check that it started, and that the network lets the nodes talk."
+                    ) from None
+                time.sleep(0.2)
+        return dist.TCPStore(self._connections[name].getpeername()[0], port, timeout=_CONNECT_TIMEOUT)
 
 
 @contextmanager
-def joined(node: int, count: int, host: str, port: int) -> Iterator[Nodes]:
-    """However this node ends, the others hear of it."""
-    with ExitStack() as stack:
-        lines = [_call(node, count, host, port)] if node else _answer(count, host, port)
-        for line in lines:
-            stack.callback(_hang_up, line)
-        nodes = Nodes(node, count, lines)
+def join_nodes(node: int, count: int, host: str, port: int) -> Iterator[Nodes]:
+    """Wait for all nodes to start. However this node then ends, the others learn of it."""
+    with torch_private.without_cpp_warnings():  # a TCPStore prints a C++ stack whenever it loses a peer
+        try:
+            nodes = Nodes(node, count, host, port)
+        except dist.DistError as error:
+            raise UserError(f"Node {node} lost another node while they were joining: {error}") from None
         try:
             yield nodes
-        except Dismissed:
-            return
+        except MainEnded:
+            pass
         except Exception as error:
-            nodes.tell(failed=str(error) if isinstance(error, UserError) else repr(error))
+            nodes.announce_ending(error)
             raise
         finally:
-            if not node:
-                nodes.tell(ended=True)
+            if node == 0:
+                nodes.announce_ending()
+            nodes.close()
 
 
-def _answer(count: int, host: str, port: int) -> list[_Line]:
-    """Listen only on the address that the job was given."""
+def _serve(host: str, port: int) -> dist.TCPStore:
+    """Start a store that listens only on this address. By itself, a TCPStore would listen on all."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        server = socket.create_server(address, family=family)
+        listener = socket.create_server(address, family=family)
     except OSError as error:
-        raise UserError(
-            f"Node 0 cannot listen on {host}:{port}: {error.strerror}. Check CSRUN_HEAD."
-        ) from None
-    lines: dict[int, _Line] = {}
+        raise UserError(f"Cannot listen on {host}:{port}: {error.strerror}. Check CSRUN_HEAD.") from None
+    host, port, *_ = listener.getsockname()
+    return dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+
+
+def _wait_for_other_nodes(inbox: dist.TCPStore, count: int) -> list[tuple[str, str, int]]:
+    """Return the name, address and port of each."""
     deadline = time.monotonic() + JOIN_SECONDS
-    with server:
-        while missing := [node for node in range(1, count) if node not in lines]:
-            if not select.select([server], [], [], max(deadline - time.monotonic(), 0))[0]:
-                raise UserError(
-                    f"Node {', '.join(map(str, missing))} did not join within {JOIN_SECONDS} s. Check that "
-                    f"it started, and that it can reach {address[0]}:{port}."
-                )
-            connection, (caller, *_) = server.accept()
-            connection.settimeout(_GREETING_SECONDS)
-            try:
-                (greeting,) = (line := _Line(connection, "")).receive()
-                if greeting["node"] not in missing or greeting["count"] != count:
-                    raise ValueError
-                line.name = f"node {greeting['node']} ({greeting['name']}, {caller})"
-            except (UserError, ValueError, KeyError):  # not one of this job's nodes
-                connection.close()
-            else:
-                connection.settimeout(None)
-                lines[greeting["node"]] = line
-    return list(lines.values())
+    while missing := [str(node) for node in range(1, count) if not inbox.check([f"node {node}"])]:
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"Node {', '.join(missing)} did not join within {JOIN_SECONDS} s. Check that it started, "
+                f"and that it can reach {inbox.host}:{inbox.port}."
+            )
+        time.sleep(POLL_SECONDS)
+    return [json.loads(inbox.get(f"node {node}")) for node in range(1, count)]
 
 
-def _call(node: int, count: int, host: str, port: int) -> _Line:
-    deadline = time.monotonic() + JOIN_SECONDS
-    while True:
-        try:
-            connection = socket.create_connection((host, port), _GREETING_SECONDS)
-            break
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"Node {node} could not reach node 0 at {host}:{port} within {JOIN_SECONDS} s: {error}. "
-                    "Check that it started, and that the network lets the nodes talk."
-                ) from None
-            time.sleep(0.2)
-    connection.settimeout(None)
-    line = _Line(connection, f"node 0 ({host})")
-    line.send(node=node, count=count, name=socket.gethostname())
-    return line
+def _idle_connection(host: str, port: int) -> socket.socket:
+    connection = socket.create_connection((host, port), timeout=5)
+    connection.setblocking(False)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * LOST_AFTER_SECONDS)
+    return connection
 
 
-def _hang_up(line: _Line) -> None:
-    """Closing with data unread would reset the line, and could cost the other end our last words."""
-    with suppress(OSError):
-        line.socket.recv(2**20, socket.MSG_DONTWAIT)
-    line.socket.close()
+def _why_closed(connection: socket.socket) -> str | None:
+    """Return None while the idle connection is open."""
+    try:
+        connection.recv(1)
+    except BlockingIOError:
+        return None
+    except ConnectionResetError:
+        pass
+    except OSError:
+        return f"nothing has reached it for {LOST_AFTER_SECONDS} s"
+    return "its processes ended"

@@ -1,32 +1,27 @@
-"""The processes that torchrun starts. The main one runs the training loop, and tells the others what to do.
+"""Joins the processes that torchrun starts into a Group."""
 
-Orders and reports travel as CPU tensors on gloo, whichever back end carries the gradients.
-"""
-
-import json
 import os
 import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
 from csrun.config.runconfig import RunConfig
+from csrun.distributed.group import PEER_TIMEOUT, Group
 from csrun.errors import UserError
-from csrun.system.sigterm import Terminated
+from csrun.system.interrupts import Terminated
 
 DEFAULT_ADDRESS = "localhost:8888"
-_PATIENCE = timedelta(days=7)  # between two orders, the main process may save or evaluate for long
 
 
 @dataclass(frozen=True)
 class RankEnvironment:
-    """This process's place among them, as the environment gives it."""
+    """This process's RANK, WORLD_SIZE and LOCAL_RANK."""
 
     rank: int
     count: int
@@ -45,89 +40,87 @@ class RankEnvironment:
         return cls(*map(int, texts))
 
     def counted_from_main(self, run: RunConfig) -> int:
-        """The rank in the process group. The main process is 0 there, as DDP spreads that one's buffers."""
+        """The rank in the process group. The main process is 0 there, as DDP broadcasts its buffers."""
         main = run.main_process_id or 0
         if main >= self.count:
             raise UserError(f"main_process_id is {main}, but the ranks go from 0 to {self.count - 1}.")
         return (self.rank - main) % self.count
 
 
-class Ranks:
-    def __init__(self) -> None:
-        self.rank, self.count = dist.get_rank(), dist.get_world_size()
-        self.wants_to_stop = False
-        self._orders = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        self._reports = dist.new_group(backend="gloo")
+class Ranks(Group):
+    """All ranks share one store. They wait for each other in gloo, which notices a lost rank at once."""
 
-    def ask_main_to_stop(self) -> None:
-        """The main rank learns of it at the end of the current step."""
-        self.wants_to_stop = True
+    def __init__(self, name: str, store: dist.Store) -> None:
+        super().__init__(dist.get_rank(), dist.get_world_size(), name, store, [store])
+        self._cpu_group = dist.new_group(backend="gloo", timeout=PEER_TIMEOUT)  # NCCL takes no CPU tensors
 
-    def tell(self, **order: Any) -> None:
-        data = torch.frombuffer(bytearray(json.dumps(order).encode()), dtype=torch.uint8)
-        dist.broadcast(torch.tensor([len(data)]), 0, self._orders)
-        dist.broadcast(data, 0, self._orders)
+    def send(self, **message: Any) -> None:
+        super().send(**message)
+        self.barrier()
 
-    def hear(self) -> dict[str, Any]:
-        """The main process's next order. An empty one ends the run."""
-        dist.broadcast(size := torch.tensor([0]), 0, self._orders)
-        dist.broadcast(data := torch.empty(int(size), dtype=torch.uint8), 0, self._orders)
-        return json.loads(bytes(data.tolist()))
+    def receive(self) -> dict[str, Any]:
+        self.barrier()
+        return super().receive()
 
-    def gather(self, numbers: Sequence[float]) -> list[list[float]]:
-        """For each of these numbers, its value on every rank."""
-        table = torch.zeros(len(numbers), self.count, dtype=torch.float64)
+    def barrier(self) -> None:
+        dist.barrier(self._cpu_group)
+
+    def all_gather(self, *numbers: float) -> list[list[float]]:
+        """Return, for each of these numbers, its value on every rank."""
+        table = torch.zeros(len(numbers), self.size, dtype=torch.float64)
         table[:, self.rank] = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(table, group=self._reports)
+        dist.all_reduce(table, group=self._cpu_group)
         return table.tolist()
 
 
-def has_meeting_place() -> bool:
-    """torchrun provides one. Under it, torch would start no server at any other address."""
+def has_torchrun_store() -> bool:
+    """Whether torchrun provides the store. Under it, torch would start no server at any other address."""
     return bool(os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"))
 
 
 @contextmanager
-def ranks_joined(seat: RankEnvironment, run: RunConfig, device: str) -> Iterator[Ranks]:
-    backend, url = _backend(run, device), _meeting_place(run)
+def join_ranks(place: RankEnvironment, run: RunConfig, device: str) -> Iterator[Ranks]:
+    """Set up torch's default process group too, which DDP uses."""
+    backend, url, rank = _backend(run, device), _store_url(run), place.counted_from_main(run)
     handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Python's would not run while torch waits
     try:
-        store, *_ = next(dist.rendezvous(url, seat.rank, seat.count))
+        store, *_ = next(dist.rendezvous(url, place.rank, place.count))
         # torchrun keeps its store when it restarts the processes.
         store = dist.PrefixStore(f"csrun/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        dist.init_process_group(backend, store=store, rank=seat.counted_from_main(run), world_size=seat.count)
-        ranks = Ranks()
+        dist.init_process_group(backend, store=store, rank=rank, world_size=place.count)
+        group = Ranks(f"rank {place.rank}", store)
     except (ValueError, RuntimeError) as error:
-        raise UserError(f"Rank {seat.rank} could not join the others through {url}: {error}") from None
+        raise UserError(f"Rank {place.rank} could not join the others through {url}: {error}") from None
     finally:
         signal.signal(signal.SIGTERM, handler)
-    with _first_failure_only(store, seat.rank, is_main=ranks.rank == 0):
-        yield ranks
-        if ranks.rank == 0:
-            ranks.tell()
+    with _reporting_first_failure(group):
+        yield group
+        if rank == 0:
+            group.send()  # an empty message ends the other ranks' loops
+        group.barrier()  # without torchrun the store ends with rank 0, so all must have read that message
     dist.destroy_process_group()  # not after a failure, when it could wait for the others for ever
 
 
 @contextmanager
-def _first_failure_only(store: dist.Store, rank: int, is_main: bool) -> Iterator[None]:
+def _reporting_first_failure(group: Group) -> Iterator[None]:
     """When a process ends, the others' connections break. Only the cause is worth a traceback."""
     try:
         yield
     except BaseException as error:
-        is_loss = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
-        reason = str(error) if isinstance(error, UserError) else repr(error)
-        if is_loss:
-            reason = f"it lost another process: {error}"
-        first = own = f"{rank}:{'' if isinstance(error, Terminated) else reason}"
-        with suppress(RuntimeError):  # without torchrun, the store ends with rank 0
-            first = store.compare_set("failure", "", own.encode(errors="replace").decode()).decode()
-        culprit, _, reason = first.partition(":")
-        if culprit == str(rank) and not is_loss:
+        is_loss = isinstance(error, dist.DistNetworkError) or (
+            isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+        )
+        cause = UserError(f"it lost another process: {error}") if is_loss else error
+        own = group.announce_ending(None if isinstance(error, Terminated) else cause)
+        culprit, failure = own
+        with suppress(dist.DistError):  # without torchrun, the store ends with rank 0
+            culprit, failure = group.first_ending() or own
+        if culprit == group.name and not is_loss:
             raise
-        if not reason:
+        if not failure:
             raise Terminated from None
-        if is_main or culprit == str(rank):
-            raise UserError(f"The run failed on rank {culprit}: {reason}") from None
+        if group.rank == 0 or culprit == group.name:
+            raise UserError(f"The run failed on {culprit}: {failure}") from None
         raise SystemExit(1) from None
 
 
@@ -140,8 +133,8 @@ def _backend(run: RunConfig, device: str) -> str:
     return run.dist_backend or usable[0]
 
 
-def _meeting_place(run: RunConfig) -> str:
-    if has_meeting_place():
+def _store_url(run: RunConfig) -> str:
+    if has_torchrun_store():
         return "env://"
     if run.init_method not in (None, "env://"):
         return str(run.init_method)

@@ -1,4 +1,4 @@
-"""Plain PyTorch under DDP. The ranks take turns at the batches that one process would accumulate."""
+"""The executor under torchrun. The ranks take turns at the batches that one process would accumulate."""
 
 import signal
 from collections.abc import Callable, Iterable, Iterator
@@ -21,54 +21,60 @@ from csrun.system.torch_private import BatchNorm
 
 
 class DDPExecutor(EagerExecutor):
-    """`workload` is that of all ranks together. The main rank tells the others which step to run."""
+    """Runs the steps in DistributedDataParallel. `workload` is that of all ranks together."""
 
-    def __init__(self, workload: Workload, device: str, scaler: LossScaler | None, ranks: Ranks) -> None:
+    def __init__(self, workload: Workload, device: str, scaler: LossScaler | None, group: Ranks) -> None:
         assert workload.update and workload.max_batches
-        self._ranks = ranks
-        share = replace(
+        self._group = group
+        shard = replace(
             workload,
-            batches=_Share(workload.batches, ranks),
-            update=replace(workload.update, batches_per_step=workload.update.batches_per_step // ranks.count),
-            max_batches=workload.max_batches // ranks.count,
+            batches=_RankShard(workload.batches, group),
+            update=replace(workload.update, batches_per_step=workload.update.batches_per_step // group.size),
+            max_batches=workload.max_batches // group.size,
         )
-        super().__init__(share, device, scaler)
+        super().__init__(shard, device, scaler)
         self._module = self._ddp = DistributedDataParallel(workload.model, find_unused_parameters=True)
 
+    def run(self, steps: range) -> Iterator[StepResult]:
+        if self._group.rank == 0:
+            self._group.send(steps=[steps.start, steps.stop])
+        return super().run(steps)
+
+    def _should_stop(self) -> bool:
+        (flags,) = self._group.all_gather(self._stopping)
+        return any(flags)
+
     def _train(self, step: int, update: UpdateRule) -> StepResult:
-        is_main = self._ranks.rank == 0
-        if is_main:
-            self._ranks.tell(steps=[step, step + 1])
         own = super()._train(step, update)
         assert own, "training data has no end"
-        losses, samples, epochs, batches, stops = self._ranks.gather(
-            [own.loss, own.samples, own.position.epoch, own.position.batch, self._ranks.wants_to_stop]
+        losses, samples, epochs, batches, stops = self._group.all_gather(
+            own.loss, own.samples, own.position.epoch, own.position.batch, self._group.wants_to_stop
         )
-        if is_main and any(stops):
+        if self._group.rank == 0 and any(stops):
             signal.raise_signal(signal.SIGTERM)
         position = Position(int(epochs[-1]), int(batches[-1]))
         return replace(own, loss=sum(losses) / len(losses), samples=int(sum(samples)), position=position)
 
     def _backward(self, batch: Any, step: int, index: int, batches: int) -> float:
         with nullcontext() if index == batches - 1 else self._ddp.no_sync():
-            return super()._backward(batch, step, index * self._ranks.count + self._ranks.rank, batches)
+            return super()._backward(batch, step, index * self._group.size + self._group.rank, batches)
 
 
-class _Share(BatchSource):
-    """One rank's batches, which its input workers share again."""
+class _RankShard(BatchSource):
+    """One rank's batches, which are sharded again over its input workers."""
 
-    def __init__(self, whole: BatchSource, ranks: Ranks) -> None:
+    def __init__(self, whole: BatchSource, group: Ranks) -> None:
         vars(self).update(vars(whole))
-        self._rank, self._count = ranks.rank, ranks.count
+        self._rank, self._size = group.rank, group.size
 
     def read(
-        self, start: Position, share: int = 0, shares: int = 1, on_skip: Callable[[], None] = lambda: None
+        self, start: Position, shard: int = 0, num_shards: int = 1, on_skip: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[Position, Any]]:
-        return super().read(start, share * self._count + self._rank, shares * self._count, on_skip)
+        return super().read(start, shard * self._size + self._rank, num_shards * self._size, on_skip)
 
 
 def undo_sharding(loader: Iterable[Any]) -> None:
-    """Data that a DistributedSampler has shared out would be shared out twice, and most of it never seen."""
+    """Make a DistributedSampler yield all samples. Otherwise the data would be sharded twice."""
     for owner in (loader, getattr(loader, "batch_sampler", None)):
         sampler: Any = getattr(owner, "sampler", None)
         if not isinstance(sampler, DistributedSampler) or sampler.num_replicas == 1:

@@ -41,7 +41,7 @@ class EagerExecutor:
         update = self._workload.update
         self._workload.model.train(update is not None)
         for step in steps:
-            if self._stopping:
+            if self._should_stop():
                 return
             self._steps_begun += 1
             self._spans = [] if self._steps_begun.bit_count() == 1 else None  # time steps 1, 2, 4, 8, ...
@@ -61,6 +61,9 @@ class EagerExecutor:
 
     def close(self) -> None:
         self._batches.close()
+
+    def _should_stop(self) -> bool:
+        return self._stopping
 
     def _train(self, step: int, update: UpdateRule) -> StepResult | None:
         update.optimizer.zero_grad()

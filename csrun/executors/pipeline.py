@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,14 +13,17 @@ from torch import nn
 
 from csrun.compiler.compilation import Compilation, Specialised
 from csrun.compiler.request import CompileRequest, PipelineSettings
-from csrun.data.batch_layout import Layout, take_apart, without_numbers
-from csrun.data.first_batches import first_batches
-from csrun.data.input_workers import InputSpec
+from csrun.data.batch_layout import Layout, take_apart, unpack, without_numbers
+from csrun.data.batch_source import Position
+from csrun.data.input_workers import InputSpec, first_batches
+from csrun.errors import UserError
 from csrun.executors.interface import Measurements, StepResult, Workload
 from csrun.results.compile_files import forecast_table, layer_table
 from csrun.results.run_record import Compiled
-from csrun.runtime.coordinator import Coordinator, Programs, RuntimeContext
+from csrun.runtime.coordinator import Coordinator, RuntimeContext
 from csrun.runtime.inputs import Route
+from csrun.runtime.reports import BatchReport
+from csrun.runtime.stage import Programs
 from csrun.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
@@ -36,8 +40,8 @@ class PipelineExecutor:
     ) -> None:
         runtime = runtime or RuntimeContext(WeightStore(settings.compile_dir), None)
         nodes = runtime.nodes
-        if nodes and nodes.node != 0:
-            settings = replace(settings, resumed_plan=None, node_plan=nodes.hear()["plan"])
+        if nodes and nodes.rank != 0:
+            settings = replace(settings, resumed_plan=None, node_plan=nodes.receive()["plan"])
         self._update = update = workload.update
         optimizer = update.optimizer if update else None
         source = workload.batches
@@ -52,9 +56,9 @@ class PipelineExecutor:
         self.plan_record: dict[str, Any] | None = compiled.plan_record
         self._fabric = settings.fabric
         # Node 0 sends its plan and its steps to the other nodes, if the plan uses them.
-        self._followers = nodes if nodes and nodes.node == 0 and self.plan.num_nodes > 1 else None
+        self._followers = nodes if nodes and nodes.rank == 0 and self.plan.num_nodes > 1 else None
         if self._followers:
-            self._followers.tell(plan=compiled.node_plan)
+            self._followers.send(plan=compiled.node_plan)
         self._routes: dict[int, Specialised] = {}  # by number; only the routes that are still in use
         self._route_numbers = itertools.count(1)
         self._new_shapes = 0
@@ -66,28 +70,45 @@ class PipelineExecutor:
         num_workers = 1
         if source.is_indexed:
             num_workers = settings.input_workers or source.requested_workers or 1
-        programs = Programs(compiled.programs.find, compiled.plan, compiled.program_key, self._route_for)
+        programs = Programs(compiled.programs.find, compiled.plan, compiled.program_key)
         inputs = InputSpec(source, workload.start, workload.max_batches, num_workers)
-        self._coordinator = Coordinator(programs, workload.model, update, workload.seed, inputs, runtime)
+        self._coordinator = Coordinator(
+            programs, self._route_for, workload.model, update, workload.seed, inputs, runtime
+        )
         self._programming_time = time.perf_counter() - start - self._compile_time
 
     def run(self, steps: range) -> Iterator[StepResult]:
         self._running = True
         if self._followers:
-            self._followers.tell(steps=[steps.start, steps.stop])
+            self._followers.send(steps=[steps.start, steps.stop])
         per_step = self._update.batches_per_step if self._update else 1
         loss, samples = 0.0, 0
-        for count, batch in enumerate(self._coordinator.run(steps), start=1):
-            self._routes[batch.route].host_calls.make(batch.outputs)
-            if batch.evicted_route:
-                self._evict_route(batch.evicted_route)
-            self._num_batches += 1
-            self._skipped_sum += batch.skipped_fraction
-            loss, samples = loss + batch.loss, samples + batch.samples
+        for count, reports in enumerate(self._coordinator.run(steps), start=1):
+            batch_loss, batch_size = self._finish_batch(reports)
+            loss, samples = loss + batch_loss, samples + batch_size
             if count % per_step == 0:
-                norms = batch.norms or (None, None)
-                yield StepResult(loss / per_step, samples, batch.position, *norms, batch.ended)
+                position = Position(reports[0].header.epoch, reports[0].header.batch)
+                ended = max(report.ended for report in reports)
+                yield StepResult(loss / per_step, samples, position, *_norms(reports), ended)
                 loss, samples = 0.0, 0
+
+    def _finish_batch(self, reports: list[BatchReport]) -> tuple[float, int]:
+        """Call the model's metrics and closures with the stages' outputs. Return the loss and batch size."""
+        header = reports[0].header
+        programs = self._routes[header.route]
+        packed = {
+            number: output
+            for numbers, report in zip(programs.wiring.outputs, reports, strict=True)
+            for number, output in zip(numbers, report.outputs, strict=True)
+        }
+        outputs = [unpack(packed[number]) for number in range(1, len(packed))]  # output 0 is the loss
+        self._num_batches += 1
+        if programs.wiring.tells_skipped_share:
+            self._skipped_sum += outputs.pop().item()
+        programs.host_calls.make(outputs)
+        if header.evicted_route:
+            self._evict_route(header.evicted_route)
+        return packed[0].values, programs.wiring.batch_size
 
     def rewind(self) -> bool:
         start = time.perf_counter()
@@ -143,13 +164,16 @@ class PipelineExecutor:
         self._coordinator.close()
         self._compiled.programs.close()
 
-    def _route_for(self, layout: Layout) -> Route:
+    def _route_for(self, layout: Layout) -> Route | UserError:
         """Find or compile the programs for a layout that is new to an input worker."""
         matching = (layout, without_numbers(layout))
         programs = next((known for known in self._routes.values() if known.layout in matching), None)
         if programs is None:
             start = time.perf_counter()
-            programs = self._compiled.specialise(layout)
+            try:
+                programs = self._compiled.specialise(layout)
+            except UserError as error:  # the worker reports a bad batch, so the earlier batches still run
+                return UserError(str(error))
             spent = time.perf_counter() - start
             self._compile_time += spent
             if self._running:
@@ -163,6 +187,16 @@ class PipelineExecutor:
         key = self._routes.pop(number).key
         if all(programs.key != key for programs in self._routes.values()):
             self._compiled.programs.discard(key)
+
+
+def _norms(reports: list[BatchReport]) -> tuple[float | None, float | None]:
+    """Return the norm of all gradients, and that of all weights that have a gradient."""
+    squares = [report.squared_norms for report in reports if report.squared_norms]
+    if not squares:
+        return None, None
+    return math.sqrt(sum(gradient for gradient, _ in squares)), math.sqrt(
+        sum(weight for _, weight in squares)
+    )
 
 
 def compile_only(

@@ -1,21 +1,17 @@
 """The coordinator: it forks a pipeline's workers, asks the stages for steps, and collects their results."""
 
-import math
 import mmap
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from csrun.data.batch_layout import Layout, unpack
-from csrun.data.batch_source import Position
+from csrun.data.batch_layout import Layout
 from csrun.data.input_workers import BadBatch, InputSpec, start_input_workers
-from csrun.distributed.allreduce import Lookup, Post
 from csrun.distributed.nodes import Nodes
 from csrun.errors import UserError
 from csrun.model_api.model_state import named_state
@@ -26,41 +22,18 @@ from csrun.runtime.inputs import REWIND, Route, RouteRequest, StreamSender
 from csrun.runtime.local_reduce import ReplicaChannel
 from csrun.runtime.reports import BatchReport, StageSummary, TimedBatch
 from csrun.runtime.shared_memory import SharedMemory, move_to_shared_memory
-from csrun.runtime.stage import StageSetup
+from csrun.runtime.stage import Programs, StageSetup
 from csrun.runtime.stream import Link, Stream
 from csrun.runtime.updater import import_new_state
 from csrun.runtime.weight_store import WeightStore
 from csrun.runtime.worker import StepContext, run_replica, run_stage
 from csrun.system.heap import return_freed_memory
-from csrun.system.supervisor import Supervisor, Worker, explain_resource_errors
+from csrun.system.supervisor import Supervisor, explain_resource_errors
 
 INPUT_DEPTH = 4  # how many batches each input worker may load ahead
 STALL_SECONDS, STALL_BATCHES = 900, 10  # the default stall timeout is the longer of these
 
 _Closable = TypeVar("_Closable", Stream, Link, ReplicaChannel, SharedMemory, Supervisor)
-
-
-class Programs(NamedTuple):
-    """What the compiler provides. The programs for one batch layout, one for each stage, share a key."""
-
-    folder_of: Callable[[int], Path]  # finds the programs that have a given key
-    plan: Plan
-    key: int  # of the programs for the first batch
-    route_for: Callable[[Layout], Route]  # builds programs for the layout if there are none yet
-
-
-class BatchResult(NamedTuple):
-    """The reports of all stages on one batch, combined."""
-
-    route: int
-    evicted_route: int  # a route that no later batch uses, or 0
-    samples: int
-    position: Position  # of the next batch
-    loss: float
-    outputs: list[Tensor]  # the graph's other outputs, which are the arguments of host calls
-    norms: tuple[float, float] | None  # of all gradients, and of all weights that have a gradient
-    ended: float
-    skipped_fraction: float  # of the arithmetic, skipped because it was on dead tokens
 
 
 class RuntimeContext(NamedTuple):
@@ -86,15 +59,16 @@ class Coordinator:
     waits for the coordinator. It sends each stage a range of steps, and receives a report on each batch.
 
     Example:
-        with closing(Coordinator(programs, model, update, seed, inputs, runtime)) as coordinator:
-            for batch in coordinator.run(range(100)):
-                print(batch.loss)
+        with closing(Coordinator(programs, route_for, model, update, seed, inputs, runtime)) as coordinator:
+            for reports in coordinator.run(range(100)):
+                ...
     """
 
     @explain_resource_errors()
     def __init__(
         self,
         programs: Programs,
+        route_for: Callable[[Layout], Route | UserError],
         model: torch.nn.Module,
         update: UpdateRule | None,
         seed: int,
@@ -105,11 +79,8 @@ class Coordinator:
         self._store = store = runtime.store if plan.streams_weights else None
         _share_state(model, update, store)
         return_freed_memory()  # or every worker would inherit the freed memory
-        self._programs, self._update, self._state = programs, update, named_state(model)
+        self._route_for, self._update, self._state = route_for, update, named_state(model)
         self._model, self._addresses = model, _addresses(model)
-        self._routes: dict[int, Route] = {}
-        self._nodes = nodes if plan.num_nodes > 1 else None
-        self._lookups: dict[Worker, str] = {}
         self._spans: dict[int, dict[str, list[Span]]] = {}  # by step and worker; few steps are timed
         self._input_error: UserError | None = None
         self._stop_flag = mmap.mmap(-1, 1)
@@ -129,22 +100,20 @@ class Coordinator:
             if plan.num_systems > 1:
                 channels = [[owned(ReplicaChannel(new_memory())) for _ in replicas] for _ in plan.stages]
             self._optimizer_memories = [owned(new_memory()) for _ in plan.stages]
-            supervisor = owned(Supervisor(runtime.stall_timeout(plan), has_peers=bool(self._nodes)))
+            supervisor = owned(Supervisor(runtime.stall_timeout(plan), nodes.poll if nodes else None))
             self._supervisor = supervisor
-            if nodes:
-                for line in nodes.lines:
-                    supervisor.watch(line, partial(nodes.read, line))
             self._input_workers = start_input_workers(supervisor, inputs, list(map(StreamSender, streams)))
-            node = self._nodes.node if self._nodes else 0
+            peers = nodes if plan.num_nodes > 1 else None
+            node = peers.rank if peers else 0
             self._start_stages(
-                StageSetup(programs.folder_of, programs.key, plan, self._state, node, links, channels, store),
-                StepContext(update, seed, streams, self._optimizer_memories, self._stop_flag, self._nodes),
+                StageSetup(programs, self._state, node, links, channels, store),
+                StepContext(update, seed, streams, self._optimizer_memories, self._stop_flag, peers),
             )
             self.close = stack.pop_all().close
 
     def _start_stages(self, setup: StageSetup, context: StepContext) -> None:
         self._stages = []
-        for index, stage in enumerate(setup.plan.stages):
+        for index, stage in enumerate(setup.programs.plan.stages):
             start = partial(self._supervisor.start, threads=stage.threads, heap_bytes=stage.est_bytes)
             self._stages.append(start(f"stage {index}", partial(run_stage, index, setup, context)))
             for replica in range(1, len(setup.links)):
@@ -156,8 +125,8 @@ class Coordinator:
     def is_idle(self) -> bool:
         return len(self.summaries) == len(self._stages)
 
-    def run(self, steps: range) -> Iterator[BatchResult]:
-        """Yield each batch's result. The model and optimizer are up to date once the iterator has ended."""
+    def run(self, steps: range) -> Iterator[list[BatchReport]]:
+        """Yield the stages' reports on each batch. The model and the optimizer are up to date at the end."""
         self.summaries = {}
         if self._store:
             self._store.evict()  # saving a checkpoint may have paged the weights into this process
@@ -168,7 +137,7 @@ class Coordinator:
             self._listen()
             while all(self._reports):
                 remaining -= 1
-                yield self._combine([reports.popleft() for reports in self._reports])
+                yield [reports.popleft() for reports in self._reports]
         # Input workers load ahead, so a bad batch is an error only if these steps needed it.
         if remaining and self._input_error and not self._stop_flag[0]:
             raise self._input_error
@@ -202,63 +171,21 @@ class Coordinator:
         """Wait for messages from the workers, and handle them."""
         for worker, message in self._supervisor.listen():
             if isinstance(message, RouteRequest):
-                worker.send(self._new_route(message.layout))
+                worker.send(self._route_for(message.layout))
             elif isinstance(message, BadBatch):
                 self._input_error = self._input_error or message.error
             elif isinstance(message, TimedBatch):
                 self._spans.setdefault(message.step, {}).setdefault(worker.name, []).extend(message.spans)
-            elif isinstance(message, Lookup):
-                self._lookups[worker] = message.key
-            elif isinstance(message, Post) and self._nodes:
-                self._nodes.post(*message)
             elif isinstance(message, StageSummary):
                 self._record_summary(self._stages.index(worker), message)
             else:  # a list of BatchReports
                 self._reports[self._stages.index(worker)] += message
-        posted = self._nodes.posted if self._nodes else {}
-        for worker in [worker for worker, key in self._lookups.items() if key in posted]:
-            worker.send(posted[self._lookups.pop(worker)])
 
     def _record_summary(self, index: int, summary: StageSummary) -> None:
         self.summaries[index] = summary
         if self._update:
             memory = self._optimizer_memories[index]
             import_new_state(summary.optimizer_state, memory, self._update.optimizer, self._state)
-
-    def _new_route(self, layout: Layout) -> Route | UserError:
-        """An error goes to the input worker as a bad batch, so that the earlier batches still run."""
-        try:
-            route = self._programs.route_for(layout)
-        except UserError as error:
-            return UserError(str(error))
-        self._routes[route.number] = route
-        return route
-
-    def _combine(self, reports: list[BatchReport]) -> BatchResult:
-        header = reports[0].header
-        wiring = self._routes[header.route].wiring
-        self._routes.pop(header.evicted_route, None)
-        packed = {
-            number: output
-            for numbers, report in zip(wiring.outputs, reports, strict=True)
-            for number, output in zip(numbers, report.outputs, strict=True)
-        }
-        outputs = [unpack(packed[number]) for number in range(1, len(packed))]
-        skipped_fraction = outputs.pop().item() if wiring.tells_skipped_share else 0.0
-        norms = None
-        if squares := [report.squared_norms for report in reports if report.squared_norms]:
-            norms = math.sqrt(sum(grad for grad, _ in squares)), math.sqrt(sum(w for _, w in squares))
-        return BatchResult(
-            route=header.route,
-            evicted_route=header.evicted_route,
-            samples=wiring.batch_size,
-            position=Position(header.epoch, header.batch),
-            loss=packed[0].values,
-            outputs=outputs,
-            norms=norms,
-            ended=max(report.ended for report in reports),
-            skipped_fraction=skipped_fraction,
-        )
 
 
 def _share_state(model: torch.nn.Module, update: UpdateRule | None, store: WeightStore | None) -> None:

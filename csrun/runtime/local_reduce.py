@@ -21,7 +21,6 @@ from csrun.plan.wiring import Message, Slot
 from csrun.runtime.reports import Stopwatch
 from csrun.runtime.shared_memory import SharedMemory, aligned_bytes
 from csrun.runtime.stream import BatchHeader, Semaphore, Stream
-from csrun.system.stalls import waiting
 
 
 class ReplicaChannel:
@@ -83,8 +82,7 @@ class LocalReduce:
             self.channel.done.release()
         elif self._peers:
             for bucket in self._buckets:
-                with waiting():
-                    self._peers.add_up(bucket)
+                self._peers.all_reduce(bucket)
                 self._evict()
                 stopwatch.lap("add up")
 

@@ -30,13 +30,19 @@ MAX_LOADED = 16  # programs; each holds a few megabytes of tensors, and is quick
 Results = tuple[list[Tensor], dict[str, Tensor]]  # the outputs, and the gradients by their weights' names
 
 
+class Programs(NamedTuple):
+    """What the compiler provides. The programs for one batch layout, one for each stage, share a key."""
+
+    folder_of: Callable[[int], Path]  # finds the programs that have a given key
+    plan: Plan
+    key: int  # of the programs for the first batch
+
+
 @dataclass(frozen=True)
 class StageSetup:
     """What all the stage processes on a node have in common."""
 
-    folder_of: Callable[[int], Path]  # finds the programs that have a given key
-    key: int  # of the programs to load at the start
-    plan: Plan
+    programs: Programs
     state: dict[str, Tensor]  # the model's weights and buffers
     node: int
     links: list[list[Link]]  # links[replica][i] joins stage i to stage i + 1
@@ -44,7 +50,7 @@ class StageSetup:
     store: WeightStore | None  # None unless the plan streams its weights
 
 
-class _Program(NamedTuple):
+class _LoadedProgram(NamedTuple):
     set_up: Callable[..., Any]  # see compiler/codegen/emit.py
     wiring: Wiring
     shard: range  # the micro-batches that this replica runs
@@ -83,7 +89,7 @@ class StageRunner:
             self.reducer = LocalReduce(setup.channels[index], replica, peers, self.evict)
         self._store_file = setup.store.new_file() if setup.store else None
         self.program = lru_cache(MAX_LOADED)(self._load)
-        self.program(setup.key)
+        self.program(setup.programs.key)
 
     def run_batch(self, source: Stream, header: BatchHeader) -> Results:
         """Run the batch that has just arrived in `source`. Only replica 0 returns outputs and gradients."""
@@ -115,7 +121,7 @@ class StageRunner:
             self.next_link.backward.end_read()
         return results
 
-    def _begin_messages(self, source: Stream, header: BatchHeader, program: _Program) -> _Messages:
+    def _begin_messages(self, source: Stream, header: BatchHeader, program: _LoadedProgram) -> _Messages:
         """Move every stream to this batch's buffer, and return the tensors there."""
         key, wiring, count = header.key, program.wiring, len(program.shard)
         empty: list[list[Tensor]] = [[]] * (count + 1)
@@ -136,7 +142,7 @@ class StageRunner:
             backward_in = link.backward_tensors(key, boundary, count)
         return _Messages(forward_in, forward_out, backward_in, backward_out)
 
-    def _run_schedule(self, passes: list[Iterator[None]], program: _Program) -> None:
+    def _run_schedule(self, passes: list[Iterator[None]], program: _LoadedProgram) -> None:
         """Run the micro-batches. Each of `passes` is a generator that pauses after its forward pass, after
         its backward pass, and after each weight gradient.
 
@@ -165,7 +171,7 @@ class StageRunner:
                 outgoing.send()
             if is_backward:
                 delayed.append(i)
-            elif self.setup.plan.mode != "train":
+            elif self.setup.programs.plan.mode != "train":
                 passes[i] = iter(())  # frees the micro-batch's tensors
         while delayed:
             run_one_weight_gradient()
@@ -188,8 +194,8 @@ class StageRunner:
             self.previous_link.backward.send()
         return results
 
-    def _load(self, key: int) -> _Program:
-        setup, plan, folder = self.setup, self.setup.plan, self.setup.folder_of(key)
+    def _load(self, key: int) -> _LoadedProgram:
+        setup, plan, folder = self.setup, self.setup.programs.plan, self.setup.programs.folder_of(key)
         with explain_load_errors(folder):
             wiring = Wiring.read(folder)
             preallocated = []
@@ -201,7 +207,7 @@ class StageRunner:
             if wiring.num_micro_batches > 1:
                 global_replica = setup.node * len(setup.links) + self.replica
                 shard = share_of(global_replica, plan.num_systems, wiring.num_micro_batches)
-            return _Program(
+            return _LoadedProgram(
                 load_program(folder, self.index, setup.state, preallocated, self.evict),
                 wiring,
                 shard,

@@ -142,8 +142,10 @@ class Stream:
         return self._free.waited + self._sent.waited
 
     def close(self) -> None:
-        for part in (*self._buffers, self._free, self._sent):
-            part.close()
+        for buffer in self._buffers:
+            buffer.close()
+        self._free.close()
+        self._sent.close()
 
 
 class Link:

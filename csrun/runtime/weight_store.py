@@ -11,12 +11,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from csrun.errors import UserError
 from csrun.runtime.shared_memory import SharedMemory, is_shared, move_to_shared_memory
 from csrun.system import torch_private
 from csrun.system.heap import return_freed_memory
@@ -86,6 +87,31 @@ class WeightStore:
     @cached_property
     def _state_file(self) -> SharedMemory:
         return self.new_file()
+
+
+class TooLarge(UserError):
+    """The weights that were created so far exceed the limit."""
+
+
+@contextmanager
+def weights_within(limit: int) -> Iterator[None]:
+    """Stop a model's constructor with a clear error before its weights get the process killed for memory."""
+    seen: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
+    total_bytes = 0
+
+    def count(_: nn.Module, __: str, weight: nn.Parameter) -> None:
+        nonlocal total_bytes
+        if id(weight) not in seen and weight.is_cpu and not nn.parameter.is_lazy(weight):
+            seen[id(weight)] = weight
+            total_bytes += weight.numel() * weight.itemsize
+        if total_bytes > limit:
+            raise TooLarge(
+                f"The model's weights take over {limit / 2**30:.1f} GiB, which is all the memory that this "
+                "job has. Check the sizes in the params, or train it on CSX, which can stream them."
+            )
+
+    with register_module_parameter_registration_hook(count):
+        yield
 
 
 def _is_ordinary(weight: Tensor) -> bool:

@@ -24,7 +24,7 @@ from csrun.results.timeline import INPUT, WAIT
 from csrun.runtime.inputs import REWIND
 from csrun.runtime.program import explain_model_errors, open_library
 from csrun.runtime.reports import BatchReport, StageSummary
-from csrun.runtime.shared_memory import SharedMemory
+from csrun.runtime.shared_memory import SharedMemory, bytes_behind
 from csrun.runtime.stage import StageRunner, StageSetup
 from csrun.runtime.stream import DRAIN, END, REWOUND, Stream, sum_over_stages
 from csrun.runtime.updater import Updater
@@ -77,24 +77,22 @@ class StageWorker:
     stage runs whatever the previous stage sends, until it gets the marker END.
     """
 
-    def __init__(self, index: int, setup: StageSetup, lead: StepContext, coordinator: Connection) -> None:
-        stalls.note_waiting()  # another node may still be compiling
-        peers = NodeAllReduce(lead.nodes, index, coordinator) if lead.nodes else None
-        stalls.note_progress()
-        self._context, self._coordinator = lead, coordinator
+    def __init__(self, index: int, setup: StageSetup, context: StepContext, coordinator: Connection) -> None:
+        self._context, self._coordinator = context, coordinator
+        peers = NodeAllReduce(context.nodes, index) if context.nodes else None
         self.stage = stage = StageRunner(index, 0, setup, coordinator, peers)
         self._is_first = index == 0
         self._peers = peers if self._is_first else None  # the first stages keep the nodes in step
-        sources = [stage.previous_link.forward] if stage.previous_link else self._context.inputs
+        sources = [stage.previous_link.forward] if stage.previous_link else context.inputs
         self._sources = itertools.cycle(sources)
-        self._state_sharing = stage.program(setup.key).wiring.sharing
+        self._state_sharing = stage.program(setup.programs.key).wiring.sharing
         self._steps_begun = 0
         self._elapsed = 0.0
         self._waits_at_rewind = (0.0, 0.0)
         self._updater: Updater | None = None
-        if rule := self._context.update:
-            library = open_library(setup.folder_of(setup.key))
-            memory = self._context.optimizer_memories[index]
+        if rule := context.update:
+            library = open_library(setup.programs.folder_of(setup.programs.key))
+            memory = context.optimizer_memories[index]
             self._updater = Updater(rule, setup.state, library, memory, self._sum_over_stages, setup.store)
 
     def serve(self) -> None:
@@ -126,8 +124,7 @@ class StageWorker:
         batches_per_step = self._context.update.batches_per_step if self._context.update else 1
         if self._peers:  # otherwise an unseeded constructor, or rounding, could let the nodes drift apart
             for tensor in self.stage.setup.state.values():
-                with stalls.waiting():
-                    self._peers.copy_from_first_node(tensor)
+                self._peers.broadcast(bytes_behind(tensor))
                 self.stage.evict()
         for count in itertools.count():
             step, batch_in_step = steps.start + count // batches_per_step, count % batches_per_step
@@ -170,8 +167,7 @@ class StageWorker:
         stage.stopwatch.begin(header.timed_step, INPUT if self._is_first else WAIT, wait_start)
         if self._peers:
             (batch,) = source.tensors(header.key, [stage.program(header.key).wiring.batch])
-            with stalls.waiting():
-                self._peers.check_batch(header.key, batch)
+            self._peers.check_batch(header.key, map(bytes_behind, batch))
         outputs, gradients = stage.run_batch(source, header)
         squared_norms = None
         if self._updater:
@@ -183,10 +179,7 @@ class StageWorker:
     def _is_stop_requested(self) -> bool:
         """On several nodes, node 0's flag decides for all."""
         flag = self._context.stop_flag[0]
-        if self._peers:
-            with stalls.waiting():
-                flag = self._peers.first_nodes(flag)
-        return bool(flag)
+        return bool(self._peers.broadcast_number(flag) if self._peers else flag)
 
     def _drain(self) -> None:
         """Wait until every stage has finished the batches so far."""

@@ -44,7 +44,7 @@ def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def never_lost() -> Iterator[None]:
-    """Raise KeyboardInterrupt or Terminated again if Python swallows it in a finalizer or weakref callback."""
+    """Raise KeyboardInterrupt or Terminated again if a finalizer or a weakref callback swallows it."""
     previous = sys.unraisablehook
 
     def catch(dropped: "sys.UnraisableHookArgs") -> None:

@@ -1,1 +1,1 @@
-from csrun.system.interrupts import Terminated, on_sigterm, terminate  # noqa: F401
+from csrun.system.interrupts import on_sigterm, terminate  # noqa: F401  # ALIAS

@@ -70,7 +70,7 @@ class Supervisor:
     """Owns a group of forked workers, which live until `close` or until this process dies.
 
     With `stall_seconds`, `listen` raises WorkerLost when no worker has made progress for that long.
-    `has_peers` says that the workers may be waiting for workers on other nodes.
+    On several nodes, it calls `poll_peers` at least every second.
 
     Example:
         with closing(Supervisor()) as supervisor:
@@ -78,9 +78,9 @@ class Supervisor:
             worker, message = next(supervisor.listen())
     """
 
-    def __init__(self, stall_seconds: float = 0, *, has_peers: bool = False) -> None:
-        self._stall_seconds = stall_seconds
-        self._longest_wait = max(2 * stall_seconds, PEER_SECONDS if has_peers else 0)
+    def __init__(self, stall_seconds: float = 0, poll_peers: Callable[[], None] | None = None) -> None:
+        self._stall_seconds, self._poll_peers = stall_seconds, poll_peers or (lambda: None)
+        self._longest_wait = max(2 * stall_seconds, PEER_SECONDS if poll_peers else 0)
         self.workers: list[Worker] = []
         self._selector = selectors.PollSelector()
         # A deep model with one stage per layer needs more file descriptors than the usual soft limit.
@@ -106,14 +106,12 @@ class Supervisor:
         self._selector.register(parent_end, selectors.EVENT_READ, worker)
         return worker
 
-    def watch(self, source: Any, on_readable: Callable[[], None]) -> None:
-        """Make `listen` call `on_readable` whenever the file or socket `source` has data."""
-        self._selector.register(source, selectors.EVENT_READ, on_readable)
-
     def listen(self) -> Iterator[tuple[Worker, Any]]:
         """Wait until there are messages, and yield them. Raise if a worker fails, dies or stalls."""
         idle_seconds = 0.0  # counted in polls, so that suspending the whole job does not look like a stall
+        self._poll_peers()
         while not (ready := self._selector.select(_POLL_SECONDS)):
+            self._poll_peers()
             for worker in self.workers:
                 worker.check_alive()
             # Look at the workers first: one that stops waiting after that also counts as progress.
@@ -122,10 +120,7 @@ class Supervisor:
             if self._stall_seconds and idle_seconds >= self._stall_seconds:
                 self._check_for_stall(idle_seconds, busy)
         for key, _ in ready:
-            if isinstance(key.data, Worker):
-                yield key.data, key.data.receive()
-            else:
-                key.data()
+            yield key.data, key.data.receive()
 
     def _check_for_stall(self, idle_seconds: float, busy: list[Worker]) -> None:
         # Stopped workers come last, because reading a worker's stack resumes it.

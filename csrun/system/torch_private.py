@@ -3,9 +3,11 @@
 ATen operators such as `aten._softmax` are not listed: they are registered operators, whatever their names.
 """
 
+import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -132,6 +134,18 @@ def as_loader_worker(loader: DataLoader, index: int, count: int, seed: int) -> I
         yield
     finally:
         worker._worker_info = outer
+
+
+@contextmanager
+def without_cpp_warnings() -> Iterator[None]:
+    """Hide the warnings that torch's C++ code prints. Torch reads TORCH_CPP_LOG_LEVEL only on import."""
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libc10.so"))
+    level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
+    previous, level.value = level.value, 2  # errors only
+    try:
+        yield
+    finally:
+        level.value = previous
 
 
 def gloo_group_on(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:

@@ -10,7 +10,7 @@ from typing import NoReturn
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.system import interrupts
-from csrun.system.sigterm import Terminated
+from csrun.system.interrupts import Terminated
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,29 +22,6 @@ ModelFn = Callable[[dict[str, Any]], torch.nn.Module]
 DataFn = Callable[[dict[str, Any]], Iterable[Any]]
 
 
-class Recipe(Protocol):
-    """What to train. `mode` is "train" or "eval"."""
-
-    builds_new_models: bool  # False if `model` always returns the same object
-
-    def model(self, seed: int) -> torch.nn.Module: ...
-
-    def optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer: ...
-
-    def update_rule(self, optimizer: torch.optim.Optimizer, schedule_offset: int) -> UpdateRule:
-        """The learning-rate schedule is read at the global step plus `schedule_offset`."""
-
-    def loss_scaler(self, device: str) -> LossScaler: ...
-
-    def loader(self, mode: str, seed: int) -> Iterable[Any]: ...
-
-    def example_batch(self, mode: str, seed: int) -> Any:
-        """A batch to compile for."""
-
-    def save_params(self, seed: int) -> None:
-        """Leave in `model_dir` what is needed to repeat the run, if that is possible."""
-
-
 @dataclass(frozen=True)
 class UserCode:
     """The functions that a run.py hands over. Each takes the params."""
@@ -56,9 +33,11 @@ class UserCode:
 
 
 class ParamsRecipe:
-    """Calls a run.py's functions, each with freshly seeded RNGs, and checks what they return."""
+    """Calls a run.py's functions, each with freshly seeded RNGs, and checks what they return.
 
-    builds_new_models = True
+    In both recipes, `mode` is "train" or "eval", and the learning-rate schedule is read at the global step
+    plus `schedule_offset`.
+    """
 
     def __init__(self, checked: CheckedParams, code: UserCode) -> None:
         self._params, self._config, self._code = checked.params, checked.config, code
@@ -101,6 +80,7 @@ class ParamsRecipe:
         return _first_batch(self.loader(mode, seed), seed)
 
     def save_params(self, seed: int) -> None:
+        """Leave in `model_dir` the params that repeat this run."""
         run = self._config.runconfig
         self._params["runconfig"]["seed"] = seed
         write_params(self._params, ModelDir(run.model_dir).params(run.mode))
@@ -115,8 +95,6 @@ class ParamsRecipe:
 
 class ObjectRecipe:
     """Hands out a model, an optimizer and loaders that the caller has already made."""
-
-    builds_new_models = False
 
     def __init__(
         self,
@@ -156,6 +134,9 @@ class ObjectRecipe:
 
     def save_params(self, seed: int) -> None:
         """Objects cannot be written as params."""
+
+
+Recipe = ParamsRecipe | ObjectRecipe
 
 
 def _first_batch(loader: Iterable[Any], seed: int) -> Any:

@@ -11,7 +11,7 @@ from csrun.errors import UserError
 from csrun.results.model_dir import ModelDir
 from csrun.results.report.page import write_report
 from csrun.results.run_record import Outcome, RunRecord, read_run
-from csrun.system.sigterm import Terminated
+from csrun.system.interrupts import Terminated
 
 log = logging.getLogger(__name__)
 

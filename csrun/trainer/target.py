@@ -9,7 +9,8 @@ import torch
 from csrun.checkpoint.training_state import TrainingState
 from csrun.compiler.request import PipelineSettings
 from csrun.config.schema import CheckedParams, Config
-from csrun.distributed.ranks import RankEnvironment, Ranks, has_meeting_place
+from csrun.distributed.group import Group
+from csrun.distributed.ranks import RankEnvironment, Ranks, has_torchrun_store
 from csrun.errors import UserError
 from csrun.executors.ddp import DDPExecutor
 from csrun.executors.eager import EagerExecutor
@@ -72,7 +73,7 @@ class Target:
             keys |= {f"optimizer.{key}" for key in ("loss_scaling_factor", *loss_scaling.DEFAULTS)}
         if self.rank:
             keys |= {"runconfig.dist_backend", "runconfig.main_process_id", "runconfig.sync_batchnorm"}
-        if self.rank and not has_meeting_place():
+        if self.rank and not has_torchrun_store():
             keys |= {"runconfig.dist_addr", "runconfig.init_method"}
         return keys
 
@@ -132,12 +133,12 @@ class Target:
         workload: Workload,
         runtime: RuntimeContext,
         state: TrainingState | None = None,
-        ranks: Ranks | None = None,
+        group: Group | None = None,
     ) -> Executor:
-        """`state` and `ranks` are given only for training."""
+        """`state` and `group` are given only for training."""
         scaler = state.scaler if state else None
-        if ranks:
-            return DDPExecutor(workload, self.torch_device, scaler, ranks)
+        if isinstance(group, Ranks):
+            return DDPExecutor(workload, self.torch_device, scaler, group)
         if self.device != "CSX":
             return EagerExecutor(workload, self.torch_device, scaler)
         from csrun.executors.pipeline import PipelineExecutor  # the compiler takes seconds to import

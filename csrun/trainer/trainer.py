@@ -17,8 +17,9 @@ from csrun.checkpoint.training_state import TrainingState
 from csrun.config.runconfig import RunConfig
 from csrun.config.schema import CheckedParams, check_params, check_runconfig
 from csrun.data.batch_source import BatchSource
-from csrun.distributed.nodes import Nodes, joined
-from csrun.distributed.ranks import Ranks, ranks_joined
+from csrun.distributed.group import Group
+from csrun.distributed.nodes import Nodes, join_nodes
+from csrun.distributed.ranks import Ranks, join_ranks
 from csrun.errors import UserError
 from csrun.executors.ddp import undo_sharding, with_synced_batch_norm
 from csrun.executors.interface import Executor, Workload
@@ -28,15 +29,14 @@ from csrun.model_api.summaries import summaries_to
 from csrun.optim.update_rule import UpdateRule
 from csrun.results.model_dir import ModelDir
 from csrun.runtime.coordinator import RuntimeContext
-from csrun.runtime.supervisor import WorkerLost
-from csrun.runtime.weight_store import WeightStore
+from csrun.runtime.weight_store import TooLarge, WeightStore, weights_within
 from csrun.system import host
-from csrun.system.sigterm import Terminated, on_sigterm, terminate
+from csrun.system.interrupts import Terminated, on_sigterm, terminate
+from csrun.system.supervisor import WorkerLost
 from csrun.trainer import checkpoints
 from csrun.trainer.console import ProgressBar, logging_to_file, logging_to_stdout, show_summary
 from csrun.trainer.duration import Duration, find_duration, length_of
 from csrun.trainer.evaluator import Evaluator
-from csrun.trainer.memory_guard import TooLarge, weights_within
 from csrun.trainer.model_dir_lock import locked
 from csrun.trainer.recipe import ObjectRecipe, ParamsRecipe, Recipe, UserCode
 from csrun.trainer.reporter import Reporter, ThroughputMeter
@@ -70,8 +70,7 @@ class Trainer:
         self._target = Target.choose(params)
         self._seed = secrets.randbits(31) if self._config.seed is None else self._config.seed
         self._writer = checkpoints.CheckpointWriter(self._config)
-        self._nodes: Nodes | None = None
-        self._ranks: Ranks | None = None
+        self._group: Group | None = None  # of the job's nodes, or of torchrun's ranks
         self._restarts = 0
         self._last_step = 0  # where training ends, which a restart must not move
         self._loss = 0.0  # of the latest step
@@ -142,8 +141,8 @@ class Trainer:
         with ExitStack() as stack:
             enter = stack.enter_context
             enter(on_sigterm(terminate))
-            if target.spans_nodes:
-                self._nodes = enter(joined(job.node or 0, job.nodes or 1, *job.head_address))
+            if target.spans_nodes:  # first, so that the other nodes learn of any failure below
+                self._group = enter(join_nodes(job.node or 0, job.nodes or 1, *job.head_address))
             enter(logging_to_stdout(config.logging if target.is_main else "ERROR"))
             found = []
             if target.is_main and not (config.validate_only or config.compile_only):
@@ -154,10 +153,10 @@ class Trainer:
                 found = checkpoints.find_checkpoints(config)
             if writes_results:
                 enter(logging_to_file(model_dir.log(config.mode)))
-            if target.rank and target.spans_ranks:
-                self._ranks = enter(ranks_joined(target.rank, config, target.device))
-                log.info("Training in %d processes, each with batches of batch_size.", self._ranks.count)
-            enter(running(target.device == "CSX", target.autocast, is_main=target.is_main or not self._ranks))
+            if target.rank and target.spans_ranks:  # after the log file, which records another rank's failure
+                self._group = enter(join_ranks(target.rank, config, target.device))
+                log.info("Training in %d processes, each with batches of batch_size.", self._group.size)
+            enter(running(target.device == "CSX", target.autocast, is_main=target.is_main or not target.rank))
             self._reporter = Reporter(config, target.device, enter(collect_metrics()))
             enter(summaries_to(self._reporter.summaries.__setitem__))
             if writes_results:
@@ -193,7 +192,7 @@ class Trainer:
         self._last_step = duration.last_step
         evaluator = self._evaluator(state) if config.evaluates else None
         self._recipe.save_params(self._seed)
-        executor = self._target.executor(workload, self._runtime, state, self._ranks)
+        executor = self._target.executor(workload, self._runtime, state, self._group)
         with closing(executor), closing(evaluator) if evaluator else nullcontext():
             meter = self._reporter.meter("train")
             self._loss = 0.0
@@ -218,10 +217,11 @@ class Trainer:
         resumes_data = "dataloader" in checkpoints.parts_to_load(config)
         if saved and resumes_data and config.seed is None and saved.seed is not None:
             self._seed = saved.seed
-        if self._target.is_main and (others := self._nodes or self._ranks):
-            others.tell(seed=self._seed, checkpoint=source and str(source))
+        if self._target.is_main and self._group:
+            self._group.send(seed=self._seed, checkpoint=source and str(source))
         store = WeightStore(config.store_dir or config.model_dir)
-        self._runtime = RuntimeContext(store, self._nodes, config.stall_timeout_sec)
+        nodes = self._group if isinstance(self._group, Nodes) else None
+        self._runtime = RuntimeContext(store, nodes, config.stall_timeout_sec)
         model = self._build_model_within_memory(store)
         optimizer = self._recipe.optimizer(model) if config.trains else None
         state = TrainingState(model, optimizer, self._seed)
@@ -250,7 +250,7 @@ class Trainer:
     def _build_model(self) -> torch.nn.Module:
         self._reporter.metrics.clear()  # drop those of a model that was built before
         model = self._recipe.model(self._seed)
-        if self._ranks and self._config.sync_batchnorm:
+        if self._target.spans_ranks and self._config.sync_batchnorm:
             model = with_synced_batch_norm(model, self._target.device)
         if self._target.device == "GPU":
             model.to(self._target.torch_device)
@@ -262,8 +262,8 @@ class Trainer:
         assert state.optimizer
         loader = self._loader("train")
         update = self._recipe.update_rule(state.optimizer, state.schedule_offset)
-        if self._ranks:
-            update = replace(update, batches_per_step=update.batches_per_step * self._ranks.count)
+        if isinstance(self._group, Ranks):  # each rank has its own batches
+            update = replace(update, batches_per_step=update.batches_per_step * self._group.size)
         duration = find_duration(config, loader, update.batches_per_step, state.step, state.position)
         workload = Workload(
             state.model,
@@ -278,7 +278,7 @@ class Trainer:
 
     def _loader(self, mode: str) -> Iterable[Any]:
         loader = self._recipe.loader(mode, self._seed)
-        if self._ranks:
+        if self._target.spans_ranks:
             undo_sharding(loader)
         return loader
 
@@ -385,15 +385,15 @@ class Trainer:
 
     def _follow_main_process(self) -> None:
         """On the other nodes, or torchrun's other ranks, run the steps that the main process sends."""
-        group = self._nodes or self._ranks
+        group = self._group
         assert group
         with on_sigterm(group.ask_main_to_stop):
-            start = group.hear()
+            start = group.receive()
             self._seed = start["seed"]
             state = self._load_state(start["checkpoint"] and Path(start["checkpoint"]), self._config)
             workload, _ = self._training_workload(state, self._config)
-            with closing(self._target.executor(workload, self._runtime, state, self._ranks)) as executor:
-                while message := group.hear():
+            with closing(self._target.executor(workload, self._runtime, state, self._group)) as executor:
+                while message := group.receive():
                     for _ in executor.run(range(*message["steps"])):
                         self._reporter.reset_metrics()
 
@@ -403,7 +403,7 @@ class Trainer:
         from csrun.executors.pipeline import compile_only
 
         for mode in self._config.phases:
-            rebuilds = self._recipe.builds_new_models
+            rebuilds = isinstance(self._recipe, ParamsRecipe)
             model = build_without_weights(self._build_model) if rebuilds else self._build_model()
             compile_only(
                 model,

@@ -18,7 +18,7 @@ import yaml
 
 from csrun.compiler.compilation import Compilation
 from csrun.distributed.nodes import LOST_AFTER_SECONDS
-from csrun.runtime.supervisor import Supervisor
+from csrun.system.supervisor import Supervisor
 from tests.trainer import toy
 
 ADDRESSES = ("10.213.0.1", "10.213.0.2")

@@ -6,6 +6,8 @@ from torch import nn
 from csrun.errors import UserError
 from csrun.runtime.shared_memory import is_shared
 from csrun.runtime.weight_store import WeightStore
+from csrun.system import host
+from tests.trainer import toy
 
 
 def encoder():
@@ -56,3 +58,21 @@ def test_a_folder_that_cannot_hold_the_store_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match=r"weight store in .*file/store.*store_dir"):
         WeightStore(tmp_path / "file" / "store").place(torch.ones(1))
+
+
+WIDE = {"width": 2**26}  # 2.7 GB of weights
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    monkeypatch.setattr(host, "usable_memory", lambda: host.PROCESS_BYTES + 2**28)
+
+
+def test_plain_pytorch_refuses_weights_that_exceed_the_memory(tmp_path, little_memory):
+    with pytest.raises(UserError, match=r"weights take over 0.8 GiB.* on CSX"):
+        toy.run_toy(tmp_path, model=WIDE)
+
+
+def test_a_pipeline_by_name_is_refused_with_the_figures_before_its_weights_are_made(tmp_path, little_memory):
+    with pytest.raises(UserError, match=r"needs? .*\d.* weight streaming"):
+        toy.run_toy(tmp_path, model=WIDE, target_device="CSX", execution_strategy="pipeline")

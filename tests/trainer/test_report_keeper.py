@@ -8,7 +8,7 @@ import pytest
 from csrun.errors import UserError
 from csrun.results.model_dir import ModelDir
 from csrun.results.run_record import read_run
-from csrun.system.sigterm import Terminated
+from csrun.system.interrupts import Terminated
 from csrun.trainer import report_keeper
 from csrun.trainer.recipe import UserCode
 from tests.trainer.toy import Model, eval_data, run_toy, saved_steps, train_data

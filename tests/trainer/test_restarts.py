@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from csrun.errors import UserError
 from csrun.results.curves import read_curves
-from csrun.runtime import supervisor
-from csrun.system.sigterm import Terminated
+from csrun.system import supervisor
+from csrun.system.interrupts import Terminated
 from csrun.trainer import report_keeper
 from tests.trainer import toy
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from csrun.errors import UserError
-from csrun.system.sigterm import Terminated
+from csrun.system.interrupts import Terminated
 from tests.trainer import toy
 from tests.trainer.toy import assert_identical, run_toy, saved, saved_steps, scalars
 

@@ -1,1 +1,0 @@
-from csrun.system.supervisor import Supervisor, WorkerLost  # noqa: F401
