@@ -16,7 +16,7 @@ def main(program: str) -> int:
             from csrun.launch.csctl.commands import csctl
 
             return csctl(sys.argv[1:])
-        from csrun.launch.wrappers import launch
+        from csrun.launch.cli.wrappers import launch
 
         return launch(program, sys.argv[1:])
     except UserError as error:
@@ -30,7 +30,7 @@ def main(program: str) -> int:
 
 def _prefer_installed_modules() -> None:
     """Keep a stray yaml.py on PYTHONPATH or in the user's site-packages from breaking the launcher."""
-    from csrun.launch.python_environment import installed_for_user
+    from csrun.launch.containers.host import installed_for_user
 
     strays = {os.path.realpath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path}
     if not installed_for_user():

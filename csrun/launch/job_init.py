@@ -12,59 +12,70 @@ import sys
 import threading
 from collections.abc import Iterator
 
-LIFELINE_VARIABLE = "CSRUN_LIFELINE_FD"
-FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+CONTROL_FD_VARIABLE = "CSRUN_LIFELINE_FD"
+FORWARDED_SIGNALS = {
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+}
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(command: list[str]) -> int:
-    signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)  # not every runtime passes the launcher's mask on
-    lifeline = lifeline_in(os.environ.pop(LIFELINE_VARIABLE, None))
-    os.set_inheritable(lifeline, False)
-    _take_variables(lifeline)
-    with no_process_left():
+    signal.pthread_sigmask(
+        signal.SIG_BLOCK, FORWARDED_SIGNALS
+    )  # not every runtime passes the launcher's mask on
+    control = control_fd(os.environ.pop(CONTROL_FD_VARIABLE, None))
+    os.set_inheritable(control, False)
+    _take_variables(control)
+    with killing_descendants():
         try:
             ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
             pid = os.posix_spawnp(command[0], command, os.environ, setsigmask=(), setsigdef=ignored_by_python)
         except OSError as error:
             return _explain(command[0], error)
-        while signal.sigtimedwait(FORWARDED, 0):  # these came before there was a command to receive them
+        while signal.sigtimedwait(
+            FORWARDED_SIGNALS, 0
+        ):  # these came before there was a command to receive them
             pass
-        threading.Thread(target=_obey, args=(lifeline, pid), daemon=True).start()
+        threading.Thread(target=_obey, args=(control, pid), daemon=True).start()
         while (ended := os.wait())[0] != pid:
             pass
     code = os.waitstatus_to_exitcode(ended[1])
     if code >= 0:
         return code
     with contextlib.suppress(OSError):
-        os.write(lifeline, bytes([-code]))
+        os.write(control, bytes([-code]))
     return 128 - code
 
 
-def lifeline_in(variable: str | None) -> int:
+def control_fd(variable: str | None) -> int:
     """With no launcher, as when the request of a dry run is pasted into a shell, an idle pipe stands in."""
     if variable:
         return int(variable)
-    lifeline, other_end = os.pipe()
-    os.write(other_end, packed({}))
-    return lifeline
+    control, other_end = os.pipe()
+    os.write(other_end, encode_variables({}))
+    return control
 
 
-def packed(variables: dict[str, str]) -> bytes:
+def encode_variables(variables: dict[str, str]) -> bytes:
     """What a lifeline starts with: the variables that only the job's node could know."""
     text = os.fsencode("\0".join(f"{name}={value}" for name, value in variables.items()))
     return len(text).to_bytes(4) + text
 
 
-def _take_variables(lifeline: int) -> None:
-    if size := int.from_bytes(os.read(lifeline, 4)):
-        for name, _, value in (entry.partition(b"=") for entry in os.read(lifeline, size).split(b"\0")):
+def _take_variables(control: int) -> None:
+    if size := int.from_bytes(os.read(control, 4)):
+        for name, _, value in (entry.partition(b"=") for entry in os.read(control, size).split(b"\0")):
             os.environb[name] = value
 
 
 @contextlib.contextmanager
-def no_process_left() -> Iterator[None]:
+def killing_descendants() -> Iterator[None]:
     """Adopt the orphans of the processes started in this block, and kill them all at its end."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     spared = _children()  # such as the tee of `> >(tee log)`
@@ -93,12 +104,12 @@ def _children() -> set[int]:
     return children
 
 
-def _obey(lifeline: int, pid: int) -> None:
+def _obey(control: int, pid: int) -> None:
     """Give the command each signal that the launcher got, and kill it when the launcher is gone."""
     with contextlib.suppress(OSError):
-        while message := os.read(lifeline, 1):
+        while message := os.read(control, 1):
             # If we got it too, it was sent to the whole group, as Ctrl-C is, and the command has it already.
-            sent_to_group = message[0] in FORWARDED and signal.sigtimedwait({message[0]}, 0)
+            sent_to_group = message[0] in FORWARDED_SIGNALS and signal.sigtimedwait({message[0]}, 0)
             if not (sent_to_group and os.getpgid(pid) == os.getpgrp()):
                 os.kill(pid, message[0])
     with contextlib.suppress(OSError):

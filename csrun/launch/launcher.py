@@ -8,16 +8,14 @@ from typing import Self
 
 from csrun.errors import UserError
 from csrun.launch.containers.interface import Container
-from csrun.launch.interactive import is_session
-from csrun.launch.job import INTERRUPTED, Invocation, Job, exit_code_of
-from csrun.launch.job_builder import Order, allocate, build_job
-from csrun.launch.limits import check_job_count, check_limits
-from csrun.launch.output import logged_to
-from csrun.launch.records.record import Record
-from csrun.launch.records.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir
-from csrun.launch.schedulers.choice import choose_scheduler, container_for
-from csrun.launch.schedulers.interface import Scheduler
-from csrun.launch.site_file import SiteFile
+from csrun.launch.job.builder import JobOptions, allocate, build_job
+from csrun.launch.job.output import is_interactive, logged_to
+from csrun.launch.job.record import Record
+from csrun.launch.job.spec import INTERRUPTED, Invocation, Job, exit_code_of
+from csrun.launch.job.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir
+from csrun.launch.schedulers.interface import Scheduler, choose_scheduler, container_for
+from csrun.launch.site.file import SiteFile
+from csrun.launch.site.limits import check_job_count, check_limits
 from csrun.system import locks
 
 
@@ -31,14 +29,16 @@ class Launch:
     notices: list[str]
 
     @classmethod
-    def prepare(cls, order: Order, site_file: SiteFile) -> Self:
+    def prepare(cls, order: JobOptions, site_file: SiteFile) -> Self:
         """Check everything that can be checked, and change nothing."""
         site = site_file.site
         allocation = allocate(site, order.allocation)
         scheduler = choose_scheduler(site)
         # A terminal is on one node, and what is typed there could not start on the others.
         spans = (
-            order.device == "CSX" and allocation.nodes > 1 and (order.detach or not is_session(order.command))
+            order.device == "CSX"
+            and allocation.nodes > 1
+            and (order.detach or not is_interactive(order.command))
         )
         nodes = scheduler.nodes_for(allocation, order.detach) if spans else 1
         job = build_job(order, site_file, allocation, scheduler.cores_for(allocation), nodes)
@@ -80,7 +80,7 @@ class Launch:
 
     def _run(self, record: Record) -> int:
         with contextlib.ExitStack() as stack:
-            if not is_session(self.job.command):
+            if not is_interactive(self.job.command):
                 with contextlib.suppress(OSError):  # there is no record, or a stream is closed
                     stack.enter_context(logged_to(record.path("output.log")))
             return self.scheduler.run(self.job, self.request, record)
@@ -96,11 +96,11 @@ class Launch:
                     check_job_count(self.site_file, state_dir)
                 record.publish(state_dir / job.id, job)
         except OSError as error:
-            fault = f"Cannot write job records in {find_state_dir(site)} ({error.strerror})"
+            problem = f"Cannot write job records in {find_state_dir(site)} ({error.strerror})"
             remedy = f"Mend that, or name another folder with state_dir or {STATE_DIR_VARIABLE}."
             if need := self._need_for_a_record():
-                raise UserError(f"{fault}, and {need} needs them. {remedy}") from None
-            print(f"{fault}, so csctl will not show this job. {remedy}", file=sys.stderr)
+                raise UserError(f"{problem}, and {need} needs them. {remedy}") from None
+            print(f"{problem}, so csctl will not show this job. {remedy}", file=sys.stderr)
         return record
 
     def _need_for_a_record(self) -> str | None:

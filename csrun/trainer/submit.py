@@ -12,13 +12,13 @@ from csrun.config.runconfig import RunConfig
 from csrun.config.schema import CheckedParams, check_params
 from csrun.errors import UserError
 from csrun.launch import site_values
-from csrun.launch.job_builder import allocate
+from csrun.launch.containers.host import host_python
+from csrun.launch.job.builder import allocate
+from csrun.launch.job.mounts import folders_in
+from csrun.launch.job.spec import parse_labels
 from csrun.launch.job_context import STRATEGY_VARIABLE, SUBMITTED_VARIABLE, JobContext
-from csrun.launch.labels import parse_labels
-from csrun.launch.mounts import folders_in
-from csrun.launch.python_environment import own_python
-from csrun.launch.schedulers.choice import choose_scheduler
-from csrun.launch.site_file import SiteFile, load_site_file
+from csrun.launch.schedulers.interface import choose_scheduler
+from csrun.launch.site.file import SiteFile, load_site_file
 from csrun.trainer.target import Target
 from csrun.user_input.files import expanded
 
@@ -62,7 +62,7 @@ def submit_if_asked(params: dict[str, Any], config_class: Any, extra_parsers: Ex
     sys.stdout.flush()
     sys.stderr.flush()
     # A fresh process: a week-long wait should not hold torch, whose threads would also take our signals.
-    isolation = "-I" if "PYTHONNOUSERSITE" in own_python().variables else "-EP"
+    isolation = "-I" if "PYTHONNOUSERSITE" in host_python().variables else "-EP"
     os.execv(sys.executable, [sys.executable, isolation, "-m", "csrun.launch.appliance", json.dumps(asked)])
 
 

@@ -10,8 +10,8 @@ from typing import Self
 from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers import image
-from csrun.launch.job import Invocation, Job
-from csrun.launch.python_environment import SYSTEM_PATH
+from csrun.launch.containers.host import SYSTEM_PATH
+from csrun.launch.job.spec import Invocation, Job
 
 # This is --containall less --cleanenv: the request's environment is clean already, and holds the lifeline.
 # Without --no-eval, arguments and variables pass through a shell. job_init.py is the init process.

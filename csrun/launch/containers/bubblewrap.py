@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from csrun.launch.gpus import DEVICE_FILES
-from csrun.launch.job import Invocation, Job
+from csrun.launch.containers.host import PythonEnvironment
+from csrun.launch.job.gpus import DEVICE_FILES
+from csrun.launch.job.mounts import FALLBACK_HOME, Mount, combine, is_inside
+from csrun.launch.job.spec import Invocation, Job
 from csrun.launch.job_context import VISIBLE_PATHS_VARIABLE
-from csrun.launch.mounts import SPARE_HOME, Mount, combine, is_inside
-from csrun.launch.python_environment import PythonEnvironment
 
 _SYSTEM_PATHS = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys"),
@@ -65,7 +65,7 @@ class Bubblewrap:
         environment[VISIBLE_PATHS_VARIABLE] = json.dumps([str(mount.path) for mount in mounts])
         home = self.home
         if home is None or (is_inside(home.path, self.system) and not is_inside(home.path, job.mounts)):
-            home = Mount(SPARE_HOME, False, "HOME")
+            home = Mount(FALLBACK_HOME, False, "HOME")
             environment["HOME"] = str(home.path)
 
         argv = [*self.program, *(() if job.network else ("--unshare-net",))]

@@ -14,8 +14,8 @@ from typing import Any, Self
 from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers import docker_init, image
-from csrun.launch.job import Invocation, Job
-from csrun.launch.python_environment import PythonEnvironment
+from csrun.launch.containers.host import PythonEnvironment
+from csrun.launch.job.spec import Invocation, Job
 
 _CLIENT_VARIABLES = (
     "HOME",

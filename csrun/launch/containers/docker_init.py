@@ -14,13 +14,13 @@ import termios
 import threading
 
 SOCKET = "/run/csrun/runner"
-LIFELINE_VARIABLE = "CSRUN_LIFELINE_FD"
+CONTROL_FD_VARIABLE = "CSRUN_LIFELINE_FD"
 
 
 def main() -> None:
     runner = socket.socket(socket.AF_UNIX)
     runner.connect(SOCKET)
-    _, (*streams, lifeline), _, _ = socket.recv_fds(runner, 1, 4)
+    _, (*streams, control), _, _ = socket.recv_fds(runner, 1, 4)
     order = json.loads(runner.makefile("rb").readline())
     if order["terminal"]:
         streams = [_new_terminal(runner, like=streams[0])] * 3
@@ -29,7 +29,7 @@ def main() -> None:
     os.umask(order["umask"])
     threading.Thread(target=_end_with, args=(runner,), daemon=True).start()
 
-    environment = {**os.environ, LIFELINE_VARIABLE: str(lifeline)}
+    environment = {**os.environ, CONTROL_FD_VARIABLE: str(control)}
     argv = [sys.executable, *order["python_args"]]
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command
     code = os.waitstatus_to_exitcode(os.waitpid(os.posix_spawn(argv[0], argv, environment), 0)[1])

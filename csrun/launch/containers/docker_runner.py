@@ -8,6 +8,8 @@ import signal
 import socket
 import sys
 import tempfile
+import termios
+import tty
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +23,7 @@ from csrun.launch import job_init
 from csrun.launch.containers import docker_init, terminal
 from csrun.launch.containers.docker import mount_of
 from csrun.launch.containers.image import PYTHON, Bind, User
+from csrun.launch.job.output import start_thread, write_all
 
 _KILLED = 128 + signal.SIGKILL
 _START_COMMANDS = {"docker": "sudo systemctl start docker", "podman": "systemctl --user start podman.socket"}
@@ -101,17 +104,17 @@ def _explained(runtime: str, image: str) -> Iterator[None]:
             f"Run `{runtime} pull {image}`, build it from containers/Dockerfile, or correct container.image."
         ) from None
     except (DockerException, OSError) as error:
-        said = " ".join(str(error.explanation if isinstance(error, APIError) else error).split())
-        if "device driver" in said or "CDI" in said:
+        detail = " ".join(str(error.explanation if isinstance(error, APIError) else error).split())
+        if "device driver" in detail or "CDI" in detail:
             raise UserError(
-                f"{runtime} cannot give the job GPUs: {said.rstrip('.')}. Set up NVIDIA's container toolkit."
+                f"{runtime} cannot give the job GPUs: {detail.rstrip('.')}. Set up NVIDIA's container toolkit."
             ) from None
-        if PYTHON in said and "not found" in said:
+        if PYTHON in detail and "not found" in detail:
             raise UserError(
                 f"The image {image} has no {PYTHON}. Build one from containers/Dockerfile."
             ) from None
         raise UserError(
-            f"{runtime} cannot start {image}: {said.rstrip('.')}. Check container.image, and that the daemon "
+            f"{runtime} cannot start {image}: {detail.rstrip('.')}. Check container.image, and that the daemon "
             "runs on this machine and can see the mounts."
         ) from None
 
@@ -124,10 +127,10 @@ def _first_contact(listener: socket.socket, container: Any) -> socket.socket:
 
 
 def _attend(connection: socket.socket, python_args: tuple[str, ...]) -> int:
-    lifeline = job_init.lifeline_in(os.environ.get(job_init.LIFELINE_VARIABLE))
+    control = job_init.control_fd(os.environ.get(job_init.CONTROL_FD_VARIABLE))
     order = {"python_args": python_args, "terminal": terminal.is_ours(), "umask": os.umask(0o077)}
     with contextlib.suppress(OSError):
-        socket.send_fds(connection, [b"."], [0, 1, 2, lifeline])
+        socket.send_fds(connection, [b"."], [0, 1, 2, control])
         connection.sendall(json.dumps(order).encode() + b"\n")
         if order["terminal"]:
             for master in socket.recv_fds(connection, 1, 1)[1]:
@@ -145,6 +148,36 @@ def _remove(container: Any) -> None:
             container.remove(force=True)
         except APIError:  # it has begun to
             container.wait(condition="removed", timeout=60)
+
+
+def is_ours() -> bool:
+    """Whether all three streams are a terminal, and the job is in its foreground."""
+    try:
+        return os.isatty(1) and os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def relay(master: int, until: int) -> None:
+    """Copy keys in and output out, until the output is drained and `until` can be read."""
+    settings = termios.tcgetattr(0)
+    signal.signal(signal.SIGWINCH, lambda *_: termios.tcsetwinsize(master, termios.tcgetwinsize(0)))
+    tty.setraw(0, termios.TCSANOW)
+    try:
+        start_thread(lambda: _copy_keys(master))
+        with contextlib.suppress(OSError):
+            while master in select.select([master, until], [], [])[0] and (data := os.read(master, 1 << 16)):
+                write_all(1, data)
+    finally:
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSADRAIN, settings)
+
+
+def _copy_keys(master: int) -> None:
+    with contextlib.suppress(OSError):
+        while keys := os.read(0, 1 << 12):
+            write_all(master, keys)
 
 
 if __name__ == "__main__":

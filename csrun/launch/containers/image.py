@@ -11,10 +11,10 @@ from typing import Self
 
 from csrun.errors import UserError
 from csrun.launch import job_init
-from csrun.launch.job import Job
+from csrun.launch.containers.host import SYSTEM_PATH
+from csrun.launch.job.mounts import FALLBACK_HOME, is_inside
+from csrun.launch.job.spec import Job
 from csrun.launch.job_context import VISIBLE_PATHS_VARIABLE
-from csrun.launch.mounts import SPARE_HOME, is_inside
-from csrun.launch.python_environment import SYSTEM_PATH
 
 PYTHON = "python3"  # found on the image's own PATH
 HELPERS = Path("/run/csrun")  # the launcher's scripts, which so need not match the image's csrun
@@ -91,7 +91,9 @@ def _seen_through(link: Path, real: Path, binds: dict[Path, Bind]) -> list[Bind]
 def home_of(job: Job) -> Path:
     home = Path(os.path.normpath(job.environment.get("HOME", "")))
     return (
-        home if home.is_absolute() and not any(path.is_relative_to(home) for path in _NEEDED) else SPARE_HOME
+        home
+        if home.is_absolute() and not any(path.is_relative_to(home) for path in _NEEDED)
+        else FALLBACK_HOME
     )
 
 

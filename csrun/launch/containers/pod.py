@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers import image
-from csrun.launch.containers.choice import is_image_file
-from csrun.launch.job import Invocation, Job
-from csrun.launch.nodes.crew import Crew, exit_code_with
-from csrun.launch.nodes.meeting import Meeting
-from csrun.launch.site_file import ContainerSettings
-from csrun.launch.supervisor import signals_held, supervise
+from csrun.launch.containers.interface import is_image_file
+from csrun.launch.job.spec import Invocation, Job
+from csrun.launch.job.supervisor import signals_blocked, supervise
+from csrun.launch.nodes.group import NodeGroup, run_in_group
+from csrun.launch.nodes.rendezvous import Rendezvous
+from csrun.launch.site.file import ContainerSettings
 
 ADDRESS_VARIABLE = "CSRUN_POD_IP"
 _MEETING_FLAG = "--meeting="
-_PATIENCE_SEC = 600  # another pod may have to wait for a node, or to pull the image
+_TIMEOUT_SEC = 600  # another pod may have to wait for a node, or to pull the image
 _DRAIN_SEC = 0.5  # containerd 1.6 drops the output that is still on its way when a container ends
 
 
@@ -52,21 +52,21 @@ class Pod:
 
 def supervised_args(job: Job) -> list[str]:
     """Kubernetes' own deadlines count the wait and the pull, so the pod keeps the time limit itself."""
-    meeting = [_MEETING_FLAG + json.dumps(vars(Meeting.of(job, _PATIENCE_SEC)))] if job.nodes > 1 else []
+    meeting = [_MEETING_FLAG + json.dumps(vars(Rendezvous.of(job, _TIMEOUT_SEC)))] if job.nodes > 1 else []
     return ["-I", "-m", __name__, *meeting, str(job.time_limit_sec or 0), str(job.grace_sec), *job.command]
 
 
 def main(*words: str) -> int:
     meeting = None
     if words[0].startswith(_MEETING_FLAG):
-        meeting, words = Meeting(**json.loads(words[0].removeprefix(_MEETING_FLAG))), words[1:]
+        meeting, words = Rendezvous(**json.loads(words[0].removeprefix(_MEETING_FLAG))), words[1:]
     time_limit_sec, grace_sec, command = int(words[0]), int(words[1]), words[2:]
     rank = int(os.environ.get("JOB_COMPLETION_INDEX", 0))
     request = Invocation((sys.executable, "-I", "-S", job_init.__file__, *command), dict(os.environ))
-    with signals_held():
-        code = exit_code_with(
-            lambda: Crew.join(meeting, rank, os.uname().nodename, lambda: os.environ[ADDRESS_VARIABLE]),
-            lambda crew: supervise(request, time_limit_sec, grace_sec, crew.variables, crew.must_stop),
+    with signals_blocked():
+        code = run_in_group(
+            lambda: NodeGroup.join(meeting, rank, os.uname().nodename, lambda: os.environ[ADDRESS_VARIABLE]),
+            lambda crew: supervise(request, time_limit_sec, grace_sec, crew.variables, crew.should_stop),
             grace_sec,
         )
         time.sleep(_DRAIN_SEC)

@@ -13,14 +13,14 @@ from typing import Any
 
 from csrun import __version__
 from csrun.errors import UserError
-from csrun.launch.job_builder import Order, working_directory
+from csrun.launch.job.builder import JobOptions, working_directory
+from csrun.launch.job.mounts import parse_mounts
+from csrun.launch.job.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir, read_records
 from csrun.launch.launcher import Launch
-from csrun.launch.mounts import parse_mounts
-from csrun.launch.records.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir, read_records
-from csrun.launch.schedulers.choice import choose_scheduler
-from csrun.launch.site_file import load_site_file
+from csrun.launch.schedulers.interface import choose_scheduler
+from csrun.launch.site.file import load_site_file
 
-_PATIENCE_SEC = 120
+_TIMEOUT_SEC = 120
 _PROBE = """
 import importlib.util, json, os, shutil, sys
 missing = [name for name in ("csrun", "torch") if not importlib.util.find_spec(name)]
@@ -123,7 +123,7 @@ class _Site:
         return f"{settings.kind}, with {len(up)} of {len(nodes)} nodes up"
 
     def runtime(self) -> str:
-        self._launch = Launch.prepare(Order(("true",), "CSX", working_directory()), self._file)
+        self._launch = Launch.prepare(JobOptions(("true",), "CSX", working_directory()), self._file)
         self._notes += self._launch.notices
         image = self._site.container.image
         return self._launch.container.name + (f", with the image {image}" if image else "")
@@ -143,18 +143,18 @@ class _Site:
             errors="replace",
         ) as job:
             try:
-                lines = job.communicate(timeout=_PATIENCE_SEC)[0].splitlines()
+                lines = job.communicate(timeout=_TIMEOUT_SEC)[0].splitlines()
             except subprocess.TimeoutExpired:
                 job.send_signal(signal.SIGTERM)
                 raise UserError(
-                    f"It did not end in {_PATIENCE_SEC} seconds: {' '.join(job.communicate()[0].split())} "
+                    f"It did not end in {_TIMEOUT_SEC} seconds: {' '.join(job.communicate()[0].split())} "
                     "If `csctl get cluster` shows every system in use, check again when one is free."
                 ) from None
         reports = [line.removeprefix("PROBE ") for line in lines if line.startswith("PROBE ")]
         if job.returncode or not reports:
-            said = " ".join(line.removeprefix("csrun_wse: ") for line in lines[-5:])
+            detail = " ".join(line.removeprefix("csrun_wse: ") for line in lines[-5:])
             hint = " The image needs Python and csrun: build it from containers/." * (job.returncode == 127)
-            raise UserError(f"It ended with status {job.returncode}. {said}{hint}")
+            raise UserError(f"It ended with status {job.returncode}. {detail}{hint}")
         self._found = json.loads(reports[-1])
         if self._found["uid"] != os.getuid():
             self._notes.append(f"In the job your user number is {self._found['uid']}, not {os.getuid()}.")

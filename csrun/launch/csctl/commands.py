@@ -16,12 +16,12 @@ from csrun.launch.csctl import views
 from csrun.launch.csctl.check import check_site
 from csrun.launch.csctl.flags import parse
 from csrun.launch.csctl.metrics import collect
-from csrun.launch.labels import parse_labels
-from csrun.launch.records.phases import JobState, observe
-from csrun.launch.records.record import Record
-from csrun.launch.records.state_dir import find_record, find_state_dir, read_records
-from csrun.launch.schedulers.choice import choose_scheduler
-from csrun.launch.site_file import load_site_file
+from csrun.launch.job.phases import JobState, observe
+from csrun.launch.job.record import Record
+from csrun.launch.job.spec import parse_labels
+from csrun.launch.job.state_dir import find_record, find_state_dir, read_records
+from csrun.launch.schedulers.interface import choose_scheduler
+from csrun.launch.site.file import load_site_file
 from csrun.system import locks
 
 _POLL_SEC = 0.2

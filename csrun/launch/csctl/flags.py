@@ -4,7 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from csrun.launch.site_file import SITE_FILE_HELP
+from csrun.launch.site.file import SITE_FILE_HELP
 from csrun.user_input.flags import FlagParser
 
 

@@ -1,20 +1,25 @@
 """What `csctl metrics` reports. Only a job that has not ended has series of its own."""
 
+import math
+import os
+import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from csrun.errors import UserError
-from csrun.launch.csctl.progress import progress_of
-from csrun.launch.csctl.prometheus import Sample, exposition
 from csrun.launch.csctl.views import user_name
-from csrun.launch.records.phases import PHASES, JobState, observe
-from csrun.launch.records.state_dir import read_records
-from csrun.launch.schedulers.choice import choose_scheduler
-from csrun.launch.site_file import Site
+from csrun.launch.job.output import TAIL_BYTES
+from csrun.launch.job.phases import PHASES, JobState, observe
+from csrun.launch.job.record import Record
+from csrun.launch.job.state_dir import read_records
+from csrun.launch.schedulers.interface import choose_scheduler
+from csrun.launch.site.file import Site
 
-MEANINGS = {
+HELP_TEXTS = {
     "csrun_jobs": "Jobs in each phase. One that has ended counts for 24 hours.",
     "csrun_queue_systems": "Systems that the queued jobs ask for.",
     "csrun_queue_wait_seconds": "How long the oldest queued job has waited.",
@@ -33,28 +38,34 @@ MEANINGS = {
     "csrun_collection_timestamp_seconds": "When these figures were taken, since the epoch.",
 }
 _DAY_SEC = 86400
+_NUMBER = r"(-?(?:\d{1,400}\.\d{1,20}|inf|nan))"
+_LINE = re.compile(
+    rf"\| (Train|Eval) Device=\w{{1,20}}, Step=(\d{{1,19}}), Loss={_NUMBER}, "
+    rf"Rate={_NUMBER} samples/sec, GlobalRate={_NUMBER} samples/sec".encode()
+)
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 def collect(site: Site, state_dir: Path, warn: Callable[[str], None]) -> bytes:
     """What cannot be read is left out and counted, and costs nothing else."""
-    faults: list[str] = []
+    problems: list[str] = []
     now = time.time()
-    records = read_records(state_dir, faults.append, ended_since=now - _DAY_SEC)
-    states = observe(records, site, faults.append)
+    records = read_records(state_dir, problems.append, ended_since=now - _DAY_SEC)
+    states = observe(records, site, problems.append)
     samples = [*_totals(states, now)]
     for source in [_nodes(site), *(_job(state, site, now) for state in states if not state.is_over)]:
         try:
             for sample in source:
                 samples.append(sample)
         except UserError as error:
-            faults.append(str(error))
+            problems.append(str(error))
         except FileNotFoundError:  # the job has just ended, and its record was removed
             pass
-    for fault in faults:
-        warn(fault)
-    samples.append(Sample("csrun_collection_errors", {}, len(set(faults))))
+    for problem in problems:
+        warn(problem)
+    samples.append(Sample("csrun_collection_errors", {}, len(set(problems))))
     samples.append(Sample("csrun_collection_timestamp_seconds", {}, round(now)))
-    return exposition(MEANINGS, samples)
+    return exposition(HELP_TEXTS, samples)
 
 
 def _totals(states: Sequence[JobState], now: float) -> Iterator[Sample]:
@@ -97,4 +108,58 @@ def _job(state: JobState, site: Site, now: float) -> Iterator[Sample]:
         yield Sample("csrun_job_step", labels, progress.step)
         yield Sample("csrun_job_loss", labels, progress.loss)
         yield Sample("csrun_job_samples_per_second", labels, progress.rate)
-        yield Sample("csrun_job_average_samples_per_second", labels, progress.global_rate)
+        yield Sample("csrun_job_average_samples_per_second", labels, progress.average_throughput)
+
+
+@dataclass(frozen=True)
+class Progress:
+    mode: str
+    step: int
+    loss: float
+    rate: float
+    average_throughput: float
+
+
+def progress_in(output: bytes) -> Progress | None:
+    if not (lines := _LINE.findall(output)):
+        return None
+    mode, step, *figures = lines[-1]
+    return Progress(mode.decode().lower(), int(step), *map(float, figures))
+
+
+def progress_of(record: Record, site: Site) -> Progress | None:
+    """None for a caller who may not read the job's log, even where its scheduler would show it."""
+    path = record.path("output.log")
+    try:
+        # Root reads these in folders that users own, so neither follow a link nor wait on a pipe.
+        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
+            end = log.read(TAIL_BYTES)
+    except PermissionError:
+        return None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or 'it is not a file'}.") from None
+    return progress_in(choose_scheduler(site, record.scheduler).log_tail(record) or end)
+
+
+class Sample(NamedTuple):
+    name: str
+    labels: Mapping[str, str]
+    value: float
+
+
+def exposition(meanings: Mapping[str, str], samples: Iterable[Sample]) -> bytes:
+    lines = {name: [f"# HELP {name} {meaning}", f"# TYPE {name} gauge"] for name, meaning in meanings.items()}
+    for name, labels, value in samples:
+        pairs = ",".join(f'{key}="{_escaped(text)}"' for key, text in labels.items())
+        lines[name].append(f"{name}{pairs and '{' + pairs + '}'} {_number(value)}")
+    return "".join(f"{line}\n" for family in lines.values() for line in family).encode()
+
+
+def _escaped(text: str) -> str:
+    """One byte that is not UTF-8 would make Prometheus drop the whole file."""
+    return text.encode(errors="backslashreplace").decode().translate(_ESCAPES)
+
+
+def _number(value: float) -> str:
+    return "NaN" if math.isnan(value) else {math.inf: "+Inf", -math.inf: "-Inf"}.get(value, str(value))

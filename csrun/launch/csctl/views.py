@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from csrun.launch.records.phases import JobState
+from csrun.launch.job.phases import JobState
 from csrun.launch.schedulers.interface import Node
 from csrun.user_input.letters import printable
 

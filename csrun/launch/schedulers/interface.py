@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
-from csrun.launch.containers.interface import Container
-from csrun.launch.job import Allocation, Invocation, Job
-from csrun.launch.records.record import Record
+from csrun.launch.containers.interface import Container, choose_container
+from csrun.launch.job.record import Record
+from csrun.launch.job.spec import Allocation, Invocation, Job
+from csrun.launch.site.file import Site
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,32 @@ class Scheduler(Protocol):
         """Return the job's output, or None if it is all in the record's log file."""
         return None
 
-    def end_of_logs(self, record: Record) -> bytes | None:
+    def log_tail(self, record: Record) -> bytes | None:
         """The same for its last lines, in a time that does not depend on how many came before."""
         return None
 
     def nodes(self) -> list[Node]: ...
+
+
+def choose_scheduler(site: Site, kind: str | None = None) -> Scheduler:
+    """`kind` is for a recorded job, whose scheduler need not be the site's present one."""
+    kind = kind or site.scheduler.kind
+    if kind == "kubernetes":
+        from csrun.launch.schedulers.kubernetes.scheduler import KubernetesScheduler
+
+        return KubernetesScheduler(site)
+    if kind == "slurm":
+        from csrun.launch.schedulers.slurm.scheduler import SlurmScheduler
+
+        return SlurmScheduler(site)
+    from csrun.launch.schedulers.local import LocalScheduler
+
+    return LocalScheduler(site)
+
+
+def container_for(site: Site) -> Container:
+    if site.scheduler.kind == "kubernetes":
+        from csrun.launch.containers.pod import Pod
+
+        return Pod(site.container)
+    return choose_container(site.container)

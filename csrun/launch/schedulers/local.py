@@ -2,23 +2,31 @@
 
 import atexit
 import contextlib
+import itertools
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.launch.containers.interface import Container
-from csrun.launch.gpus import local_gpus
-from csrun.launch.job import Allocation, Invocation, Job, exit_code_of, status_after
-from csrun.launch.records.record import Record
-from csrun.launch.records.state_dir import find_state_dir
+from csrun.launch.job.gpus import local_gpus
+from csrun.launch.job.record import Record
+from csrun.launch.job.spec import Allocation, Invocation, Job, exit_code_of, status_of_signal
+from csrun.launch.job.state_dir import find_state_dir
+from csrun.launch.job.supervisor import (
+    is_stop_signal,
+    next_signal,
+    signals_blocked,
+    supervise,
+    supervised_request,
+)
 from csrun.launch.schedulers.interface import Node, Scheduler, Status
-from csrun.launch.schedulers.local_queue import Ticket, held_tickets, systems_of
-from csrun.launch.site_file import Site
-from csrun.launch.supervisor import ends_the_wait, next_signal, signals_held, supervise, supervised_request
+from csrun.launch.site.file import Site
 from csrun.system import locks
 
 _POLL_SEC = 0.1
@@ -59,7 +67,7 @@ class LocalScheduler(Scheduler):
 
     def run(self, job: Job, request: Invocation, record: Record) -> int:
         gpus = _gpus_for(job)
-        with signals_held():
+        with signals_blocked():
             if ticket := self._join_queue(job):
                 atexit.register(ticket.give_up)  # once the end is recorded: csctl never shows a job too many
             return self._run(job, request, record, ticket, gpus)
@@ -68,7 +76,7 @@ class LocalScheduler(Scheduler):
         """Go on in a child, which inherits the launcher's locks and so its place in the queue."""
         gpus, ticket = _gpus_for(job), self._join_queue(job)
         sys.stdout.flush()
-        with signals_held():
+        with signals_blocked():
             if pid := os.fork():
                 record.update(pid=pid)
                 return
@@ -87,42 +95,42 @@ class LocalScheduler(Scheduler):
         return {
             record.id: Status(record.started, reason="" if record.started else "Waiting for a system")
             for record in records
-            if record.launcher_lives()
+            if record.launcher_is_alive()
         }
 
     def cancel(self, record: Record) -> None:
         if record.signal_launcher(signal.SIGTERM):
             with contextlib.suppress(OSError):
                 os.killpg(os.getpgid(record.pid), signal.SIGCONT)  # after Ctrl-Z
-        elif record.launcher_lives():
+        elif record.launcher_is_alive():
             raise UserError(f"{record.id} runs on {record.host}, out of reach from here. Cancel it there.")
 
     def nodes(self) -> list[Node]:
         count, in_use, state_dir = self.site.systems.count, 0, find_state_dir(self.site)
         with contextlib.suppress(OSError), locks.exclusively(state_dir):
-            in_use = systems_of(held_tickets(state_dir))
+            in_use = systems_of(live_entries(state_dir))
         return [Node(os.uname().nodename, "up", self.cores, count, count and min(in_use, count))]
 
-    def _join_queue(self, job: Job) -> Ticket | None:
+    def _join_queue(self, job: Job) -> QueueEntry | None:
         queues = job.needs_system and self.site.systems.count
-        return Ticket(find_state_dir(self.site), job.id, job.systems) if queues else None
+        return QueueEntry(find_state_dir(self.site), job.id, job.systems) if queues else None
 
     def _run(
-        self, job: Job, request: Invocation, record: Record, ticket: Ticket | None, gpus: dict[str, str]
+        self, job: Job, request: Invocation, record: Record, ticket: QueueEntry | None, gpus: dict[str, str]
     ) -> int:
         if ticket and (number := self._wait(job, ticket)):
-            return status_after(number)
+            return status_of_signal(number)
         record.update(started=time.time())
         return supervise(request, job.time_limit_sec, job.grace_sec, gpus)
 
-    def _wait(self, job: Job, ticket: Ticket) -> int | None:
+    def _wait(self, job: Job, ticket: QueueEntry) -> int | None:
         """Return the signal that cut the wait short, if one did."""
         count = self.site.systems.count or 1
         if place := ticket.place(count):
             wanted = "a system" if job.systems == 1 else f"{job.systems} systems"
             print(f"{job.id} is number {place} in the queue for {wanted}.", file=sys.stderr)
         while ticket.place(count):
-            if ends_the_wait(number := next_signal(_POLL_SEC)):
+            if is_stop_signal(number := next_signal(_POLL_SEC)):
                 return number
         return None
 
@@ -142,3 +150,63 @@ def _leave_the_caller(record: Record) -> None:
         with contextlib.suppress(OSError):
             if descriptor > 2 and os.get_inheritable(descriptor):  # ours are not inheritable
                 os.close(descriptor)
+
+
+class QueueEntry:
+    def __init__(self, state_dir: Path, job_id: str, systems: int = 1) -> None:
+        self._path = state_dir / f"{_prefix()}{job_id}+{systems}"
+        with locks.exclusively(state_dir):
+            self._ahead = sorted(live_entries(state_dir), key=_joined_at)
+            self._descriptor = locks.create(self._path, 0o644)
+            if not locks.hold(self._descriptor):
+                self.give_up()
+                raise UserError(
+                    f"systems.count needs file locks, and {state_dir} has none. "
+                    "Put state_dir on a local disk."
+                )
+
+    def place(self, count: int) -> int:
+        """Among the jobs that wait for one of `count` systems, from 1; 0 once this one may start."""
+        self._ahead = list(filter(_is_held, self._ahead))
+        needs = itertools.accumulate(systems_of([ticket]) for ticket in (*self._ahead, self._path))
+        return sum(need > count for need in needs)
+
+    def give_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+        os.close(self._descriptor)
+
+
+def live_entries(state_dir: Path) -> list[Path]:
+    """Call this with the folder locked: it clears away the tickets of killed jobs."""
+    held = []
+    for ticket in state_dir.iterdir():
+        if ticket.name.startswith(_prefix()):
+            if _is_held(ticket):
+                held.append(ticket)
+            else:
+                with contextlib.suppress(OSError):  # another user's
+                    ticket.unlink()
+    return held
+
+
+def systems_of(tickets: list[Path]) -> int:
+    """A ticket with no number is from an earlier release."""
+    return sum(int(match[1]) if (match := re.search(r"\+([0-9]+)$", each.name)) else 1 for each in tickets)
+
+
+def _joined_at(ticket: Path) -> int:
+    with contextlib.suppress(OSError):
+        return ticket.stat().st_mtime_ns
+    return 0
+
+
+def _is_held(ticket: Path) -> bool:
+    try:
+        return locks.is_held(ticket)
+    except OSError:
+        return False
+
+
+def _prefix() -> str:
+    return f"ticket.{os.uname().nodename}@"  # hosts that share a home folder each have their own systems

@@ -15,22 +15,21 @@ from pathlib import Path
 from typing import Any
 
 from csrun.errors import UserError
-from csrun.launch.gpus import slurms_gpus
-from csrun.launch.job import TERMINATED, Invocation
-from csrun.launch.nodes.addresses import address_in, address_towards
-from csrun.launch.nodes.crew import Crew, exit_code_with
-from csrun.launch.nodes.meeting import Dropped, Meeting
-from csrun.launch.records.record import Record
-from csrun.launch.schedulers.slurm_client import table
-from csrun.launch.supervisor import signals_held, supervise
+from csrun.launch.job.gpus import slurm_gpus
+from csrun.launch.job.record import Record
+from csrun.launch.job.spec import TERMINATED, Invocation
+from csrun.launch.job.supervisor import signals_blocked, supervise
+from csrun.launch.nodes.group import NodeGroup, run_in_group
+from csrun.launch.nodes.rendezvous import CancelledBeforeStart, Rendezvous, address_in, address_towards
+from csrun.launch.schedulers.slurm.client import table
 
-WORK_VARIABLE = "CSRUN_SLURM_WORK"
+SPEC_VARIABLE = "CSRUN_SLURM_WORK"
 RECORD_VARIABLE = "CSRUN_SLURM_RECORD"
 _NODE_LISTS = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")  # a heterogeneous job adds _HET_GROUP_n
 
 
 @dataclass(frozen=True)
-class Work:
+class NodeSpec:
     """A job can wait in the queue through an upgrade, so a new field needs a default."""
 
     argv: list[str]
@@ -45,35 +44,35 @@ class Work:
 
 
 def main() -> int:
-    work, rank = Work(**json.loads(os.environ[WORK_VARIABLE])), int(os.environ.get("SLURM_PROCID", 0))
-    meeting = Meeting(**work.meeting) if work.meeting else None
+    work, rank = NodeSpec(**json.loads(os.environ[SPEC_VARIABLE])), int(os.environ.get("SLURM_PROCID", 0))
+    meeting = Rendezvous(**work.meeting) if work.meeting else None
     if int(os.environ.get("SLURM_LOCALID", 0)) if meeting else rank:  # these tasks only shape the job
         return 0
     name = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
-    with signals_held():
+    with signals_blocked():
         record = _record_if_visible()
 
-        def join() -> Crew:
+        def join() -> NodeGroup:
             if record.cancelled:
-                raise Dropped(TERMINATED)
+                raise CancelledBeforeStart(TERMINATED)
             _require([Path(meeting.note).parent] if meeting else [])
             named = meeting and work.network and address_in(work.network)  # a mistake ends every node
-            return Crew.join(meeting, rank, name, lambda: named or _address_towards_the_others(name))
+            return NodeGroup.join(meeting, rank, name, lambda: named or _address_towards_the_others(name))
 
-        code = exit_code_with(join, lambda crew: _run(work, record, crew), work.grace_sec)
+        code = run_in_group(join, lambda crew: _run(work, record, crew), work.grace_sec)
         if record.detached and rank == 0:
             record.finish(code)
     return 0 if rank else code  # srun returns the highest, and node 0 speaks for all
 
 
-def _run(work: Work, record: Record, crew: Crew) -> int:
+def _run(work: NodeSpec, record: Record, crew: NodeGroup) -> int:
     _require(work.paths)
     os.chdir(work.paths[0])
-    gpus = slurms_gpus(work.gpus, work.through_daemon) if work.gpus else {}
+    gpus = slurm_gpus(work.gpus, work.through_daemon) if work.gpus else {}
     if os.environ.get("SLURM_PROCID", "0") == "0":
         record.update(started=time.time())
     request = Invocation(tuple(work.argv), work.environment)
-    return supervise(request, work.time_limit_sec, work.grace_sec, crew.variables | gpus, crew.must_stop)
+    return supervise(request, work.time_limit_sec, work.grace_sec, crew.variables | gpus, crew.should_stop)
 
 
 def _address_towards_the_others(name: str) -> str:

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from csrun.launch.csctl.metrics import MEANINGS, collect
-from csrun.launch.site_file import Site as Settings
+from csrun.launch.csctl.metrics import HELP_TEXTS, collect
+from csrun.launch.site.file import Site as Settings
 from csrun.system import locks
 from tests.launch.back_ends import ROOT, eventually
 from tests.launch.clusters.slurm import SCHEDULER
@@ -191,7 +191,7 @@ def test_every_query_of_the_dashboard_and_the_docs_finds_its_series(tmp_path, st
         queries.append(f"count by ({label}) ({selector}) unless count({selector})")
     page = (ROOT / "docs/monitoring.md").read_text()
     alerts = re.findall(r"\| `(.*)` \|\n", page.partition("## Alerts")[2])
-    assert alerts and set(re.findall(r"`(csrun_(?!wse|cpu)\w+)`", page)) == MEANINGS.keys()
+    assert alerts and set(re.findall(r"`(csrun_(?!wse|cpu)\w+)`", page)) == HELP_TEXTS.keys()
 
     for variable in variables:
         queries = [query.replace(f"${variable['name']}", variable["allValue"]) for query in queries]

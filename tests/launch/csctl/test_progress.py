@@ -1,6 +1,6 @@
 import pytest
 
-from csrun.launch.csctl.progress import progress_in
+from csrun.launch.csctl.metrics import progress_in
 from tests.launch.prometheus import LINE
 from tests.trainer.toy import run_toy, scalars
 
@@ -15,7 +15,7 @@ def test_a_runs_output_gives_the_figures_of_its_events(tmp_path, monkeypatch, ca
     assert (found.mode, found.step) == ("train", 6)
     assert found.loss == pytest.approx(events["loss"][6], abs=1e-5)
     assert found.rate == pytest.approx(events["local_samples_per_sec"][6], abs=0.01)
-    assert found.global_rate == pytest.approx(events["avg_samples_per_sec"][6], abs=0.01)
+    assert found.average_throughput == pytest.approx(events["avg_samples_per_sec"][6], abs=0.01)
     run_toy(tmp_path, mode="eval")
     found = progress_in(capsys.readouterr().out.encode())
     assert (found.mode, found.step) == ("eval", 3)

@@ -1,1 +1,0 @@
-"""What is kept of each job, and the phase that follows from it."""

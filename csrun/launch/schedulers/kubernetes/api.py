@@ -1,0 +1,236 @@
+"""A verified connection to the API server. Objects are plain JSON, and failures are messages."""
+
+import contextlib
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from csrun.errors import UserError
+from csrun.launch.schedulers.kubernetes.manifest import JOB_LABEL
+from csrun.user_input.files import expanded
+
+try:
+    from kubernetes import client, config
+    from urllib3.exceptions import HTTPError, SSLError
+except ImportError:
+    raise UserError(
+        "Kubernetes needs its client. In csrun's source, run: pip install '.[kubernetes]'"
+    ) from None
+
+INDEX = "batch.kubernetes.io/job-completion-index"
+_TIMEOUT_SEC = 20
+_LAST_LINES = 1000
+_QUIET_SEC = 300  # after so long without output, a stream may be a dead connection
+
+Object = dict[str, Any]
+
+
+class Unreachable(UserError):
+    """A failure that may pass, and says nothing of the job."""
+
+
+class ApiError(UserError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _Configuration(client.Configuration):
+    """The kubeconfig is applied again whenever a token is refreshed, and must not undo our settings."""
+
+    def pin(self, **settings: Any) -> None:
+        for name, value in settings.items():
+            setattr(self, name, value)
+        self.pinned = set(settings)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self).get("pinned", ()):
+            super().__setattr__(name, value)
+
+
+class Cluster:
+    def __init__(self, address: str = "", certificate: str = "", namespace: str = "") -> None:
+        """Each argument that is given wins over the kubeconfig."""
+        logging.getLogger("urllib3").setLevel(logging.ERROR)
+        settings = _Configuration()
+        own_namespace = _load_kubeconfig(settings, is_needed=not address)
+        pinned: dict[str, Any] = {"verify_ssl": True, "retries": 1}
+        if address:
+            pinned |= {"host": (address if "://" in address else f"https://{address}").rstrip("/")}
+            pinned |= {"tls_server_name": None}
+        if certificate:
+            if not Path(certificate).is_file():
+                raise UserError(
+                    f"credentials_path is {certificate}, which is not a file. Name the cluster's CA."
+                )
+            pinned["ssl_ca_cert"] = certificate
+        settings.pin(**pinned)
+        if not settings.host.startswith("https://"):
+            raise UserError(
+                f"The Kubernetes API server {settings.host} cannot be verified. Use its https address."
+            )
+        self.host, self.namespace = settings.host, namespace or own_namespace
+        api = client.ApiClient(settings)
+        self._core, self._batch = client.CoreV1Api(api), client.BatchV1Api(api)
+
+    def create(self, manifest: Mapping[str, Any]) -> None:
+        self._call(self._batch.create_namespaced_job, self.namespace, manifest)
+
+    def delete(self, job_id: str) -> None:
+        with _ignoring(404):
+            self._call(
+                self._batch.delete_namespaced_job, job_id, self.namespace, propagation_policy="Background"
+            )
+
+    def stop(self, pod: Object) -> None:
+        """A past deadline stops a pod as gently as deleting it does, and keeps its output and result."""
+        patch = [{"op": "add", "path": "/spec/activeDeadlineSeconds", "value": 1}]
+        with _ignoring(404):
+            self._call(self._core.patch_namespaced_pod, pod["metadata"]["name"], self.namespace, patch)
+
+    def job(self, job_id: str) -> Object | None:
+        with _ignoring(404):
+            return self._call(self._batch.read_namespaced_job, job_id, self.namespace)
+        return None
+
+    def pods(self, job_id: str, patiently: bool = False) -> dict[int, Object]:
+        """By the number of their node."""
+        while patiently:
+            with contextlib.suppress(Unreachable):
+                return self.pods(job_id)
+            time.sleep(2)
+        found = self._call(
+            self._core.list_namespaced_pod, self.namespace, label_selector=f"{JOB_LABEL}={job_id}"
+        )
+        return {int(pod["metadata"].get("annotations", {}).get(INDEX, 0)): pod for pod in found["items"]}
+
+    def events(self, subject: Object) -> list[Object]:
+        selector = f"involvedObject.uid={subject['metadata']['uid']}"
+        with _ignoring(403):
+            return self._call(self._core.list_namespaced_event, self.namespace, field_selector=selector)[
+                "items"
+            ]
+        return []
+
+    def nodes(self) -> list[Object]:
+        """None are listed for a user who may not see them."""
+        with _ignoring(403):
+            return self._call(self._core.list_node)["items"]
+        return []
+
+    def running_pods(self) -> list[Object]:
+        selectors = {"label_selector": JOB_LABEL, "field_selector": "status.phase=Running"}
+        return self._call(self._core.list_namespaced_pod, self.namespace, **selectors)["items"]
+
+    def output(self, job_id: str, node: int, follow: bool) -> Iterator[bytes]:
+        """Streams break, so each line comes with its time, by which the next stream is joined on."""
+        newest, heard_at = b"", 0.0
+        while pod := self.pods(job_id, patiently=follow).get(node):
+            is_last = not follow or pod["status"]["phase"] in ("Succeeded", "Failed")
+            since = {"since_seconds": int(time.monotonic() - heard_at) + _QUIET_SEC} if heard_at else {}
+            known = newest
+            with contextlib.suppress(*([] if is_last else [Unreachable])), _ignoring(400, 404):
+                for line in self._lines(pod, follow=not is_last, **since):
+                    stamp, _, text = line.partition(b" ")
+                    if stamp[:1].isdigit() and stamp > known:
+                        known, newest, heard_at = b"", max(newest, stamp), time.monotonic()
+                        yield text
+            if is_last:
+                return
+            time.sleep(0.5)
+
+    def last_lines(self, job_id: str) -> bytes:
+        """Those of the first pod, which reports for all."""
+        if pod := self.pods(job_id).get(0):
+            with _ignoring(400, 404):
+                return b"".join(self._lines(pod, tail_lines=_LAST_LINES))
+        return b""
+
+    def _lines(self, pod: Object, **options: Any) -> Iterator[bytes]:
+        with self._explained():
+            response: Any = self._core.read_namespaced_pod_log(
+                pod["metadata"]["name"],
+                self.namespace,
+                container="job",
+                timestamps=True,
+                _preload_content=False,
+                _request_timeout=(_TIMEOUT_SEC, _QUIET_SEC),
+                **options,
+            )
+            yield from response
+
+    def _call(self, method: Callable[..., Any], *args: Any, **options: Any) -> Object:
+        with self._explained():
+            return json.loads(
+                method(*args, _preload_content=False, _request_timeout=_TIMEOUT_SEC, **options).data
+            )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        server = f"The Kubernetes API server {self.host}"
+        try:
+            yield
+        except client.ApiException as error:
+            if error.status == 0:  # the client's way to report TLS
+                raise _unverified(server, error.reason) from None
+            if error.status == 429 or error.status >= 500:
+                raise Unreachable(f"{server} is failing: {_message_of(error)}. Try again later.") from None
+            remedies = {
+                401: "Log in again, or name the right kubeconfig in KUBECONFIG.",
+                403: "Check scheduler.namespace, or ask an admin for the rights in docs/kubernetes.md.",
+                404: "Check scheduler.namespace.",
+            }
+            remedy = remedies.get(error.status, "Check the site file.")
+            raise ApiError(f"{server} refused: {_message_of(error)}. {remedy}", error.status) from None
+        except (HTTPError, OSError, json.JSONDecodeError) as error:
+            if isinstance(cause := getattr(error, "reason", error), SSLError):
+                raise _unverified(server, cause) from None
+            raise Unreachable(
+                f"{server} does not answer. Check that it is up, and mgmt_address or your kubeconfig."
+            ) from None
+
+
+def _load_kubeconfig(settings: _Configuration, is_needed: bool) -> str:
+    """Return the namespace of its context."""
+    files = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    if not any(os.path.lexists(expanded(file)) for file in files.split(":")):
+        if is_needed:
+            raise UserError(
+                f"There is no kubeconfig at {files}. Name one in KUBECONFIG, or set mgmt_address."
+            )
+        return "default"
+    try:
+        config.load_kube_config(files, client_configuration=settings, persist_config=False)
+        return config.list_kube_config_contexts(files)[1]["context"].get("namespace") or "default"
+    except Exception as error:  # a damaged file can raise anything, and YAML's errors quote its secrets
+        detail = error if isinstance(error, config.ConfigException | OSError) else "it is damaged"
+        raise UserError(
+            f"Cannot use the kubeconfig {files} ({detail}). Check it with `kubectl config view`."
+        ) from None
+
+
+def _unverified(server: str, cause: object) -> UserError:
+    return UserError(
+        f"{server} cannot be verified: {' '.join(str(cause).split())}. csrun always checks certificates, "
+        "so give the cluster's CA certificate in credentials_path or the kubeconfig."
+    )
+
+
+def _message_of(error: Any) -> str:
+    try:
+        return str(json.loads(error.body)["message"]).rstrip(".")
+    except (ValueError, KeyError, TypeError):
+        return str(error.reason)
+
+
+@contextlib.contextmanager
+def _ignoring(*statuses: int) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise

@@ -1,0 +1,147 @@
+"""The batch Job that stands for a job. Nothing here asks the cluster."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from csrun.errors import UserError
+from csrun.launch.containers import image
+from csrun.launch.containers.pod import ADDRESS_VARIABLE
+from csrun.launch.job.spec import Invocation, Job
+from csrun.launch.site.file import Site
+
+JOB_LABEL = "csrun/job"
+_RETENTION_SEC = 30 * 24 * 3600  # a detached job's result and output, after its end
+_EXIT_SEC = 5  # the pod kills its command at the end of the grace period, and then needs a moment itself
+_GPU = "nvidia.com/gpu"
+_HOST_NAME = "kubernetes.io/hostname"
+
+
+def manifest_of(job: Job, request: Invocation, site: Site, user: image.User) -> dict[str, Any]:
+    volumes = list(_volumes(job))
+    own_address = {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    container = {
+        "name": "job",
+        "image": site.container.image,
+        "imagePullPolicy": "IfNotPresent",
+        "command": [_literal(word) for word in request.argv],
+        "env": [
+            *({"name": name, "value": _literal(value)} for name, value in request.environment.items()),
+            *([own_address] if job.nodes > 1 else []),
+        ],
+        "workingDir": str(job.working_dir),
+        "resources": _resources(job, site),
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"], "add": user.capabilities},
+        },
+        "volumeMounts": [{"name": f"v{number}", **mount} for number, (mount, _) in enumerate(volumes)],
+    }
+    pod = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": job.grace_sec + _EXIT_SEC,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {
+            "runAsUser": user.uid,
+            "runAsGroup": user.gid,
+            "supplementalGroups": list(user.other_gids),
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        **_placement(job, site),
+        **({"tolerations": [{"key": _GPU, "operator": "Exists"}]} if job.allocation.gpus else {}),
+        "containers": [container],
+        "volumes": [{"name": f"v{number}", **source} for number, (_, source) in enumerate(volumes)],
+    }
+    labels = {**job.labels, JOB_LABEL: job.id}
+    accounts = {
+        f"csrun/{name}": text for name, text in user.account_files(request.environment["HOME"]).items()
+    }
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": job.id, "labels": labels},
+        "spec": {
+            **_pods_and_tries(job),
+            "ttlSecondsAfterFinished": _RETENTION_SEC,
+            "template": {"metadata": {"labels": labels, "annotations": accounts}, "spec": pod},
+        },
+    }
+
+
+def system_resource(site: Site) -> tuple[str, int] | None:
+    """scheduler.gres, as an extended resource and how many of it a job takes."""
+    if not site.scheduler.gres:
+        return None
+    if match := re.fullmatch(r"([a-z0-9.-]+/[\w.-]+)(?::([1-9][0-9]{0,5}))?", site.scheduler.gres):
+        return match[1], int(match[2] or 1)
+    raise UserError(
+        f"scheduler.gres is {site.scheduler.gres!r}, but Kubernetes needs the name of an extended resource, "
+        "such as example.com/cs:1."
+    )
+
+
+def _pods_and_tries(job: Job) -> dict[str, Any]:
+    """A second try would train from the start, over the first one's results."""
+    if job.nodes == 1:
+        return {"backoffLimit": 0}
+    # With one limit for the whole Job, a failure would delete the other pods, and their output with them.
+    return {
+        "completionMode": "Indexed",
+        "completions": job.nodes,
+        "parallelism": job.nodes,
+        "backoffLimitPerIndex": 0,
+    }
+
+
+def _literal(text: str) -> str:
+    """Kubernetes replaces $(NAME), and turns $$ into $."""
+    image.require_text(text, "Pass it to the job in a file.")
+    return text.replace("$", "$$")
+
+
+def _volumes(job: Job) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each is where it goes and where it comes from."""
+    binds = image.binds_of(job)
+    for bind in binds:
+        # With no type, a node that lacks the folder would make an empty one.
+        kind = "Directory" if bind.source.is_dir() else "File"
+        mount = {"mountPath": str(bind.target), "readOnly": bind.read_only}
+        yield mount, {"hostPath": {"path": str(bind.source), "type": kind}}
+    for path in image.scratch_folders(job, binds):
+        yield {"mountPath": str(path)}, {"emptyDir": {}}
+    if all(bind.target != Path("/dev/shm") for bind in binds):
+        yield {"mountPath": "/dev/shm"}, {"emptyDir": {"medium": "Memory", "sizeLimit": str(job.shm_bytes)}}
+    for name in ("passwd", "group"):
+        item = {"path": name, "fieldRef": {"fieldPath": f"metadata.annotations['csrun/{name}']"}}
+        yield (
+            {"mountPath": f"/etc/{name}", "subPath": name, "readOnly": True},
+            {"downwardAPI": {"items": [item]}},
+        )
+
+
+def _resources(job: Job, site: Site) -> dict[str, dict[str, str]]:
+    cores, system = job.allocation.cores_per_node, system_resource(site)
+    limits = {system[0]: system[1] * job.systems_per_node} if system else {}
+    limits[_GPU] = limits.get(_GPU, 0) + job.allocation.gpus
+    return {
+        "requests": {"cpu": str(cores)} if cores else {},
+        "limits": {name: str(count) for name, count in limits.items() if count},
+    }
+
+
+def _placement(job: Job, site: Site) -> dict[str, Any]:
+    node = site.scheduler.gres_node
+    if job.nodes > 1:
+        fellows = {"labelSelector": {"matchLabels": {JOB_LABEL: job.id}}, "topologyKey": _HOST_NAME}
+        apart = [{"weight": 100, "podAffinityTerm": fellows}]
+        return {"affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}}}
+    if node and job.needs_system and not site.scheduler.gres:
+        return {"nodeSelector": {_HOST_NAME: node}}
+    if node and job.allocation.exclude_gres:
+        terms = [{"matchExpressions": [{"key": _HOST_NAME, "operator": "NotIn", "values": [node]}]}]
+        rule = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+        return {"affinity": {"nodeAffinity": rule}}
+    return {}

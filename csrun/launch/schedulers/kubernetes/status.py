@@ -1,0 +1,164 @@
+"""What a Job, its pod and their events say of a job: above all, whether its wait can ever end."""
+
+import time
+from collections.abc import Sequence
+from datetime import datetime
+
+from kubernetes.utils import parse_quantity
+
+from csrun.launch.schedulers.interface import Node, Status
+from csrun.launch.schedulers.kubernetes.api import Object
+
+_IMAGE_REMEDY = "Correct container.image, or put the image where the nodes can pull it"
+_HOPELESS = {
+    **dict.fromkeys(("ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName"), _IMAGE_REMEDY),
+    **dict.fromkeys(("CreateContainerConfigError", "CreateContainerError"), "Check the image and the mounts"),
+}
+_TRIES = 5  # of what kubelet would try for ever
+_SILENT_NODE_SEC = 60  # a pod whose node has died is listed as running for minutes
+_UNSCHEDULABLE_SEC = 60  # time for an autoscaler to offer a node, or for one to come back
+
+
+def status_of(job: Object, pod: Object | None, events: Sequence[Object], nodes: Sequence[Object]) -> Status:
+    """`events` are the pod's, or else the Job's. A job that cannot start is ended, without having started."""
+    if pod is None:
+        return _without_pod(job, events)
+    state = state_of(pod)
+    if running := state.get("running"):
+        return Status(_seconds(running["startedAt"])) if not is_over(pod) else _lost(pod)
+    if end := state.get("terminated"):
+        if end.get("reason") == "StartError":
+            return _cannot_start(end.get("message", ""), "Build the image from containers/Dockerfile")
+        if not end.get("startedAt"):
+            return _lost(pod)
+        reason = "It ran out of memory" if end.get("reason") == "OOMKilled" else _disruption(pod)
+        return Status(_seconds(end["startedAt"]), _seconds(end["finishedAt"]), end["exitCode"], reason)
+    if is_over(pod):
+        return _lost(pod)
+    return _waiting(pod, events) if pod["spec"].get("nodeName") else _unscheduled(pod, events, nodes)
+
+
+def status_of_all(statuses: Sequence[Status], pods: Sequence[Object | None], grace_sec: int) -> Status:
+    """Of a job with several pods, in order. It runs once all do, and pod 0 has its exit code."""
+    for status, pod in zip(statuses, pods, strict=True):
+        if status.ended and pod and not has_started(pod):  # it never will
+            return status
+    failed = [status for status in statuses if status.ended and status.exit_code != 0]
+    if waiting := [status for status in statuses if not (status.started or status.ended)]:
+        return (failed or waiting)[0]
+    first, started = statuses[0], max(status.started or 0 for status in statuses) or None
+    now, ends = time.time(), [status.ended for status in statuses if status.ended]
+    is_overdue = any(now > (status.ended or now) + grace_sec + _SILENT_NODE_SEC for status in failed)
+    if len(ends) < len(statuses) and not is_overdue:
+        return Status(started)
+    result = first if first.ended else failed[0]
+    reason = next((status.reason for status in (result, *failed) if status.reason), "")
+    return Status(started, max(ends), result.exit_code, reason if result.exit_code != 0 else "")
+
+
+def has_started(pod: Object) -> bool:
+    return is_over(pod) or bool(state_of(pod).keys() & {"running", "terminated"})
+
+
+def state_of(pod: Object) -> Object:
+    containers = pod["status"].get("containerStatuses", ())
+    return next((each["state"] for each in containers if each["name"] == "job"), {})
+
+
+def is_over(pod: Object) -> bool:
+    return pod["status"]["phase"] in ("Succeeded", "Failed")
+
+
+def node_of(node: Object, pods: Sequence[Object], resource: str | None) -> Node:
+    name, offered = node["metadata"]["name"], node["status"].get("allocatable", {})
+    is_ready = _condition(node, "Ready").get("status") == "True"
+    state = (
+        "NotReady" if not is_ready else "SchedulingDisabled" if node["spec"].get("unschedulable") else "up"
+    )
+    cpus = int(parse_quantity(offered.get("cpu", 0)))
+    if not resource:
+        return Node(name, state, cpus)
+    in_use = sum(
+        parse_quantity(_needs(pod).get(resource, 0)) for pod in pods if pod["spec"]["nodeName"] == name
+    )
+    return Node(name, state, cpus, int(parse_quantity(offered.get(resource, 0))), int(in_use))
+
+
+def _without_pod(job: Object, events: Sequence[Object]) -> Status:
+    if job["status"].get("failed") or job["status"].get("succeeded"):
+        code = 0 if job["status"].get("succeeded") else None
+        return Status(None, time.time(), code, "" if code == 0 else "Its pod was deleted")
+    for event in events:
+        if event["reason"] == "FailedCreate":
+            if "exceeded quota" in event["message"]:
+                return Status(reason="Waiting for the namespace's quota")
+            return _cannot_start(event["message"], "Ask an admin about the namespace's rules")
+    return Status()
+
+
+def _waiting(pod: Object, events: Sequence[Object]) -> Status:
+    waiting = state_of(pod).get("waiting", {})
+    if remedy := _HOPELESS.get(waiting.get("reason", "")):
+        return _cannot_start(waiting.get("message", waiting["reason"]), remedy)
+    for event in events:
+        if "hostPath type check failed" in event["message"]:
+            node = pod["spec"]["nodeName"]
+            return _cannot_start(
+                event["message"], f"The working directory and the mounts must exist on {node}"
+            )
+        if event["reason"] in ("FailedMount", "FailedCreatePodSandBox") and event.get("count", 1) >= _TRIES:
+            return _cannot_start(event["message"], "Ask an admin to look at the node")
+    return Status(reason=next((event["message"] for event in events if event["reason"] == "Pulling"), ""))
+
+
+def _unscheduled(pod: Object, events: Sequence[Object], nodes: Sequence[Object]) -> Status:
+    condition = _condition(pod, "PodScheduled")
+    if condition.get("reason") != "Unschedulable":
+        return Status()
+    detail = condition["message"].partition(" preemption:")[0].partition(" no new claims")[0].rstrip(".,")
+    is_busy = ("Insufficient" in detail or "Too many pods" in detail) and (
+        not nodes or any(_could_hold(node, pod) for node in nodes)
+    )
+    is_growing = any(event["reason"] in ("TriggeredScaleUp", "Nominated") for event in events)
+    if is_busy or is_growing or time.time() < _seconds(condition["lastTransitionTime"]) + _UNSCHEDULABLE_SEC:
+        return Status(reason=f"Waiting for a node: {detail}")
+    return _cannot_start(
+        detail, "No node could take it even when idle, so check its cores, --gpus and scheduler.gres"
+    )
+
+
+def _could_hold(node: Object, pod: Object) -> bool:
+    offered = node["status"].get("allocatable", {})
+    return all(
+        parse_quantity(need) <= parse_quantity(offered.get(name, 0)) for name, need in _needs(pod).items()
+    )
+
+
+def _needs(pod: Object) -> dict[str, str]:
+    return pod["spec"]["containers"][0]["resources"].get("requests", {})
+
+
+def _cannot_start(detail: str, remedy: str) -> Status:
+    return Status(
+        None, time.time(), None, f"The pod cannot start: {' '.join(said.split()).rstrip('.')}. {remedy}"
+    )
+
+
+def _lost(pod: Object) -> Status:
+    return Status(None, time.time(), None, _disruption(pod) or "Its pod ended without a result")
+
+
+def _disruption(pod: Object) -> str:
+    if pod["status"].get("reason") == "DeadlineExceeded":  # our own way to stop it
+        return ""
+    return (pod["status"].get("message") or _condition(pod, "DisruptionTarget").get("message", "")).rstrip(
+        ". "
+    )
+
+
+def _condition(subject: Object, kind: str) -> Object:
+    return next((each for each in subject["status"].get("conditions", ()) if each["type"] == kind), {})
+
+
+def _seconds(stamp: str) -> float:
+    return datetime.fromisoformat(stamp).timestamp()

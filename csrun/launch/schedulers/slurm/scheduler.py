@@ -1,0 +1,208 @@
+"""Run a job under Slurm, named by its id: with srun when attached, with sbatch when detached."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from csrun.errors import UserError
+from csrun.launch.containers.host import host_python
+from csrun.launch.containers.interface import Container
+from csrun.launch.job.output import is_interactive
+from csrun.launch.job.record import Record
+from csrun.launch.job.spec import Allocation, Invocation, Job
+from csrun.launch.job.supervisor import STOP_SIGNAL, supervised_request
+from csrun.launch.nodes.rendezvous import Rendezvous
+from csrun.launch.schedulers import slurm_node
+from csrun.launch.schedulers.interface import Node, Scheduler, Status
+from csrun.launch.schedulers.slurm.client import (
+    ask,
+    client_environment,
+    job_rows,
+    running_steps,
+    signal_job,
+    table,
+)
+from csrun.launch.schedulers.slurm.options import allocation_options, component_sizes, step_options
+from csrun.launch.schedulers.slurm.srun import run_srun
+from csrun.launch.schedulers.slurm.status import NODE_FIELDS, Row, count_of, node_of, status_of
+from csrun.launch.schedulers.slurm_node import NodeSpec
+from csrun.launch.site.file import Site
+
+_TIMEOUT_SEC = 120  # for the nodes to meet, once Slurm has started them
+
+
+@dataclass(frozen=True)
+class SlurmScheduler(Scheduler):
+    site: Site
+    name = "slurm"
+
+    def cores_for(self, allocation: Allocation) -> int:
+        """Never None: csrun_cpu gets a whole node, and must compile for what csrun_wse gets."""
+        return (allocation.tasks_per_node or 1) * (allocation.cpus_per_task or 1)
+
+    def nodes_for(self, allocation: Allocation, detached: bool) -> int:
+        is_step = not detached and self._own_allocation
+        return min(allocation.nodes, sum(self._own_allocation)) if is_step else allocation.nodes
+
+    def notices(self, job: Job) -> list[str]:
+        notices = []
+        is_step = self._is_step(job)
+        if not is_step and not job.detached and (stale := os.environ.get("SLURM_JOB_ID")):
+            notices.append(
+                f"SLURM_JOB_ID is {stale}, which is not a running job of yours, so this is a new one."
+            )
+        if job.needs_system and job.allocation.nodes > job.nodes:
+            cause = (
+                "A terminal is on one" if is_interactive(job.command) else f"Your allocation has {job.nodes}"
+            )
+            notices.append(f"{cause} of the {job.allocation.nodes} nodes, so the command runs only there.")
+        if job.needs_system and self.site.systems.count and not self.site.scheduler.gres:
+            notices.append("Slurm counts systems by scheduler.gres, so systems.count has no effect.")
+        return notices
+
+    def request(self, job: Job, container: Container) -> Invocation:
+        python = {name: value for name, value in host_python().variables.items() if name.startswith("PYTHON")}
+        work = json.dumps(vars(self._work(job, container)))
+        environment = client_environment() | python | {slurm_node.SPEC_VARIABLE: work}
+        on_the_node = [sys.executable, "-P", "-m", slurm_node.__name__]
+        settings, common = self.site.scheduler, ["--export=ALL", "--chdir=/"]
+        # A node's tasks but its first exit at once. That must not end the job, or keep the first off their
+        # cores. Nor may a failed node get the others killed before they have saved, or said what was lost.
+        lenient = [*common, "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none", "--mpi=none"]
+        if job.detached:
+            if job.nodes > 1:
+                sizes = list(filter(None, component_sizes(job.allocation)))
+                on_the_node = ["srun", "--quiet", *step_options(job, settings, lenient, sizes), *on_the_node]
+            options = allocation_options(job, settings, [*common, "--no-requeue", "--output=/dev/null"])
+            log = f'"${slurm_node.RECORD_VARIABLE}/output.log"'
+            script = f"exec {shlex.join(on_the_node)} >>{log} 2>&1"
+            return Invocation(("sbatch", "--parsable", f"--wrap={script}", *options), environment)
+
+        streams = ["--quiet", "--pty" if is_interactive(job.command) else "--input=0"]
+        if self._is_step(job):
+            lenient.append(f"--jobid={os.environ['SLURM_JOB_ID']}")
+            options = step_options(job, settings, lenient, self._own_allocation)
+        else:
+            options = allocation_options(job, settings, lenient)
+        return Invocation(("srun", *streams, *options, *on_the_node), environment)
+
+    def run(self, job: Job, request: Invocation, record: Record) -> int:
+        self._refuse_what_cannot_start(job)
+        if self._is_step(job):
+            record.update(handle={"allocation": os.environ["SLURM_JOB_ID"]})
+
+        def pass_on(number: int) -> bool:
+            has_started = record.reread().started is not None
+            if number == signal.SIGTERM and not has_started:
+                record.update(cancelled=True)  # a node that is just starting up cannot take a signal yet
+            try:
+                return signal_job(record, STOP_SIGNAL if number == signal.SIGTERM else number)
+            except UserError as error:
+                print(error, file=sys.stderr)
+                return has_started  # better left running than killed unsaved
+
+        def explain_wait() -> None:
+            with contextlib.suppress(UserError):
+                status = self.statuses([record]).get(job.id)
+                if status and status.reason and not status.started:
+                    print(f"{job.id} is queued. {status.reason}.", file=sys.stderr)
+
+        return run_srun(_naming_the_record(request, record), pass_on, explain_wait)
+
+    def detach(self, job: Job, request: Invocation, record: Record) -> None:
+        self._refuse_what_cannot_start(job)
+        request = _naming_the_record(request, record)
+        record.update(handle={"job": ask(*request.argv, environment=request.environment).strip()})
+
+    def statuses(self, records: Sequence[Record]) -> dict[str, Status]:
+        found = {row["Name"]: status_of(row) for row in reversed(job_rows(records))}
+        for record in records:  # only its launcher can tell how an attached job ended
+            if not record.detached and found.get(record.id, Status()).ended:
+                del found[record.id]
+        steps = running_steps() if any("allocation" in record.handle for record in records) else {}
+        return found | {r.id: Status(r.started or r.submitted) for r in records if r.id in steps}
+
+    def cancel(self, record: Record) -> None:
+        if not record.detached and record.signal_launcher(signal.SIGTERM):
+            os.kill(record.pid, signal.SIGCONT)  # after Ctrl-Z
+        elif not signal_job(record, STOP_SIGNAL):
+            ask("scancel", f"--name={record.id}")
+
+    def nodes(self) -> list[Node]:
+        return [node_of(row, self.site.scheduler.gres) for row in self._node_rows]
+
+    @cached_property
+    def _node_rows(self) -> list[Row]:
+        settings = self.site.scheduler
+        partition = [f"--partition={settings.partition}"] if settings.partition else []
+        rows = table(NODE_FIELDS, "sinfo", "--Node", *partition)
+        return list({row["NodeList"]: row for row in rows}.values())  # one for each of its partitions
+
+    def _work(self, job: Job, container: Container) -> NodeSpec:
+        inner = supervised_request(job, container)
+        return NodeSpec(
+            argv=list(inner.argv),
+            environment=dict(inner.environment),
+            paths=[str(path) for path in (job.working_dir, *(mount.path for mount in job.mounts))],
+            time_limit_sec=job.time_limit_sec,
+            grace_sec=job.grace_sec,
+            meeting=vars(Rendezvous.of(job, _TIMEOUT_SEC, Path.home())) if job.nodes > 1 else None,
+            network=self.site.scheduler.network,
+            gpus=job.allocation.gpus,
+            through_daemon=container.name in ("docker", "podman"),
+        )
+
+    def _refuse_what_cannot_start(self, job: Job) -> None:
+        """Slurm would keep some of these waiting for ever, and names no setting for the others."""
+        settings, nodes = self.site.scheduler, self.nodes()
+        if not nodes:
+            raise UserError(f"Slurm has no nodes in scheduler.partition {settings.partition}. See `sinfo`.")
+        if job.needs_system and settings.gres and not any(node.systems for node in nodes):
+            raise UserError(
+                f"No Slurm node offers scheduler.gres {settings.gres}. See `sinfo -N -O NodeList,Gres`."
+            )
+        if settings.gres and job.systems_per_node > (most := max(node.systems or 0 for node in nodes)):
+            raise UserError(
+                f"num_csx is {job.systems}, but no Slurm node has more than {most} of scheduler.gres "
+                f"{settings.gres}. Ask for fewer."
+            )
+        gpus = sorted((count_of("gpu", row["Gres"]) for row in self._node_rows), reverse=True)
+        if job.allocation.gpus > (most := min(gpus[: job.nodes])):
+            raise UserError(
+                f"--gpus is {job.allocation.gpus}, but Slurm can give each of the job's nodes {most}. "
+                "See `sinfo -N -O NodeList,Gres`."
+            )
+        if job.needs_system and job.allocation.nodes > len(nodes):
+            raise UserError(
+                f"--total-nodes is {job.allocation.nodes}, but Slurm has {len(nodes)}. Ask for fewer."
+            )
+        cores, most = self.cores_for(job.allocation), max(node.cpus for node in nodes)
+        if job.needs_system and cores > most:
+            raise UserError(
+                f"--tasks-per-node times --cpus-per-task is {cores}, "
+                f"but Slurm's largest node has {most} CPUs. Ask for fewer."
+            )
+
+    def _is_step(self, job: Job) -> bool:
+        return not job.detached and bool(self._own_allocation)
+
+    @cached_property
+    def _own_allocation(self) -> list[int]:
+        """The number of nodes in each part of the running job that we are in, if there is one."""
+        if not (number := os.environ.get("SLURM_JOB_ID")):
+            return []
+        mine = (f"--user={os.getuid()}", "--states=RUNNING", "--sort=i")
+        rows = table(("JobID", "HetJobID", "NumNodes"), "squeue", "--all", *mine)
+        return [int(row["NumNodes"]) for row in rows if number in (row["JobID"], row["HetJobID"])]
+
+
+def _naming_the_record(request: Invocation, record: Record) -> Invocation:
+    named = {slurm_node.RECORD_VARIABLE: str(record.folder)} if record.folder else {}
+    return Invocation(request.argv, {**request.environment, **named})

@@ -1,0 +1,91 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from csrun.errors import UserError
+from csrun.launch.cli.wrappers import launch
+from csrun.launch.site.file import SITE_FILE_VARIABLE
+from tests.launch.back_ends import BUBBLEWRAP, ROOT, Launcher
+
+
+@pytest.fixture(autouse=True)
+def site(tmp_path, monkeypatch):
+    path = tmp_path / "defaults.yaml"
+    path.touch()
+    monkeypatch.setenv(SITE_FILE_VARIABLE, str(path))
+    monkeypatch.chdir(tmp_path)
+    return path
+
+
+def test_a_dry_run_says_where_each_setting_came_from(site, capsys):
+    site.write_text("scheduler: {tasks_per_node: 3, cpus_per_task: 2}")
+    assert launch("csrun_wse", ["--cpus_per_task=1", "--total-nodes", "2", "--dry-run", "touch", "ran"]) == 0
+    out, err = capsys.readouterr()
+    rows = [re.split(" {2,}", line) for line in out.splitlines()]
+    assert ["site file", str(site), SITE_FILE_VARIABLE] in rows
+    assert ["scheduler.tasks_per_node", "3", str(site)] in rows
+    assert ["scheduler.cpus_per_task", "1", "--cpus-per-task"] in rows
+    assert ["systems.fabric", "CS-2", "default"] in rows
+    assert "one node, not 2" in err
+    assert not (site.parent / "ran").exists()
+
+
+def test_the_request_of_a_dry_run_is_the_real_one(tmp_path):
+    launcher = Launcher(BUBBLEWRAP, tmp_path)
+    command = ["sh", "-c", 'env | sort; ls /; echo "$0"', "it's $(text)"]
+    request = launcher.output("--dry-run", *command).partition("REQUEST\n")[2]
+    outputs = subprocess.check_output(["sh", "-c", request], text=True), launcher.output(*command)
+    pasted, launched = (re.sub(r"wsjob-\w{22}", "its own id", output) for output in outputs)
+    assert pasted == launched
+
+
+@pytest.mark.parametrize("wrapper", ["csrun_cpu", "csrun_wse"])
+def test_help(wrapper, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        launch(wrapper, ["-h"])
+    assert "--mount-dirs" in capsys.readouterr().out
+
+
+def test_the_banner(capsys):
+    launch(
+        "csrun_cpu", ["--alloc-node=False", "--exclude_gres", "True", "--logging", "true", "--dry-run", "ls"]
+    )
+    assert "Running ls (local scheduler" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "line", "message"),
+    [
+        ("csrun_cpu", "", "Give a command"),
+        ("csrun_cpu", "--mount-dir /a true", "Did you mean --mount-dirs"),
+        ("csrun_cpu", "--logging python run.py", "--logging: 'python' should be True or False"),
+        ("csrun_cpu", "--admin-defaults= true", "--admin-defaults is empty"),
+        ("csrun_wse", "--tasks-per-node 0 true", "--tasks-per-node: '0' should be a whole number, 1 or more"),
+        ("csrun_wse", "--total-nodes 2 --single-task-nodes 2 --cyclic true", "less than --total-nodes"),
+    ],
+)
+def test_mistakes(wrapper, line, message):
+    with pytest.raises(UserError, match=message):
+        launch(wrapper, line.split())
+
+
+def test_without_bubblewrap_only_auto_falls_back(site, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(site.parent))
+    launch("csrun_cpu", ["--dry-run", "true"])
+    assert (
+        capsys.readouterr().err
+        == "csrun_cpu: Nothing is isolated, because bubblewrap (bwrap) is not installed.\n"
+    )
+    for setting in ("runtime: bubblewrap", "network: false"):
+        site.write_text(f"container: {{{setting}}}")
+        with pytest.raises(UserError, match="is not installed"):
+            launch("csrun_cpu", ["--dry-run", "true"])
+
+
+def test_a_launch_imports_nothing_slow():
+    argv = [sys.executable, "-X", "importtime", ROOT / "bin/csrun_cpu", "true"]
+    imports = subprocess.run(argv, capture_output=True, text=True, check=True).stderr.split()
+    assert "yaml" in imports
+    assert not {"torch", "rich", "pydantic", "psutil", "numpy"} & set(imports)

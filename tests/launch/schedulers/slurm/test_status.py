@@ -1,0 +1,26 @@
+import pytest
+
+from csrun.launch.schedulers.slurm.status import JOB_FIELDS, node_of, rows_in, status_of
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("7|PENDING|500|N/A|0|x||Resources|", (None, None, None)),
+        ("7|COMPLETING|100|200|0|x|n1|None|", (100, None, None)),
+        ("7|FAILED|100|200|768|x|n1|NonZeroExitCode|", (100, 200, 3)),
+        ("7|FAILED|100|200|9|x|n1|None|", (100, 200, 137)),
+        ("7|NODE_FAIL|100|200|0|x|n1|None|", (100, 200, None)),
+        ("7|CANCELLED|200|200|0|x||None|", (None, 200, 143)),
+    ],
+)
+def test_slurms_states(line, expected):
+    status = status_of(*rows_in(line, JOB_FIELDS))
+    assert (status.started, status.ended, status.exit_code) == expected
+
+
+@pytest.mark.parametrize(("gres", "counts"), [("cs", (3, 1)), ("cs:two:1", (2, 1)), ("cs2:1", (0, 0))])
+def test_counting_systems(gres, counts):
+    row = {"NodeList": "n", "StateLong": "mixed", "CPUs": "8"}
+    node = node_of(row | {"Gres": "gpu:4(S:0,1),cs:one:1,cs:two:2", "GresUsed": "cs:two:1(IDX:0)"}, gres)
+    assert (node.systems, node.systems_in_use) == counts
