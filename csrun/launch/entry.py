@@ -1,15 +1,21 @@
-"""Where csrun_cpu, csrun_wse and csctl start, before any library is imported."""
+"""The entry point of csrun_cpu, csrun_wse and csctl.
+
+Other modules are imported inside `main`, once sys.path has been put in a safe order.
+"""
 
 import gc
 import os
 import site
 import sys
+from pathlib import Path
 
 from csrun.errors import UserError
 
 
 def main(program: str) -> int:
-    gc.set_threshold(200_000)  # collecting slows the imports, but a week of polling a cluster needs it
+    # Garbage collection slows the imports, so make it rare. It cannot be disabled, since a launcher may poll
+    # a cluster for a week.
+    gc.set_threshold(200_000)
     try:
         _prefer_installed_modules()
         if program == "csctl":
@@ -25,14 +31,19 @@ def main(program: str) -> int:
     except KeyboardInterrupt:
         return 130
     finally:
-        gc.freeze()  # spares the collection at exit
+        gc.freeze()  # skips the garbage collection at exit
+
+
+def installed_for_user() -> bool:
+    """Return whether csrun was installed with `pip install --user`."""
+    return bool(site.ENABLE_USER_SITE) and any(Path(site.getusersitepackages()).glob("csrun-*.dist-info"))
 
 
 def _prefer_installed_modules() -> None:
-    """Keep a stray yaml.py on PYTHONPATH or in the user's site-packages from breaking the launcher."""
-    from csrun.launch.containers.host import installed_for_user
-
-    strays = {os.path.realpath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path}
+    """Search PYTHONPATH and the user's site-packages last, in case they hold a stray yaml.py or the like."""
+    searched_last = {
+        os.path.realpath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path
+    }
     if not installed_for_user():
-        strays.add(os.path.realpath(site.getusersitepackages()))
-    sys.path.sort(key=lambda path: os.path.realpath(path) in strays)
+        searched_last.add(os.path.realpath(site.getusersitepackages()))
+    sys.path.sort(key=lambda path: os.path.realpath(path) in searched_last)

@@ -1,4 +1,4 @@
-"""What a run-appliance.py calls. It imports no torch, since the process is about to be replaced."""
+"""The function behind a model folder's run-appliance.py."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from csrun.launch.job_context import STRATEGY_VARIABLE
 
 
 def run_on_appliance(script: Path) -> NoReturn:
-    """Become `python-ws SCRIPT CSX` with this process's arguments."""
+    """Replace this process with `python-ws SCRIPT CSX`, keeping its arguments."""
     options = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word != "-m"]
     os.environ[STRATEGY_VARIABLE] = "weight_streaming"
     os.execv(sys.executable, [sys.executable, *options, str(script), "CSX", *sys.argv[1:]])

@@ -1,4 +1,4 @@
-"""What a launcher tells the command inside, through CSRUN_* environment variables."""
+"""The settings that a launcher passes to the command in a job, as CSRUN_* environment variables."""
 
 import json
 import os
@@ -10,20 +10,23 @@ from typing import Self
 
 from csrun.errors import UserError
 
-VISIBLE_PATHS_VARIABLE = "CSRUN_VISIBLE_PATHS"  # a JSON list, set only where other paths are hidden
+# A JSON list of the mounts; unset if the job can see all paths.
+VISIBLE_PATHS_VARIABLE = "CSRUN_VISIBLE_PATHS"
 JOB_VARIABLE = "CSRUN_JOB_ID"
 SUBMITTED_VARIABLE = "CSRUN_SUBMITTED"  # set in a job that `run.py CSX` started
-STRATEGY_VARIABLE = "CSRUN_STRATEGY"  # set by python-ws: the strategy where the user names none
+STRATEGY_VARIABLE = "CSRUN_STRATEGY"  # the default execution strategy, set by python-ws
 
 
 @dataclass(frozen=True)
 class JobContext:
+    """The device and resources that a job was given. Each field is stored in the variable CSRUN_<FIELD>."""
+
     device: str | None = None  # "CSX" under csrun_wse, "CPU" under csrun_cpu, None outside a job
     fabric: str = "CS-2"
-    target_cores: int | None = None  # the cores that csrun_wse gets; None means those of the process
+    target_cores: int | None = None  # the cores to compile for; None means this process's own
     input_workers: int | None = None
-    nodes: int | None = None  # where the command runs once on each of several
-    node: int | None = None  # this one's number, from 0
+    nodes: int | None = None  # the number of nodes; None on a single node
+    node: int | None = None  # this node's number, from 0
     head: str | None = None  # HOST:PORT, where node 0 listens for the others
 
     @classmethod
@@ -31,7 +34,11 @@ class JobContext:
         device = os.environ.get("CSRUN_DEVICE") or None
         if device not in ("CSX", "CPU", None):
             raise UserError(f"CSRUN_DEVICE is {device!r}, but it should be CSX or CPU. Unset it.")
-        nodes, node, head = _count("CSRUN_NODES"), _count("CSRUN_NODE", least=0), os.environ.get("CSRUN_HEAD")
+        nodes, node, head = (
+            _int_variable("CSRUN_NODES"),
+            _int_variable("CSRUN_NODE", minimum=0),
+            os.environ.get("CSRUN_HEAD"),
+        )
         if (nodes or 1) == 1:
             nodes = node = head = None
         elif node is None or node >= (nodes or 1) or not _is_address(head or ""):
@@ -42,8 +49,8 @@ class JobContext:
         return cls(
             device=device,
             fabric=os.environ.get("CSRUN_FABRIC") or cls.fabric,
-            target_cores=_count("CSRUN_TARGET_CORES"),
-            input_workers=_count("CSRUN_INPUT_WORKERS"),
+            target_cores=_int_variable("CSRUN_TARGET_CORES"),
+            input_workers=_int_variable("CSRUN_INPUT_WORKERS"),
             nodes=nodes,
             node=node,
             head=head,
@@ -71,7 +78,7 @@ def mount_hint(path: str | os.PathLike[str]) -> str:
     target = Path(os.path.realpath(path))
     if any(target.is_relative_to(folder) for folder in json.loads(visible)):
         return ""
-    is_file = target.suffix and len(target.parts) > 2  # it cannot be seen, so its name must tell
+    is_file = target.suffix and len(target.parts) > 2  # the path is hidden, so guess from its name
     folder = shlex.quote(str(target.parent if is_file else target))
     linked = target != Path(os.path.abspath(path))  # noqa: PTH100 (resolve() would follow the link)
     subject = f"It links to {target}, which" if linked else "This path"
@@ -83,10 +90,12 @@ def _is_address(text: str) -> bool:
     return bool(match and 0 < int(match[1]) < 1 << 16)
 
 
-def _count(variable: str, least: int = 1) -> int | None:
+def _int_variable(variable: str, minimum: int = 1) -> int | None:
     text = os.environ.get(variable)
     if not text:
         return None
-    if not text.isdecimal() or int(text) < least:
-        raise UserError(f"{variable} is {text!r}, but it should be a whole number from {least} on. Unset it.")
+    if not text.isdecimal() or int(text) < minimum:
+        raise UserError(
+            f"{variable} is {text!r}, but it should be a whole number from {minimum} on. Unset it."
+        )
     return int(text)

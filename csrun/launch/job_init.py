@@ -1,7 +1,12 @@
-"""The parent of a job's command: it passes on signals and leaves no process behind.
+"""The parent process of a job's command. It forwards signals and kills leftover processes at the end.
 
-It runs as a script inside the container, before every command, so it imports little and nothing of csrun's.
-It keeps the FORWARDED signals blocked.
+This file runs as a script inside the container before every command, so it imports few modules and nothing
+from csrun. It is connected to job/supervisor.py by the control socket, which carries:
+
+    to this process   extra environment variables, then one byte for each signal to forward
+    from it           the number of the signal that killed the command, if any
+
+When the control socket closes, the command is killed.
 """
 
 import contextlib
@@ -28,21 +33,21 @@ _PR_SET_CHILD_SUBREAPER = 36
 def main(command: list[str]) -> int:
     signal.pthread_sigmask(
         signal.SIG_BLOCK, FORWARDED_SIGNALS
-    )  # not every runtime passes the launcher's mask on
+    )  # not every runtime keeps the launcher's signal mask
     control = control_fd(os.environ.pop(CONTROL_FD_VARIABLE, None))
     os.set_inheritable(control, False)
-    _take_variables(control)
+    _receive_variables(control)
     with killing_descendants():
         try:
             ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
             pid = os.posix_spawnp(command[0], command, os.environ, setsigmask=(), setsigdef=ignored_by_python)
         except OSError as error:
-            return _explain(command[0], error)
+            return _report_start_failure(command[0], error)
         while signal.sigtimedwait(
             FORWARDED_SIGNALS, 0
-        ):  # these came before there was a command to receive them
+        ):  # discard signals that arrived before the command started
             pass
-        threading.Thread(target=_obey, args=(control, pid), daemon=True).start()
+        threading.Thread(target=_forward_signals, args=(control, pid), daemon=True).start()
         while (ended := os.wait())[0] != pid:
             pass
     code = os.waitstatus_to_exitcode(ended[1])
@@ -54,7 +59,10 @@ def main(command: list[str]) -> int:
 
 
 def control_fd(variable: str | None) -> int:
-    """With no launcher, as when the request of a dry run is pasted into a shell, an idle pipe stands in."""
+    """Return the file descriptor of the control socket, given the value of CONTROL_FD_VARIABLE.
+
+    There is no supervisor when the output of --dry-run is pasted into a shell. An idle pipe is used then.
+    """
     if variable:
         return int(variable)
     control, other_end = os.pipe()
@@ -63,12 +71,12 @@ def control_fd(variable: str | None) -> int:
 
 
 def encode_variables(variables: dict[str, str]) -> bytes:
-    """What a lifeline starts with: the variables that only the job's node could know."""
+    """Encode the first message on the control socket: variables that are only known on the job's node."""
     text = os.fsencode("\0".join(f"{name}={value}" for name, value in variables.items()))
     return len(text).to_bytes(4) + text
 
 
-def _take_variables(control: int) -> None:
+def _receive_variables(control: int) -> None:
     if size := int.from_bytes(os.read(control, 4)):
         for name, _, value in (entry.partition(b"=") for entry in os.read(control, size).split(b"\0")):
             os.environb[name] = value
@@ -76,25 +84,25 @@ def _take_variables(control: int) -> None:
 
 @contextlib.contextmanager
 def killing_descendants() -> Iterator[None]:
-    """Adopt the orphans of the processes started in this block, and kill them all at its end."""
+    """Kill every process started in this block when the block ends, including orphaned ones."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    spared = _children()  # such as the tee of `> >(tee log)`
+    keep = _children()  # existing children, such as the tee of `> >(tee log)`
     try:
         yield
     finally:
-        while children := _children() - spared:  # each round's deaths hand us the next generation
+        while children := _children() - keep:  # the children of a killed process become ours
             for pid in children:
                 try:
                     os.kill(pid, signal.SIGKILL)
                     os.waitpid(pid, 0)
-                except OSError:  # it has become another user's
-                    spared.add(pid)
+                except OSError:  # the process now belongs to another user
+                    keep.add(pid)
 
 
 def _children() -> set[int]:
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:  # the usual case, which needs no search
+    except ChildProcessError:  # there are usually no children, and /proc need not be searched
         return set()
     children = set()
     for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208 (pathlib is slow to import)
@@ -104,11 +112,12 @@ def _children() -> set[int]:
     return children
 
 
-def _obey(control: int, pid: int) -> None:
-    """Give the command each signal that the launcher got, and kill it when the launcher is gone."""
+def _forward_signals(control: int, pid: int) -> None:
+    """Send the command each signal that the supervisor forwards, and kill it if the supervisor dies."""
     with contextlib.suppress(OSError):
         while message := os.read(control, 1):
-            # If we got it too, it was sent to the whole group, as Ctrl-C is, and the command has it already.
+            # If this process received the signal too, it was sent to the whole process group, as with Ctrl-C.
+            # The command then has it already.
             sent_to_group = message[0] in FORWARDED_SIGNALS and signal.sigtimedwait({message[0]}, 0)
             if not (sent_to_group and os.getpgid(pid) == os.getpgrp()):
                 os.kill(pid, message[0])
@@ -116,7 +125,8 @@ def _obey(control: int, pid: int) -> None:
         os.kill(pid, signal.SIGKILL)
 
 
-def _explain(program: str, error: OSError) -> int:
+def _report_start_failure(program: str, error: OSError) -> int:
+    """Print why the command could not start, and return the exit code that a shell would."""
     if not isinstance(error, FileNotFoundError):
         hint = " For a Python file, put python-pt before it." if program.endswith(".py") else ""
         print(f"Cannot run {program}: {error.strerror}.{hint}", file=sys.stderr)

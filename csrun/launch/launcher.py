@@ -1,4 +1,4 @@
-"""The way of every job: order + site file -> Job -> checks -> record -> scheduler -> container."""
+"""The steps that every job goes through, whichever command submitted it."""
 
 import contextlib
 import signal
@@ -7,46 +7,55 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from csrun.errors import UserError
-from csrun.launch.containers.interface import Container
+from csrun.launch.containers.interface import Container, choose_container
 from csrun.launch.job.builder import JobOptions, allocate, build_job
 from csrun.launch.job.output import is_interactive, logged_to
 from csrun.launch.job.record import Record
 from csrun.launch.job.spec import INTERRUPTED, Invocation, Job, exit_code_of
 from csrun.launch.job.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir
-from csrun.launch.schedulers.interface import Scheduler, choose_scheduler, container_for
-from csrun.launch.site.file import SiteFile
+from csrun.launch.schedulers.interface import Scheduler, choose_scheduler
+from csrun.launch.site.file import Site, SiteFile
 from csrun.launch.site.limits import check_job_count, check_limits
 from csrun.system import locks
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A job that has passed all checks and is ready to start.
+
+    Preparing is separate from starting, so --dry-run can show exactly what would run:
+
+        options = JobOptions(("python-pt", "run.py"), "CSX", working_directory())
+        launch = Launch.prepare(options, load_site_file(None))
+        print(launch.request.argv)
+        exit_code = launch.start()
+    """
+
     site_file: SiteFile
     job: Job
     scheduler: Scheduler
     container: Container
     request: Invocation
-    notices: list[str]
+    notices: list[str]  # warnings to show before the job starts
 
     @classmethod
-    def prepare(cls, order: JobOptions, site_file: SiteFile) -> Self:
-        """Check everything that can be checked, and change nothing."""
+    def prepare(cls, options: JobOptions, site_file: SiteFile) -> Self:
+        """Build and check the job, without side effects."""
         site = site_file.site
-        allocation = allocate(site, order.allocation)
+        allocation = allocate(site, options.allocation)
         scheduler = choose_scheduler(site)
-        # A terminal is on one node, and what is typed there could not start on the others.
-        spans = (
-            order.device == "CSX"
-            and allocation.nodes > 1
-            and (order.detach or not is_interactive(order.command))
-        )
-        nodes = scheduler.nodes_for(allocation, order.detach) if spans else 1
-        job = build_job(order, site_file, allocation, scheduler.cores_for(allocation), nodes)
+        nodes = 1
+        # An interactive command runs on one node, since only one can have the terminal.
+        needs_terminal = not options.detach and is_interactive(options.command)
+        if options.device == "CSX" and allocation.nodes > 1 and not needs_terminal:
+            nodes = scheduler.nodes_for(allocation, options.detach)
+        job = build_job(options, site_file, allocation, scheduler.cores_for(allocation), nodes)
         check_limits(job, site_file)
-        if not allocation.alloc_node:  # only now, so that it still compiles for the cluster's cores
+        # Switch after building the job, so it still compiles for the cluster's cores.
+        if not allocation.alloc_node:
             site = replace(site, scheduler=replace(site.scheduler, kind="local"))
             scheduler = choose_scheduler(site)
-        container = container_for(site)
+        container = _container_for(site)
         request = scheduler.request(job, container)
 
         notices = container.notices(job) + scheduler.notices(job)
@@ -56,12 +65,12 @@ class Launch:
         return cls(site_file, job, scheduler, container, request, notices)
 
     @property
-    def where(self) -> str:
+    def back_end(self) -> str:
         return f"{self.scheduler.name} scheduler, {self.container.name} runtime"
 
     def start(self) -> int:
-        """Return the job's exit status, or print its id and return 0 if it is detached."""
-        record = self._record()
+        """Run the job and return its exit code. For a detached job, print its id and return 0."""
+        record = self._create_record()
         try:
             if self.job.detached:
                 self.scheduler.detach(self.job, self.request, record)
@@ -69,11 +78,11 @@ class Launch:
                 return 0
             status = self._run(record)
         except UserError:
-            if record.started is None:  # else it may still run, and its scheduler will know
-                record.finish(None, "It could not be started")  # the error may quote what is private
+            if record.started is None:  # a job that started may still be running, so leave its record open
+                record.finish(None, "It could not be started")  # the error itself may contain private text
             raise
         record.finish(exit_code_of(status))
-        if status == INTERRUPTED:  # a shell leaves its loop or script only if the command dies of Ctrl-C
+        if status == INTERRUPTED:  # a shell aborts a loop or script only if the command dies of SIGINT
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.raise_signal(signal.SIGINT)
         return exit_code_of(status)
@@ -85,7 +94,8 @@ class Launch:
                     stack.enter_context(logged_to(record.path("output.log")))
             return self.scheduler.run(self.job, self.request, record)
 
-    def _record(self) -> Record:
+    def _create_record(self) -> Record:
+        """Write the job's record. If that fails, the job runs without one where it can."""
         site, job = self.site_file.site, self.job
         record = Record.of(job, self.scheduler.name)
         try:
@@ -94,20 +104,29 @@ class Launch:
                 if site.limits.max_jobs_per_user:
                     stack.enter_context(locks.exclusively(state_dir))
                     check_job_count(self.site_file, state_dir)
-                record.publish(state_dir / job.id, job)
+                record.create(state_dir / job.id, job)
         except OSError as error:
             problem = f"Cannot write job records in {find_state_dir(site)} ({error.strerror})"
             remedy = f"Mend that, or name another folder with state_dir or {STATE_DIR_VARIABLE}."
-            if need := self._need_for_a_record():
-                raise UserError(f"{problem}, and {need} needs them. {remedy}") from None
+            if feature := self._feature_needing_records():
+                raise UserError(f"{problem}, and {feature} needs them. {remedy}") from None
             print(f"{problem}, so csctl will not show this job. {remedy}", file=sys.stderr)
         return record
 
-    def _need_for_a_record(self) -> str | None:
+    def _feature_needing_records(self) -> str | None:
         site = self.site_file.site
-        needs = {
-            "--detach": self.job.detached,
-            "systems.count": site.systems.count and self.job.needs_system and self.scheduler.name == "local",
-            "limits.max_jobs_per_user": site.limits.max_jobs_per_user,
-        }
-        return next((name for name, applies in needs.items() if applies), None)
+        if self.job.detached:
+            return "--detach"
+        if site.systems.count and self.job.needs_system and self.scheduler.name == "local":
+            return "systems.count"
+        if site.limits.max_jobs_per_user:
+            return "limits.max_jobs_per_user"
+        return None
+
+
+def _container_for(site: Site) -> Container:
+    if site.scheduler.kind == "kubernetes":
+        from csrun.launch.containers.pod import Pod
+
+        return Pod(site.container)
+    return choose_container(site.container)

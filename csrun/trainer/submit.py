@@ -1,4 +1,4 @@
-"""`run.py CSX` outside a job: this process becomes a launcher, which runs the same command line in a job."""
+"""Submit `run.py CSX` as a job, by replacing this process with a launcher for the same command line."""
 
 import json
 import os
@@ -11,13 +11,13 @@ from csrun.config.flags import ExtraParsers, own_keys, typed_flags
 from csrun.config.runconfig import RunConfig
 from csrun.config.schema import CheckedParams, check_params
 from csrun.errors import UserError
-from csrun.launch import site_values
 from csrun.launch.containers.host import host_python
 from csrun.launch.job.builder import allocate
 from csrun.launch.job.mounts import folders_in
 from csrun.launch.job.spec import parse_labels
 from csrun.launch.job_context import STRATEGY_VARIABLE, SUBMITTED_VARIABLE, JobContext
 from csrun.launch.schedulers.interface import choose_scheduler
+from csrun.launch.site import values
 from csrun.launch.site.file import SiteFile, load_site_file
 from csrun.trainer.target import Target
 from csrun.user_input.files import expanded
@@ -27,10 +27,13 @@ _LAUNCH_KEYS = ("mount_dirs", "python_paths", "job_labels", "job_time_sec", *_CL
 
 
 def submit_if_asked(params: dict[str, Any], config_class: Any, extra_parsers: ExtraParsers | None) -> None:
-    """Return only if the run belongs in this process."""
+    """Submit the run as a job if the command line asks for CSX outside one. In that case this never returns.
+
+    Otherwise `params` may gain defaults, and the run continues in this process.
+    """
     flags = typed_flags(extra_parsers)
-    strategy = _interpreters_strategy(params)
-    if not _names_a_system(flags) or JobContext.from_environment().device:
+    strategy = _python_ws_strategy(params)
+    if not _asks_for_csx(flags) or JobContext.from_environment().device:
         if flags.get("detach") and not os.environ.get(SUBMITTED_VARIABLE):
             raise UserError("--detach is for `run.py CSX` outside a job. Otherwise give it to the launcher.")
         if strategy:
@@ -38,7 +41,8 @@ def submit_if_asked(params: dict[str, Any], config_class: Any, extra_parsers: Ex
         return
 
     site_file = load_site_file(None)
-    check_params(params, config_class, own_keys(extra_parsers))  # a mistake should not wait in the queue
+    # Report mistakes now, and not after the wait in the queue.
+    check_params(params, config_class, own_keys(extra_parsers))
     given = params.get("runconfig") or {}
     defaults = {key: value for key, value in site_file.run_defaults.items() if given.get(key) in (None, "")}
     defaults |= strategy
@@ -49,11 +53,11 @@ def submit_if_asked(params: dict[str, Any], config_class: Any, extra_parsers: Ex
     run, site = checked.config.runconfig, site_file.site
     is_bare_machine = site.scheduler.kind == "local" and not site.container.image
     if run.only_checks and is_bare_machine and not flags.get("detach"):
-        _stay(site_file, params["runconfig"])
+        _configure_like_a_job(site_file, params["runconfig"])
         return
 
-    asked = _launch_settings(checked) | _needed_paths(run, given.get("params"))
-    asked |= {
+    settings = _launch_settings(checked) | _needed_paths(run, given.get("params"))
+    settings |= {
         "command": ["python", *sys.orig_argv[1:], *(f"--{key}={value}" for key, value in defaults.items())],
         "device": "CPU" if run.only_checks else "CSX",
         "detach": flags.get("detach", False),
@@ -61,58 +65,64 @@ def submit_if_asked(params: dict[str, Any], config_class: Any, extra_parsers: Ex
     }
     sys.stdout.flush()
     sys.stderr.flush()
-    # A fresh process: a week-long wait should not hold torch, whose threads would also take our signals.
+    # Start a fresh process, since the launcher may wait for days. It should not hold torch's memory, and
+    # torch's threads would receive the signals meant for it.
     isolation = "-I" if "PYTHONNOUSERSITE" in host_python().variables else "-EP"
-    os.execv(sys.executable, [sys.executable, isolation, "-m", "csrun.launch.appliance", json.dumps(asked)])
+    os.execv(
+        sys.executable, [sys.executable, isolation, "-m", "csrun.launch.cli.appliance", json.dumps(settings)]
+    )
 
 
 def still_ignored(keys: list[str]) -> list[str]:
-    """Leave out the settings that took effect when this run submitted itself."""
+    """Return the ignored keys, without the launch settings that took effect when this job was submitted."""
     used = [f"runconfig.{key}" for key in (*_LAUNCH_KEYS, "appliance")]
     return [key for key in keys if not (os.environ.get(SUBMITTED_VARIABLE) and key in used)]
 
 
-def _interpreters_strategy(params: Mapping[str, Any]) -> dict[str, str]:
-    """That of python-ws, which yields to the command line and the params, but not to the site."""
+def _python_ws_strategy(params: Mapping[str, Any]) -> dict[str, str]:
+    """Return the strategy that python-ws sets. It overrides the site's, but not the flags or the params."""
     run, strategy = params.get("runconfig") or {}, os.environ.get(STRATEGY_VARIABLE)
-    is_open = isinstance(run, dict) and not run.get("execution_strategy")
-    return {"execution_strategy": strategy} if strategy and is_open else {}
+    if strategy and isinstance(run, dict) and not run.get("execution_strategy"):
+        return {"execution_strategy": strategy}
+    return {}
 
 
-def _names_a_system(flags: Mapping[str, Any]) -> bool:
+def _asks_for_csx(flags: Mapping[str, Any]) -> bool:
     device = flags.get("target_device")
     return device == "CSX" or (device is None and bool(flags.keys() & {"appliance", "cs_ip"}))
 
 
-def _stay(site_file: SiteFile, run: Mapping[str, Any]) -> None:
-    """Compile here what a job of this site would compile, so that the job reuses it."""
+def _configure_like_a_job(site_file: SiteFile, run: Mapping[str, Any]) -> None:
+    """Give this process a job's cores, fabric and Python paths, so that a later job reuses its compile."""
     site = site_file.site
     allocation = allocate(site, {})
     cores = choose_scheduler(site).cores_for(allocation)
     os.environ.update(
         JobContext(None, site.systems.fabric, cores, allocation.tasks_per_node).to_environment()
     )
-    own = _entries(run, "python_paths", site_values.paths)
+    own = _entries(run, "python_paths", values.paths)
     folders = [folder for entry in own for folder in folders_in(entry, Path.cwd())]
     sys.path[1:1] = [str(each.path) for each in folders + folders_in(site.python_paths, site_file.folder)]
 
 
 def _launch_settings(checked: CheckedParams) -> dict[str, Any]:
     run = checked.params["runconfig"]
-    cluster = {key: _checked(run, key, site_values.text) for key in _CLUSTER_KEYS if run.get(key)}
+    cluster = {key: _checked(run, key, values.text) for key in _CLUSTER_KEYS if run.get(key)}
     if "credentials_path" in cluster:
         cluster["credentials_path"] = str(expanded(cluster["credentials_path"]).absolute())
     return {
-        "mount_dirs": _entries(run, "mount_dirs", site_values.paths),
-        "python_paths": _entries(run, "python_paths", site_values.paths),
-        "job_labels": parse_labels(_entries(run, "job_labels", site_values.labels), "job_labels"),
-        "job_time_sec": _checked(run, "job_time_sec", site_values.positive),
+        "mount_dirs": _entries(run, "mount_dirs", values.paths),
+        "python_paths": _entries(run, "python_paths", values.paths),
+        "job_labels": parse_labels(_entries(run, "job_labels", values.labels), "job_labels"),
+        "job_time_sec": _checked(run, "job_time_sec", values.positive),
         "cluster": cluster,
     }
 
 
 def _needed_paths(run: RunConfig, params_file: str | None) -> dict[str, dict[str, str]]:
-    script = None if sys.modules["__main__"].__spec__ else Path(sys.argv[0])  # -m finds its own way
+    """Return the paths that the job must be able to write and read, by the setting that names them."""
+    # `python -m` has no script to mount.
+    script = None if sys.modules["__main__"].__spec__ else Path(sys.argv[0])
     writes = {
         "model_dir": run.model_dir,
         "compile_dir": run.compile_dir,
@@ -133,7 +143,9 @@ def _entries(run: Mapping[str, Any], key: str, check: Callable[[Any], Any]) -> l
 
 
 def _checked(run: Mapping[str, Any], key: str, check: Callable[[Any], Any]) -> Any:
+    if run.get(key) is None:
+        return None
     try:
-        return None if run.get(key) is None else check(run[key])
-    except ValueError as rule:
-        raise UserError(f"{key} is {run[key]!r}, but it should be {rule}.") from None
+        return values.check_value(check, run[key], key)
+    except ValueError as problem:
+        raise UserError(str(problem)) from None

@@ -1,1 +1,1 @@
-"""Reads what people type (flags and YAML files) and words their mistakes."""
+"""Read and validate what users provide (flags, YAML, JSON and HDF5 files), with clear error messages."""

@@ -1,4 +1,4 @@
-"""The largest values of the keys that size a job. They lie far above real use; see docs/limits.md."""
+"""Upper limits for the keys that size a job. They are far above real use; see docs/limits.md."""
 
 _KEYS = {
     4_096: "num_workers num_workers_per_csx prefetch_factor",

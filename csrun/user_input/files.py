@@ -1,4 +1,4 @@
-"""What holds for any file that a user names, and for the small JSON files that describe larger ones."""
+"""Helpers for paths that users give, and for reading small JSON files."""
 
 import errno
 import json
@@ -13,12 +13,15 @@ MAX_JSON_BYTES = 32 << 20
 
 
 def expanded(name: str | os.PathLike[str]) -> Path:
-    """With ~ for the home folder. The ~ of an unknown user stays, where `Path.expanduser` would raise."""
+    """Expand ~ to the home folder. Unlike `Path.expanduser`, this leaves an unknown ~user unchanged."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def regular(path: str | os.PathLike[str]) -> Path:
-    """The path, or an OSError if it is not a file's. Opening a pipe can block, and a device has no end."""
+    """Return the path if it is a regular file, and raise OSError otherwise.
+
+    Opening a pipe can block, and reading a device may never end.
+    """
     mode = Path(path).stat().st_mode
     if stat.S_ISDIR(mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
@@ -28,6 +31,7 @@ def regular(path: str | os.PathLike[str]) -> Path:
 
 
 def read_json(path: Path, remedy: str = "Copy it again.") -> dict[str, Any]:
+    """Return the JSON object in the file. `remedy` ends the error message if the file is damaged."""
     try:
         if regular(path).stat().st_size > MAX_JSON_BYTES:
             raise UserError(f"{path} is larger than {MAX_JSON_BYTES >> 20} MiB, the limit for a JSON file.")

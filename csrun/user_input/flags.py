@@ -1,4 +1,4 @@
-"""An argument parser for flags as people really type and paste them."""
+"""An argument parser that tolerates the ways in which people type and paste flags."""
 
 import argparse
 import re
@@ -9,13 +9,17 @@ from typing import Any, NoReturn
 from csrun.errors import UserError
 from csrun.user_input.spelling import did_you_mean
 
-# Hyphens, dashes and the minus sign, which web pages and word processors put in place of - and --.
+# Unicode hyphens, dashes and the minus sign, which web pages and word processors substitute for - and --.
 _DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"
 _FLAG = re.compile(rf"([-{_DASHES}]+[A-Za-z][-\w{_DASHES}]*)(=.*)?", re.DOTALL)
 
 
 class FlagParser(argparse.ArgumentParser):
-    """Takes any dashes and `_` alike in a flag's name, never abbreviates, and raises UserError."""
+    """An ArgumentParser that treats `-`, `_` and Unicode dashes in a flag's name as the same.
+
+    So --max_steps, --max-steps and -max_steps are one flag. Abbreviations are not accepted, and mistakes
+    raise UserError instead of exiting.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "allow_abbrev": False})
@@ -32,7 +36,10 @@ class FlagParser(argparse.ArgumentParser):
         return parsed
 
     def parse_before_command(self, words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-        """Parse flags that take at most one value each; the first other word starts a command, kept as is."""
+        """Parse the leading flags, and return them with the remaining words, which are left unchanged.
+
+        Each flag may take at most one value.
+        """
         end = 0
         while end < len(words) and _FLAG.fullmatch(words[end]):
             action = self._option_string_actions.get(self._respell(words[end]))
@@ -45,7 +52,7 @@ class FlagParser(argparse.ArgumentParser):
         raise UserError(f"{message[:1].upper()}{message[1:].rstrip('.')}. See {self.prog} --help.")
 
     def _respell(self, word: str) -> str:
-        """Return the word with its flag as it was declared. Values are never touched."""
+        """If the word is a known flag, return it with its declared spelling. Its value is not changed."""
         match = _FLAG.fullmatch(word)
         if not match or match[1] in self._option_string_actions:
             return word

@@ -1,10 +1,10 @@
-"""Keys of real params files that are accepted, and listed in the log as having no effect."""
+"""Keys in Cerebras's params files that csrun accepts but ignores. The log lists those that are present."""
 
 _TENSORFLOW = """
     keep_checkpoint_max log_step_count_steps save_checkpoint_steps save_summary_steps show_debug_metrics
     tf_summary use_bias_correction ws_summary
 """
-# The rest are settings of the vendor's hardware and cluster, and of multi-GPU runs.
+# The remaining keys configure Cerebras's hardware and cluster, or multi-GPU runs.
 _RUN = """
     allow_multireplica appliance autogen_policy credentials_path cs_ip debug_args debug_args_path
     disable_version_check dist_addr dist_backend dump_activations experimental experimental_api

@@ -1,6 +1,6 @@
-"""Text from elsewhere, made fit to show."""
+"""Make untrusted text safe to display."""
 
 
 def printable(text: str) -> str:
-    """A terminal would obey a control character, and XML has no way to write most of them."""
+    """Replace control characters with ?, since a terminal would act on them and XML forbids most of them."""
     return "".join(letter if letter.isprintable() else "?" for letter in text)

@@ -1,4 +1,4 @@
-"""The forms of an input section's `micro_batch_size`."""
+"""The type of an input section's `micro_batch_size`."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, PositiveInt
 
 
-def _plain(size: Any) -> Any:
+def _normalize(size: Any) -> Any:
     if isinstance(size, Mapping) and size.keys() == {"explore"}:
-        return "explore"  # its min and max are for the vendor's search
+        return "explore"  # ignore its min and max, which are for Cerebras's own search
     return size.lower() if isinstance(size, str) else size
 
 
 MicroBatchSize = Annotated[
-    PositiveInt | Literal["auto", "explore", "disable"] | None, BeforeValidator(_plain)
+    PositiveInt | Literal["auto", "explore", "disable"] | None, BeforeValidator(_normalize)
 ]

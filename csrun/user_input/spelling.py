@@ -1,15 +1,20 @@
-"""Guess what a mistyped name was meant to be."""
+"""Suggest the intended name for a mistyped one."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the nearest known name, or "" if none is near."""
-    names = {_plain(name): name for name in reversed(list(known))}
-    nearest = difflib.get_close_matches(_plain(word), names, n=1)
+    names = {_normalize(name): name for name in reversed(list(known))}
+    nearest = difflib.get_close_matches(_normalize(word), names, n=1)
     return f" Did you mean {names[nearest[0]]}?" if nearest else ""
 
 
-def _plain(name: str) -> str:
+def unknown_key_hint(key: str, known: Collection[str]) -> str:
+    """Return a sentence that suggests the nearest known key, or lists them all. It starts with a space."""
+    return did_you_mean(key, known) or f" The keys here are: {', '.join(known)}."
+
+
+def _normalize(name: str) -> str:
     return name.lstrip("-").replace("-", "_").lower()

@@ -1,4 +1,4 @@
-"""Keys and values that users may write in any of several ways."""
+"""Support for keys and values that have several accepted spellings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from csrun.user_input.validation import Section
 
 
 def any_case(*names: str) -> BeforeValidator:
-    """Respell a value as the one of `names` that it matches, or else in lower case."""
+    """Return a validator that matches a value to one of `names` in any case. Other text is lower-cased."""
     known = {name.lower(): name for name in names}
     return BeforeValidator(
         lambda word: known.get(word.lower(), word.lower()) if isinstance(word, str) else word
@@ -17,20 +17,25 @@ def any_case(*names: str) -> BeforeValidator:
 
 
 def spelled(*keys: str, description: str | None = None) -> Any:
-    """An optional field that users write as any one of `keys`."""
+    """Declare an optional field that may be written as any one of `keys`."""
     return Field(None, validation_alias=AliasChoices(*keys), description=description)
 
 
 def spellings(cls: type[BaseModel], field: str) -> list[str]:
+    """Return the keys under which a field may be written."""
     alias = cls.model_fields[field].validation_alias
     return [str(key) for key in alias.choices] if isinstance(alias, AliasChoices) else [field]
 
 
 class SectionWithSynonyms(Section):
+    """A Section that refuses two spellings of the same key."""
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_synonyms_together(cls, data: Any) -> Any:
-        for field in cls.model_fields if isinstance(data, Mapping) else ():
+        if not isinstance(data, Mapping):
+            return data
+        for field in cls.model_fields:
             given = [key for key in spellings(cls, field) if key in data]
             if len(given) > 1:
                 raise ValueError(f"{' and '.join(given)} are the same setting. Keep one")

@@ -1,4 +1,4 @@
-"""The launcher that `run.py CSX` turns into. csrun/trainer/submit.py says what to run, as JSON."""
+"""The launcher for `run.py CSX`. csrun/trainer/submit.py executes it with the job's settings as JSON."""
 
 import json
 import sys
@@ -14,44 +14,47 @@ from csrun.launch.launcher import Launch
 from csrun.launch.site.file import SiteFile, load_site_file
 
 
-def submit(asked: dict[str, Any]) -> int:
-    here = working_directory()
+def submit(settings: dict[str, Any]) -> int:
+    working_dir = working_directory()
 
     def mounts(key: str) -> tuple[Mount, ...]:
-        return tuple(mount for entry in asked[key] for mount in parse_mounts(entry, key, here.path))
+        return tuple(mount for entry in settings[key] for mount in parse_mounts(entry, key, working_dir.path))
 
-    outputs = [Mount.of(Path(path), False, source) for source, path in asked["writes"].items()]
-    inputs = [Mount.of(Path(path), True, source) for source, path in asked["reads"].items()]
-    order = JobOptions(
-        tuple(asked["command"]),
-        asked["device"],
-        here,
+    outputs = [Mount.of(Path(path), False, source) for source, path in settings["writes"].items()]
+    inputs = [Mount.of(Path(path), True, source) for source, path in settings["reads"].items()]
+    options = JobOptions(
+        tuple(settings["command"]),
+        settings["device"],
+        working_dir,
         mounts=mounts("mount_dirs"),
         implied_mounts=(*outputs, *inputs),
         python_paths=mounts("python_paths"),
         environment={SUBMITTED_VARIABLE: "1"},
-        labels=asked["job_labels"],
-        time_limit_sec=asked["job_time_sec"],
-        detach=asked["detach"],
-        systems=asked["systems"],
-        allocation={"gpus": 0},  # CSX uses none
+        labels=settings["job_labels"],
+        time_limit_sec=settings["job_time_sec"],
+        detach=settings["detach"],
+        systems=settings["systems"],
+        allocation={"gpus": 0},  # a CSX job uses no GPU
     )
-    launch = Launch.prepare(order, _with_cluster(load_site_file(None), asked["cluster"]))
+    launch = Launch.prepare(options, _with_cluster(load_site_file(None), settings["cluster"]))
     for output in outputs:
         if output.path in (mount.path for mount in launch.job.mounts):
             _create(output)
-    for notice in (*launch.notices, f"Submitting {launch.job.id} ({launch.where})."):
+    for notice in (*launch.notices, f"Submitting {launch.job.id} ({launch.back_end})."):
         print(notice, file=sys.stderr)
     return launch.start()
 
 
-def _with_cluster(site_file: SiteFile, given: dict[str, str]) -> SiteFile:
+def _with_cluster(site_file: SiteFile, overrides: dict[str, str]) -> SiteFile:
+    """Override the site's cluster address, credentials and namespace with those from the params."""
     site = site_file.site
     site = replace(
         site,
-        mgmt_address=given.get("mgmt_address", site.mgmt_address),
-        credentials_path=given.get("credentials_path", site.credentials_path),
-        scheduler=replace(site.scheduler, namespace=given.get("mgmt_namespace", site.scheduler.namespace)),
+        mgmt_address=overrides.get("mgmt_address", site.mgmt_address),
+        credentials_path=overrides.get("credentials_path", site.credentials_path),
+        scheduler=replace(
+            site.scheduler, namespace=overrides.get("mgmt_namespace", site.scheduler.namespace)
+        ),
     )
     return replace(site_file, site=site)
 

@@ -1,4 +1,4 @@
-"""What --dry-run prints: each setting with its source, then the request as a shell command."""
+"""The output of --dry-run: each setting and where it came from, then the request that would be run."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from csrun.launch.site.file import SiteFile, flatten
 Row = tuple[str, str, str]  # name, value, source
 
 
-def settings(site_file: SiteFile, overrides: Mapping[str, int], runtime: str) -> list[Row]:
+def setting_rows(site_file: SiteFile, overrides: Mapping[str, int], runtime: str) -> list[Row]:
     rows = {"site file": (_text(site_file.path), site_file.named_by)}
     for key, value in flatten(site_file.site).items():
         if key not in ("version", "mount_dirs") and value is not None:
@@ -26,7 +26,7 @@ def settings(site_file: SiteFile, overrides: Mapping[str, int], runtime: str) ->
 
 
 def describe(rows: list[Row], job: Job, request: Invocation) -> bytes:
-    """Return bytes, since arguments and paths need not be valid text."""
+    """Return the text to print. It is bytes, since arguments and paths need not be valid UTF-8."""
     rows = [
         ("SETTING", "VALUE", "FROM"),
         *rows,
@@ -35,22 +35,23 @@ def describe(rows: list[Row], job: Job, request: Invocation) -> bytes:
     name_width, value_width = (min(max(len(row[column]) for row in rows), 50) for column in (0, 1))
     table = [f"{name:{name_width}}  {value:{value_width}}  {source}" for name, value, source in rows]
 
-    if request.manifest:
-        return os.fsencode("\n".join([*table, "", "REQUEST", json.dumps(request.manifest, indent=2), ""]))
+    shown = json.dumps(request.manifest, indent=2) if request.manifest else _shell_command(request, job)
+    return os.fsencode("\n".join([*table, "", "REQUEST", shown, ""]))
 
-    lines = [
-        "env -i",
-        *(shlex.quote(f"{name}={value}") for name, value in sorted(request.environment.items())),
-    ]
+
+def _shell_command(request: Invocation, job: Job) -> str:
+    """Format the request so that it can be pasted into a shell, with one variable or option to a line."""
+    lines = ["env -i"]
+    lines += [shlex.quote(f"{name}={value}") for name, value in sorted(request.environment.items())]
     ends_with_command = request.argv[-len(job.command) :] == job.command
-    wrapping = request.argv[: -len(job.command)] if ends_with_command else request.argv
-    for index, word in enumerate(wrapping):
+    prefix = request.argv[: -len(job.command)] if ends_with_command else request.argv
+    for index, word in enumerate(prefix):
         if index == 0 or word.startswith("--"):
             lines.append(shlex.quote(word))
         else:
             lines[-1] += f" {shlex.quote(word)}"
-    lines.append(shlex.join(request.argv[len(wrapping) :]))
-    return os.fsencode("\n".join([*table, "", "REQUEST", " \\\n  ".join(lines), ""]))
+    lines.append(shlex.join(request.argv[len(prefix) :]))
+    return " \\\n  ".join(lines)
 
 
 def _text(value: Any) -> str:

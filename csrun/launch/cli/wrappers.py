@@ -1,4 +1,4 @@
-"""csrun_cpu and csrun_wse: from their flags to a launch."""
+"""csrun_cpu and csrun_wse, the wrappers that run a command as a job."""
 
 import argparse
 import shlex
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 from csrun.errors import UserError
-from csrun.launch import dry_run
+from csrun.launch.cli import dry_run
 from csrun.launch.job.builder import JobOptions, working_directory
 from csrun.launch.job.mounts import parse_mounts
 from csrun.launch.job.spec import Allocation, parse_labels
@@ -30,43 +30,46 @@ _EXAMPLES = {
 
 
 def launch(wrapper: str, words: Sequence[str]) -> int:
-    """Run the wrapper's command line and return the job's exit status."""
-    flags, command = flag_parser(wrapper).parse_before_command(words)
-    here = working_directory()
+    """Run a wrapper's command line and return the job's exit code."""
+    flags, command = _flag_parser(wrapper).parse_before_command(words)
+    working_dir = working_directory()
     if not command or not command[0]:
         raise UserError(f"Give a command to run, as in: {wrapper} python-pt run.py. See {wrapper} --help.")
     site_file = load_site_file(flags.admin_defaults)
-    shape = {field.name: getattr(flags, field.name, None) for field in fields(Allocation)}
-    order = JobOptions(
+    allocation = {field.name: getattr(flags, field.name, None) for field in fields(Allocation)}
+    options = JobOptions(
         tuple(command),
         _DEVICES[wrapper],
-        here,
+        working_dir,
         mounts=tuple(
-            mount for flag in flags.mount_dirs for mount in parse_mounts(flag, "--mount-dirs", here.path)
+            mount
+            for flag in flags.mount_dirs
+            for mount in parse_mounts(flag, "--mount-dirs", working_dir.path)
         ),
-        allocation={name: value for name, value in shape.items() if value is not None},
+        allocation={name: value for name, value in allocation.items() if value is not None},
         labels=parse_labels(flags.job_labels, "--job-labels"),
         time_limit_sec=flags.job_time_sec,
         detach=flags.detach,
     )
-    prepared = Launch.prepare(order, site_file)
+    prepared = Launch.prepare(options, site_file)
 
-    banner = f"Running {shlex.join(command)} ({prepared.where}) as {prepared.job.id}."
-    for notice in (*prepared.notices, *([banner] if flags.logging else [])):
+    notices = list(prepared.notices)
+    if flags.logging:
+        notices.append(f"Running {shlex.join(command)} ({prepared.back_end}) as {prepared.job.id}.")
+    for notice in notices:
         print(f"{wrapper}: {notice}", file=sys.stderr)
     if flags.dry_run:
-        overrides = {
-            **order.allocation,
-            **({"job_time_sec": flags.job_time_sec} if flags.job_time_sec else {}),
-        }
-        settings = dry_run.settings(site_file, overrides, prepared.container.name)
+        overrides = dict(options.allocation)
+        if flags.job_time_sec:
+            overrides["job_time_sec"] = flags.job_time_sec
+        settings = dry_run.setting_rows(site_file, overrides, prepared.container.name)
         sys.stdout.buffer.write(dry_run.describe(settings, prepared.job, prepared.request))
         return 0
     return prepared.start()
 
 
-def flag_parser(wrapper: str) -> FlagParser:
-    """A flag that shapes the allocation is stored under the name of its Allocation field."""
+def _flag_parser(wrapper: str) -> FlagParser:
+    """Build a wrapper's parser. Flags that set an Allocation field are stored under that field's name."""
     parser = FlagParser(
         prog=wrapper,
         usage="%(prog)s [FLAG ...] COMMAND [ARGUMENT ...]",
@@ -99,7 +102,7 @@ def flag_parser(wrapper: str) -> FlagParser:
             ("--alloc-node", "True (default): take a node from the scheduler; False: run here"),
             ("--exclude-gres", "under Slurm, keep off the node that owns the system (default: False)"),
         ):
-            parser.add_argument(flag, type=_truth, metavar="True|False", help=text)
+            parser.add_argument(flag, type=_boolean, metavar="True|False", help=text)
         return parser
 
     parser.set_defaults(logging=None)
@@ -124,17 +127,17 @@ def flag_parser(wrapper: str) -> FlagParser:
     return parser
 
 
-def _truth(text: str) -> bool:
+def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "false"):
         raise argparse.ArgumentTypeError(f"{text!r} should be True or False")
     return text.lower() == "true"
 
 
-def _count(text: str, least: int = 0) -> int:
-    if not (text.isdecimal() and len(text) < 10 and int(text) >= least):
-        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, {least} or more")
+def _count(text: str, minimum: int = 0) -> int:
+    if not (text.isdecimal() and len(text) < 10 and int(text) >= minimum):
+        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, {minimum} or more")
     return int(text)
 
 
 def _positive(text: str) -> int:
-    return _count(text, least=1)
+    return _count(text, minimum=1)

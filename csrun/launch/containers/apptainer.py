@@ -1,5 +1,7 @@
-"""Apptainer, or Singularity, with a .sif file or a folder as the image."""
+"""The Apptainer (or Singularity) runtime. The image is a .sif file or a folder."""
 
+import csv
+import io
 import os
 import shutil
 from collections.abc import Sequence
@@ -13,8 +15,9 @@ from csrun.launch.containers import image
 from csrun.launch.containers.host import SYSTEM_PATH
 from csrun.launch.job.spec import Invocation, Job
 
-# This is --containall less --cleanenv: the request's environment is clean already, and holds the lifeline.
-# Without --no-eval, arguments and variables pass through a shell. job_init.py is the init process.
+# These are --containall without --cleanenv: the environment is already clean, and --cleanenv would drop the
+# variable for the control socket. --no-init leaves the role of init process to job_init.py.
+# Without --no-eval, Apptainer would pass arguments and variables through a shell.
 _ISOLATION = ("--contain", "--ipc", "--pid", "--no-init", "--no-eval")
 
 
@@ -48,16 +51,19 @@ class Apptainer:
 
     def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
         binds = image.binds_of(job)
-        # The session folder, which holds /tmp, is 64 MB at most sites.
+        # /tmp is in Apptainer's session folder, which most sites limit to 64 MB.
         inside = {"TMPDIR": "/dev/shm", **image.environment_of(job, binds)}
-        del inside["HOME"]  # it has an option of its own
+        del inside["HOME"]  # set with --home
         for word in python_args:
-            image.require_text(word, "Pass it to the job in a file.")
+            image.require_utf8(word, "Pass it to the job in a file.")
         argv = [str(self.program), "--silent", "exec", *_ISOLATION, *_home_options(job, binds)]
-        argv += ["--no-privs"] if self.is_root else []
-        argv += [] if job.network else ["--net", "--network", "none"]
-        argv += ["--nv"] if job.allocation.gpus else []
-        for bind in (*binds, image.helper(job_init.__file__)):
+        if self.is_root:
+            argv.append("--no-privs")
+        if not job.network:
+            argv += ["--net", "--network", "none"]
+        if job.allocation.gpus:
+            argv.append("--nv")
+        for bind in (*binds, image.script_bind(job_init.__file__)):
             argv += ["--mount", _mount_option(bind)]
         argv += ["--pwd", str(job.working_dir), self.image, image.PYTHON]
 
@@ -78,8 +84,12 @@ def _home_options(job: Job, binds: Sequence[image.Bind]) -> list[str]:
 
 
 def _mount_option(bind: image.Bind) -> str:
-    """A line of CSV. Unlike --bind, it can hold commas and colons."""
+    """Return the value of --mount, a line of CSV. Unlike --bind, it allows commas and colons in paths."""
     if set(str(bind.target) + str(bind.source)) & set("\r\n"):
         raise UserError(f"Apptainer cannot mount {str(bind.target)!r}. Take the line break out of its name.")
-    fields = ["type=bind", f"source={bind.source}", f"destination={bind.target}", *["ro"] * bind.read_only]
-    return ",".join('"' + each.replace('"', '""') + '"' if set(each) & set('",') else each for each in fields)
+    fields = ["type=bind", f"source={bind.source}", f"destination={bind.target}"]
+    if bind.read_only:
+        fields.append("ro")
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(fields)
+    return line.getvalue()

@@ -1,4 +1,4 @@
-"""A container with no image: the system's folders, this Python and the job's mounts."""
+"""The bubblewrap runtime. It needs no image: a job sees the system folders, this Python and its mounts."""
 
 import json
 import os
@@ -18,21 +18,22 @@ from csrun.launch.job_context import VISIBLE_PATHS_VARIABLE
 _SYSTEM_PATHS = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys"),
     "/etc/resolv.conf",  # often a link into /run
-    *("/var/lib/sss/mc", "/var/lib/sss/pipes", "/var/run/nscd"),  # users that are not in /etc/passwd
+    # To look up users that are not in /etc/passwd.
+    *("/var/lib/sss/mc", "/var/lib/sss/pipes", "/var/run/nscd"),
 )
 _ISOLATION = ("--unshare-pid", "--unshare-ipc", "--die-with-parent")
-# Root keeps its rights over the files that it can see, and loses the right to remount them.
-_ROOT_RIGHTS = ("--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE", "--cap-add", "CAP_FOWNER")
+# Root keeps its access to the files that it can see, but cannot remount them.
+_ROOT_CAPABILITIES = ("--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE", "--cap-add", "CAP_FOWNER")
 
 
 class BubblewrapUnavailable(Exception):
-    """The text completes the sentence "... because"."""
+    """Bubblewrap cannot be used on this host. The message is a clause that can follow "because"."""
 
 
 @dataclass(frozen=True)
 class Bubblewrap:
     program: tuple[str, ...]  # bwrap, with the options that every job gets
-    can_size_shm: bool  # not before version 0.7, nor when installed setuid
+    can_size_shm: bool  # needs version 0.7 or later, installed without setuid
     python: PythonEnvironment
     system: tuple[Mount, ...]
     home: Mount | None
@@ -43,9 +44,11 @@ class Bubblewrap:
         path = shutil.which("bwrap")
         if not path:
             raise BubblewrapUnavailable("bubblewrap (bwrap) is not installed")
-        program = (path, *_ISOLATION, *(_ROOT_RIGHTS if os.getuid() == 0 else ()))
-        can_size_shm = not _failure_of(*program, "--size", "4096")
-        if not can_size_shm and (failure := _failure_of(*program)):
+        program: tuple[str, ...] = (path, *_ISOLATION)
+        if os.getuid() == 0:
+            program += _ROOT_CAPABILITIES
+        can_size_shm = not _start_failure(*program, "--size", "4096")
+        if not can_size_shm and (failure := _start_failure(*program)):
             raise BubblewrapUnavailable(f"bubblewrap cannot run here ({failure})")
 
         paths = [path for path in (*map(Path, _SYSTEM_PATHS), *python.paths) if os.access(path, os.F_OK)]
@@ -68,42 +71,50 @@ class Bubblewrap:
             home = Mount(FALLBACK_HOME, False, "HOME")
             environment["HOME"] = str(home.path)
 
-        argv = [*self.program, *(() if job.network else ("--unshare-net",))]
+        argv = list(self.program)
+        if not job.network:
+            argv.append("--unshare-net")
         argv += self._file_system(mounts, home, job.shm_bytes)
-        for path in DEVICE_FILES if job.allocation.gpus else ():  # the driver's libraries are in /usr
-            argv += ["--dev-bind-try", path, path]
+        if job.allocation.gpus:  # the driver's libraries are already mounted with /usr
+            for path in DEVICE_FILES:
+                argv += ["--dev-bind-try", path, path]
         argv += ["--chdir", str(job.working_dir), "--", str(self.python.executable), *python_args]
         return Invocation(tuple(argv), environment)
 
     def _file_system(self, mounts: tuple[Mount, ...], home: Mount, shm_bytes: int) -> list[str]:
+        """Return the options that build the job's file system, with parent folders first."""
         shm_size = ("--size", str(shm_bytes)) if self.can_size_shm else ()
-        steps: dict[Path, tuple[str, ...]] = {  # the options that come before each path
+        options_by_path: dict[Path, tuple[str, ...]] = {
             Path("/proc"): ("--proc",),
             Path("/dev"): ("--dev",),
             Path("/dev/shm"): (*shm_size, "--tmpfs"),
         }
         for scratch in (Path("/tmp"), Path("/var/tmp"), home.path):
             if not is_inside(scratch, mounts):
-                steps[scratch] = ("--tmpfs",)
+                options_by_path[scratch] = ("--tmpfs",)
         for mount in (*mounts, home):
-            steps |= {link: ("--symlink", str(to)) for link, to in mount.links if not is_inside(link, mounts)}
+            for link, target in mount.links:
+                if not is_inside(link, mounts):
+                    options_by_path[link] = ("--symlink", str(target))
         for mount in mounts:
-            steps[mount.path] = ("--ro-bind" if mount.read_only else "--bind", str(mount.path))
+            options_by_path[mount.path] = ("--ro-bind" if mount.read_only else "--bind", str(mount.path))
 
-        options = [word for path in sorted(steps) for word in (*steps[path], str(path))]
-        # Results written to a folder that is not mounted must fail now, not vanish when the job ends.
-        return options if Path("/") in steps else [*options, "--remount-ro", "/"]
+        options = [word for path in sorted(options_by_path) for word in (*options_by_path[path], str(path))]
+        # Make the rest read-only, so that writing results outside a mount fails instead of losing them.
+        return options if Path("/") in options_by_path else [*options, "--remount-ro", "/"]
 
 
-def _failure_of(*program: str) -> str:
-    """Start an empty container, and return why that failed, or ""."""
+def _start_failure(*program: str) -> str:
+    """Try to start an empty container. Return the error message, or "" on success."""
     binary, *options = program
     file_system = ("--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev")
     argv = [binary, *file_system, *options, "--tmpfs", "/dev/shm"]
     try:
-        trial = subprocess.run(
+        result = subprocess.run(
             [*argv, "/bin/true"], stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env={}
         )
     except OSError as error:
         return str(error)
-    return (" ".join(trial.stderr.split()) or f"exit status {trial.returncode}") if trial.returncode else ""
+    if result.returncode == 0:
+        return ""
+    return " ".join(result.stderr.split()) or f"exit status {result.returncode}"

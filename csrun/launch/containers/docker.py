@@ -1,8 +1,9 @@
-"""Docker, and Podman through the same API.
+"""The Docker runtime. Podman is used through the same API.
 
     supervisor -> docker_runner.py -> (daemon) -> docker_init.py -> job_init.py -> command
 
-The runner's flags are the user's account and the arguments of the SDK's `containers.create`, as JSON.
+This module builds the runner's command line. Its flags are JSON values: the user's account, and the arguments
+for the Docker SDK's `containers.create`.
 """
 
 import json
@@ -43,9 +44,11 @@ class Docker:
     def on_this_host(cls, name: str, image_name: str, python: PythonEnvironment) -> Self:
         variables = {key: os.environ[key] for key in _CLIENT_VARIABLES if os.environ.get(key)}
         if name == "podman":
-            sockets = os.environ.get("XDG_RUNTIME_DIR", f"/run/user/{os.getuid()}") if os.getuid() else "/run"
+            sockets = "/run"
+            if os.getuid() != 0:
+                sockets = os.environ.get("XDG_RUNTIME_DIR", f"/run/user/{os.getuid()}")
             variables.setdefault("DOCKER_HOST", f"unix://{sockets}/podman/podman.sock")
-        return cls(name, image_name, image.User.calling(), python, variables)
+        return cls(name, image_name, image.User.current(), python, variables)
 
     def notices(self, job: Job) -> list[str]:
         return []
@@ -58,14 +61,14 @@ class Docker:
         return Invocation(argv, self.python.environment_for(self.client_variables))
 
     def _arguments(self, job: Job) -> dict[str, Any]:
-        binds, init = image.binds_of(job), image.helper(docker_init.__file__)
+        binds, init = image.binds_of(job), image.script_bind(docker_init.__file__)
         for bind in binds:
             if self.name == "podman" and set(f"{bind.source}{bind.target}") & set(',"\n'):
                 raise UserError(
                     f"Podman's API cannot mount {str(bind.target)!r}. Mount a folder above it, or take the "
                     "comma, quote or line break out of its name."
                 )
-        return {
+        arguments: dict[str, Any] = {
             "image": self.image_name,
             "name": job.id,
             "entrypoint": [image.PYTHON, "-I", "-S", str(init.target)],
@@ -75,17 +78,22 @@ class Docker:
             "group_add": [str(gid) for gid in self.user.other_gids],
             "cap_drop": ["ALL"],
             "cap_add": self.user.capabilities,
-            # Under SELinux a confined container can read no mount unless the user's files are relabelled.
+            # With SELinux labels on, the container could not read the mounts without relabelling the user's
+            # files.
             "security_opt": ["no-new-privileges", "label=disable"],
             "read_only": True,
-            "mounts": [mount_of(bind) for bind in (*binds, init, image.helper(job_init.__file__))],
+            "mounts": [mount_of(bind) for bind in (*binds, init, image.script_bind(job_init.__file__))],
             "tmpfs": {str(path): "exec,mode=1777" for path in image.scratch_folders(job, binds)},
             "shm_size": job.shm_bytes,
-            **({} if job.network else {"network_mode": "none"}),
-            **({"network_mode": "host"} if job.context.nodes else {}),
-            **({"device_requests": [_ALL_GPUS[self.name]]} if job.allocation.gpus else {}),
             "auto_remove": True,
         }
+        if job.context.nodes:  # the other nodes connect to the host's address
+            arguments["network_mode"] = "host"
+        elif not job.network:
+            arguments["network_mode"] = "none"
+        if job.allocation.gpus:
+            arguments["device_requests"] = [_ALL_GPUS[self.name]]
+        return arguments
 
 
 def mount_of(bind: image.Bind) -> dict[str, Any]:

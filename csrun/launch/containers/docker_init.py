@@ -1,7 +1,8 @@
-"""Process 1 of a Docker job. It runs as a script in the image, so it imports nothing of csrun's.
+"""Process 1 of a Docker job. It runs as a script inside the image, so it imports nothing from csrun.
 
-Docker leaves a container running when its client is killed, and passes streams through its daemon. So the
-runner sends us its own streams and lifeline over a socket, and the container ends when that socket closes.
+Docker normally keeps a container running when its client is killed, and relays its streams through the
+daemon. To avoid both, docker_runner.py sends this process its own streams and the control socket over a Unix
+socket. The container exits when that socket closes.
 """
 
 import fcntl
@@ -21,23 +22,23 @@ def main() -> None:
     runner = socket.socket(socket.AF_UNIX)
     runner.connect(SOCKET)
     _, (*streams, control), _, _ = socket.recv_fds(runner, 1, 4)
-    order = json.loads(runner.makefile("rb").readline())
-    if order["terminal"]:
+    settings = json.loads(runner.makefile("rb").readline())
+    if settings["terminal"]:
         streams = [_new_terminal(runner, like=streams[0])] * 3
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
-    os.umask(order["umask"])
-    threading.Thread(target=_end_with, args=(runner,), daemon=True).start()
+    os.umask(settings["umask"])
+    threading.Thread(target=_exit_when_closed, args=(runner,), daemon=True).start()
 
     environment = {**os.environ, CONTROL_FD_VARIABLE: str(control)}
-    argv = [sys.executable, *order["python_args"]]
-    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command
+    argv = [sys.executable, *settings["python_args"]]
+    signal.signal(signal.SIGINT, lambda *_: None)  # only the command should react to Ctrl-C
     code = os.waitstatus_to_exitcode(os.waitpid(os.posix_spawn(argv[0], argv, environment), 0)[1])
     runner.send(bytes([128 - code if code < 0 else code]))
 
 
 def _new_terminal(runner: socket.socket, like: int) -> int:
-    """A shell needs a controlling terminal, and the user's belongs to another session."""
+    """Create a controlling terminal for the job, since the user's terminal belongs to another session."""
     master, terminal = os.openpty()
     termios.tcsetattr(terminal, termios.TCSANOW, termios.tcgetattr(like))
     termios.tcsetwinsize(terminal, termios.tcgetwinsize(like))
@@ -46,7 +47,7 @@ def _new_terminal(runner: socket.socket, like: int) -> int:
     return terminal
 
 
-def _end_with(runner: socket.socket) -> None:
+def _exit_when_closed(runner: socket.socket) -> None:
     try:
         runner.recv(1)
     finally:

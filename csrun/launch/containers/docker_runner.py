@@ -1,4 +1,4 @@
-"""The program that a scheduler runs for a Docker job. docker.py makes its command line."""
+"""The program that starts a Docker job's container and waits for it. docker.py builds its command line."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ from docker.errors import APIError, DockerException, ImageNotFound
 
 from csrun.errors import UserError
 from csrun.launch import job_init
-from csrun.launch.containers import docker_init, terminal
+from csrun.launch.containers import docker_init
 from csrun.launch.containers.docker import mount_of
 from csrun.launch.containers.image import PYTHON, Bind, User
 from csrun.launch.job.output import start_thread, write_all
@@ -34,7 +34,7 @@ def main(runtime: str, *words: str) -> int:
     arguments = {key: json.loads(value) for key, _, value in (flag[2:].partition("=") for flag in flags)}
     try:
         with _container(runtime, arguments) as connection:
-            return _attend(connection, python_args)
+            return _run_command(connection, python_args)
     except UserError as error:
         print(error, file=sys.stderr)
         return 2
@@ -42,14 +42,15 @@ def main(runtime: str, *words: str) -> int:
 
 @contextlib.contextmanager
 def _container(runtime: str, arguments: dict[str, Any]) -> Iterator[socket.socket]:
-    """Start the container, yield the connection to its first process, and see it removed."""
+    """Start the container, yield a connection to its docker_init.py, and remove the container afterwards."""
     client, is_rootless = _connect(runtime)
     user = User(**arguments.pop("account"))
-    if is_rootless:  # there root is the caller, and the caller's own number is nobody
+    if is_rootless:  # a rootless daemon maps root in the container to the calling user
         user = replace(user, uid=0, gid=0, other_gids=())
         arguments |= {"user": "0:0", "group_add": []}
     with contextlib.ExitStack() as stack:
-        # Mounted files outlive their names, so that even SIGKILL leaves nothing in /tmp.
+        # Delete the folder as soon as the container has started, so that even SIGKILL leaves nothing in /tmp.
+        # Files that are already mounted stay usable.
         with tempfile.TemporaryDirectory(prefix="csrun") as name, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"{name}/runner")
             listener.listen()
@@ -57,20 +58,22 @@ def _container(runtime: str, arguments: dict[str, Any]) -> Iterator[socket.socke
             for file, text in user.account_files(arguments["environment"]["HOME"]).items():
                 Path(name, file).write_text(text)
                 binds.append(Bind(Path(name, file), Path("/etc", file), True))
-            for bind in binds:  # the folder keeps them private, and a daemon may map the user's number
+            # The daemon may map the user to another uid. The files stay private because their folder is.
+            for bind in binds:
                 bind.source.chmod(0o644 if bind.read_only else 0o666)
             arguments["mounts"] += map(mount_of, binds)
-            with _explained(runtime, arguments["image"]):
+            with _as_user_errors(runtime, arguments["image"]):
                 if runtime == "podman" and "device_requests" in arguments:
                     _require_cdi(client.version()["Version"])
                 container = client.containers.create(**arguments)  # unlike run(), this never pulls
                 stack.callback(_remove, container)
                 container.start()
-                connection = stack.enter_context(_first_contact(listener, container))
+                connection = stack.enter_context(_accept(listener, container))
         yield connection
 
 
 def _connect(runtime: str) -> tuple[docker.DockerClient, bool]:
+    """Return a client for the daemon, and whether the daemon is rootless."""
     try:
         client = docker.from_env()
         return client, "name=rootless" in (client.info().get("SecurityOptions") or ())
@@ -87,7 +90,7 @@ def _connect(runtime: str) -> tuple[docker.DockerClient, bool]:
 
 
 def _require_cdi(version: str) -> None:
-    """An older Podman takes the request, and starts the container without the GPUs."""
+    """Refuse a Podman before 5.4, which would silently start the container without the GPUs."""
     if tuple(map(int, version.split(".")[:2])) < (5, 4):
         raise UserError(
             f"--gpus needs Podman 5.4 or newer, and this is {version}. Upgrade, or use Apptainer."
@@ -95,7 +98,7 @@ def _require_cdi(version: str) -> None:
 
 
 @contextlib.contextmanager
-def _explained(runtime: str, image: str) -> Iterator[None]:
+def _as_user_errors(runtime: str, image: str) -> Iterator[None]:
     try:
         yield
     except ImageNotFound:
@@ -105,36 +108,39 @@ def _explained(runtime: str, image: str) -> Iterator[None]:
         ) from None
     except (DockerException, OSError) as error:
         detail = " ".join(str(error.explanation if isinstance(error, APIError) else error).split())
+        detail = detail.rstrip(".")
         if "device driver" in detail or "CDI" in detail:
             raise UserError(
-                f"{runtime} cannot give the job GPUs: {detail.rstrip('.')}. Set up NVIDIA's container toolkit."
+                f"{runtime} cannot give the job GPUs: {detail}. Set up NVIDIA's container toolkit."
             ) from None
         if PYTHON in detail and "not found" in detail:
             raise UserError(
                 f"The image {image} has no {PYTHON}. Build one from containers/Dockerfile."
             ) from None
         raise UserError(
-            f"{runtime} cannot start {image}: {detail.rstrip('.')}. Check container.image, and that the daemon "
+            f"{runtime} cannot start {image}: {detail}. Check container.image, and that the daemon "
             "runs on this machine and can see the mounts."
         ) from None
 
 
-def _first_contact(listener: socket.socket, container: Any) -> socket.socket:
+def _accept(listener: socket.socket, container: Any) -> socket.socket:
+    """Wait for docker_init.py to connect, or fail if the container exits first."""
     while not select.select([listener], [], [], 1)[0]:
         if not container.client.api.containers(filters={"id": container.id}):
             raise DockerException("its Python ended at once")
     return listener.accept()[0]
 
 
-def _attend(connection: socket.socket, python_args: tuple[str, ...]) -> int:
+def _run_command(connection: socket.socket, python_args: tuple[str, ...]) -> int:
+    """Send docker_init.py the streams and the command, and return the command's exit code."""
     control = job_init.control_fd(os.environ.get(job_init.CONTROL_FD_VARIABLE))
-    order = {"python_args": python_args, "terminal": terminal.is_ours(), "umask": os.umask(0o077)}
+    settings = {"python_args": python_args, "terminal": _has_terminal(), "umask": os.umask(0o077)}
     with contextlib.suppress(OSError):
         socket.send_fds(connection, [b"."], [0, 1, 2, control])
-        connection.sendall(json.dumps(order).encode() + b"\n")
-        if order["terminal"]:
+        connection.sendall(json.dumps(settings).encode() + b"\n")
+        if settings["terminal"]:
             for master in socket.recv_fds(connection, 1, 1)[1]:
-                terminal.relay(master, until=connection.fileno())
+                _relay_terminal(master, until=connection.fileno())
         if status := connection.recv(1):
             return status[0]
     print("The container was killed: by hand, by its daemon's end, or for want of memory.", file=sys.stderr)
@@ -142,24 +148,24 @@ def _attend(connection: socket.socket, python_args: tuple[str, ...]) -> int:
 
 
 def _remove(container: Any) -> None:
-    """The daemon would do this alone, but the job's memory and name must be free when we return."""
+    """Remove the container and wait until it is gone, so that its memory and name are free on return."""
     with contextlib.suppress(DockerException, OSError):
         try:
             container.remove(force=True)
-        except APIError:  # it has begun to
+        except APIError:  # the daemon is already removing it
             container.wait(condition="removed", timeout=60)
 
 
-def is_ours() -> bool:
-    """Whether all three streams are a terminal, and the job is in its foreground."""
+def _has_terminal() -> bool:
+    """Return whether all three standard streams are a terminal, with this job in the foreground."""
     try:
         return os.isatty(1) and os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
     except OSError:
         return False
 
 
-def relay(master: int, until: int) -> None:
-    """Copy keys in and output out, until the output is drained and `until` can be read."""
+def _relay_terminal(master: int, until: int) -> None:
+    """Connect the user's terminal to the container's, until all output is copied and `until` is readable."""
     settings = termios.tcgetattr(0)
     signal.signal(signal.SIGWINCH, lambda *_: termios.tcsetwinsize(master, termios.tcgetwinsize(0)))
     tty.setraw(0, termios.TCSANOW)

@@ -1,4 +1,4 @@
-"""The launcher's own Python, which a job without an image uses too."""
+"""The host's own Python, which jobs without an image use, and the runtime that uses no container at all."""
 
 import importlib.util
 import site
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from csrun.errors import UserError
+from csrun.launch.entry import installed_for_user
 from csrun.launch.job.spec import Invocation, Job
 
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
@@ -15,30 +16,31 @@ SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sb
 
 @dataclass(frozen=True)
 class PythonEnvironment:
+    """A Python installation, and what a job needs in order to use it."""
+
     executable: Path
-    paths: tuple[Path, ...]  # what must be visible for it to run
-    variables: dict[str, str]  # what makes `python` mean it
+    paths: tuple[Path, ...]  # the files and folders that must be mounted
+    variables: dict[str, str]  # the variables that make `python` run this installation
 
     def environment_for(self, job_variables: Mapping[str, str]) -> dict[str, str]:
-        """Return the job's variables with these added. A PATH of the job's comes before the system's."""
+        """Add this Python's variables to the job's.
+
+        PATH lists this Python, the job's PATH, then the system's.
+        """
         search = [*self.variables["PATH"].split(":"), *job_variables.get("PATH", "").split(":"), *SYSTEM_PATH]
         return {**job_variables, **self.variables, "PATH": ":".join(dict.fromkeys(filter(None, search)))}
 
 
-def installed_for_user() -> bool:
-    """Whether csrun came from `pip install --user`."""
-    return bool(site.ENABLE_USER_SITE) and any(Path(site.getusersitepackages()).glob("csrun-*.dist-info"))
-
-
 def host_python() -> PythonEnvironment:
+    """Describe the Python that is running this launcher."""
     executable = Path(sys.executable)
-    programs = [Path(__file__).with_name("interpreters"), executable.parent]
+    programs = [Path(__file__).parents[1] / "interpreters", executable.parent]
     paths = [executable, *map(Path, (sys.prefix, sys.base_prefix, sys.base_exec_prefix))]
-    # An editable install leaves the packages in a checkout, whose other files stay hidden.
+    # With an editable install the packages are in a checkout. Mount only them, and not the whole checkout.
     for package in ("csrun", "modelzoo"):
         if spec := importlib.util.find_spec(package):
             paths += map(Path, spec.submodule_search_locations or ())
-    aliases = [Path(__file__).parents[2] / name for name in ("cerebras", "cerebras_pytorch.py")]
+    aliases = [Path(__file__).parents[3] / name for name in ("cerebras", "cerebras_pytorch.py")]
     paths += filter(Path.exists, aliases)
 
     variables = {"CSRUN_PYTHON": str(executable)}
@@ -55,8 +57,10 @@ def host_python() -> PythonEnvironment:
 
 @dataclass(frozen=True)
 class Host:
+    """Runs a job without isolation. It gets a clean environment, but can see all of the user's files."""
+
     python: PythonEnvironment
-    fallback_reason: str | None = None  # None when the site file chose this runtime
+    fallback_reason: str | None = None  # why bubblewrap could not be used; None if the site chose `host`
     name = "host"
 
     def notices(self, job: Job) -> list[str]:

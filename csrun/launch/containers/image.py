@@ -1,4 +1,4 @@
-"""How a job is laid out in an image, whichever runtime starts it."""
+"""A job's mounts, user account and environment inside an image. Shared by Docker, Apptainer and pods."""
 
 import grp
 import json
@@ -17,14 +17,18 @@ from csrun.launch.job.spec import Job
 from csrun.launch.job_context import VISIBLE_PATHS_VARIABLE
 
 PYTHON = "python3"  # found on the image's own PATH
-HELPERS = Path("/run/csrun")  # the launcher's scripts, which so need not match the image's csrun
+# The launcher's own scripts are mounted here, so the image's csrun may be another version.
+_SCRIPTS = Path("/run/csrun")
 
 _PREFIX = Path("/opt/csrun")
-_NEEDED = (_PREFIX, HELPERS, *map(Path, ("/usr/bin", "/usr/lib", "/etc/passwd")))
+# The paths of the image that no mount may hide.
+_IMAGE_PATHS = (_PREFIX, _SCRIPTS, *map(Path, ("/usr/bin", "/usr/lib", "/etc/passwd")))
 
 
 @dataclass(frozen=True)
 class Bind:
+    """A bind mount of the host's `source` at `target` in the container."""
+
     source: Path
     target: Path
     read_only: bool
@@ -32,6 +36,8 @@ class Bind:
 
 @dataclass(frozen=True)
 class User:
+    """The account that a job runs as."""
+
     name: str
     uid: int
     group: str
@@ -39,7 +45,7 @@ class User:
     other_gids: tuple[int, ...]
 
     @classmethod
-    def calling(cls) -> Self:
+    def current(cls) -> Self:
         uid, gid = os.getuid(), os.getgid()
         try:
             name, group = pwd.getpwuid(uid).pw_name, grp.getgrgid(gid).gr_name
@@ -48,7 +54,10 @@ class User:
         return cls(name, uid, group, gid, tuple(sorted(set(os.getgroups()) - {gid})))
 
     def account_files(self, home: str) -> dict[str, str]:
-        """The image does not know the user, and torch asks for a name."""
+        """Return /etc/passwd and /etc/group for the job.
+
+        The image lacks this user, and torch needs its name.
+        """
         home = home.translate({ord(":"): "_", ord("\n"): "_"})
         return {
             "passwd": f"{self.name}:x:{self.uid}:{self.gid}::{home}:/bin/bash\nroot:x:0:0::/root:/bin/sh\n",
@@ -58,27 +67,32 @@ class User:
 
     @property
     def capabilities(self) -> list[str]:
-        """Root keeps its rights over the files that it can see, and no others."""
+        """The Linux capabilities to keep: for root, only its access to the files that it can see."""
         return ["DAC_OVERRIDE", "FOWNER"] if self.uid == 0 else []
 
 
 def binds_of(job: Job) -> list[Bind]:
-    """The mounts, parents first. An image cannot be given links, so a linked name is mounted as well."""
+    """Return the job's bind mounts, parents first.
+
+    Symbolic links cannot be added to an image, so a folder that was named through a link is also mounted at
+    the link's path.
+    """
     binds = {mount.path: Bind(mount.path, mount.path, mount.read_only) for mount in job.mounts}
     for mount in job.mounts:
-        if hidden := next((path for path in _NEEDED if path.is_relative_to(mount.path)), None):
+        if hidden := next((path for path in _IMAGE_PATHS if path.is_relative_to(mount.path)), None):
             raise UserError(
                 f"{mount.source}: {mount.path} would hide the image's {hidden}. Use a folder further down."
             )
         for link, real in reversed(mount.links):
             if not is_inside(link, job.mounts):
-                binds |= {bind.target: bind for bind in _seen_through(link, real, binds)}
+                binds |= {bind.target: bind for bind in _binds_under_link(link, real, binds)}
     for bind in binds.values():
-        require_text(str(bind.target), "Rename the folder.")
+        require_utf8(str(bind.target), "Rename the folder.")
     return [binds[target] for target in sorted(binds)]
 
 
-def _seen_through(link: Path, real: Path, binds: dict[Path, Bind]) -> list[Bind]:
+def _binds_under_link(link: Path, real: Path, binds: dict[Path, Bind]) -> list[Bind]:
+    """Return the binds that make `link` show the same files as `real`."""
     outer = next((binds[path] for path in real.parents if path in binds), None)
     inner = [
         Bind(bind.source, link / bind.target.relative_to(real), bind.read_only)
@@ -89,43 +103,47 @@ def _seen_through(link: Path, real: Path, binds: dict[Path, Bind]) -> list[Bind]
 
 
 def home_of(job: Job) -> Path:
+    """Return the job's HOME: the user's own path, unless a folder there would hide part of the image."""
     home = Path(os.path.normpath(job.environment.get("HOME", "")))
-    return (
-        home
-        if home.is_absolute() and not any(path.is_relative_to(home) for path in _NEEDED)
-        else FALLBACK_HOME
-    )
+    if not home.is_absolute() or any(path.is_relative_to(home) for path in _IMAGE_PATHS):
+        return FALLBACK_HOME
+    return home
 
 
 def scratch_folders(job: Job, binds: Sequence[Bind]) -> list[Path]:
-    """The rest of the image is read-only, so that results do not go to a folder that vanishes."""
+    """Return the folders that need temporary storage.
+
+    The rest of the image is read-only, so that writing results outside a mount fails instead of losing them.
+    """
     wanted = {Path("/tmp"), Path("/var/tmp"), home_of(job)}
     return sorted(path for path in wanted if not any(path.is_relative_to(bind.target) for bind in binds))
 
 
 def environment_of(job: Job, binds: Sequence[Bind]) -> dict[str, str]:
-    """What is added to the image's own variables."""
+    """Return the variables to add to the image's own."""
     environment = {**job.environment, "HOME": str(home_of(job)), "PYTHONNOUSERSITE": "1"}
     environment[VISIBLE_PATHS_VARIABLE] = json.dumps([str(bind.target) for bind in binds])
     if "PATH" in environment:
         environment["PATH"] = ":".join([str(_PREFIX / "bin"), environment["PATH"], *SYSTEM_PATH])
     for name, value in environment.items():
-        require_text(value, f"Change the variable {name}.")
+        require_utf8(value, f"Change the variable {name}.")
     return environment
 
 
-def helper(script: str) -> Bind:
-    return Bind(Path(script).resolve(), HELPERS / Path(script).name, True)
+def script_bind(script: str) -> Bind:
+    """Return the bind that makes one of the launcher's scripts available in the container."""
+    return Bind(Path(script).resolve(), _SCRIPTS / Path(script).name, True)
 
 
 def with_job_init_inside(python_args: Sequence[str]) -> list[str]:
+    """Replace the host's path of job_init.py with its path in the container."""
     args = list(python_args)
     if job_init.__file__ in args:
-        args[args.index(job_init.__file__)] = str(helper(job_init.__file__).target)
+        args[args.index(job_init.__file__)] = str(script_bind(job_init.__file__).target)
     return args
 
 
-def require_text(text: str, remedy: str) -> None:
+def require_utf8(text: str, remedy: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""What a scheduler needs of a container runtime."""
+"""The interface of a container runtime, and the choice of a runtime for a site."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,19 +14,20 @@ _IMAGELESS = ("bubblewrap", "host")
 
 
 class Container(Protocol):
-    """Holds all that it must know of the host from the start, so that its methods are pure."""
+    """A container runtime. It inspects the host when it is created, so its methods have no side effects."""
 
     @property
     def name(self) -> str: ...
 
     def notices(self, job: Job) -> list[str]:
-        """Say what the job asks for and will not get, or raise UserError if it must not run without."""
+        """Return warnings about settings that will not take effect. Raise UserError if the job cannot run."""
 
     def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
-        """Return what runs the container's Python with these arguments, in the job's surroundings."""
+        """Return the invocation that runs Python with these arguments inside the job's container."""
 
 
 def choose_container(settings: ContainerSettings) -> Container:
+    """Return the runtime that the site file names or, for `auto`, the best one that works on this host."""
     runtime, image = settings.runtime, settings.image
     if image and runtime in _IMAGELESS:
         raise UserError(

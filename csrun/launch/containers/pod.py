@@ -1,4 +1,7 @@
-"""The container of a Kubernetes job. Run as a module in the image, it is the pod's process 1."""
+"""The container of a Kubernetes job. Run as a module inside the image, this is the pod's process 1.
+
+The image may hold another release of csrun than the launcher, so keep the command line compatible.
+"""
 
 import json
 import os
@@ -8,19 +11,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from csrun.errors import UserError
-from csrun.launch import job_init
 from csrun.launch.containers import image
 from csrun.launch.containers.interface import is_image_file
 from csrun.launch.job.spec import Invocation, Job
-from csrun.launch.job.supervisor import signals_blocked, supervise
+from csrun.launch.job.supervisor import job_init_args, signals_blocked, supervise
 from csrun.launch.nodes.group import NodeGroup, run_in_group
 from csrun.launch.nodes.rendezvous import Rendezvous
 from csrun.launch.site.file import ContainerSettings
 
 ADDRESS_VARIABLE = "CSRUN_POD_IP"
-_MEETING_FLAG = "--meeting="
-_TIMEOUT_SEC = 600  # another pod may have to wait for a node, or to pull the image
-_DRAIN_SEC = 0.5  # containerd 1.6 drops the output that is still on its way when a container ends
+_RENDEZVOUS_FLAG = "--meeting="
+_RENDEZVOUS_TIMEOUT_SEC = 600  # another pod may have to wait for a node, or to pull the image
+_DRAIN_SEC = 0.5  # containerd 1.6 loses output that is still buffered when a container exits
 
 
 @dataclass(frozen=True)
@@ -50,23 +52,31 @@ class Pod:
         return Invocation((image.PYTHON, *python_args), image.environment_of(job, image.binds_of(job)))
 
 
-def supervised_args(job: Job) -> list[str]:
-    """Kubernetes' own deadlines count the wait and the pull, so the pod keeps the time limit itself."""
-    meeting = [_MEETING_FLAG + json.dumps(vars(Rendezvous.of(job, _TIMEOUT_SEC)))] if job.nodes > 1 else []
-    return ["-I", "-m", __name__, *meeting, str(job.time_limit_sec or 0), str(job.grace_sec), *job.command]
+def supervisor_args(job: Job) -> list[str]:
+    """Return the arguments with which Python runs `main` in the pod.
+
+    The pod enforces the time limit itself, since Kubernetes' deadlines include queueing and the image pull.
+    """
+    args = ["-I", "-m", __name__]
+    if job.nodes > 1:
+        args.append(_RENDEZVOUS_FLAG + json.dumps(Rendezvous.of(job, _RENDEZVOUS_TIMEOUT_SEC).to_dict()))
+    return [*args, str(job.time_limit_sec or 0), str(job.grace_sec), *job.command]
 
 
 def main(*words: str) -> int:
-    meeting = None
-    if words[0].startswith(_MEETING_FLAG):
-        meeting, words = Rendezvous(**json.loads(words[0].removeprefix(_MEETING_FLAG))), words[1:]
+    rendezvous = None
+    if words[0].startswith(_RENDEZVOUS_FLAG):
+        rendezvous = Rendezvous.from_dict(json.loads(words[0].removeprefix(_RENDEZVOUS_FLAG)))
+        words = words[1:]
     time_limit_sec, grace_sec, command = int(words[0]), int(words[1]), words[2:]
     rank = int(os.environ.get("JOB_COMPLETION_INDEX", 0))
-    request = Invocation((sys.executable, "-I", "-S", job_init.__file__, *command), dict(os.environ))
+    request = Invocation((sys.executable, *job_init_args(command)), dict(os.environ))
     with signals_blocked():
         code = run_in_group(
-            lambda: NodeGroup.join(meeting, rank, os.uname().nodename, lambda: os.environ[ADDRESS_VARIABLE]),
-            lambda crew: supervise(request, time_limit_sec, grace_sec, crew.variables, crew.should_stop),
+            lambda: NodeGroup.join(
+                rendezvous, rank, os.uname().nodename, lambda: os.environ[ADDRESS_VARIABLE]
+            ),
+            lambda group: supervise(request, time_limit_sec, grace_sec, group.variables, group.should_stop),
             grace_sec,
         )
         time.sleep(_DRAIN_SEC)

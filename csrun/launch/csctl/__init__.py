@@ -1,1 +1,1 @@
-"""The csctl command: look at jobs and the cluster, and check a site."""
+"""The csctl command, which lists and manages jobs and checks a site's setup."""

@@ -1,6 +1,5 @@
-"""csctl check: try each part of a site in turn, ending with a real job, and say how to mend what fails."""
+"""`csctl check`: test each part of a site's setup, run a small job, and say how to fix what fails."""
 
-import contextlib
 import json
 import os
 import signal
@@ -21,12 +20,13 @@ from csrun.launch.schedulers.interface import choose_scheduler
 from csrun.launch.site.file import load_site_file
 
 _TIMEOUT_SEC = 120
+# The test job, which reports what it can see from inside the container.
 _PROBE = """
 import importlib.util, json, os, shutil, sys
 missing = [name for name in ("csrun", "torch") if not importlib.util.find_spec(name)]
 print("PROBE", json.dumps({
     "uid": os.getuid(),
-    "missing": missing + ["python-pt"] * (not shutil.which("python-pt")),
+    "missing": missing if shutil.which("python-pt") else [*missing, "python-pt"],
     "csrun": None if "csrun" in missing else __import__("csrun").__version__,
     "compiler": any(map(shutil.which, ("g++", "c++", "clang++"))),
     "readable": [path for path in sys.argv[1:] if os.access(path, os.R_OK)],
@@ -36,29 +36,34 @@ print("PROBE", json.dumps({
 
 
 def check_site(flag: str | None) -> int:
-    site = _Site(flag)
-    rounds: list[dict[str, Callable[[], str]]] = [  # each needs the one before to pass
+    site = _SiteChecks(flag)
+    groups: list[dict[str, Callable[[], str]]] = [  # a group runs only if the one before it passed
         {"site file": site.file},
         {"state folder": site.state_folder, "mounts": site.mounts, "scheduler": site.scheduler},
         {"runtime": site.runtime},
         {"job": site.job},
         {"software in the job": site.software, "mounts in the job": site.mounts_inside},
     ]
-    for checks in rounds:
-        if not all([site.passes(name, check) for name, check in checks.items()]):  # noqa: C419 (run them all)
+    for checks in groups:
+        results = [site.passes(name, check) for name, check in checks.items()]
+        if not all(results):
             return 1
     return 0
 
 
-class _Site:
-    """A check returns what it found, or raises UserError."""
+class _SiteChecks:
+    """Each check returns a summary of what it found, or raises UserError.
+
+    Later checks use earlier results.
+    """
 
     def __init__(self, flag: str | None) -> None:
         self._flag = flag
         self._notes: list[str] = []
-        self._found: dict[str, Any] = {}
+        self._probed: dict[str, Any] = {}
 
     def passes(self, name: str, check: Callable[[], str]) -> bool:
+        """Run a check and print its result and notes."""
         try:
             verdict, text = "ok", check()
         except UserError as error:
@@ -131,10 +136,9 @@ class _Site:
     def job(self) -> str:
         paths = [str(mount.path) for mount in self._launch.job.mounts]
         launcher = "from csrun.launch.entry import main; raise SystemExit(main('csrun_wse'))"
-        flags = [
-            "--job-labels=csctl=check",
-            *([f"--admin-defaults={self._file.path}"] if self._file.path else []),
-        ]
+        flags = ["--job-labels=csctl=check"]
+        if self._file.path:
+            flags.append(f"--admin-defaults={self._file.path}")
         with subprocess.Popen(
             [sys.executable, "-P", "-c", launcher, *flags, "python", "-P", "-c", _PROBE, *paths],
             stdin=subprocess.DEVNULL,
@@ -153,42 +157,43 @@ class _Site:
         reports = [line.removeprefix("PROBE ") for line in lines if line.startswith("PROBE ")]
         if job.returncode or not reports:
             detail = " ".join(line.removeprefix("csrun_wse: ") for line in lines[-5:])
-            hint = " The image needs Python and csrun: build it from containers/." * (job.returncode == 127)
-            raise UserError(f"It ended with status {job.returncode}. {detail}{hint}")
-        self._found = json.loads(reports[-1])
-        if self._found["uid"] != os.getuid():
-            self._notes.append(f"In the job your user number is {self._found['uid']}, not {os.getuid()}.")
-        self._check_its_record(job.pid)
+            if job.returncode == 127:  # command not found
+                detail += " The image needs Python and csrun: build it from containers/."
+            raise UserError(f"It ended with status {job.returncode}. {detail}")
+        self._probed = json.loads(reports[-1])
+        if self._probed["uid"] != os.getuid():
+            self._notes.append(f"In the job your user number is {self._probed['uid']}, not {os.getuid()}.")
+        self._check_record(job.pid)
         return "a tiny one ran through csrun_wse"
 
     def software(self) -> str:
-        if missing := self._found["missing"]:
+        if missing := self._probed["missing"]:
             remedy = "Build the image from containers/" if self._site.container.image else "Reinstall csrun"
             raise UserError(f"It lacks {' and '.join(missing)}. {remedy}.")
-        if self._found["csrun"] != __version__:
+        if self._probed["csrun"] != __version__:
             self._notes.append(f"The launcher is csrun {__version__}. Rebuild the image to match it.")
-        if not self._found["compiler"]:
+        if not self._probed["compiler"]:
             self._notes.append("It has no C++ compiler, so pipelines run slower. Install g++.")
-        return f"csrun {self._found['csrun']}, torch and python-pt"
+        return f"csrun {self._probed['csrun']}, torch and python-pt"
 
     def mounts_inside(self) -> str:
         for mount in self._launch.job.mounts:
-            if str(mount.path) not in self._found["readable"]:
+            if str(mount.path) not in self._probed["readable"]:
                 raise UserError(
                     f"The job cannot read {mount.path}. Mend its permissions, and mount it on every node."
                 )
-            if mount.read_only == (str(mount.path) in self._found["writable"]):
+            if mount.read_only == (str(mount.path) in self._probed["writable"]):
                 state = "can write the read-only" if mount.read_only else "cannot write"
                 self._notes.append(f"The job {state} {mount.path}.")
         return f"all {len(self._launch.job.mounts)} can be read"
 
-    def _check_its_record(self, pid: int) -> None:
+    def _check_record(self, pid: int) -> None:
+        """Check that the job's Slurm node was able to update the job's record."""
         state_dir = find_state_dir(self._site)
-        with contextlib.suppress(IndexError):
-            records = read_records(state_dir, self._notes.append, ended_since=0)
-            record = [each for each in records if each.pid == pid][-1]
-            if record.scheduler == "slurm" and record.started is None:
-                raise UserError(
-                    f"It ran, but its node cannot write in {state_dir}, which --detach needs. "
-                    "Put state_dir on a file system that the nodes share."
-                )
+        records = read_records(state_dir, self._notes.append, ended_since=0)
+        own = [record for record in records if record.pid == pid]
+        if own and own[-1].scheduler == "slurm" and own[-1].started is None:
+            raise UserError(
+                f"It ran, but its node cannot write in {state_dir}, which --detach needs. "
+                "Put state_dir on a file system that the nodes share."
+            )

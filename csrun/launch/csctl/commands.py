@@ -1,4 +1,4 @@
-"""What each csctl command does. None of them knows which scheduler a job has."""
+"""The csctl commands. They reach a job's scheduler only through the Scheduler interface."""
 
 import contextlib
 import math
@@ -25,11 +25,12 @@ from csrun.launch.site.file import load_site_file
 from csrun.system import locks
 
 _POLL_SEC = 0.2
-_CLUSTER_POLL_SEC = 2  # a cluster's controller serves everyone
-_CLEANUP_SEC = 15  # what a scheduler may take to end a job, beyond its grace period
+_CLUSTER_POLL_SEC = 2  # slower, since a cluster's controller is shared by all users
+_CLEANUP_SEC = 15  # how long a scheduler may take to end a job after its grace period
 
 
 def csctl(words: Sequence[str]) -> int:
+    """Run a csctl command line and return its exit code."""
     flags = parse(words)
     if flags.action == "check":
         return check_site(flags.admin_defaults)
@@ -41,12 +42,14 @@ def csctl(words: Sequence[str]) -> int:
     try:
         getattr(Csctl(flags), flags.action)()
         sys.stdout.flush()
-    except BrokenPipeError:  # csctl logs ID | head
+    except BrokenPipeError:  # as in `csctl logs ID | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     return 0
 
 
 class Csctl:
+    """The commands that read job records. Each public method is one command."""
+
     def __init__(self, flags: Namespace) -> None:
         self._flags = flags
         self._site = load_site_file(flags.admin_defaults).site
@@ -86,7 +89,8 @@ class Csctl:
 
     def cancel(self) -> None:
         records = [find_record(self._state_dir, name) for name in self._flags.ids]
-        for record in [record for record in records if self._ask_to_stop(record)]:
+        stopping = [record for record in records if self._ask_to_stop(record)]
+        for record in stopping:
             deadline = time.monotonic() + record.grace_sec + _CLEANUP_SEC
             while not self._observe(record).is_over:
                 if time.monotonic() > deadline:
@@ -111,30 +115,31 @@ class Csctl:
     def log_export(self) -> None:
         record = find_record(self._state_dir, self._flags.id)
         path = Path(self._flags.path, f"{record.id}.zip").absolute()
-        draft = path.with_suffix(f".{os.getpid()}.tmp")
+        temporary = path.with_suffix(f".{os.getpid()}.tmp")
         try:
             with (
-                os.fdopen(locks.create(draft, 0o600), "wb") as file,
+                os.fdopen(locks.create(temporary, 0o600), "wb") as file,
                 zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
             ):
                 archive.writestr("job.json", views.as_text(views.job_details(self._observe(record)), "json"))
                 with archive.open("output.log", "w", force_zip64=True) as log:
                     log.writelines(self._output(record, follow=False))
-            draft.replace(path)
+            temporary.replace(path)
         except OSError as error:
             raise UserError(
                 f"Cannot write {path}: {error.strerror}. Name another folder with --path."
             ) from None
         finally:
             with contextlib.suppress(OSError):
-                draft.unlink()
+                temporary.unlink()
         print(path)
 
     def _ask_to_stop(self, record: Record) -> bool:
+        """Cancel a job without waiting for it. Return False if it has already ended."""
         if (state := self._observe(record)).is_over:
             print(f"{record.id} has already ended: {state.phase}.")
             return False
-        with _editing(record) as stored:  # first, so that no one sees the job end for no reason
+        with _editing(record) as stored:  # mark it first, so that the job is never seen as failed
             stored["cancelled"] = True
         try:
             choose_scheduler(self._site, record.scheduler).cancel(state.record)
@@ -146,19 +151,18 @@ class Csctl:
         return True
 
     def _output(self, record: Record, follow: bool) -> Iterator[bytes]:
-        with _permitted(record):
+        with _explaining_access_errors(record):
             log = record.path("output.log").open("rb")
         with log:
             if (chunks := choose_scheduler(self._site, record.scheduler).logs(record, follow)) is not None:
                 yield from chunks
                 return
-            is_over, asked_at = not follow, 0.0
+            is_over, polled_at = not follow, 0.0
             while True:
-                if not is_over and (
-                    record.scheduler == "local" or time.time() > asked_at + _CLUSTER_POLL_SEC
-                ):
-                    state, asked_at = self._observe(record), time.time()
-                    is_over = state.is_over
+                is_due = record.scheduler == "local" or time.time() > polled_at + _CLUSTER_POLL_SEC
+                if is_due and not is_over:
+                    is_over = self._observe(record).is_over
+                    polled_at = time.time()
                 yield from iter(lambda: log.read(1 << 16), b"")
                 if is_over:
                     return
@@ -175,12 +179,12 @@ class Csctl:
 
 @contextlib.contextmanager
 def _editing(record: Record) -> Iterator[dict[str, Any]]:
-    with _permitted(record), record.editing() as stored:
+    with _explaining_access_errors(record), record.editing() as stored:
         yield stored
 
 
 @contextlib.contextmanager
-def _permitted(record: Record) -> Iterator[None]:
+def _explaining_access_errors(record: Record) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -9,7 +9,7 @@ from csrun.user_input.flags import FlagParser
 
 
 def parse(words: Sequence[str]) -> Namespace:
-    """`action` names the method of Csctl to call."""
+    """Parse the command line. The result's `action` names the command to run."""
     parser = FlagParser(
         prog="csctl", description="Look at jobs and the cluster, and check a site's settings."
     )

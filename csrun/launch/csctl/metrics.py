@@ -1,4 +1,7 @@
-"""What `csctl metrics` reports. Only a job that has not ended has series of its own."""
+"""`csctl metrics`: the jobs, their progress and the cluster's nodes, in Prometheus's text format.
+
+Only unfinished jobs have series of their own. Progress is read from the end of a job's log.
+"""
 
 import math
 import os
@@ -39,99 +42,109 @@ HELP_TEXTS = {
 }
 _DAY_SEC = 86400
 _NUMBER = r"(-?(?:\d{1,400}\.\d{1,20}|inf|nan))"
-_LINE = re.compile(
+_PROGRESS_LINE = re.compile(
     rf"\| (Train|Eval) Device=\w{{1,20}}, Step=(\d{{1,19}}), Loss={_NUMBER}, "
     rf"Rate={_NUMBER} samples/sec, GlobalRate={_NUMBER} samples/sec".encode()
 )
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
+class Gauge(NamedTuple):
+    name: str
+    labels: Mapping[str, str]
+    value: float
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The figures of a job's last `| Train` or `| Eval` log line."""
+
+    mode: str
+    step: int
+    loss: float
+    throughput: float
+    average_throughput: float
+
+
 def collect(site: Site, state_dir: Path, warn: Callable[[str], None]) -> bytes:
-    """What cannot be read is left out and counted, and costs nothing else."""
+    """Return all metrics. A source that cannot be read is skipped and counted as a collection error."""
     problems: list[str] = []
     now = time.time()
     records = read_records(state_dir, problems.append, ended_since=now - _DAY_SEC)
     states = observe(records, site, problems.append)
-    samples = [*_totals(states, now)]
+    gauges = [*_totals(states, now)]
     for source in [_nodes(site), *(_job(state, site, now) for state in states if not state.is_over)]:
         try:
-            for sample in source:
-                samples.append(sample)
+            for gauge in source:
+                gauges.append(gauge)
         except UserError as error:
             problems.append(str(error))
         except FileNotFoundError:  # the job has just ended, and its record was removed
             pass
     for problem in problems:
         warn(problem)
-    samples.append(Sample("csrun_collection_errors", {}, len(set(problems))))
-    samples.append(Sample("csrun_collection_timestamp_seconds", {}, round(now)))
-    return exposition(HELP_TEXTS, samples)
+    gauges.append(Gauge("csrun_collection_errors", {}, len(set(problems))))
+    gauges.append(Gauge("csrun_collection_timestamp_seconds", {}, round(now)))
+    return _text_format(gauges)
 
 
-def _totals(states: Sequence[JobState], now: float) -> Iterator[Sample]:
-    counts = Counter(state.phase for state in states if not state.is_over or _end(state) > now - _DAY_SEC)
-    yield from (Sample("csrun_jobs", {"phase": phase}, counts[phase]) for phase in PHASES)
+def _totals(states: Sequence[JobState], now: float) -> Iterator[Gauge]:
+    counts = Counter(
+        state.phase for state in states if not state.is_over or _end_time(state) > now - _DAY_SEC
+    )
+    yield from (Gauge("csrun_jobs", {"phase": phase}, counts[phase]) for phase in PHASES)
     queued = [state.record for state in states if state.phase == "QUEUED"]
-    yield Sample("csrun_queue_systems", {}, sum(record.systems for record in queued))
-    yield Sample("csrun_queue_wait_seconds", {}, round(max([0, *(now - each.submitted for each in queued)])))
+    yield Gauge("csrun_queue_systems", {}, sum(record.systems for record in queued))
+    yield Gauge("csrun_queue_wait_seconds", {}, round(max([0, *(now - each.submitted for each in queued)])))
 
 
-def _end(state: JobState) -> float:
-    """A killed job records no end, so its last output stands for that."""
+def _end_time(state: JobState) -> float:
+    """Return when the job ended. A killed job records no end, so use the time of its last output."""
     try:
         return state.status.ended or state.record.path("output.log").stat().st_mtime
     except OSError:
         return state.record.submitted
 
 
-def _nodes(site: Site) -> Iterator[Sample]:
+def _nodes(site: Site) -> Iterator[Gauge]:
     for node in choose_scheduler(site).nodes():
         labels = {"node": node.name}
-        yield Sample("csrun_node_up", labels, int(node.state == "up"))
+        yield Gauge("csrun_node_up", labels, int(node.state == "up"))
         if node.systems is not None:
-            yield Sample("csrun_systems", labels, node.systems)
-            yield Sample("csrun_systems_in_use", labels, node.systems_in_use or 0)
+            yield Gauge("csrun_systems", labels, node.systems)
+            yield Gauge("csrun_systems_in_use", labels, node.systems_in_use or 0)
 
 
-def _job(state: JobState, site: Site, now: float) -> Iterator[Sample]:
+def _job(state: JobState, site: Site, now: float) -> Iterator[Gauge]:
     record = state.record
-    labels = {"job_id": record.id, "user": user_name(record.uid)}  # Prometheus keeps "job" for itself
-    yield Sample("csrun_job_info", labels | {"phase": state.phase, "scheduler": record.scheduler}, 1)
+    labels = {"job_id": record.id, "user": user_name(record.uid)}  # Prometheus reserves the label "job"
+    yield Gauge("csrun_job_info", labels | {"phase": state.phase, "scheduler": record.scheduler}, 1)
     for key, value in record.labels.items():
-        yield Sample("csrun_job_label", labels | {"key": key, "value": value}, 1)
-    yield Sample("csrun_job_systems", labels, record.systems)
+        yield Gauge("csrun_job_label", labels | {"key": key, "value": value}, 1)
+    yield Gauge("csrun_job_systems", labels, record.systems)
     if state.phase != "RUNNING":
         return
-    yield Sample("csrun_job_duration_seconds", labels, round(max(now - (state.status.started or now), 0)))
-    if progress := progress_of(record, site):
+    yield Gauge("csrun_job_duration_seconds", labels, round(max(now - (state.status.started or now), 0)))
+    if progress := _progress_of(record, site):
         labels = labels | {"mode": progress.mode}
-        yield Sample("csrun_job_step", labels, progress.step)
-        yield Sample("csrun_job_loss", labels, progress.loss)
-        yield Sample("csrun_job_samples_per_second", labels, progress.rate)
-        yield Sample("csrun_job_average_samples_per_second", labels, progress.average_throughput)
-
-
-@dataclass(frozen=True)
-class Progress:
-    mode: str
-    step: int
-    loss: float
-    rate: float
-    average_throughput: float
+        yield Gauge("csrun_job_step", labels, progress.step)
+        yield Gauge("csrun_job_loss", labels, progress.loss)
+        yield Gauge("csrun_job_samples_per_second", labels, progress.throughput)
+        yield Gauge("csrun_job_average_samples_per_second", labels, progress.average_throughput)
 
 
 def progress_in(output: bytes) -> Progress | None:
-    if not (lines := _LINE.findall(output)):
+    if not (lines := _PROGRESS_LINE.findall(output)):
         return None
     mode, step, *figures = lines[-1]
     return Progress(mode.decode().lower(), int(step), *map(float, figures))
 
 
-def progress_of(record: Record, site: Site) -> Progress | None:
-    """None for a caller who may not read the job's log, even where its scheduler would show it."""
+def _progress_of(record: Record, site: Site) -> Progress | None:
+    """Read a job's progress. Return None if the caller may not read the job's log file."""
     path = record.path("output.log")
     try:
-        # Root reads these in folders that users own, so neither follow a link nor wait on a pipe.
+        # Root runs this on folders that users own, so do not follow a link or block on a pipe.
         with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as log:
             log.seek(max(log.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
             end = log.read(TAIL_BYTES)
@@ -142,22 +155,17 @@ def progress_of(record: Record, site: Site) -> Progress | None:
     return progress_in(choose_scheduler(site, record.scheduler).log_tail(record) or end)
 
 
-class Sample(NamedTuple):
-    name: str
-    labels: Mapping[str, str]
-    value: float
-
-
-def exposition(meanings: Mapping[str, str], samples: Iterable[Sample]) -> bytes:
-    lines = {name: [f"# HELP {name} {meaning}", f"# TYPE {name} gauge"] for name, meaning in meanings.items()}
-    for name, labels, value in samples:
+def _text_format(gauges: Iterable[Gauge]) -> bytes:
+    lines = {name: [f"# HELP {name} {text}", f"# TYPE {name} gauge"] for name, text in HELP_TEXTS.items()}
+    for name, labels, value in gauges:
         pairs = ",".join(f'{key}="{_escaped(text)}"' for key, text in labels.items())
-        lines[name].append(f"{name}{pairs and '{' + pairs + '}'} {_number(value)}")
+        series = f"{name}{{{pairs}}}" if pairs else name
+        lines[name].append(f"{series} {_number(value)}")
     return "".join(f"{line}\n" for family in lines.values() for line in family).encode()
 
 
 def _escaped(text: str) -> str:
-    """One byte that is not UTF-8 would make Prometheus drop the whole file."""
+    """Escape a label's value. A single byte of invalid UTF-8 would make Prometheus drop the whole file."""
     return text.encode(errors="backslashreplace").decode().translate(_ESCAPES)
 
 

@@ -1,4 +1,4 @@
-"""Jobs and nodes as data for programs, and as tables for people."""
+"""Format jobs and nodes as JSON or YAML for programs, and as tables for people."""
 
 import json
 import pwd
@@ -36,7 +36,7 @@ def job_data(state: JobState) -> dict[str, Any]:
 
 
 def job_details(state: JobState) -> dict[str, Any]:
-    """With the command and its folders, for a caller who may read them."""
+    """Like `job_data`, plus the command and its folders if the caller may read them."""
     details = job_data(state)
     with suppress(OSError, ValueError, TypeError, RecursionError):
         details = {**details, **json.loads(state.record.path("private.json").read_bytes())}
@@ -48,7 +48,7 @@ def jobs_table(states: Sequence[JobState]) -> str:
     for state in states:
         job = job_data(state)
         labels = ",".join(f"{key}={value}" for key, value in sorted(job["labels"].items()))
-        times = _span(time.time() - state.record.submitted), _span(job["duration_sec"])
+        times = _duration(time.time() - state.record.submitted), _duration(job["duration_sec"])
         rows.append((job["name"], *times, job["phase"], str(job["systems"]), job["user"], labels))
     return _table(rows)
 
@@ -85,11 +85,13 @@ def _timestamp(seconds: float | None) -> str | None:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds") if seconds else None
 
 
-def _span(seconds: float | None) -> str:
+def _duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     minutes, rest = divmod(int(max(seconds, 0)), 60)
     hours, days = minutes // 60, minutes // 1440
     if days:
         return f"{days}d{hours % 24}h"
-    return f"{hours}h{minutes % 60}m" if hours else f"{minutes}m{rest}s" if minutes else f"{rest}s"
+    if hours:
+        return f"{hours}h{minutes % 60}m"
+    return f"{minutes}m{rest}s" if minutes else f"{rest}s"

@@ -1,4 +1,4 @@
-"""The host's folders that a job sees, each at the same path inside as outside."""
+"""Mounts: the host folders that a job can see. Each has the same path in the job as on the host."""
 
 import os
 from collections.abc import Iterable
@@ -9,39 +9,39 @@ from csrun.errors import UserError
 from csrun.user_input.files import expanded
 from csrun.user_input.spelling import did_you_mean
 
-FALLBACK_HOME = Path("/run/home")  # where the user's own cannot be an empty folder in the job
+FALLBACK_HOME = Path("/run/home")  # the job's HOME if the user's own path cannot be used
 
 
 @dataclass(frozen=True)
 class Mount:
-    path: Path  # free of symbolic links, so that no second name gets round `read_only`
+    path: Path  # fully resolved, so that a symbolic link cannot bypass `read_only`
     read_only: bool
     source: str  # the flag or key that asked for it
-    links: tuple[tuple[Path, Path], ...] = ()  # each link on the way from the name given, with its target
+    links: tuple[tuple[Path, Path], ...] = ()  # (link, target) for each symbolic link in the path as given
 
     @classmethod
     def of(cls, path: Path, read_only: bool, source: str) -> "Mount":
-        return cls(path.resolve(), read_only, source, tuple(_links_on_the_way(path.absolute())))
+        return cls(path.resolve(), read_only, source, tuple(_links_in(path.absolute())))
 
     def __str__(self) -> str:
         return f"{self.path}:ro" if self.read_only else str(self.path)
 
 
 def parse_mounts(value: str | list[str] | None, source: str, base: Path) -> list[Mount]:
-    """Read `path` and `path:ro` entries. Relative ones start at `base`."""
+    """Parse `path` and `path:ro` entries, which must exist. Relative paths are relative to `base`."""
     return [_parse_mount(entry, source, base) for entry in _entries(value, base)]
 
 
 def folders_in(value: str | list[str] | None, base: Path) -> list[Mount]:
-    """The same for folders that need not exist."""
+    """Like `parse_mounts`, but the folders need not exist."""
     return [Mount.of(*_split_mode(entry, base), "") for entry in _entries(value, base)]
 
 
 def combine(requested: Iterable[Mount], implied: Iterable[Mount]) -> tuple[Mount, ...]:
-    """Return one mount for each path, parents first.
+    """Merge mounts into one for each path, sorted so that parents come first.
 
-    Of two requests for a path the read-only one wins. An implied mount never changes what an earlier one
-    allows: inside that one, it adds only its links.
+    If a path is requested twice, read-only wins. An implied mount that lies inside another mount keeps that
+    mount's mode, and only contributes its links.
     """
     mounts: dict[Path, Mount] = {}
 
@@ -90,6 +90,7 @@ def _parse_mount(entry: str, source: str, base: Path) -> Mount:
 
 
 def _remedy(missing: Path) -> str:
+    """Guess why a path is missing, and return a sentence that says how to fix it."""
     try:
         neighbours = [str(path.name) for path in missing.parent.iterdir()]
     except OSError:
@@ -101,12 +102,12 @@ def _remedy(missing: Path) -> str:
     return did_you_mean(missing.name, neighbours) or " Create it, or correct the name."
 
 
-def _links_on_the_way(path: Path) -> list[tuple[Path, Path]]:
+def _links_in(path: Path) -> list[tuple[Path, Path]]:
     links = []
     reached = Path("/")
     for name in path.parts[1:]:
         step = reached / name
         if step.is_symlink():
-            links += [(step, step.resolve()), *_links_on_the_way(reached / step.readlink())]
+            links += [(step, step.resolve()), *_links_in(reached / step.readlink())]
         reached = step.resolve()
     return links

@@ -1,7 +1,7 @@
-"""Copy an attached job's output into its log, on the way to where it was going.
+"""Copy an attached job's output to its log while still passing it to the caller.
 
-Standard output and error each get a pipe, or a pseudo-terminal if they were a terminal, so that programs
-still draw their progress bars. Standard input and the controlling terminal are left alone.
+Standard output and error are each redirected to a pipe, or to a pseudo-terminal if they were a terminal, so
+that programs still draw progress bars. Standard input and the controlling terminal are not changed.
 """
 
 import contextlib
@@ -17,26 +17,28 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 MAX_LOG_BYTES = 256 << 20  # `csrun_cpu cat huge > copy` must not fill the state folder
-TAIL_BYTES = 1 << 20  # what a full log still keeps of the latest output
+TAIL_BYTES = 1 << 20  # how much of the latest output a full log keeps
 
-_APPENDING = threading.Lock()  # output and errors each have a thread
-_PROMPTS = re.compile(r"(ba|da|z|k|c|tc|fi)?sh|i?python[-.\w]*")
+_LOG_LOCK = threading.Lock()  # standard output and error are copied by separate threads
+_SHELLS = re.compile(r"(ba|da|z|k|c|tc|fi)?sh|i?python[-.\w]*")
 _FULL_SCREEN = {"emacs", "htop", "less", "man", "more", "nano", "screen", "tmux", "top", "vi", "vim", "watch"}
 
 
 @contextlib.contextmanager
 def logged_to(path: Path) -> Iterator[None]:
-    is_one_stream = os.path.sameopenfile(1, 2)  # as after 2>&1: one way for both keeps their order
+    """Append all that this process and its children print in the block to the file at `path`."""
+    # After 2>&1 both streams share one pipe, which keeps their output in order.
+    groups = [(1, 2)] if os.path.sameopenfile(1, 2) else [(1,), (2,)]
     with contextlib.ExitStack() as stack:
         log = os.open(path, os.O_RDWR | os.O_APPEND)
         stack.callback(os.close, log)
-        for streams in [(1, 2)] if is_one_stream else [(1,), (2,)]:
-            stack.enter_context(_diverted(streams, log))
+        for streams in groups:
+            stack.enter_context(_captured(streams, log))
         yield
 
 
 @contextlib.contextmanager
-def _diverted(streams: tuple[int, ...], log: int) -> Iterator[None]:
+def _captured(streams: tuple[int, ...], log: int) -> Iterator[None]:
     originals = [os.dup(stream) for stream in streams]
     source, sink = _terminal_like(originals[0]) if os.isatty(originals[0]) else os.pipe()
     finished, finish = os.pipe()
@@ -64,14 +66,17 @@ def _redirect(streams: Sequence[int], targets: Sequence[int]) -> None:
 def _terminal_like(terminal: int) -> tuple[int, int]:
     source, sink = os.openpty()
     settings = termios.tcgetattr(sink)
-    settings[1] &= ~termios.OPOST  # the real terminal turns \n into \r\n
+    settings[1] &= ~termios.OPOST  # leave it to the real terminal to turn \n into \r\n
     termios.tcsetattr(sink, termios.TCSANOW, settings)
     termios.tcsetwinsize(sink, termios.tcgetwinsize(terminal))
     return source, sink
 
 
 def _relay(source: int, destination: int, log: int, finished: int) -> None:
-    """When the destination closes so does the source, and the job learns of it as it would without us."""
+    """Copy `source` to the destination and the log.
+
+    If the destination closes, the source is closed too, so the job gets SIGPIPE as it normally would.
+    """
     is_terminal = os.isatty(destination)
     with contextlib.suppress(OSError, termios.error):
         while source in select.select([source, finished], [], [])[0] and (data := os.read(source, 1 << 16)):
@@ -83,7 +88,7 @@ def _relay(source: int, destination: int, log: int, finished: int) -> None:
 
 
 def _append(log: int, data: bytes) -> None:
-    with _APPENDING, contextlib.suppress(OSError):  # a full disk costs the log, not the job
+    with _LOG_LOCK, contextlib.suppress(OSError):  # a full disk must not stop the job
         os.write(log, data)
         if (size := os.fstat(log).st_size) > MAX_LOG_BYTES + 2 * TAIL_BYTES:
             end = os.pread(log, TAIL_BYTES, size - TAIL_BYTES)
@@ -92,7 +97,7 @@ def _append(log: int, data: bytes) -> None:
 
 
 def start_thread(work: Callable[[], None]) -> threading.Thread:
-    """Start a thread that takes no signal, since the main one waits for them."""
+    """Start a daemon thread with all signals blocked, so that they go to the main thread."""
     thread = threading.Thread(target=work, daemon=True)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     thread.start()
@@ -101,6 +106,7 @@ def start_thread(work: Callable[[], None]) -> threading.Thread:
 
 
 def write_all(descriptor: int, data: bytes) -> None:
+    """Write all of `data`, even to a non-blocking descriptor."""
     while data:
         try:
             data = data[os.write(descriptor, data) :]
@@ -109,10 +115,10 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 def is_interactive(command: Sequence[str]) -> bool:
-    """Whether a person will work in this command, which then needs the terminal itself."""
+    """Return whether the command is a shell, editor or the like, which needs the real terminal."""
     if not (os.isatty(0) and os.isatty(1)):
         return False
     words = list(itertools.dropwhile(lambda word: word == "env" or "=" in word, command)) or [""]
     name, arguments = words[0].rpartition("/")[2], words[1:]
     has_no_script = "-i" in arguments or all(word.startswith("-") for word in arguments)
-    return name in _FULL_SCREEN or (bool(_PROMPTS.fullmatch(name)) and has_no_script)
+    return name in _FULL_SCREEN or (bool(_SHELLS.fullmatch(name)) and has_no_script)

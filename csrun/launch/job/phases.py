@@ -1,4 +1,8 @@
-"""A job's phase, from facts that outlive SIGKILL: its recorded end, a held lock, the scheduler's state."""
+"""Work out a job's phase (queued, running, failed and so on).
+
+The phase is not stored, since a killed launcher could not update it. It follows from the recorded end, the
+launcher's lock and the scheduler's status.
+"""
 
 import signal
 from collections import defaultdict
@@ -11,7 +15,7 @@ from csrun.launch.job.spec import TIMED_OUT
 from csrun.launch.schedulers.interface import Status, choose_scheduler
 from csrun.launch.site.file import Site
 
-# UNKNOWN is for as long as the scheduler does not answer.
+# A job is UNKNOWN while its scheduler cannot be reached.
 PHASES = ("QUEUED", "RUNNING", "SUCCEEDED", "FAILED", "CANCELLED", "UNKNOWN")
 _STOPPED_BY = {128 + number: f"Stopped by {number.name}" for number in (signal.SIGINT, signal.SIGTERM)}
 
@@ -28,31 +32,33 @@ class JobState:
 
 
 def observe(records: Sequence[Record], site: Site, warn: Callable[[str], None]) -> list[JobState]:
-    # The order matters. A launcher found dead has already told the scheduler and the record all it will.
+    """Return the current state of each job, and record the end of any job that has just finished."""
+    # Check the launchers before the schedulers and the records. If a launcher is already dead at this point,
+    # all of its updates are visible in what is read afterwards.
     open_records = [record for record in records if record.ended is None]
-    watched = {record.id for record in open_records if record.launcher_is_alive()}
+    with_launcher = {record.id for record in open_records if record.launcher_is_alive()}
     statuses: dict[str, Status] = {}
-    silent: set[str] = set()
-    for (kind, _), group in _asked_together(open_records).items():
+    unreachable: set[str] = set()
+    for (kind, _), group in _by_scheduler(open_records).items():
         try:
             statuses |= choose_scheduler(site, kind).statuses(group)
         except UserError as error:
             warn(str(error))
-            silent.update(record.id for record in group)
+            unreachable.update(record.id for record in group)
 
     states = []
     for record in records:
         if record.ended is None:
             record = record.reread()
-        if record.ended is None and record.id in silent:
+        if record.ended is None and record.id in unreachable:
             states.append(JobState(record, "UNKNOWN", Status(record.started)))
         else:
-            states.append(_state_of(record, statuses.get(record.id), record.id in watched))
+            states.append(_state_of(record, statuses.get(record.id), record.id in with_launcher))
     return states
 
 
-def _asked_together(records: Sequence[Record]) -> dict[tuple[str, str | None], list[Record]]:
-    """A cluster may refuse to speak of one namespace, and still answer for another."""
+def _by_scheduler(records: Sequence[Record]) -> dict[tuple[str, str | None], list[Record]]:
+    """Group records by scheduler and namespace, since a cluster may deny access to only some namespaces."""
     groups = defaultdict(list)
     for record in records:
         groups[record.scheduler, record.handle.get("namespace")].append(record)
@@ -61,22 +67,22 @@ def _asked_together(records: Sequence[Record]) -> dict[tuple[str, str | None], l
 
 def _state_of(record: Record, status: Status | None, has_launcher: bool) -> JobState:
     if record.ended is not None:
-        return _final(record, Status(record.started, record.ended, record.exit_code, record.reason))
+        return _final_state(record, Status(record.started, record.ended, record.exit_code, record.reason))
     if status is None and not has_launcher:
         if record.cancelled:
-            record.finish(None)  # its scheduler has dropped it, and need not be asked again
+            record.finish(None)  # the scheduler has dropped the job, so do not query it again
         lost = "Its launcher or node died, and left no result"
-        return _final(record, Status(record.started, record.ended, reason=lost))
+        return _final_state(record, Status(record.started, record.ended, reason=lost))
     status = status or Status()
     status = replace(status, started=record.started or status.started)
-    if status.ended is None or has_launcher:  # a launcher is about to record the end
+    if status.ended is None or has_launcher:  # a live launcher will record the end itself
         return JobState(record, "RUNNING" if status.started else "QUEUED", replace(status, ended=None))
-    record.update(started=status.started)  # schedulers forget
+    record.update(started=status.started)  # save the result, since schedulers forget finished jobs
     record.finish(status.exit_code, status.reason, status.ended)
-    return _final(record, status)
+    return _final_state(record, status)
 
 
-def _final(record: Record, status: Status) -> JobState:
+def _final_state(record: Record, status: Status) -> JobState:
     if record.cancelled:
         return JobState(record, "CANCELLED", replace(status, reason="Cancelled on request"))
     if status.exit_code in _STOPPED_BY:

@@ -1,9 +1,9 @@
-"""What is kept of a job, in a folder of its own. docs/jobs.md states the format.
+"""The record of a job: a folder in the state directory. docs/jobs.md describes the format.
 
-job.json      the Record, for everyone who shares the state folder
-private.json  the command and its folders, for the owner: arguments can hold secrets
-output.log    for the owner
-launcher      locked for as long as the launcher lives, and removed once the end is recorded
+job.json      the Record, readable by everyone who shares the state directory
+private.json  the command and its folders, readable only by the owner, since arguments can hold secrets
+output.log    the job's output, readable only by the owner
+launcher      a file that is locked while the launcher is alive, and removed when the job ends
 """
 
 import contextlib
@@ -24,11 +24,13 @@ from csrun.system import locks
 VERSION = 1
 _MAX_BYTES = 1 << 20
 _BLOCK_BYTES = 4096
-_END_OF_TIME = 1e11  # every float in a record is a time, and must make a date
+_MAX_TIMESTAMP = 1e11  # every float in a record is a time, and must convert to a date
 
 
 @dataclass
 class Record:
+    """The contents of job.json. Do not rename the fields: they are the keys in the file."""
+
     id: str
     scheduler: str
     folder: Path | None = None  # None when the state folder cannot be written
@@ -36,7 +38,7 @@ class Record:
     labels: dict[str, str] = field(default_factory=dict)
     grace_sec: int = 30
     detached: bool = False
-    host: str = ""  # of the launcher
+    host: str = ""  # the launcher's host and process id
     pid: int = 0
     handle: dict[str, str] = field(default_factory=dict)  # how the scheduler finds the job again
     submitted: float = 0.0  # times are seconds since the epoch
@@ -60,8 +62,8 @@ class Record:
             submitted=time.time(),
         )
 
-    def publish(self, folder: Path, job: Job) -> None:
-        """Make the folder, with this process as the job's launcher until it exits."""
+    def create(self, folder: Path, job: Job) -> None:
+        """Write the record to a new folder, and hold the launcher's lock until this process exits."""
         folder.mkdir()
         folder.chmod(0o755)
         locks.hold(locks.create(folder / "launcher", 0o644))
@@ -69,30 +71,31 @@ class Record:
         with os.fdopen(locks.create(folder / "private.json", 0o600), "w") as file:
             mounts = [str(mount) for mount in job.mounts]
             json.dump({"command": job.command, "working_dir": str(job.working_dir), "mounts": mounts}, file)
-        _write(folder, {"version": VERSION, **{name: getattr(self, name) for name in _STORED}})
+        _write(folder, {"version": VERSION, **{name: getattr(self, name) for name in _FIELD_TYPES}})
         self.folder = folder
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Raises FileNotFoundError while the folder is being made or removed."""
+        """Read a record. Raises FileNotFoundError while the folder is being created or removed."""
         stored = _load(folder)
-        return cls(folder=folder, **{name: stored[name] for name in _STORED if name in stored})
+        return cls(folder=folder, **{name: stored[name] for name in _FIELD_TYPES if name in stored})
 
     def reread(self) -> Self:
+        """Return the record as it is now on disk, or this one if it cannot be read."""
         try:
             return self.read(self.path("."))
         except (OSError, UserError):
             return self
 
     def update(self, **changes: Any) -> None:
-        """Never raises: a full disk must not end the job."""
+        """Change fields here and on disk. Errors are ignored, since a full disk must not end the job."""
         vars(self).update(changes)
         with contextlib.suppress(OSError, UserError), self.editing() as stored:
             stored.update(changes)
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[dict[str, Any]]:
-        """Give the stored values to be changed, in turn with the launcher, the node and csctl."""
+        """Yield the stored values and write them back, under a lock shared with other processes."""
         with locks.exclusively(self.path("private.json")):
             stored = _load(self.path("."))
             yield stored
@@ -115,25 +118,28 @@ class Record:
     def launcher_is_alive(self) -> bool:
         try:
             return locks.is_held(self.path("launcher"))
-        except OSError:  # no locks here, so the process number must do; another host's cannot be checked
-            return self.host != os.uname().nodename or self._owns_its_pid()
+        # This file system has no locks, so check the pid. A launcher on another host is assumed to be alive.
+        except OSError:
+            return self.host != os.uname().nodename or self._pid_belongs_to_owner()
 
     def signal_launcher(self, number: int) -> bool:
-        """Return whether the launcher is on this host to get the signal."""
-        if not (self.host == os.uname().nodename and self.launcher_is_alive() and self._owns_its_pid()):
+        """Send the launcher a signal. Return False if it is dead or on another host."""
+        if not (
+            self.host == os.uname().nodename and self.launcher_is_alive() and self._pid_belongs_to_owner()
+        ):
             return False
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, number)
         return True
 
-    def _owns_its_pid(self) -> bool:
+    def _pid_belongs_to_owner(self) -> bool:
         try:
             return Path(f"/proc/{self.pid}").stat().st_uid == self.uid
         except OSError:
             return False
 
 
-_STORED = {key.name: key.type for key in fields(Record) if key.name != "folder"}
+_FIELD_TYPES = {key.name: key.type for key in fields(Record) if key.name != "folder"}
 
 
 def _load(folder: Path) -> dict[str, Any]:
@@ -143,7 +149,11 @@ def _load(folder: Path) -> dict[str, Any]:
             stored = json.loads(file.read(_MAX_BYTES))
         if stored["version"] != VERSION:
             raise UserError(f"{path} has version {stored['version']!r}. Read it with a newer csrun.")
-        if stored["id"] == folder.name and "scheduler" in stored and all(map(_fits, stored.items())):
+        if (
+            stored["id"] == folder.name
+            and "scheduler" in stored
+            and all(map(_is_valid_field, stored.items()))
+        ):
             return stored
     except FileNotFoundError:
         raise
@@ -154,35 +164,38 @@ def _load(folder: Path) -> dict[str, Any]:
     raise UserError(f"{path} is damaged. Remove its folder.")
 
 
-def _fits(item: tuple[str, Any]) -> bool:
-    """A key from a later release fits, and is kept."""
+def _is_valid_field(item: tuple[str, Any]) -> bool:
+    """Check the type and range of a stored value. Unknown keys pass, since a later release may add some."""
     key, value = item
-    if key not in _STORED:
+    if key not in _FIELD_TYPES:
         return True
-    kind: Any = getattr(_STORED[key], "__origin__", _STORED[key])
+    kind: Any = getattr(_FIELD_TYPES[key], "__origin__", _FIELD_TYPES[key])
     if isinstance(value, dict) and not all(isinstance(each, str) for each in value.values()):
         return False
     if isinstance(value, int | float) and isinstance(0.0, kind):
-        return 0 <= value < _END_OF_TIME
+        return 0 <= value < _MAX_TIMESTAMP
     return isinstance(value, kind) and not (key == "systems" and abs(value) > sys.maxsize)
 
 
 def _write(folder: Path, stored: dict[str, Any]) -> None:
-    draft = folder / f"job.{os.urandom(4).hex()}.tmp"
+    temporary = folder / f"job.{os.urandom(4).hex()}.tmp"
     try:
-        with os.fdopen(locks.create(draft, 0o644), "w") as file:
+        with os.fdopen(locks.create(temporary, 0o644), "w") as file:
             json.dump(stored, file, indent=2)
-        draft.replace(folder / "job.json")
+        temporary.replace(folder / "job.json")
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         _write_in_place(folder / "job.json", json.dumps(stored).encode(), error)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _write_in_place(path: Path, text: bytes, full_disk: OSError) -> None:
-    """The file's last block has room even on a full disk, and without its end the job would seem lost."""
+    """Overwrite the file without allocating a block, which works even on a full disk.
+
+    Otherwise the job's end could not be recorded, and the job would appear to be lost.
+    """
     if not path.exists() or len(text) > max(size := path.stat().st_size, _BLOCK_BYTES):
         raise full_disk
     with path.open("r+b", buffering=0) as file:

@@ -1,5 +1,6 @@
-"""A job as plain data, and the request that a container and a scheduler make of it."""
+"""A job as plain data: its command, mounts, resources and labels, and its exit statuses."""
 
+import math
 import os
 import re
 import signal
@@ -12,18 +13,21 @@ from csrun.errors import UserError
 from csrun.launch.job.mounts import Mount
 from csrun.launch.job_context import JobContext
 
-TIMED_OUT = 124  # the exit status at the time limit, as from timeout(1)
+# A status is an exit code or, if the launcher must die of the same signal as the command, minus that signal.
+TIMED_OUT = 124  # the same as timeout(1)
 TERMINATED = 128 + signal.SIGTERM
-INTERRUPTED = -signal.SIGINT  # the command died of Ctrl-C, and so must its launcher
-_WORD = r"[A-Za-z0-9](?:[-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
+INTERRUPTED = -signal.SIGINT
+
+_LABEL_PART = r"[A-Za-z0-9](?:[-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
 
 
 def status_of_signal(number: int) -> int:
-    """The status of a job that this signal ended."""
+    """Return the status of a job that was ended by this signal."""
     return INTERRUPTED if number == signal.SIGINT else 128 + number
 
 
 def exit_code_of(status: int) -> int:
+    """Convert a status to the exit code that a shell would report."""
     return 128 - status if status < 0 else status
 
 
@@ -33,12 +37,14 @@ def new_job_id() -> str:
 
 @dataclass(frozen=True)
 class Allocation:
+    """The nodes, cores and GPUs that a job asks the scheduler for."""
+
     nodes: int = 1
     tasks_per_node: int | None = None
     cpus_per_task: int | None = None
     single_task_nodes: int = 0
     cyclic: bool = False
-    alloc_node: bool = True  # False: run where the launcher is
+    alloc_node: bool = True  # False: run on the launcher's machine
     exclude_gres: bool = False
     gpus: int = 0  # on each node
 
@@ -49,25 +55,27 @@ class Allocation:
 
 @dataclass(frozen=True)
 class Job:
+    """Everything that a scheduler and a container runtime need to know to run a command."""
+
     id: str  # "wsjob-" and 22 lower-case letters and digits
     command: tuple[str, ...]
     working_dir: Path
     mounts: tuple[Mount, ...]  # parents first
-    environment: Mapping[str, str]  # a container adds only what its own Python and layout need
+    environment: Mapping[str, str]  # the container runtime adds its own variables, such as PATH
     context: JobContext
     allocation: Allocation
     shm_bytes: int
     network: bool
-    time_limit_sec: int | None  # counted from the start of the command, not of the wait
+    time_limit_sec: int | None  # time spent in the queue does not count
     grace_sec: int  # from SIGTERM to SIGKILL, after a cancel, a SIGTERM or the time limit
     labels: Mapping[str, str]
     detached: bool = False
-    nodes: int = 1  # on how many the scheduler runs the command, which can be fewer than it was asked for
-    systems: int = 0
+    nodes: int = 1  # how many nodes run the command; can be fewer than allocation.nodes
+    systems: int = 0  # simulated wafer-scale systems, over all nodes
 
     @property
     def systems_per_node(self) -> int:
-        return -(-self.systems // self.nodes)
+        return math.ceil(self.systems / self.nodes)
 
     @property
     def needs_system(self) -> bool:
@@ -76,18 +84,18 @@ class Job:
 
 @dataclass(frozen=True)
 class Invocation:
-    """A program to start, with the whole of its environment."""
+    """A program to start, with its complete environment. This is the request that --dry-run shows."""
 
     argv: tuple[str, ...]
     environment: Mapping[str, str]
-    manifest: Mapping[str, Any] | None = None  # what is sent instead, where a cluster starts the program
+    manifest: Mapping[str, Any] | None = None  # on Kubernetes, the Job object that starts the program
 
 
 def parse_labels(entries: Iterable[str], source: str) -> dict[str, str]:
-    """Each entry is `key=value`, or several of those with commas between."""
+    """Parse entries of the form `key=value,key=value`. Labels follow Kubernetes' rules on every scheduler."""
     labels = {}
     for pair in (pair.strip() for entry in entries for pair in entry.split(",")):
-        if not (match := re.fullmatch(f"({_WORD})=({_WORD})", pair)):
+        if not (match := re.fullmatch(f"({_LABEL_PART})=({_LABEL_PART})", pair)):
             raise UserError(
                 f"{source}: {pair[:200]!r} is not a label. Write key=value, each of 1 to 63 letters and "
                 "digits, with - _ and . allowed inside."

@@ -1,4 +1,4 @@
-"""The folder of job records. It is one user's own, or shared by all with the sticky bit, like /tmp."""
+"""The state directory, which holds the job records. It is private to a user, or shared like /tmp."""
 
 import math
 import os
@@ -28,7 +28,7 @@ def make_state_dir(site: Site) -> Path:
     return folder
 
 
-def job_folders(state_dir: Path) -> list[Path]:
+def _job_folders(state_dir: Path) -> list[Path]:
     try:
         return [folder for folder in state_dir.iterdir() if _JOB_ID.fullmatch(folder.name)]
     except FileNotFoundError:
@@ -41,9 +41,12 @@ def job_folders(state_dir: Path) -> list[Path]:
 
 
 def read_records(state_dir: Path, warn: Callable[[str], None], ended_since: float = math.inf) -> list[Record]:
-    """Oldest first. A job that ended before `ended_since` costs only stat calls, and may be left out."""
+    """Return the records of unfinished jobs and of those that ended after `ended_since`, oldest first.
+
+    Older jobs are skipped by their folder's modification time, so a few of them may be included.
+    """
     records = []
-    for folder in job_folders(state_dir):
+    for folder in _job_folders(state_dir):
         try:
             if os.access(folder / "launcher", os.F_OK) or folder.lstat().st_mtime >= ended_since:
                 records.append(Record.read(folder))
@@ -55,10 +58,10 @@ def read_records(state_dir: Path, warn: Callable[[str], None], ended_since: floa
 
 
 def find_record(state_dir: Path, name: str) -> Record:
-    """Take an id, or a start of one that no other has, with or without its "wsjob-"."""
-    start = "wsjob-" + name.strip().lower().removeprefix("wsjob-")
-    found = [folder for folder in job_folders(state_dir) if folder.name.startswith(start)]
-    if len(found) > 1 or start == "wsjob-":
+    """Find a job by its id or a unique prefix of it, with or without the leading "wsjob-"."""
+    prefix = "wsjob-" + name.strip().lower().removeprefix("wsjob-")
+    found = [folder for folder in _job_folders(state_dir) if folder.name.startswith(prefix)]
+    if len(found) > 1 or prefix == "wsjob-":
         raise UserError(f"{name!r} does not single out a job. Give more of its id.")
     try:
         return Record.read(found[0])

@@ -1,10 +1,12 @@
-"""Run a container on this machine to its end: for the local scheduler, on a Slurm node and in a pod.
+"""The supervisor, which runs a container to its end and enforces the time limit.
+
+It runs in the launcher for a local job, on each Slurm node, and in each Kubernetes pod:
 
     supervisor -> container -> job_init.py -> command
 
-All four share a process group and terminal, so Ctrl-C, Ctrl-Z and pipes work as they do for the bare
-command. A socket, the lifeline, takes the supervisor's signals to job_init.py, and ends the job by closing,
-however the supervisor dies.
+All four share a process group and terminal, so Ctrl-C, Ctrl-Z and pipes work as they do for the bare command.
+The supervisor forwards signals to job_init.py over the control socket. If the supervisor dies, that socket
+closes and job_init.py kills the command.
 """
 
 import contextlib
@@ -15,21 +17,22 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from csrun.errors import UserError
 from csrun.launch import job_init
-from csrun.launch.containers.interface import Container
-from csrun.launch.job.spec import INTERRUPTED, TIMED_OUT, Invocation, Job, exit_code_of
+from csrun.launch.job.spec import INTERRUPTED, TIMED_OUT, Invocation, exit_code_of
 
-# Stands for SIGTERM to the command alone. Slurm signals every process of a job, and the others ignore this.
+# Asks the supervisor to send SIGTERM to the command only. Slurm sends a signal to every process of a job, so
+# this is one that the other processes ignore.
 STOP_SIGNAL = signal.SIGURG
 _HANDLED_SIGNALS = {*job_init.FORWARDED_SIGNALS, signal.SIGCHLD, STOP_SIGNAL}
 _POLL_SEC = 0.5
 
 
-def supervised_request(job: Job, container: Container) -> Invocation:
-    return container.request(job, ["-I", "-S", job_init.__file__, *job.command])
+def job_init_args(command: Sequence[str]) -> list[str]:
+    """Return the arguments with which Python runs the command under job_init.py."""
+    return ["-I", "-S", job_init.__file__, *command]
 
 
 def supervise(
@@ -39,14 +42,18 @@ def supervise(
     variables: dict[str, str] | None = None,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> int:
-    """Call this with the signals held. The command gets `variables` besides those of the request."""
-    control, far_end = socket.socketpair()
+    """Run the request and return its status. Call this inside `signals_blocked`.
+
+    `variables` are added to the command's environment. `should_stop` is polled, and stops the job as SIGTERM
+    would.
+    """
+    control, child_end = socket.socketpair()
     control.sendall(job_init.encode_variables(variables or {}))
-    with _terminal_returned(), job_init.killing_descendants(), control:
-        with far_end:
-            process = _start(request, far_end)
+    with _restoring_foreground(), job_init.killing_descendants(), control:
+        with child_end:
+            process = _start(request, child_end)
         timed_out = _relay_signals(process, control, time_limit_sec, grace_sec, should_stop)
-        interrupted = _last_word(control) == bytes([signal.SIGINT])
+        interrupted = _fatal_signal(control) == bytes([signal.SIGINT])
     if timed_out:
         return TIMED_OUT
     return INTERRUPTED if interrupted else exit_code_of(process.returncode)
@@ -54,13 +61,16 @@ def supervise(
 
 @contextlib.contextmanager
 def signals_blocked() -> Iterator[None]:
-    """Block signals here and, by inheritance, in the container's own processes, which they would kill."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, no exit status is kept
+    """Block signals, so that `next_signal` can receive them.
+
+    The container's own processes inherit the mask, so a signal meant for the command cannot kill them.
+    """
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # exit statuses are lost if the caller ignores SIGCHLD
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED_SIGNALS)
     try:
         yield
     finally:
-        while signal.sigtimedwait(_HANDLED_SIGNALS, 0):  # too late for the job, whose status stands
+        while signal.sigtimedwait(_HANDLED_SIGNALS, 0):  # discard signals that arrived after the job ended
             pass
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
@@ -71,16 +81,18 @@ def next_signal(seconds: float) -> int | None:
 
 
 def is_stop_signal(number: int | None) -> bool:
-    """Whether this signal drops a job that has not started. Under nohup, SIGHUP does not."""
-    enders = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-    return number in enders and not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN)
+    """Return whether the signal asks to stop the job. SIGHUP does not under nohup."""
+    if number == signal.SIGHUP:
+        return signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
 def _start(request: Invocation, control: socket.socket) -> subprocess.Popen[bytes]:
     control.set_inheritable(True)
     environment = {**request.environment, job_init.CONTROL_FD_VARIABLE: str(control.fileno())}
     try:
-        return subprocess.Popen(request.argv, env=environment, close_fds=False)  # for the shell's <(...)
+        # Keep the shell's <(...) open.
+        return subprocess.Popen(request.argv, env=environment, close_fds=False)
     except OSError as error:
         raise UserError(f"Cannot start {request.argv[0]}: {error.strerror}.") from None
 
@@ -92,7 +104,7 @@ def _relay_signals(
     grace_sec: int,
     should_stop: Callable[[], bool],
 ) -> bool:
-    """Wait for the job to end, and return whether it met its time limit."""
+    """Forward signals until the job ends, and return whether it hit its time limit."""
     deadline = time.monotonic() + (time_limit_sec or math.inf)
     stopping = timed_out = False
     while process.poll() is None:
@@ -115,11 +127,13 @@ def _relay_signals(
 
 
 def print_notice(message: str) -> None:
+    """Print to standard error, which may have been closed."""
     with contextlib.suppress(OSError):
         print(message, file=sys.stderr)
 
 
-def _last_word(control: socket.socket) -> bytes:
+def _fatal_signal(control: socket.socket) -> bytes:
+    """Return the signal that killed the command as one byte, or no bytes if it exited normally."""
     try:
         return control.recv(1, socket.MSG_DONTWAIT)
     except OSError:
@@ -127,8 +141,11 @@ def _last_word(control: socket.socket) -> bytes:
 
 
 @contextlib.contextmanager
-def _terminal_returned() -> Iterator[None]:
-    """Take the terminal back from a shell in the job, which cannot name our process group to return it."""
+def _restoring_foreground() -> Iterator[None]:
+    """Make this process group the terminal's foreground group again after the block.
+
+    A shell in the job cannot do that when it exits, because our group is outside its PID namespace.
+    """
     yield
     with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:  # noqa: PTH123
         try:

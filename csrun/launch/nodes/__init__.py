@@ -1,1 +1,1 @@
-"""A job on several nodes: how they find each other, and end together."""
+"""How the nodes of a multi-node job connect and stop together. Uses plain sockets, to avoid torch."""

@@ -1,7 +1,8 @@
-"""How the supervisors of a job on several nodes find each other, whichever scheduler started them.
+"""The rendezvous, at which the supervisors of a multi-node job connect to node 0.
 
-Node 0 listens, and leaves its address in a folder that the nodes share until all have called. That needs no
-DNS, no agreed port and no launcher. The command then listens on the same port, which the lines keep reserved.
+Node 0 listens on a free port and writes its address to a file in a shared folder. The other nodes read the
+file and connect. This needs no DNS, fixed port or running launcher, so it works under any scheduler. The
+job's command later listens on the same port, which the open connections keep reserved.
 """
 
 import contextlib
@@ -20,13 +21,13 @@ from csrun.errors import UserError
 from csrun.launch.job.spec import TERMINATED, Job, status_of_signal
 from csrun.launch.job.supervisor import STOP_SIGNAL, is_stop_signal, next_signal
 
-_LOST_AFTER_SEC = 20  # longer than the engine waits, whose message says more
+_LOST_AFTER_SEC = 20  # longer than the runtime's timeout, whose error is more informative
 _REPLY_TIMEOUT_SEC = 5
 _MAX_MESSAGE_BYTES = 4096
 
 
 class CancelledBeforeStart(Exception):
-    """A signal ended the wait for the other nodes."""
+    """The job was cancelled before its command started."""
 
     def __init__(self, status: int) -> None:
         self.status = status
@@ -34,8 +35,10 @@ class CancelledBeforeStart(Exception):
 
 @dataclass(eq=False)
 class Connection:
+    """A TCP connection to another node, carrying one JSON object per line."""
+
     socket: socket.socket
-    name: str = ""  # of the node at its other end
+    name: str = ""  # the node at the other end
 
     def __post_init__(self) -> None:
         self.socket.settimeout(_REPLY_TIMEOUT_SEC)
@@ -48,11 +51,11 @@ class Connection:
         return self.socket.fileno()
 
     def send(self, **message: Any) -> None:
-        with contextlib.suppress(OSError):  # the loss shows when the line is next read
+        with contextlib.suppress(OSError):  # a lost connection is noticed by the next receive
             self.socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> dict[str, Any]:
-        """Empty if the other end is gone."""
+        """Return the next message, or an empty dict if the connection is lost."""
         try:
             with self.socket.makefile("rb", buffering=0) as stream:
                 return dict(json.loads(stream.readline(_MAX_MESSAGE_BYTES)))
@@ -62,81 +65,92 @@ class Connection:
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Use it with the signals held."""
+    """The settings that all nodes of a job need to find each other. Use it inside `signals_blocked`."""
 
-    note: str  # the file with node 0's address
+    address_file: str
     nodes: int
-    patience_sec: int
+    timeout_sec: int
 
     @classmethod
-    def of(cls, job: Job, patience_sec: int, *spare_folders: Path) -> Self:
-        writable = [mount.path for mount in job.mounts if not mount.read_only]
-        holder = max((m for m in job.mounts if job.working_dir.is_relative_to(m.path)), key=lambda m: m.path)
-        for folder in (*([] if holder.read_only else [job.working_dir]), *writable, *spare_folders):
+    def of(cls, job: Job, timeout_sec: int, *fallback_folders: Path) -> Self:
+        """Put the address file in the working directory if it is writable, or else in another mount."""
+        folders = [mount.path for mount in job.mounts if not mount.read_only]
+        enclosing = [mount for mount in job.mounts if job.working_dir.is_relative_to(mount.path)]
+        if not enclosing[-1].read_only:  # mounts are sorted, so the last is the innermost
+            folders.insert(0, job.working_dir)
+        for folder in (*folders, *fallback_folders):
             if folder.is_dir() and os.access(folder, os.W_OK):
-                return cls(str(folder / f".{job.id}"), job.nodes, patience_sec)
+                return cls(str(folder / f".{job.id}"), job.nodes, timeout_sec)
         raise UserError("A job on several nodes needs a folder that it can write. Add one with --mount-dirs.")
 
-    def host(self, address: str, name: str) -> tuple[list[Connection], str]:
-        """On node 0: return the lines to the others, in order, and the HOST:PORT for the command."""
+    def to_dict(self) -> dict[str, Any]:
+        """Return the form that is sent to the nodes. Its keys are fixed, as they may run another release."""
+        return {"note": self.address_file, "nodes": self.nodes, "patience_sec": self.timeout_sec}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        return cls(data["note"], data["nodes"], data["patience_sec"])
+
+    def listen(self, address: str, name: str) -> tuple[list[Connection], str]:
+        """On node 0, wait for the other nodes. Return their connections in order, and our HOST:PORT."""
         family, token = socket.AF_INET6 if ":" in address else socket.AF_INET, os.urandom(16).hex()
-        callers: dict[int, Connection] = {}
+        by_rank: dict[int, Connection] = {}
         try:
             with socket.create_server((address, 0), family=family) as server:
                 port = server.getsockname()[1]
-                with self._posted(address=address, port=port, token=token, name=name):
-                    for _ in self._waiting(f"Not all {self.nodes} nodes called node 0 ({name}, {address})"):
-                        callers |= _callers(server, token)
-                        if len(callers) == self.nodes - 1:
+                with self._address_published(address=address, port=port, token=token, name=name):
+                    for _ in self._poll(f"Not all {self.nodes} nodes called node 0 ({name}, {address})"):
+                        by_rank |= _accept_all(server, token)
+                        if len(by_rank) == self.nodes - 1:
                             break
         except OSError as error:
             raise UserError(
-                f"Node 0 ({name}) cannot listen on {address} and say so in {self.note}: {error.strerror}."
+                f"Node 0 ({name}) cannot listen on {address} and say so in {self.address_file}: {error.strerror}."
             ) from None
         head = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-        lines = [callers[rank] for rank in sorted(callers)]
-        for node, line in enumerate(lines, 1):
-            line.name = f"node {node} ({line.name})"
-            line.send(node=node, head=head)
-        return lines, head
+        connections = [by_rank[rank] for rank in sorted(by_rank)]
+        for node, connection in enumerate(connections, 1):
+            connection.name = f"node {node} ({connection.name})"
+            connection.send(node=node, head=head)
+        return connections, head
 
-    def call(self, rank: int, name: str) -> tuple[Connection, int, str]:
-        """On any other node: return its line to node 0, its number and the HOST:PORT for the command."""
-        for _ in self._waiting(f"{name} found no address of node 0"):
-            if note := self._read_note():
+    def connect(self, rank: int, name: str) -> tuple[Connection, int, str]:
+        """Connect to node 0. Return the connection, this node's number and node 0's HOST:PORT."""
+        for _ in self._poll(f"{name} found no address of node 0"):
+            if server := self._read_address():
                 break
-        first = f"node 0 ({note['name']})"
-        for _ in self._waiting(f"{name} could not reach {first} at {note['address']}:{note['port']}"):
+        node_0, address, port = f"node 0 ({server['name']})", server["address"], server["port"]
+        for _ in self._poll(f"{name} could not reach {node_0} at {address}:{port}"):
             with contextlib.suppress(OSError):
-                line = Connection(
-                    socket.create_connection((note["address"], note["port"]), _REPLY_TIMEOUT_SEC), first
-                )
+                connection = Connection(socket.create_connection((address, port), _REPLY_TIMEOUT_SEC), node_0)
                 break
-        line.send(token=note["token"], rank=rank, name=name)
-        for _ in self._waiting(f"Not all {self.nodes} nodes called {first}"):
-            if select.select([line], [], [], 0)[0]:
+        connection.send(token=server["token"], rank=rank, name=name)
+        for _ in self._poll(f"Not all {self.nodes} nodes called {node_0}"):
+            if select.select([connection], [], [], 0)[0]:
                 break
-        if not (answer := line.receive()):
-            raise UserError(f"{name} lost {first} before the job began.")
-        return line, answer["node"], answer["head"]
+        if not (reply := connection.receive()):
+            raise UserError(f"{name} lost {node_0} before the job began.")
+        return connection, reply["node"], reply["head"]
 
     @contextlib.contextmanager
-    def _posted(self, **content: Any) -> Iterator[None]:
-        with os.fdopen(os.open(self.note, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+    def _address_published(self, **content: Any) -> Iterator[None]:
+        with os.fdopen(os.open(self.address_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             json.dump(content, file)
         try:
             yield
         finally:
-            Path(self.note).unlink(missing_ok=True)
+            Path(self.address_file).unlink(missing_ok=True)
 
-    def _read_note(self) -> dict[str, Any]:
+    def _read_address(self) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError):
-            os.scandir(Path(self.note).parent).close()  # or NFS would remember that the file was missing
-            return json.loads(Path(self.note).read_bytes())
+            # Listing the folder clears NFS's cached answer that the file is missing.
+            os.scandir(Path(self.address_file).parent).close()
+            return json.loads(Path(self.address_file).read_bytes())
         return {}
 
-    def _waiting(self, failure: str) -> Iterator[None]:
-        deadline = time.monotonic() + self.patience_sec
+    def _poll(self, failure: str) -> Iterator[None]:
+        """Yield once per attempt. Raise on a stop signal, or with the text `failure` at the timeout."""
+        deadline = time.monotonic() + self.timeout_sec
         while time.monotonic() < deadline:
             yield
             if (number := next_signal(0.05)) == STOP_SIGNAL:
@@ -144,24 +158,26 @@ class Rendezvous:
             if number and is_stop_signal(number):
                 raise CancelledBeforeStart(status_of_signal(number))
         raise UserError(
-            f"{failure} within {self.patience_sec} s. Check that every node started, that they share "
-            f"{Path(self.note).parent}, and that they can reach each other (see scheduler.network)."
+            f"{failure} within {self.timeout_sec} s. Check that every node started, that they share "
+            f"{Path(self.address_file).parent}, and that they can reach each other (see scheduler.network)."
         )
 
 
-def _callers(server: socket.socket, token: str) -> dict[int, Connection]:
+def _accept_all(server: socket.socket, token: str) -> dict[int, Connection]:
+    """Accept the pending connections that present the right token, and return them by rank."""
     found = {}
     while select.select([server], [], [], 0)[0]:
-        line = Connection(server.accept()[0])
-        if (greeting := line.receive()).get("token") == token:
-            line.name, found[greeting["rank"]] = greeting["name"], line
+        connection = Connection(server.accept()[0])
+        if (hello := connection.receive()).get("token") == token:
+            connection.name = hello["name"]
+            found[hello["rank"]] = connection
         else:
-            line.socket.close()
+            connection.socket.close()
     return found
 
 
 def address_in(network: str) -> str:
-    """`network` is an interface's name, or a range such as 10.1.0.0/16."""
+    """Return this node's address on `network`, which is an interface or a range such as 10.1.0.0/16."""
     import psutil
 
     found = [
@@ -180,7 +196,11 @@ def address_in(network: str) -> str:
 
 
 def address_towards(hosts: Sequence[str]) -> str:
-    """Ask the routing table, and send nothing. This node's own name may well lead to 127.0.1.1."""
+    """Return the address that this node would use to reach the hosts, preferring one that is not loopback.
+
+    Connecting a UDP socket looks up the route without sending anything. Resolving this node's own name would
+    not work, since that often gives 127.0.1.1.
+    """
     found = []
     for host in hosts:
         with contextlib.suppress(OSError):

@@ -1,4 +1,10 @@
-"""Run a job on this machine: at once, or when one of the site's counted systems is free."""
+"""The local scheduler, which runs a job on this machine.
+
+If the site sets systems.count, jobs wait for a free system in a first-come, first-served queue. The queue
+needs no daemon. Each job holds a lock on a file in the state directory until it ends or dies. The locked
+files that a job finds when it joins are the jobs ahead of it, and it starts once they leave enough systems
+free.
+"""
 
 import atexit
 import contextlib
@@ -20,16 +26,46 @@ from csrun.launch.job.spec import Allocation, Invocation, Job, exit_code_of, sta
 from csrun.launch.job.state_dir import find_state_dir
 from csrun.launch.job.supervisor import (
     is_stop_signal,
+    job_init_args,
     next_signal,
     signals_blocked,
     supervise,
-    supervised_request,
 )
 from csrun.launch.schedulers.interface import Node, Scheduler, Status
 from csrun.launch.site.file import Site
 from csrun.system import locks
 
 _POLL_SEC = 0.1
+
+
+class QueueEntry:
+    """A job's place in the queue: a locked file named `ticket.<host>@<job id>+<systems>`."""
+
+    def __init__(self, state_dir: Path, job_id: str, systems: int = 1) -> None:
+        self._path = state_dir / f"{_entry_prefix()}{job_id}+{systems}"
+        with locks.exclusively(state_dir):
+            self._ahead = sorted(live_entries(state_dir), key=_joined_at)
+            self._descriptor = locks.create(self._path, 0o644)
+            if not locks.hold(self._descriptor):
+                self.leave()
+                raise UserError(
+                    f"systems.count needs file locks, and {state_dir} has none. "
+                    "Put state_dir on a local disk."
+                )
+
+    def position(self, count: int) -> int:
+        """Return the position among the waiting jobs, from 1, or 0 if this job may start.
+
+        `count` is the number of systems on this machine.
+        """
+        self._ahead = list(filter(_is_held, self._ahead))
+        needs = itertools.accumulate(systems_of([entry]) for entry in (*self._ahead, self._path))
+        return sum(need > count for need in needs)
+
+    def leave(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+        os.close(self._descriptor)
 
 
 @dataclass(frozen=True)
@@ -39,7 +75,7 @@ class LocalScheduler(Scheduler):
     name = "local"
 
     def cores_for(self, allocation: Allocation) -> int | None:
-        return allocation.cores_per_node and min(allocation.cores_per_node, self.cores)
+        return min(allocation.cores_per_node, self.cores) if allocation.cores_per_node else None
 
     def nodes_for(self, allocation: Allocation, detached: bool) -> int:
         return 1
@@ -63,32 +99,34 @@ class LocalScheduler(Scheduler):
         return notices
 
     def request(self, job: Job, container: Container) -> Invocation:
-        return supervised_request(job, container)
+        return container.request(job, job_init_args(job.command))
 
     def run(self, job: Job, request: Invocation, record: Record) -> int:
         gpus = _gpus_for(job)
         with signals_blocked():
-            if ticket := self._join_queue(job):
-                atexit.register(ticket.give_up)  # once the end is recorded: csctl never shows a job too many
-            return self._run(job, request, record, ticket, gpus)
+            if entry := self._join_queue(job):
+                # Leave the queue only after the end is recorded, so that csctl never shows too many jobs
+                # running.
+                atexit.register(entry.leave)
+            return self._run(job, request, record, entry, gpus)
 
     def detach(self, job: Job, request: Invocation, record: Record) -> None:
-        """Go on in a child, which inherits the launcher's locks and so its place in the queue."""
-        gpus, ticket = _gpus_for(job), self._join_queue(job)
+        """Run the job in a forked child, which inherits the launcher's locks and its place in the queue."""
+        gpus, entry = _gpus_for(job), self._join_queue(job)
         sys.stdout.flush()
         with signals_blocked():
             if pid := os.fork():
                 record.update(pid=pid)
                 return
             try:
-                _leave_the_caller(record)
-                record.finish(exit_code_of(self._run(job, request, record, ticket, gpus)))
+                _daemonize(record)
+                record.finish(exit_code_of(self._run(job, request, record, entry, gpus)))
             except Exception as error:
                 print(error, file=sys.stderr)
                 record.finish(None, "It could not be started; see its log")
             finally:
-                if ticket:
-                    ticket.give_up()
+                if entry:
+                    entry.leave()
                 os._exit(0)
 
     def statuses(self, records: Sequence[Record]) -> dict[str, Status]:
@@ -101,7 +139,7 @@ class LocalScheduler(Scheduler):
     def cancel(self, record: Record) -> None:
         if record.signal_launcher(signal.SIGTERM):
             with contextlib.suppress(OSError):
-                os.killpg(os.getpgid(record.pid), signal.SIGCONT)  # after Ctrl-Z
+                os.killpg(os.getpgid(record.pid), signal.SIGCONT)  # in case it was suspended with Ctrl-Z
         elif record.launcher_is_alive():
             raise UserError(f"{record.id} runs on {record.host}, out of reach from here. Cancel it there.")
 
@@ -112,24 +150,25 @@ class LocalScheduler(Scheduler):
         return [Node(os.uname().nodename, "up", self.cores, count, count and min(in_use, count))]
 
     def _join_queue(self, job: Job) -> QueueEntry | None:
-        queues = job.needs_system and self.site.systems.count
-        return QueueEntry(find_state_dir(self.site), job.id, job.systems) if queues else None
+        if job.needs_system and self.site.systems.count:
+            return QueueEntry(find_state_dir(self.site), job.id, job.systems)
+        return None
 
     def _run(
-        self, job: Job, request: Invocation, record: Record, ticket: QueueEntry | None, gpus: dict[str, str]
+        self, job: Job, request: Invocation, record: Record, entry: QueueEntry | None, gpus: dict[str, str]
     ) -> int:
-        if ticket and (number := self._wait(job, ticket)):
+        if entry and (number := self._wait(job, entry)):
             return status_of_signal(number)
         record.update(started=time.time())
         return supervise(request, job.time_limit_sec, job.grace_sec, gpus)
 
-    def _wait(self, job: Job, ticket: QueueEntry) -> int | None:
-        """Return the signal that cut the wait short, if one did."""
+    def _wait(self, job: Job, entry: QueueEntry) -> int | None:
+        """Wait until the job may start. Return the signal that interrupted the wait, if any."""
         count = self.site.systems.count or 1
-        if place := ticket.place(count):
+        if position := entry.position(count):
             wanted = "a system" if job.systems == 1 else f"{job.systems} systems"
-            print(f"{job.id} is number {place} in the queue for {wanted}.", file=sys.stderr)
-        while ticket.place(count):
+            print(f"{job.id} is number {position} in the queue for {wanted}.", file=sys.stderr)
+        while entry.position(count):
             if is_stop_signal(number := next_signal(_POLL_SEC)):
                 return number
         return None
@@ -139,8 +178,8 @@ def _gpus_for(job: Job) -> dict[str, str]:
     return local_gpus(job.allocation.gpus) if job.allocation.gpus else {}
 
 
-def _leave_the_caller(record: Record) -> None:
-    """Keep nothing of the caller's open, or `id=$(csrun_wse --detach ...)` would wait for the job."""
+def _daemonize(record: Record) -> None:
+    """Close all files inherited from the caller, or `id=$(csrun_wse --detach ...)` would wait for the job."""
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     log = os.open(record.path("output.log"), os.O_WRONLY | os.O_APPEND)
@@ -148,65 +187,42 @@ def _leave_the_caller(record: Record) -> None:
     os.dup2(log, 2)
     for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
         with contextlib.suppress(OSError):
-            if descriptor > 2 and os.get_inheritable(descriptor):  # ours are not inheritable
+            # Files opened by Python are not inheritable.
+            if descriptor > 2 and os.get_inheritable(descriptor):
                 os.close(descriptor)
 
 
-class QueueEntry:
-    def __init__(self, state_dir: Path, job_id: str, systems: int = 1) -> None:
-        self._path = state_dir / f"{_prefix()}{job_id}+{systems}"
-        with locks.exclusively(state_dir):
-            self._ahead = sorted(live_entries(state_dir), key=_joined_at)
-            self._descriptor = locks.create(self._path, 0o644)
-            if not locks.hold(self._descriptor):
-                self.give_up()
-                raise UserError(
-                    f"systems.count needs file locks, and {state_dir} has none. "
-                    "Put state_dir on a local disk."
-                )
-
-    def place(self, count: int) -> int:
-        """Among the jobs that wait for one of `count` systems, from 1; 0 once this one may start."""
-        self._ahead = list(filter(_is_held, self._ahead))
-        needs = itertools.accumulate(systems_of([ticket]) for ticket in (*self._ahead, self._path))
-        return sum(need > count for need in needs)
-
-    def give_up(self) -> None:
-        with contextlib.suppress(OSError):
-            self._path.unlink()
-        os.close(self._descriptor)
-
-
 def live_entries(state_dir: Path) -> list[Path]:
-    """Call this with the folder locked: it clears away the tickets of killed jobs."""
+    """Return the queue's locked files, and delete those of killed jobs. Lock the state directory first."""
     held = []
-    for ticket in state_dir.iterdir():
-        if ticket.name.startswith(_prefix()):
-            if _is_held(ticket):
-                held.append(ticket)
+    for entry in state_dir.iterdir():
+        if entry.name.startswith(_entry_prefix()):
+            if _is_held(entry):
+                held.append(entry)
             else:
-                with contextlib.suppress(OSError):  # another user's
-                    ticket.unlink()
+                with contextlib.suppress(OSError):  # it may belong to another user
+                    entry.unlink()
     return held
 
 
-def systems_of(tickets: list[Path]) -> int:
-    """A ticket with no number is from an earlier release."""
-    return sum(int(match[1]) if (match := re.search(r"\+([0-9]+)$", each.name)) else 1 for each in tickets)
+def systems_of(entries: list[Path]) -> int:
+    """Return how many systems these jobs need in total. A name without a number counts as one."""
+    matches = [re.search(r"\+([0-9]+)$", entry.name) for entry in entries]
+    return sum(int(match[1]) if match else 1 for match in matches)
 
 
-def _joined_at(ticket: Path) -> int:
+def _joined_at(entry: Path) -> int:
     with contextlib.suppress(OSError):
-        return ticket.stat().st_mtime_ns
+        return entry.stat().st_mtime_ns
     return 0
 
 
-def _is_held(ticket: Path) -> bool:
+def _is_held(entry: Path) -> bool:
     try:
-        return locks.is_held(ticket)
+        return locks.is_held(entry)
     except OSError:
         return False
 
 
-def _prefix() -> str:
-    return f"ticket.{os.uname().nodename}@"  # hosts that share a home folder each have their own systems
+def _entry_prefix() -> str:
+    return f"ticket.{os.uname().nodename}@"  # hosts that share a home folder have separate queues

@@ -1,4 +1,4 @@
-"""The admin-defaults file: where it is, and what it may say."""
+"""The site file (also called admin defaults): its keys, and how it is found and read."""
 
 # ruff: noqa: RUF009 (_key is dataclasses.field)
 
@@ -10,15 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from csrun.errors import UserError
-from csrun.launch.site.values import count, labels, network, one_of, paths, positive, size, text, variables
+from csrun.launch.site.values import (
+    check_value,
+    count,
+    labels,
+    network,
+    one_of,
+    paths,
+    positive,
+    size,
+    text,
+    variables,
+)
 from csrun.user_input.files import expanded
-from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.spelling import unknown_key_hint
 
 SITE_FILE_VARIABLE = "CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS"
 SYSTEM_SITE_FILE = Path("/etc/csrun/admin-defaults.yaml")
 SITE_FILE_HELP = f"the site file (default: ${SITE_FILE_VARIABLE}, else {SYSTEM_SITE_FILE}, else none)"
 
-# The original's cluster-defaults file holds flags of run.py. These have an effect, and these have none.
+# Cerebras's cluster-defaults file may also hold flags of run.py. _RUN_KEYS become defaults for `run.py CSX`,
+# and _IGNORED_KEYS are accepted but have no effect.
 _RUN_KEYS = ("compile_dir", "execution_strategy", "logging", "num_csx", "num_workers_per_csx")
 _IGNORED_KEYS = (
     *("cs_ip", "debug_args", "debug_args_path", "disable_version_check", "ini", "job_priority"),
@@ -27,6 +39,7 @@ _IGNORED_KEYS = (
 
 
 def _key(check: Callable[[Any], Any], default: Any = None) -> Any:
+    """Declare a setting. `check` is one of the functions in values.py."""
     return field(default=default, metadata={"check": check})
 
 
@@ -48,7 +61,7 @@ class SchedulerSettings:
     tasks_per_node: int | None = _key(positive)  # None: one task, and the params choose the input workers
     cpus_per_task: int | None = _key(positive)
     gpus: int = _key(count, 0)
-    network: str | None = _key(network)  # None: the one that leads to Slurm's other nodes
+    network: str | None = _key(network)  # None: the interface that routes to the other Slurm nodes
     gres: str | None = _key(text)
     gres_node: str | None = _key(text)
     partition: str | None = _key(text)
@@ -71,6 +84,8 @@ class SiteLimits:
 
 @dataclass(frozen=True)
 class Site:
+    """The settings in a site file, with their defaults."""
+
     version: int = _key(one_of(1), 1)
     mount_dirs: str | list[str] | None = _key(paths)
     python_paths: str | list[str] | None = _key(paths)
@@ -80,7 +95,7 @@ class Site:
     state_dir: str | None = _key(text)
     mgmt_address: str | None = _key(text)
     credentials_path: str | None = _key(text)
-    mgmt_namespace: str | None = _key(text)  # the original's name for scheduler.namespace
+    mgmt_namespace: str | None = _key(text)  # Cerebras's name for scheduler.namespace
     container: ContainerSettings = ContainerSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
     systems: SystemSettings = SystemSettings()
@@ -89,34 +104,39 @@ class Site:
 
 @dataclass(frozen=True)
 class SiteFile:
+    """A site's settings, and where they came from."""
+
     site: Site
     path: Path | None = None
-    named_by: str = "default"
+    named_by: str = "default"  # the flag or variable that named the file
     given: frozenset[str] = frozenset()  # the dotted keys that the file sets
-    run_defaults: Mapping[str, str] = field(default_factory=dict)  # for `run.py CSX`, by flag name
+    run_defaults: Mapping[str, str] = field(default_factory=dict)  # defaults for `run.py CSX`, by flag name
 
     @property
     def folder(self) -> Path:
-        """Where the file's relative paths start."""
+        """The folder that relative paths in the file are relative to."""
         return self.path.parent if self.path else Path.cwd()
 
 
 def load_site_file(flag: str | None) -> SiteFile:
-    """Read the file that the flag, the environment or the system names; with none, use the defaults."""
+    """Read the site file named by `flag`, by the environment or by the system, in that order.
+
+    If there is none, return the defaults.
+    """
     path, named_by = _find(flag)
     if path is None:
         return SiteFile(Site())
-    from csrun.user_input.yaml_file import read_yaml  # a tenth of a launch's time
+    from csrun.user_input.yaml_file import read_yaml  # imported late: it takes a tenth of a launch's time
 
     given: set[str] = set()
     try:
         data = read_yaml(path)
-        run_defaults = {key: _checked(text, data[key], key) for key in _RUN_KEYS if data.get(key)}
-        ours = {key: value for key, value in data.items() if key not in (*_RUN_KEYS, *_IGNORED_KEYS)}
-        site = _build(Site, ours, "", given)
+        run_defaults = {key: check_value(text, data[key], key) for key in _RUN_KEYS if data.get(key)}
+        settings = {key: value for key, value in data.items() if key not in (*_RUN_KEYS, *_IGNORED_KEYS)}
+        site = _build(Site, settings, "", given)
     except ValueError as problem:
         raise UserError(f"{path}: {problem}") from None
-    return SiteFile(_anchored(site, path.parent), path, named_by, frozenset(given), run_defaults)
+    return SiteFile(_with_absolute_paths(site, path.parent), path, named_by, frozenset(given), run_defaults)
 
 
 def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
@@ -128,7 +148,7 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def _find(flag: str | None) -> tuple[Path | None, str]:
-    if flag == "":  # an unset shell variable must not quietly drop the site's settings
+    if flag == "":  # probably an unset shell variable, which must not silently drop the site's settings
         raise UserError("--admin-defaults is empty. Name a file or leave the flag out.")
     for name, origin in (
         (flag, "--admin-defaults"),
@@ -146,6 +166,7 @@ def _find(flag: str | None) -> tuple[Path | None, str]:
 
 
 def _build(cls: Any, data: Any, prefix: str, given: set[str]) -> Any:
+    """Check `data` and build the dataclass `cls` from it. Add each dotted key that is set to `given`."""
     if not isinstance(data, dict):
         raise ValueError(
             f"{prefix[:-1]} is {reprlib.repr(data)}, but it should be a group of 'key: value' lines."
@@ -155,46 +176,44 @@ def _build(cls: Any, data: Any, prefix: str, given: set[str]) -> Any:
     for name, value in data.items():
         dotted = f"{prefix}{name}"
         if name not in known:
-            raise ValueError(f"{dotted} is not a known key.{_nearest_key(str(name), list(known))}")
+            raise ValueError(f"{dotted} is not a known key.{_key_hint(str(name), list(known))}")
         if value is None:
             continue
         if is_dataclass(known[name].default):
             values[name] = _build(known[name].type, value, f"{dotted}.", given)
             continue
-        values[name] = _checked(known[name].metadata["check"], value, dotted)
+        values[name] = check_value(known[name].metadata["check"], value, dotted)
         given.add(dotted)
     return cls(**values)
 
 
-def _checked(check: Callable[[Any], Any], value: Any, key: str) -> Any:
-    try:
-        return check(value)
-    except ValueError as rule:
-        raise ValueError(f"{key} is {reprlib.repr(value)}, but it should be {rule}.") from None
+def _with_absolute_paths(site: Site, folder: Path) -> Site:
+    """Resolve state_dir, credentials_path and the image's path against the site file's folder.
 
+    An image counts as a path if it looks like one, or names a folder that contains usr/.
+    """
 
-def _anchored(site: Site, folder: Path) -> Site:
-    """Make the single paths absolute. An image's name is a path if it looks like one or holds a system."""
-
-    def anchor(name: str | None) -> str | None:
+    def absolute(name: str | None) -> str | None:
         return name and str(folder / expanded(name))
 
     image = site.container.image
     if image and "://" not in image:
         looks_like_a_path = image.startswith((".", "~")) or image.lower().endswith(".sif")
-        image = anchor(image) if looks_like_a_path or os.access(folder / image / "usr", os.F_OK) else image
+        if looks_like_a_path or os.access(folder / image / "usr", os.F_OK):
+            image = absolute(image)
     return replace(
         site,
-        state_dir=anchor(site.state_dir),
-        credentials_path=anchor(site.credentials_path),
+        state_dir=absolute(site.state_dir),
+        credentials_path=absolute(site.credentials_path),
         container=replace(site.container, image=image),
         scheduler=replace(site.scheduler, namespace=site.scheduler.namespace or site.mgmt_namespace),
     )
 
 
-def _nearest_key(name: str, siblings: list[str]) -> str:
+def _key_hint(name: str, siblings: list[str]) -> str:
+    """Suggest where a misplaced key belongs, or else what a misspelt key should be."""
     for dotted in flatten(Site()):
         section, _, key = dotted.rpartition(".")
         if name in (key, dotted):
             return f" Put {key} " + (f"under {section}, indented." if section else "at the top level.")
-    return did_you_mean(name, siblings) or f" The keys here are: {', '.join(siblings)}."
+    return unknown_key_hint(name, siblings)

@@ -1,4 +1,4 @@
-"""The site's limits, checked before a job is queued. They guard against mistakes, not against users."""
+"""The site's limits, checked before a job is queued. They catch mistakes and are not a security boundary."""
 
 import os
 from pathlib import Path
@@ -57,4 +57,4 @@ def _check_mounts(mounts: tuple[Mount, ...], site_file: SiteFile) -> None:
 
 
 def _ignore(warning: str) -> None:
-    """Another job's damaged record is no reason to refuse this one."""
+    """Drop the warning, since another job's damaged record should not affect this job."""

@@ -1,11 +1,23 @@
-"""Checks for the site file's values. Each returns the value as it is used, or raises ValueError(the rule).
+"""Checks for the values in a site file, and for the launch settings in a params file.
 
-The params file is checked by pydantic, whose import alone would double the time that a launch takes.
+Each check returns the normalised value, or raises a ValueError that says what the value should be.
+
+All other settings are validated with pydantic (csrun/user_input/validation.py). A launcher cannot use it,
+because importing pydantic would double the time that a launch takes.
 """
 
 import re
+import reprlib
 from collections.abc import Callable
 from typing import Any
+
+
+def check_value(check: Callable[[Any], Any], value: Any, key: str) -> Any:
+    """Return `check(value)`, or raise a ValueError that gives the key, the value and the rule."""
+    try:
+        return check(value)
+    except ValueError as rule:
+        raise ValueError(f"{key} is {reprlib.repr(value)}, but it should be {rule}.") from None
 
 
 def one_of(*choices: Any) -> Callable[[Any], Any]:
@@ -43,18 +55,18 @@ def network(value: Any) -> str:
 
 
 def text(value: Any) -> str:
-    # Other types are refused because YAML has changed them: `on` into True, 1.10 into 1.1.
+    # Other types are refused because YAML has already changed the text: `on` to True, 1.10 to 1.1.
     if type(value) in (str, int) and not re.search("[\0\ud800-\udfff]", str(value)):
         return str(value)
     raise ValueError("plain text, in quotes if need be")
 
 
 def paths(value: Any) -> str | list[str]:
-    """A string is comma-separated; a list's entries are taken whole."""
+    """Accept a comma-separated string of paths, or a list whose entries may contain commas."""
     try:
-        return (
-            [text(entry) for entry in value if entry is not None] if isinstance(value, list) else text(value)
-        )
+        if isinstance(value, list):
+            return [text(entry) for entry in value if entry is not None]
+        return text(value)
     except ValueError:
         raise ValueError('a list of paths, such as [/data, "/software:ro"]') from None
 
@@ -70,9 +82,11 @@ def labels(value: Any) -> list[str]:
 
 def size(value: Any) -> int:
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])i?)?b?", str(value).lower())
-    count = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
-    if 1 << 20 <= count < 1 << 50:
-        return count
+    if match:
+        exponent = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}[match[2]]
+        num_bytes = int(float(match[1]) * 1024**exponent)
+        if 1 << 20 <= num_bytes < 1 << 50:
+            return num_bytes
     raise ValueError("a size of 1m or more, such as 512m or 2g")
 
 

@@ -14,7 +14,7 @@ from tests.launch.back_ends import ROOT, WITH_IMAGE, Launcher, back_end_named
 AS_A_STRANGER = """
 import sys
 from csrun.launch.containers.image import User
-User.calling = classmethod(lambda cls: cls("ada", 4321, "lab", 4322, (4323,)))
+User.current = classmethod(lambda cls: cls("ada", 4321, "lab", 4322, (4323,)))
 from csrun.launch.entry import main
 sys.exit(main("csrun_cpu"))
 """

@@ -14,7 +14,7 @@ def test_a_runs_output_gives_the_figures_of_its_events(tmp_path, monkeypatch, ca
     found, events = progress_in(capsys.readouterr().out.encode()), scalars(tmp_path / "train")
     assert (found.mode, found.step) == ("train", 6)
     assert found.loss == pytest.approx(events["loss"][6], abs=1e-5)
-    assert found.rate == pytest.approx(events["local_samples_per_sec"][6], abs=0.01)
+    assert found.throughput == pytest.approx(events["local_samples_per_sec"][6], abs=0.01)
     assert found.average_throughput == pytest.approx(events["avg_samples_per_sec"][6], abs=0.01)
     run_toy(tmp_path, mode="eval")
     found = progress_in(capsys.readouterr().out.encode())

@@ -6,7 +6,7 @@ import termios
 
 import pytest
 
-from csrun.launch import output
+from csrun.launch.job import output
 from tests.launch.clusters.slurm import SCHEDULER
 from tests.launch.sites import Site
 
@@ -60,7 +60,7 @@ def test_one_stream_keeps_its_order_and_its_bytes(tmp_path):
 
 def test_a_full_log_keeps_its_start_and_its_end(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(output, "MAX_LOG_BYTES", 1000)
-    monkeypatch.setattr(output, "END_BYTES", 100)
+    monkeypatch.setattr(output, "TAIL_BYTES", 100)
     (log := tmp_path / "output.log").touch()
     with output.logged_to(log):
         subprocess.run(["seq", "100000"], check=True)

@@ -120,9 +120,9 @@ def test_another_user_sees_the_job_and_none_of_its_secrets(tmp_path, monkeypatch
                 for words in (["logs", job], ["cancel", "job", job], ["label", "job", job, "a=b"]):
                     with pytest.raises(UserError, match="belongs to root"):
                         csctl(words)
-                ticket = QueueEntry(shared, "theirs")
-                assert ticket.place(count=1) == 1
-                ticket.give_up()
+                entry = QueueEntry(shared, "theirs")
+                assert entry.position(count=1) == 1
+                entry.leave()
             finally:
                 os.seteuid(0)
             shown = capfd.readouterr().out

@@ -29,8 +29,8 @@ def test_first_come_first_served_and_csrun_cpu_does_not_wait(tmp_path):
 
 
 def test_a_job_waits_for_all_of_its_systems_and_is_not_overtaken(tmp_path):
-    tickets = [QueueEntry(tmp_path, f"job{number}", systems) for number, systems in enumerate((2, 4, 1))]
+    entries = [QueueEntry(tmp_path, f"job{number}", systems) for number, systems in enumerate((2, 4, 1))]
     for waiting in ([False, True, True], [False, True], [False]):
-        assert [bool(ticket.place(4)) for ticket in tickets] == waiting
-        tickets.pop(0).give_up()
+        assert [bool(entry.position(4)) for entry in entries] == waiting
+        entries.pop(0).leave()
     assert systems_of([Path("ticket.host@wsjob-123"), Path("ticket.host@wsjob-456+4")]) == 5

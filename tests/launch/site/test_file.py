@@ -1,7 +1,7 @@
 import pytest
 
 from csrun.errors import UserError
-from csrun.launch import site_file
+from csrun.launch.site import file as site_file
 from csrun.launch.site.file import SITE_FILE_VARIABLE, Site, flatten, load_site_file
 from tests.launch.back_ends import ROOT
 

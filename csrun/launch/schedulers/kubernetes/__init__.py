@@ -1,1 +1,1 @@
-"""X"""
+"""The Kubernetes scheduler. The program that runs in each pod is containers/pod.py."""

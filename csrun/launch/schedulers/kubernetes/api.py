@@ -1,4 +1,4 @@
-"""A verified connection to the API server. Objects are plain JSON, and failures are messages."""
+"""A client for the Kubernetes API server. It always verifies TLS, returns plain JSON and raises UserError."""
 
 import contextlib
 import json
@@ -21,16 +21,16 @@ except ImportError:
         "Kubernetes needs its client. In csrun's source, run: pip install '.[kubernetes]'"
     ) from None
 
-INDEX = "batch.kubernetes.io/job-completion-index"
+INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
 _TIMEOUT_SEC = 20
-_LAST_LINES = 1000
-_QUIET_SEC = 300  # after so long without output, a stream may be a dead connection
+_TAIL_LINES = 1000
+_STREAM_TIMEOUT_SEC = 300  # a log stream that is silent for this long may be a dead connection
 
 Object = dict[str, Any]
 
 
 class Unreachable(UserError):
-    """A failure that may pass, and says nothing of the job."""
+    """The API server did not answer. This may be temporary, and says nothing about the job."""
 
 
 class ApiError(UserError):
@@ -40,7 +40,10 @@ class ApiError(UserError):
 
 
 class _Configuration(client.Configuration):
-    """The kubeconfig is applied again whenever a token is refreshed, and must not undo our settings."""
+    """A client configuration whose pinned settings cannot be changed.
+
+    The client applies the kubeconfig again whenever it refreshes a token, which would undo our settings.
+    """
 
     def pin(self, **settings: Any) -> None:
         for name, value in settings.items():
@@ -54,7 +57,7 @@ class _Configuration(client.Configuration):
 
 class Cluster:
     def __init__(self, address: str = "", certificate: str = "", namespace: str = "") -> None:
-        """Each argument that is given wins over the kubeconfig."""
+        """Each argument that is given overrides the kubeconfig."""
         logging.getLogger("urllib3").setLevel(logging.ERROR)
         settings = _Configuration()
         own_namespace = _load_kubeconfig(settings, is_needed=not address)
@@ -87,7 +90,10 @@ class Cluster:
             )
 
     def stop(self, pod: Object) -> None:
-        """A past deadline stops a pod as gently as deleting it does, and keeps its output and result."""
+        """Stop a pod by setting a deadline in the past.
+
+        The pod gets the same grace period as when it is deleted, but its output and exit code are kept.
+        """
         patch = [{"op": "add", "path": "/spec/activeDeadlineSeconds", "value": 1}]
         with _ignoring(404):
             self._call(self._core.patch_namespaced_pod, pod["metadata"]["name"], self.namespace, patch)
@@ -97,27 +103,29 @@ class Cluster:
             return self._call(self._batch.read_namespaced_job, job_id, self.namespace)
         return None
 
-    def pods(self, job_id: str, patiently: bool = False) -> dict[int, Object]:
-        """By the number of their node."""
-        while patiently:
+    def pods(self, job_id: str, retry: bool = False) -> dict[int, Object]:
+        """Return the job's pods by node number. With `retry`, wait until the server can be reached."""
+        while retry:
             with contextlib.suppress(Unreachable):
                 return self.pods(job_id)
             time.sleep(2)
         found = self._call(
             self._core.list_namespaced_pod, self.namespace, label_selector=f"{JOB_LABEL}={job_id}"
         )
-        return {int(pod["metadata"].get("annotations", {}).get(INDEX, 0)): pod for pod in found["items"]}
+        return {
+            int(pod["metadata"].get("annotations", {}).get(INDEX_ANNOTATION, 0)): pod
+            for pod in found["items"]
+        }
 
     def events(self, subject: Object) -> list[Object]:
         selector = f"involvedObject.uid={subject['metadata']['uid']}"
         with _ignoring(403):
-            return self._call(self._core.list_namespaced_event, self.namespace, field_selector=selector)[
-                "items"
-            ]
+            found = self._call(self._core.list_namespaced_event, self.namespace, field_selector=selector)
+            return found["items"]
         return []
 
     def nodes(self) -> list[Object]:
-        """None are listed for a user who may not see them."""
+        """Return the nodes, or an empty list if the user may not list them."""
         with _ignoring(403):
             return self._call(self._core.list_node)["items"]
         return []
@@ -127,55 +135,62 @@ class Cluster:
         return self._call(self._core.list_namespaced_pod, self.namespace, **selectors)["items"]
 
     def output(self, job_id: str, node: int, follow: bool) -> Iterator[bytes]:
-        """Streams break, so each line comes with its time, by which the next stream is joined on."""
-        newest, heard_at = b"", 0.0
-        while pod := self.pods(job_id, patiently=follow).get(node):
+        """Yield the lines of a pod's output.
+
+        A log stream can break. Each line has a timestamp, so a new stream can skip the lines already seen.
+        """
+        newest, received_at = b"", 0.0
+        while pod := self.pods(job_id, retry=follow).get(node):
             is_last = not follow or pod["status"]["phase"] in ("Succeeded", "Failed")
-            since = {"since_seconds": int(time.monotonic() - heard_at) + _QUIET_SEC} if heard_at else {}
-            known = newest
-            with contextlib.suppress(*([] if is_last else [Unreachable])), _ignoring(400, 404):
+            since = {}
+            if received_at:
+                since["since_seconds"] = int(time.monotonic() - received_at) + _STREAM_TIMEOUT_SEC
+            skip_through = newest
+            retried = () if is_last else (Unreachable,)
+            with contextlib.suppress(*retried), _ignoring(400, 404):
                 for line in self._lines(pod, follow=not is_last, **since):
                     stamp, _, text = line.partition(b" ")
-                    if stamp[:1].isdigit() and stamp > known:
-                        known, newest, heard_at = b"", max(newest, stamp), time.monotonic()
+                    if stamp[:1].isdigit() and stamp > skip_through:
+                        skip_through = b""  # from here on every line is new, even with an equal timestamp
+                        newest, received_at = max(newest, stamp), time.monotonic()
                         yield text
             if is_last:
                 return
             time.sleep(0.5)
 
     def last_lines(self, job_id: str) -> bytes:
-        """Those of the first pod, which reports for all."""
+        """Return the last lines of node 0's pod, which logs the whole job's progress."""
         if pod := self.pods(job_id).get(0):
             with _ignoring(400, 404):
-                return b"".join(self._lines(pod, tail_lines=_LAST_LINES))
+                return b"".join(self._lines(pod, tail_lines=_TAIL_LINES))
         return b""
 
     def _lines(self, pod: Object, **options: Any) -> Iterator[bytes]:
-        with self._explained():
+        with self._as_user_errors():
             response: Any = self._core.read_namespaced_pod_log(
                 pod["metadata"]["name"],
                 self.namespace,
                 container="job",
                 timestamps=True,
                 _preload_content=False,
-                _request_timeout=(_TIMEOUT_SEC, _QUIET_SEC),
+                _request_timeout=(_TIMEOUT_SEC, _STREAM_TIMEOUT_SEC),
                 **options,
             )
             yield from response
 
     def _call(self, method: Callable[..., Any], *args: Any, **options: Any) -> Object:
-        with self._explained():
+        with self._as_user_errors():
             return json.loads(
                 method(*args, _preload_content=False, _request_timeout=_TIMEOUT_SEC, **options).data
             )
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_user_errors(self) -> Iterator[None]:
         server = f"The Kubernetes API server {self.host}"
         try:
             yield
         except client.ApiException as error:
-            if error.status == 0:  # the client's way to report TLS
+            if error.status == 0:  # the client reports TLS errors with status 0
                 raise _unverified(server, error.reason) from None
             if error.status == 429 or error.status >= 500:
                 raise Unreachable(f"{server} is failing: {_message_of(error)}. Try again later.") from None
@@ -195,7 +210,7 @@ class Cluster:
 
 
 def _load_kubeconfig(settings: _Configuration, is_needed: bool) -> str:
-    """Return the namespace of its context."""
+    """Load the kubeconfig into `settings`, and return the namespace of its current context."""
     files = os.environ.get("KUBECONFIG") or "~/.kube/config"
     if not any(os.path.lexists(expanded(file)) for file in files.split(":")):
         if is_needed:
@@ -206,7 +221,7 @@ def _load_kubeconfig(settings: _Configuration, is_needed: bool) -> str:
     try:
         config.load_kube_config(files, client_configuration=settings, persist_config=False)
         return config.list_kube_config_contexts(files)[1]["context"].get("namespace") or "default"
-    except Exception as error:  # a damaged file can raise anything, and YAML's errors quote its secrets
+    except Exception as error:  # a damaged file can raise anything, and a YAML error may quote secrets
         detail = error if isinstance(error, config.ConfigException | OSError) else "it is damaged"
         raise UserError(
             f"Cannot use the kubeconfig {files} ({detail}). Check it with `kubectl config view`."

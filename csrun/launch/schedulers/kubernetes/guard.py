@@ -1,4 +1,4 @@
-"""Stops an attached job whose launcher was killed. Kubernetes itself would let it run on."""
+"""A small process that deletes an attached job if its launcher is killed, which Kubernetes would not do."""
 
 import contextlib
 import json
@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 
 
 @contextlib.contextmanager
-def guarded(job_id: str, handle: Mapping[str, str]) -> Iterator[None]:
+def deleting_if_killed(job_id: str, handle: Mapping[str, str]) -> Iterator[None]:
+    """Keep the guard process running during the block."""
     argv = [sys.executable, "-P", "-m", __name__, job_id, json.dumps(handle)]
     silent = subprocess.DEVNULL
     with subprocess.Popen(
@@ -21,7 +22,7 @@ def guarded(job_id: str, handle: Mapping[str, str]) -> Iterator[None]:
 
 
 def main(job_id: str, handle: str) -> None:
-    sys.stdin.read()  # ends with the launcher
+    sys.stdin.read()  # returns when the launcher dies
     from csrun.launch.schedulers.kubernetes.api import Cluster
 
     Cluster(**json.loads(handle)).delete(job_id)

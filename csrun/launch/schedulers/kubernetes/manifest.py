@@ -1,9 +1,9 @@
-"""The batch Job that stands for a job. Nothing here asks the cluster."""
+"""Build the manifest of the Kubernetes batch Job for a job, without contacting the cluster."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from csrun.errors import UserError
 from csrun.launch.containers import image
@@ -12,24 +12,32 @@ from csrun.launch.job.spec import Invocation, Job
 from csrun.launch.site.file import Site
 
 JOB_LABEL = "csrun/job"
-_RETENTION_SEC = 30 * 24 * 3600  # a detached job's result and output, after its end
-_EXIT_SEC = 5  # the pod kills its command at the end of the grace period, and then needs a moment itself
+_RETENTION_SEC = 30 * 24 * 3600  # how long a finished detached job's result and output are kept
+_EXIT_SEC = 5  # time for the pod to exit after it has killed the command at the end of the grace period
 _GPU = "nvidia.com/gpu"
 _HOST_NAME = "kubernetes.io/hostname"
 
 
+class SystemResource(NamedTuple):
+    """The extended resource that stands for a wafer-scale system."""
+
+    name: str
+    units: int  # how much of the resource one system takes
+
+
 def manifest_of(job: Job, request: Invocation, site: Site, user: image.User) -> dict[str, Any]:
     volumes = list(_volumes(job))
-    own_address = {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    variables: list[dict[str, Any]] = [
+        {"name": name, "value": _literal(value)} for name, value in request.environment.items()
+    ]
+    if job.nodes > 1:
+        variables.append({"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
     container = {
         "name": "job",
         "image": site.container.image,
         "imagePullPolicy": "IfNotPresent",
         "command": [_literal(word) for word in request.argv],
-        "env": [
-            *({"name": name, "value": _literal(value)} for name, value in request.environment.items()),
-            *([own_address] if job.nodes > 1 else []),
-        ],
+        "env": variables,
         "workingDir": str(job.working_dir),
         "resources": _resources(job, site),
         "securityContext": {
@@ -64,30 +72,30 @@ def manifest_of(job: Job, request: Invocation, site: Site, user: image.User) -> 
         "kind": "Job",
         "metadata": {"name": job.id, "labels": labels},
         "spec": {
-            **_pods_and_tries(job),
+            **_completion_policy(job),
             "ttlSecondsAfterFinished": _RETENTION_SEC,
             "template": {"metadata": {"labels": labels, "annotations": accounts}, "spec": pod},
         },
     }
 
 
-def system_resource(site: Site) -> tuple[str, int] | None:
-    """scheduler.gres, as an extended resource and how many of it a job takes."""
+def system_resource(site: Site) -> SystemResource | None:
+    """Parse scheduler.gres."""
     if not site.scheduler.gres:
         return None
     if match := re.fullmatch(r"([a-z0-9.-]+/[\w.-]+)(?::([1-9][0-9]{0,5}))?", site.scheduler.gres):
-        return match[1], int(match[2] or 1)
+        return SystemResource(match[1], int(match[2] or 1))
     raise UserError(
         f"scheduler.gres is {site.scheduler.gres!r}, but Kubernetes needs the name of an extended resource, "
         "such as example.com/cs:1."
     )
 
 
-def _pods_and_tries(job: Job) -> dict[str, Any]:
-    """A second try would train from the start, over the first one's results."""
+def _completion_policy(job: Job) -> dict[str, Any]:
+    """Run one pod per node and never retry, since a retry would overwrite the first attempt's results."""
     if job.nodes == 1:
         return {"backoffLimit": 0}
-    # With one limit for the whole Job, a failure would delete the other pods, and their output with them.
+    # With a backoffLimit for the whole Job, one failure would delete the other pods and their output.
     return {
         "completionMode": "Indexed",
         "completions": job.nodes,
@@ -97,16 +105,16 @@ def _pods_and_tries(job: Job) -> dict[str, Any]:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes replaces $(NAME), and turns $$ into $."""
-    image.require_text(text, "Pass it to the job in a file.")
+    """Escape text, since Kubernetes expands $(NAME) and turns $$ into $."""
+    image.require_utf8(text, "Pass it to the job in a file.")
     return text.replace("$", "$$")
 
 
 def _volumes(job: Job) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each is where it goes and where it comes from."""
+    """Yield each volume as a pair: its volumeMount and its source."""
     binds = image.binds_of(job)
     for bind in binds:
-        # With no type, a node that lacks the folder would make an empty one.
+        # Without a type, a node that lacks the folder would create an empty one.
         kind = "Directory" if bind.source.is_dir() else "File"
         mount = {"mountPath": str(bind.target), "readOnly": bind.read_only}
         yield mount, {"hostPath": {"path": str(bind.source), "type": kind}}
@@ -124,7 +132,7 @@ def _volumes(job: Job) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
 
 def _resources(job: Job, site: Site) -> dict[str, dict[str, str]]:
     cores, system = job.allocation.cores_per_node, system_resource(site)
-    limits = {system[0]: system[1] * job.systems_per_node} if system else {}
+    limits = {system.name: system.units * job.systems_per_node} if system else {}
     limits[_GPU] = limits.get(_GPU, 0) + job.allocation.gpus
     return {
         "requests": {"cpu": str(cores)} if cores else {},
@@ -133,10 +141,11 @@ def _resources(job: Job, site: Site) -> dict[str, dict[str, str]]:
 
 
 def _placement(job: Job, site: Site) -> dict[str, Any]:
+    """Spread a multi-node job's pods over hosts. Keep a single pod on or off scheduler.gres_node as asked."""
     node = site.scheduler.gres_node
     if job.nodes > 1:
-        fellows = {"labelSelector": {"matchLabels": {JOB_LABEL: job.id}}, "topologyKey": _HOST_NAME}
-        apart = [{"weight": 100, "podAffinityTerm": fellows}]
+        same_job = {"labelSelector": {"matchLabels": {JOB_LABEL: job.id}}, "topologyKey": _HOST_NAME}
+        apart = [{"weight": 100, "podAffinityTerm": same_job}]
         return {"affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}}}
     if node and job.needs_system and not site.scheduler.gres:
         return {"nodeSelector": {_HOST_NAME: node}}

@@ -10,7 +10,7 @@ from dataclasses import replace
 from csrun.errors import UserError
 from csrun.launch.containers.image import User
 from csrun.launch.containers.interface import Container
-from csrun.launch.containers.pod import supervised_args
+from csrun.launch.containers.pod import supervisor_args
 from csrun.launch.job.output import is_interactive
 from csrun.launch.job.record import Record
 from csrun.launch.job.spec import Allocation, Invocation, Job
@@ -18,9 +18,9 @@ from csrun.launch.job.supervisor import signals_blocked
 from csrun.launch.schedulers.interface import Node, Scheduler, Status
 from csrun.launch.schedulers.kubernetes.api import Cluster
 from csrun.launch.schedulers.kubernetes.attached import JobWatcher
-from csrun.launch.schedulers.kubernetes.guard import guarded
+from csrun.launch.schedulers.kubernetes.guard import deleting_if_killed
 from csrun.launch.schedulers.kubernetes.manifest import manifest_of, system_resource
-from csrun.launch.schedulers.kubernetes.pods import job_status, output_of, stop
+from csrun.launch.schedulers.kubernetes.pods import job_status, output_of, stop_job
 from csrun.launch.schedulers.kubernetes.status import node_of
 from csrun.launch.site.file import Site
 
@@ -40,10 +40,14 @@ class KubernetesScheduler(Scheduler):
         return allocation.cores_per_node
 
     def nodes_for(self, allocation: Allocation, detached: bool) -> int:
-        """The pods of a Job are all alike, so each takes a system. With too few, they could never all run."""
+        """Use a single pod if the cluster has too few systems for all of them.
+
+        The pods of a Job are identical, so each one takes a system, and all must run at the same time.
+        """
         if system := system_resource(self._site):
-            with contextlib.suppress(UserError):  # a dry run needs no cluster, and a real one will say so
-                if 0 < sum((node.systems or 0) // system[1] for node in self.nodes()) < allocation.nodes:
+            with contextlib.suppress(UserError):  # a dry run needs no cluster, and a real run fails later
+                max_pods = sum((node.systems or 0) // system.units for node in self.nodes())
+                if 0 < max_pods < allocation.nodes:
                     return 1
         return allocation.nodes
 
@@ -56,24 +60,22 @@ class KubernetesScheduler(Scheduler):
                 f"The cluster has too few of scheduler.gres for {job.allocation.nodes} pods, so the job "
                 "runs once, in one."
             )
-        if unused := [
-            f"scheduler.{key}"
-            for key in ("partition", "account", "network")
-            if getattr(self._site.scheduler, key)
-        ]:
+        keys = ("partition", "account", "network")
+        unused = [f"scheduler.{key}" for key in keys if getattr(self._site.scheduler, key)]
+        if unused:
             notices.append(f"Kubernetes has no use for {' and '.join(unused)}.")
         return notices
 
     def request(self, job: Job, container: Container) -> Invocation:
-        request = container.request(job, supervised_args(job))
-        return replace(request, manifest=manifest_of(job, request, self._site, User.calling()))
+        request = container.request(job, supervisor_args(job))
+        return replace(request, manifest=manifest_of(job, request, self._site, User.current()))
 
     def run(self, job: Job, request: Invocation, record: Record) -> int:
         cluster = self._connect(record)
-        with signals_blocked(), guarded(job.id, record.handle):
+        with signals_blocked(), deleting_if_killed(job.id, record.handle):
             try:
                 cluster.create(request.manifest or {})
-                return JobWatcher(cluster, record).attend()
+                return JobWatcher(cluster, record).wait()
             finally:
                 with contextlib.suppress(UserError):
                     cluster.delete(job.id)
@@ -89,12 +91,12 @@ class KubernetesScheduler(Scheduler):
                 statuses[record.id] = status
                 cannot_start = status.ended and status.exit_code is None
                 if cannot_start and record.detached and record.uid == os.getuid():
-                    cluster.delete(record.id)  # what we report as failed must not start later
+                    cluster.delete(record.id)  # a job that is reported as failed must not start later
         return statuses
 
     def cancel(self, record: Record) -> None:
         if not record.signal_launcher(signal.SIGTERM):
-            stop(self._cluster_of(record), record.id)
+            stop_job(self._cluster_of(record), record.id)
 
     def logs(self, record: Record, follow: bool) -> Iterator[bytes] | None:
         return self._detached_output(record, follow) if record.detached else None
@@ -105,7 +107,7 @@ class KubernetesScheduler(Scheduler):
     def nodes(self) -> list[Node]:
         cluster, system = Cluster(**self._handle), system_resource(self._site)
         pods = cluster.running_pods()
-        return [node_of(node, pods, system[0] if system else None) for node in cluster.nodes()]
+        return [node_of(node, pods, system.name if system else None) for node in cluster.nodes()]
 
     def _connect(self, record: Record) -> Cluster:
         cluster = Cluster(**self._handle)
@@ -113,7 +115,11 @@ class KubernetesScheduler(Scheduler):
         return cluster
 
     def _cluster_of(self, record: Record) -> Cluster:
-        """Another user's record must not choose the server that our credentials go to."""
+        """Connect to the cluster of a recorded job.
+
+        Only the namespace is taken from another user's record, which could otherwise send our credentials to
+        any server.
+        """
         trusted = self._handle if record.uid == os.getuid() else ["namespace"]
         return Cluster(**self._handle | {key: record.handle[key] for key in trusted if key in record.handle})
 

@@ -1,4 +1,4 @@
-"""What a Job, its pod and their events say of a job: above all, whether its wait can ever end."""
+"""Derive a job's status from its Job, pods and events, and detect a job that can never start."""
 
 import time
 from collections.abc import Sequence
@@ -10,17 +10,20 @@ from csrun.launch.schedulers.interface import Node, Status
 from csrun.launch.schedulers.kubernetes.api import Object
 
 _IMAGE_REMEDY = "Correct container.image, or put the image where the nodes can pull it"
-_HOPELESS = {
+_FATAL_REASONS = {
     **dict.fromkeys(("ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName"), _IMAGE_REMEDY),
     **dict.fromkeys(("CreateContainerConfigError", "CreateContainerError"), "Check the image and the mounts"),
 }
-_TRIES = 5  # of what kubelet would try for ever
-_SILENT_NODE_SEC = 60  # a pod whose node has died is listed as running for minutes
-_UNSCHEDULABLE_SEC = 60  # time for an autoscaler to offer a node, or for one to come back
+_MAX_ATTEMPTS = 5  # at a mount or a sandbox, which the kubelet would retry forever
+_SILENT_NODE_SEC = 60  # Kubernetes lists a pod as running for minutes after its node has died
+_UNSCHEDULABLE_SEC = 60  # time for an autoscaler to add a node, or for a node to come back
 
 
 def status_of(job: Object, pod: Object | None, events: Sequence[Object], nodes: Sequence[Object]) -> Status:
-    """`events` are the pod's, or else the Job's. A job that cannot start is ended, without having started."""
+    """Return the status of one pod. `events` are the pod's, or the Job's if there is no pod.
+
+    A pod that can never start gets a status with `ended` but no `started`.
+    """
     if pod is None:
         return _without_pod(job, events)
     state = state_of(pod)
@@ -39,9 +42,9 @@ def status_of(job: Object, pod: Object | None, events: Sequence[Object], nodes: 
 
 
 def status_of_all(statuses: Sequence[Status], pods: Sequence[Object | None], grace_sec: int) -> Status:
-    """Of a job with several pods, in order. It runs once all do, and pod 0 has its exit code."""
+    """Combine the statuses of a job's pods. The job runs once all pods do, and has pod 0's exit code."""
     for status, pod in zip(statuses, pods, strict=True):
-        if status.ended and pod and not has_started(pod):  # it never will
+        if status.ended and pod and not has_started(pod):  # this pod can never start
             return status
     failed = [status for status in statuses if status.ended and status.exit_code != 0]
     if waiting := [status for status in statuses if not (status.started or status.ended)]:
@@ -72,22 +75,26 @@ def is_over(pod: Object) -> bool:
 def node_of(node: Object, pods: Sequence[Object], resource: str | None) -> Node:
     name, offered = node["metadata"]["name"], node["status"].get("allocatable", {})
     is_ready = _condition(node, "Ready").get("status") == "True"
-    state = (
-        "NotReady" if not is_ready else "SchedulingDisabled" if node["spec"].get("unschedulable") else "up"
-    )
+    if not is_ready:
+        state = "NotReady"
+    elif node["spec"].get("unschedulable"):
+        state = "SchedulingDisabled"
+    else:
+        state = "up"
     cpus = int(parse_quantity(offered.get("cpu", 0)))
     if not resource:
         return Node(name, state, cpus)
     in_use = sum(
-        parse_quantity(_needs(pod).get(resource, 0)) for pod in pods if pod["spec"]["nodeName"] == name
+        parse_quantity(_requests(pod).get(resource, 0)) for pod in pods if pod["spec"]["nodeName"] == name
     )
     return Node(name, state, cpus, int(parse_quantity(offered.get(resource, 0))), int(in_use))
 
 
 def _without_pod(job: Object, events: Sequence[Object]) -> Status:
-    if job["status"].get("failed") or job["status"].get("succeeded"):
-        code = 0 if job["status"].get("succeeded") else None
-        return Status(None, time.time(), code, "" if code == 0 else "Its pod was deleted")
+    if job["status"].get("succeeded"):
+        return Status(ended=time.time(), exit_code=0)
+    if job["status"].get("failed"):
+        return Status(ended=time.time(), reason="Its pod was deleted")
     for event in events:
         if event["reason"] == "FailedCreate":
             if "exceeded quota" in event["message"]:
@@ -98,7 +105,7 @@ def _without_pod(job: Object, events: Sequence[Object]) -> Status:
 
 def _waiting(pod: Object, events: Sequence[Object]) -> Status:
     waiting = state_of(pod).get("waiting", {})
-    if remedy := _HOPELESS.get(waiting.get("reason", "")):
+    if remedy := _FATAL_REASONS.get(waiting.get("reason", "")):
         return _cannot_start(waiting.get("message", waiting["reason"]), remedy)
     for event in events:
         if "hostPath type check failed" in event["message"]:
@@ -106,12 +113,16 @@ def _waiting(pod: Object, events: Sequence[Object]) -> Status:
             return _cannot_start(
                 event["message"], f"The working directory and the mounts must exist on {node}"
             )
-        if event["reason"] in ("FailedMount", "FailedCreatePodSandBox") and event.get("count", 1) >= _TRIES:
+        if (
+            event["reason"] in ("FailedMount", "FailedCreatePodSandBox")
+            and event.get("count", 1) >= _MAX_ATTEMPTS
+        ):
             return _cannot_start(event["message"], "Ask an admin to look at the node")
     return Status(reason=next((event["message"] for event in events if event["reason"] == "Pulling"), ""))
 
 
 def _unscheduled(pod: Object, events: Sequence[Object], nodes: Sequence[Object]) -> Status:
+    """Return the status of a pod without a node. It keeps waiting only if a node may become available."""
     condition = _condition(pod, "PodScheduled")
     if condition.get("reason") != "Unschedulable":
         return Status()
@@ -119,8 +130,12 @@ def _unscheduled(pod: Object, events: Sequence[Object], nodes: Sequence[Object])
     is_busy = ("Insufficient" in detail or "Too many pods" in detail) and (
         not nodes or any(_could_hold(node, pod) for node in nodes)
     )
-    is_growing = any(event["reason"] in ("TriggeredScaleUp", "Nominated") for event in events)
-    if is_busy or is_growing or time.time() < _seconds(condition["lastTransitionTime"]) + _UNSCHEDULABLE_SEC:
+    is_scaling_up = any(event["reason"] in ("TriggeredScaleUp", "Nominated") for event in events)
+    if (
+        is_busy
+        or is_scaling_up
+        or time.time() < _seconds(condition["lastTransitionTime"]) + _UNSCHEDULABLE_SEC
+    ):
         return Status(reason=f"Waiting for a node: {detail}")
     return _cannot_start(
         detail, "No node could take it even when idle, so check its cores, --gpus and scheduler.gres"
@@ -130,30 +145,29 @@ def _unscheduled(pod: Object, events: Sequence[Object], nodes: Sequence[Object])
 def _could_hold(node: Object, pod: Object) -> bool:
     offered = node["status"].get("allocatable", {})
     return all(
-        parse_quantity(need) <= parse_quantity(offered.get(name, 0)) for name, need in _needs(pod).items()
+        parse_quantity(need) <= parse_quantity(offered.get(name, 0)) for name, need in _requests(pod).items()
     )
 
 
-def _needs(pod: Object) -> dict[str, str]:
+def _requests(pod: Object) -> dict[str, str]:
     return pod["spec"]["containers"][0]["resources"].get("requests", {})
 
 
 def _cannot_start(detail: str, remedy: str) -> Status:
-    return Status(
-        None, time.time(), None, f"The pod cannot start: {' '.join(said.split()).rstrip('.')}. {remedy}"
-    )
+    detail = " ".join(detail.split()).rstrip(".")
+    return Status(ended=time.time(), reason=f"The pod cannot start: {detail}. {remedy}")
 
 
 def _lost(pod: Object) -> Status:
-    return Status(None, time.time(), None, _disruption(pod) or "Its pod ended without a result")
+    return Status(ended=time.time(), reason=_disruption(pod) or "Its pod ended without a result")
 
 
 def _disruption(pod: Object) -> str:
-    if pod["status"].get("reason") == "DeadlineExceeded":  # our own way to stop it
+    """Return why Kubernetes ended the pod, such as an eviction, or ""."""
+    if pod["status"].get("reason") == "DeadlineExceeded":  # this is how Cluster.stop ends a pod
         return ""
-    return (pod["status"].get("message") or _condition(pod, "DisruptionTarget").get("message", "")).rstrip(
-        ". "
-    )
+    message = pod["status"].get("message") or _condition(pod, "DisruptionTarget").get("message", "")
+    return message.rstrip(". ")
 
 
 def _condition(subject: Object, kind: str) -> Object:

@@ -1,4 +1,7 @@
-"""Run a job under Slurm, named by its id: with srun when attached, with sbatch when detached."""
+"""Run a job under Slurm: with srun if it is attached, and with sbatch if it is detached.
+
+The Slurm job's name is the csrun job's id. Inside an existing allocation, an attached job becomes a step.
+"""
 
 import contextlib
 import json
@@ -17,17 +20,17 @@ from csrun.launch.containers.interface import Container
 from csrun.launch.job.output import is_interactive
 from csrun.launch.job.record import Record
 from csrun.launch.job.spec import Allocation, Invocation, Job
-from csrun.launch.job.supervisor import STOP_SIGNAL, supervised_request
+from csrun.launch.job.supervisor import STOP_SIGNAL, job_init_args
 from csrun.launch.nodes.rendezvous import Rendezvous
 from csrun.launch.schedulers import slurm_node
 from csrun.launch.schedulers.interface import Node, Scheduler, Status
 from csrun.launch.schedulers.slurm.client import (
-    ask,
     client_environment,
     job_rows,
+    query,
+    run_client,
     running_steps,
     signal_job,
-    table,
 )
 from csrun.launch.schedulers.slurm.options import allocation_options, component_sizes, step_options
 from csrun.launch.schedulers.slurm.srun import run_srun
@@ -35,7 +38,7 @@ from csrun.launch.schedulers.slurm.status import NODE_FIELDS, Row, count_of, nod
 from csrun.launch.schedulers.slurm_node import NodeSpec
 from csrun.launch.site.file import Site
 
-_TIMEOUT_SEC = 120  # for the nodes to meet, once Slurm has started them
+_RENDEZVOUS_TIMEOUT_SEC = 120  # counted from when Slurm starts the nodes
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class SlurmScheduler(Scheduler):
     name = "slurm"
 
     def cores_for(self, allocation: Allocation) -> int:
-        """Never None: csrun_cpu gets a whole node, and must compile for what csrun_wse gets."""
+        """Always a number, since csrun_cpu gets a whole node but must compile for csrun_wse's cores."""
         return (allocation.tasks_per_node or 1) * (allocation.cpus_per_task or 1)
 
     def nodes_for(self, allocation: Allocation, detached: bool) -> int:
@@ -69,44 +72,50 @@ class SlurmScheduler(Scheduler):
 
     def request(self, job: Job, container: Container) -> Invocation:
         python = {name: value for name, value in host_python().variables.items() if name.startswith("PYTHON")}
-        work = json.dumps(vars(self._work(job, container)))
-        environment = client_environment() | python | {slurm_node.SPEC_VARIABLE: work}
-        on_the_node = [sys.executable, "-P", "-m", slurm_node.__name__]
+        spec = json.dumps(vars(self._node_spec(job, container)))
+        environment = client_environment() | python | {slurm_node.SPEC_VARIABLE: spec}
+        node_command = [sys.executable, "-P", "-m", slurm_node.__name__]
         settings, common = self.site.scheduler, ["--export=ALL", "--chdir=/"]
-        # A node's tasks but its first exit at once. That must not end the job, or keep the first off their
-        # cores. Nor may a failed node get the others killed before they have saved, or said what was lost.
-        lenient = [*common, "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none", "--mpi=none"]
+        # Only the first task on each node runs the job, and the others exit at once. These flags keep Slurm
+        # from ending the job when they do, and let the first task use their cores. They also keep Slurm from
+        # killing the other nodes when one fails, before they have saved a checkpoint or reported the failure.
+        step_flags = [*common, "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none", "--mpi=none"]
         if job.detached:
             if job.nodes > 1:
                 sizes = list(filter(None, component_sizes(job.allocation)))
-                on_the_node = ["srun", "--quiet", *step_options(job, settings, lenient, sizes), *on_the_node]
+                node_command = [
+                    "srun",
+                    "--quiet",
+                    *step_options(job, settings, step_flags, sizes),
+                    *node_command,
+                ]
             options = allocation_options(job, settings, [*common, "--no-requeue", "--output=/dev/null"])
             log = f'"${slurm_node.RECORD_VARIABLE}/output.log"'
-            script = f"exec {shlex.join(on_the_node)} >>{log} 2>&1"
+            script = f"exec {shlex.join(node_command)} >>{log} 2>&1"
             return Invocation(("sbatch", "--parsable", f"--wrap={script}", *options), environment)
 
         streams = ["--quiet", "--pty" if is_interactive(job.command) else "--input=0"]
         if self._is_step(job):
-            lenient.append(f"--jobid={os.environ['SLURM_JOB_ID']}")
-            options = step_options(job, settings, lenient, self._own_allocation)
+            step_flags.append(f"--jobid={os.environ['SLURM_JOB_ID']}")
+            options = step_options(job, settings, step_flags, self._own_allocation)
         else:
-            options = allocation_options(job, settings, lenient)
-        return Invocation(("srun", *streams, *options, *on_the_node), environment)
+            options = allocation_options(job, settings, step_flags)
+        return Invocation(("srun", *streams, *options, *node_command), environment)
 
     def run(self, job: Job, request: Invocation, record: Record) -> int:
-        self._refuse_what_cannot_start(job)
+        self._check_cluster_can_run(job)
         if self._is_step(job):
             record.update(handle={"allocation": os.environ["SLURM_JOB_ID"]})
 
-        def pass_on(number: int) -> bool:
+        def forward_signal(number: int) -> bool:
             has_started = record.reread().started is not None
             if number == signal.SIGTERM and not has_started:
-                record.update(cancelled=True)  # a node that is just starting up cannot take a signal yet
+                record.update(cancelled=True)  # a node that is still starting would miss the signal
             try:
                 return signal_job(record, STOP_SIGNAL if number == signal.SIGTERM else number)
             except UserError as error:
                 print(error, file=sys.stderr)
-                return has_started  # better left running than killed unsaved
+                return has_started  # do not kill a running job before it can save
 
         def explain_wait() -> None:
             with contextlib.suppress(UserError):
@@ -114,26 +123,29 @@ class SlurmScheduler(Scheduler):
                 if status and status.reason and not status.started:
                     print(f"{job.id} is queued. {status.reason}.", file=sys.stderr)
 
-        return run_srun(_naming_the_record(request, record), pass_on, explain_wait)
+        return run_srun(_with_record_path(request, record), forward_signal, explain_wait)
 
     def detach(self, job: Job, request: Invocation, record: Record) -> None:
-        self._refuse_what_cannot_start(job)
-        request = _naming_the_record(request, record)
-        record.update(handle={"job": ask(*request.argv, environment=request.environment).strip()})
+        self._check_cluster_can_run(job)
+        request = _with_record_path(request, record)
+        record.update(handle={"job": run_client(*request.argv, environment=request.environment).strip()})
 
     def statuses(self, records: Sequence[Record]) -> dict[str, Status]:
         found = {row["Name"]: status_of(row) for row in reversed(job_rows(records))}
-        for record in records:  # only its launcher can tell how an attached job ended
+        for record in records:  # only the launcher knows how an attached job ended
             if not record.detached and found.get(record.id, Status()).ended:
                 del found[record.id]
         steps = running_steps() if any("allocation" in record.handle for record in records) else {}
-        return found | {r.id: Status(r.started or r.submitted) for r in records if r.id in steps}
+        for record in records:
+            if record.id in steps:
+                found[record.id] = Status(record.started or record.submitted)
+        return found
 
     def cancel(self, record: Record) -> None:
         if not record.detached and record.signal_launcher(signal.SIGTERM):
-            os.kill(record.pid, signal.SIGCONT)  # after Ctrl-Z
+            os.kill(record.pid, signal.SIGCONT)  # in case it was suspended with Ctrl-Z
         elif not signal_job(record, STOP_SIGNAL):
-            ask("scancel", f"--name={record.id}")
+            run_client("scancel", f"--name={record.id}")
 
     def nodes(self) -> list[Node]:
         return [node_of(row, self.site.scheduler.gres) for row in self._node_rows]
@@ -142,25 +154,32 @@ class SlurmScheduler(Scheduler):
     def _node_rows(self) -> list[Row]:
         settings = self.site.scheduler
         partition = [f"--partition={settings.partition}"] if settings.partition else []
-        rows = table(NODE_FIELDS, "sinfo", "--Node", *partition)
-        return list({row["NodeList"]: row for row in rows}.values())  # one for each of its partitions
+        rows = query(NODE_FIELDS, "sinfo", "--Node", *partition)
+        # Sinfo repeats a node for each partition.
+        return list({row["NodeList"]: row for row in rows}.values())
 
-    def _work(self, job: Job, container: Container) -> NodeSpec:
-        inner = supervised_request(job, container)
+    def _node_spec(self, job: Job, container: Container) -> NodeSpec:
+        inner = container.request(job, job_init_args(job.command))
+        rendezvous = None
+        if job.nodes > 1:
+            rendezvous = Rendezvous.of(job, _RENDEZVOUS_TIMEOUT_SEC, Path.home()).to_dict()
         return NodeSpec(
             argv=list(inner.argv),
             environment=dict(inner.environment),
             paths=[str(path) for path in (job.working_dir, *(mount.path for mount in job.mounts))],
             time_limit_sec=job.time_limit_sec,
             grace_sec=job.grace_sec,
-            meeting=vars(Rendezvous.of(job, _TIMEOUT_SEC, Path.home())) if job.nodes > 1 else None,
+            meeting=rendezvous,
             network=self.site.scheduler.network,
             gpus=job.allocation.gpus,
             through_daemon=container.name in ("docker", "podman"),
         )
 
-    def _refuse_what_cannot_start(self, job: Job) -> None:
-        """Slurm would keep some of these waiting for ever, and names no setting for the others."""
+    def _check_cluster_can_run(self, job: Job) -> None:
+        """Refuse a job that can never start.
+
+        Slurm would queue it forever, or not name the setting at fault.
+        """
         settings, nodes = self.site.scheduler, self.nodes()
         if not nodes:
             raise UserError(f"Slurm has no nodes in scheduler.partition {settings.partition}. See `sinfo`.")
@@ -195,14 +214,14 @@ class SlurmScheduler(Scheduler):
 
     @cached_property
     def _own_allocation(self) -> list[int]:
-        """The number of nodes in each part of the running job that we are in, if there is one."""
+        """The node count of each component of the Slurm job that this launcher runs in. Empty outside one."""
         if not (number := os.environ.get("SLURM_JOB_ID")):
             return []
-        mine = (f"--user={os.getuid()}", "--states=RUNNING", "--sort=i")
-        rows = table(("JobID", "HetJobID", "NumNodes"), "squeue", "--all", *mine)
+        filters = (f"--user={os.getuid()}", "--states=RUNNING", "--sort=i")
+        rows = query(("JobID", "HetJobID", "NumNodes"), "squeue", "--all", *filters)
         return [int(row["NumNodes"]) for row in rows if number in (row["JobID"], row["HetJobID"])]
 
 
-def _naming_the_record(request: Invocation, record: Record) -> Invocation:
+def _with_record_path(request: Invocation, record: Record) -> Invocation:
     named = {slurm_node.RECORD_VARIABLE: str(record.folder)} if record.folder else {}
     return Invocation(request.argv, {**request.environment, **named})

@@ -1,4 +1,4 @@
-"""What the tables of squeue and sinfo say of jobs and nodes."""
+"""Parse the output of squeue and sinfo into job statuses and nodes."""
 
 import os
 import re
@@ -48,7 +48,8 @@ def node_of(row: Row, gres: str | None) -> Node:
 
 
 def count_of(gres: str, listed: str) -> int:
-    """How many of the resource `name[:type][:count]` a list such as "gpu:a100:2(S:0-1),cs:1" holds."""
+    """Count the resource `name[:type][:count]` in a list such as "gpu:a100:2(S:0-1),cs:1"."""
     wanted = re.sub(r":\d+$", "", gres.split(",")[0]).split(":")
     entries = [entry.split(":") for entry in re.sub(r"\([^)]*\)", "", listed).split(",")]
-    return sum(int(e[-1]) if e[-1].isdecimal() else 1 for e in entries if e[: len(wanted)] == wanted)
+    matching = [entry for entry in entries if entry[: len(wanted)] == wanted]
+    return sum(int(entry[-1]) if entry[-1].isdecimal() else 1 for entry in matching)

@@ -2,7 +2,7 @@ import pytest
 
 from csrun.launch.schedulers.interface import Status
 
-module = pytest.importorskip("csrun.launch.schedulers.kubernetes_status")
+module = pytest.importorskip("csrun.launch.schedulers.kubernetes.status")
 status_of = module.status_of
 
 
