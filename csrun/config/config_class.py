@@ -8,9 +8,9 @@ from typing import Any, get_args
 from pydantic import BaseModel
 
 from csrun.errors import UserError
-from csrun.user_input.ignored_keys import IGNORED_INPUT_KEYS, IGNORED_MODEL_KEYS
-from csrun.user_input.synonyms import spellings
-from csrun.user_input.validation import CheckedSection, Section, validate
+from csrun.user_input.keys import IGNORED_INPUT_KEYS, IGNORED_MODEL_KEYS
+from csrun.user_input.section import Section, spellings
+from csrun.user_input.validation import CheckedSection, validate
 
 log = logging.getLogger(__name__)
 
@@ -61,17 +61,9 @@ def apply_config_class(
             own = body.keys() - base.model_fields.keys()
             changed = {key: body[key] for key in _overridden_defaults(section, base, given.get(name) or {})}
             params[name] = {**(params.get(name) or {}), **changed, **{key: body[key] for key in own}}
-            to_validate[name] = {
-                key: value
-                for key, value in ((to_validate.get(name) or {}) | changed).items()
-                if key not in own
-            }
-        elif name not in (
-            *MODEL_SECTIONS,
-            *core_schemas,
-            "sparsity",
-            "version",
-        ):  # a section of the user's own
+            settings = (to_validate.get(name) or {}) | changed
+            to_validate[name] = {key: value for key, value in settings.items() if key not in own}
+        elif name not in (*MODEL_SECTIONS, *core_schemas, "sparsity", "version"):  # the user's own section
             params[name] = body
             to_validate.pop(name, None)
     return ignored

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from csrun.config.runconfig import CHECKPOINT_PARTS, Device, LogLevel, Mode, Strategy
 from csrun.errors import UserError
 from csrun.user_input.flags import FlagParser
-from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.messages import did_you_mean
 
 ExtraParsers = Callable[[], Sequence[argparse.ArgumentParser] | argparse.ArgumentParser]
 

@@ -15,7 +15,7 @@ from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.results.model_dir import replace_text
 from csrun.user_input.files import expanded
-from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.messages import did_you_mean
 from csrun.user_input.yaml_file import Dumper, read_yaml
 
 # These flags add to the lists in the params file.

@@ -4,19 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from csrun.user_input.files import expanded
-from csrun.user_input.ignored_keys import IGNORED_RUN_KEYS
-from csrun.user_input.synonyms import any_case
-from csrun.user_input.validation import Section
+from csrun.user_input.keys import IGNORED_RUN_KEYS
+from csrun.user_input.section import Section, any_case
 
 Mode = Literal["train", "eval", "train_and_eval", "eval_all"]
 Device = Literal["CPU", "GPU", "CSX"]
@@ -39,6 +31,8 @@ def is_ignored(key: object) -> bool:
 
 
 class RunConfig(Section):
+    """How to run the model. A field without a description is described by its flag in flags.py."""
+
     mode: Annotated[Mode, any_case()] = "train"
     target_device: Annotated[Device, _UPPER] | None = Field(
         default=None, description="As the [device word](training.md#devices)"

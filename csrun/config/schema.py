@@ -4,19 +4,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from csrun.config.config_class import MODEL_SECTIONS, apply_config_class
 from csrun.config.runconfig import RunConfig, is_ignored
 from csrun.errors import UserError
 from csrun.optim.config import OptimizerConfig
-from csrun.user_input.micro_batch_size import MicroBatchSize
-from csrun.user_input.validation import Section, validate
+from csrun.user_input.keys import MicroBatchSize
+from csrun.user_input.section import Section
+from csrun.user_input.validation import validate
 
 VERSION = 1
 
@@ -61,6 +57,8 @@ class Config(Section):
 
 @dataclass(frozen=True)
 class CheckedParams:
+    """Params that have passed validation."""
+
     config: Config
     params: dict[str, Any]  # plain data for the user's code, with defaults filled in
     ignored_keys: list[str]
@@ -81,7 +79,7 @@ def check_params(
     if not isinstance(run, Mapping):
         raise UserError(f"runconfig is {run!r}, but it should be a group of 'key: value' lines.")
     source = str(run.get("params") or "The params")
-    ignored = [f"runconfig.{key}" for key, value in run.items() if is_ignored(key) and value is not None]
+    ignored = _ignored_in(run)
 
     foreign = {"params", *own_keys} - RunConfig.model_fields.keys()
     to_validate = {**params, "runconfig": {key: value for key, value in run.items() if key not in foreign}}
@@ -106,7 +104,8 @@ def check_params(
 def check_runconfig(runconfig: dict[str, Any], mixed_precision: bool) -> CheckedParams:
     """The settings of a run whose model, optimizer and data are given as objects."""
     params = {"runconfig": runconfig, "model": {"mixed_precision": mixed_precision}}
-    ignored = [
-        f"runconfig.{key}" for key, value in runconfig.items() if is_ignored(key) and value is not None
-    ]
-    return CheckedParams(validate(Config, params, "The Trainer's settings"), params, ignored)
+    return CheckedParams(validate(Config, params, "The Trainer's settings"), params, _ignored_in(runconfig))
+
+
+def _ignored_in(runconfig: Mapping[str, Any]) -> list[str]:
+    return [f"runconfig.{key}" for key, value in runconfig.items() if is_ignored(key) and value is not None]

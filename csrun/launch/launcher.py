@@ -10,9 +10,8 @@ from csrun.errors import UserError
 from csrun.launch.containers.interface import Container, choose_container
 from csrun.launch.job.builder import JobOptions, allocate, build_job
 from csrun.launch.job.output import is_interactive, logged_to
-from csrun.launch.job.record import Record
+from csrun.launch.job.record import STATE_DIR_VARIABLE, Record, find_state_dir, make_state_dir
 from csrun.launch.job.spec import INTERRUPTED, Invocation, Job, exit_code_of
-from csrun.launch.job.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir
 from csrun.launch.schedulers.interface import Scheduler, choose_scheduler
 from csrun.launch.site.file import Site, SiteFile
 from csrun.launch.site.limits import check_job_count, check_limits

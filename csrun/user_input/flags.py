@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from csrun.errors import UserError
-from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.messages import did_you_mean
 
 # Unicode hyphens, dashes and the minus sign, which web pages and word processors substitute for - and --.
 _DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"

@@ -1,87 +1,40 @@
-"""Validate settings with pydantic, and turn its errors into messages about the user's own keys."""
+"""The validator of params, site files and job records. Its errors name the user's own keys and values.
+
+The params are pydantic models (see section.py). Site files and job records are plain dataclasses, because
+importing pydantic would double the time that a launch takes. Pydantic's engine, pydantic_core, checks both.
+"""
 
 import copy
 import reprlib
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, TypeVar, get_args
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args, get_origin
 
-import yaml
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    ConfigDict,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
-from pydantic_core import ErrorDetails, PydanticCustomError
+from pydantic_core import ErrorDetails, PydanticCustomError, SchemaValidator, ValidationError, core_schema
 
 from csrun.errors import UserError
-from csrun.user_input.ceilings import CEILINGS
-from csrun.user_input.spelling import unknown_key_hint
+from csrun.user_input.messages import unknown_key_hint
+
+if TYPE_CHECKING:
+    from csrun.user_input.section import Section as Section
+
+T = TypeVar("T")
+KeyHint = Callable[[str, Collection[str]], str]  # from an unknown key and the known ones to a suggestion
 
 _MAX_PROBLEMS_SHOWN = 10
-
-ModelT = TypeVar("ModelT", bound=BaseModel)
-
 _quote = reprlib.Repr()
 _quote.maxstring = 120
 
 
-class Section(BaseModel):
-    """The base class of a group of settings: a frozen pydantic model that refuses unknown keys.
+def __getattr__(name: str) -> Any:
+    """Model folders import Section from here. It is loaded late, since it needs all of pydantic."""
+    if name != "Section":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from csrun.user_input.section import Section
 
-        class ModelConfig(Section):
-            no_effect = frozenset({"old_key"})
-            hidden_size: PositiveInt = 128
-
-        config = validate(ModelConfig, params["model"], "model")
-
-    A subclass's own "before" validators run before the keys are checked, so they may rename keys.
-    """
-
-    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), defer_build=True)
-
-    no_effect: ClassVar[frozenset[str]] = frozenset()  # keys to accept and ignore, added to the base classes'
-
-    @classmethod
-    def keys_without_effect(cls) -> frozenset[str]:
-        """Return the `no_effect` keys of this class and its bases, except those that are real fields here."""
-        declared = frozenset().union(*(vars(base).get("no_effect", ()) for base in cls.__mro__))
-        return declared - dict(_keys_of(cls)).keys()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, data: Any) -> Any:
-        if data is None:  # a YAML heading with nothing under it
-            return {}
-        if not isinstance(data, Mapping):
-            return data
-        known = dict(_keys_of(cls))
-        if ignored := cls.keys_without_effect():
-            data = {key: value for key, value in data.items() if key not in ignored}
-        problems: dict[str, str] = {}
-        for key, value in data.items():
-            if key not in known and cls.model_config.get("extra") == "forbid":
-                # Finding the nearest key is slow, so skip it for problems that will not be shown.
-                hint = unknown_key_hint(str(key), known) if len(problems) < _MAX_PROBLEMS_SHOWN else ""
-                problems[str(key)] = f"is not a known key.{hint}"
-            elif isinstance(value, bool) and _wants_number(known.get(key)):  # pydantic would make it 0 or 1
-                problems[key] = f"is {str(value).lower()}, but it should be a number."
-        if problems:
-            raise PydanticCustomError("bad_keys", "bad keys: {problems}", {"problems": problems})
-        return data
-
-    @field_validator(*CEILINGS, check_fields=False)
-    @classmethod
-    def _check_ceiling(cls, value: Any, info: ValidationInfo) -> Any:
-        ceiling = CEILINGS[info.field_name or ""]
-        sizes = value if isinstance(value, list) else [value]
-        if any(isinstance(size, int) and size > ceiling for size in sizes):
-            raise ValueError(f"Input should be at most {ceiling:,}")
-        return value
+    return Section
 
 
 class CheckedSection(dict[str, Any]):
@@ -99,18 +52,19 @@ class CheckedSection(dict[str, Any]):
         return OrderedDict, (), None, None, iter(self.items())
 
 
-for _dumper in (yaml.SafeDumper, yaml.Dumper):
-    yaml.add_representer(CheckedSection, yaml.SafeDumper.represent_dict, _dumper)
+def validate(cls: type[T], data: Any, source: str, key_hint: KeyHint = unknown_key_hint) -> T:
+    """Build `cls`, a pydantic model or a dataclass, from `data`. Raise one UserError for all problems.
 
-
-def validate(cls: type[ModelT], data: Any, source: str) -> ModelT:
-    """Build `cls` from `data`, or raise one UserError. `source` names where the data came from."""
+    `source` names where the data came from. `key_hint` explains the unknown keys of a dataclass.
+    """
+    build = getattr(cls, "model_validate", None) or _dataclass_validator(cls, key_hint).validate_python
     try:
-        return cls.model_validate(data)
+        return build(data)
     except ValidationError as error:
         errors = error.errors()
     if isinstance(data, CheckedSection) and errors[0]["type"] == "bad_keys" and not errors[0]["loc"]:
-        unknown = errors[0]["ctx"]["problems"].keys() - dict(_keys_of(cls)).keys()
+        known = errors[0]["ctx"]["known"]
+        unknown = [key for key in errors[0]["ctx"]["problems"] if key not in known]
         return validate(cls, {key: value for key, value in data.items() if key not in unknown}, source)
     problems = _describe(errors, data)
     if len(problems) == 1:
@@ -120,16 +74,19 @@ def validate(cls: type[ModelT], data: Any, source: str) -> ModelT:
     raise UserError("\n  ".join([f"{source}:", *problems]))
 
 
-def _keys_of(cls: type[BaseModel]) -> Iterator[tuple[str, Any]]:
-    """Yield each key that the class accepts, with its type."""
-    by_name = cls.model_config.get("populate_by_name") or cls.model_config.get("validate_by_name")
-    for name, field in cls.model_fields.items():
-        alias = field.validation_alias
-        if alias is None or by_name:
-            yield name, field.annotation
-        for choice in alias.choices if isinstance(alias, AliasChoices) else [alias]:
-            if isinstance(choice, str):
-                yield choice, field.annotation
+def check_keys(data: Mapping[Any, Any], known: Mapping[str, Any], hint: KeyHint | None) -> None:
+    """Refuse unknown keys unless `hint` is None, and a bool for a number. `known` gives each key's type."""
+    problems: dict[str, str] = {}
+    for key, value in data.items():
+        if key not in known and hint:
+            # Finding the nearest key is slow, so skip it for problems that will not be shown.
+            suggestion = hint(str(key), known) if len(problems) < _MAX_PROBLEMS_SHOWN else ""
+            problems[str(key)] = f"is not a known key.{suggestion}"
+        elif isinstance(value, bool) and _wants_number(known.get(key)):  # pydantic would make it 0 or 1
+            problems[key] = f"is {str(value).lower()}, but it should be a number."
+    if problems:
+        context = {"problems": problems, "known": list(known)}
+        raise PydanticCustomError("bad_keys", "bad keys: {problems}", context)
 
 
 def _wants_number(annotation: Any) -> bool:
@@ -141,6 +98,57 @@ def _wants_number(annotation: Any) -> bool:
     kinds = leaves(annotation)
     takes_bool = any(kind in (bool, Any) or isinstance(kind, bool) for kind in kinds)
     return (int in kinds or float in kinds) and not takes_bool
+
+
+@cache
+def _dataclass_validator(cls: Any, key_hint: KeyHint) -> SchemaValidator:
+    return SchemaValidator(_schema_of(cls, key_hint))
+
+
+def _schema_of(kind: Any, key_hint: KeyHint) -> Any:
+    """Translate a dataclass, or the type of one of its fields, into a pydantic_core schema.
+
+    In `Annotated[int, rule]` the rule is a dict of constraints, such as {"ge": 0}, or a function. The function
+    returns the value to use, or raises a ValueError that says what the value should be.
+    """
+    if is_dataclass(kind):
+        return _dataclass_schema(kind, key_hint)
+    if get_origin(kind) is Annotated:
+        base, rule = get_args(kind)
+        if callable(rule):
+            return core_schema.no_info_plain_validator_function(partial(_apply, rule))
+        return _schema_of(base, key_hint) | rule
+    if get_origin(kind) is dict:
+        return core_schema.dict_schema(*(_schema_of(part, key_hint) for part in get_args(kind)))
+    if get_args(kind):  # X | None
+        return _schema_of(get_args(kind)[0], key_hint)
+    return {"type": kind.__name__, "strict": True}
+
+
+def _dataclass_schema(cls: Any, key_hint: KeyHint) -> Any:
+    keys = {
+        key.name: core_schema.typed_dict_field(
+            _schema_of(key.type, key_hint), required=key.default is MISSING and key.default_factory is MISSING
+        )
+        for key in fields(cls)
+        if key.init
+    }
+
+    def drop_empty(data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        check_keys(data, dict.fromkeys(keys), key_hint)
+        return {key: value for key, value in data.items() if value is not None}  # these get their defaults
+
+    values = core_schema.no_info_before_validator_function(drop_empty, core_schema.typed_dict_schema(keys))
+    return core_schema.no_info_after_validator_function(lambda checked: cls(**checked), values)
+
+
+def _apply(rule: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return rule(value)
+    except ValueError as wanted:
+        raise PydanticCustomError("rule", "Input should be {wanted}", {"wanted": str(wanted)}) from None
 
 
 def _describe(errors: list[ErrorDetails], data: Any) -> list[str]:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from csrun.config.schema import check_params
 from csrun.errors import UserError
 from csrun.launch.site.file import Site, flatten, load_site_file
-from csrun.user_input.ceilings import CEILINGS
+from csrun.user_input.keys import CEILINGS
 from csrun.user_input.yaml_file import read_yaml
 from modelzoo.common.registry import registry
 from tests.damage import damage, outcome, quick, randoms

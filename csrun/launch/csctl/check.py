@@ -14,7 +14,7 @@ from csrun import __version__
 from csrun.errors import UserError
 from csrun.launch.job.builder import JobOptions, working_directory
 from csrun.launch.job.mounts import parse_mounts
-from csrun.launch.job.state_dir import STATE_DIR_VARIABLE, find_state_dir, make_state_dir, read_records
+from csrun.launch.job.record import STATE_DIR_VARIABLE, find_state_dir, make_state_dir, read_records
 from csrun.launch.launcher import Launch
 from csrun.launch.schedulers.interface import choose_scheduler
 from csrun.launch.site.file import load_site_file

@@ -17,9 +17,8 @@ from csrun.launch.csctl.check import check_site
 from csrun.launch.csctl.flags import parse
 from csrun.launch.csctl.metrics import collect
 from csrun.launch.job.phases import JobState, observe
-from csrun.launch.job.record import Record
+from csrun.launch.job.record import Record, find_record, find_state_dir, read_records
 from csrun.launch.job.spec import parse_labels
-from csrun.launch.job.state_dir import find_record, find_state_dir, read_records
 from csrun.launch.schedulers.interface import choose_scheduler
 from csrun.launch.site.file import load_site_file
 from csrun.system import locks
@@ -103,7 +102,7 @@ class Csctl:
         removed = [word[:-1] for word in self._flags.labels if word.endswith("-") and "=" not in word]
         added = parse_labels([word for word in self._flags.labels if word[:-1] not in removed], "label")
         with _editing(record) as stored:
-            kept = {key: value for key, value in stored.get("labels", {}).items() if key not in removed}
+            kept = {key: value for key, value in (stored.get("labels") or {}).items() if key not in removed}
             stored["labels"] = kept | added
         print(f"{record.id} is labelled.")
 

@@ -17,8 +17,7 @@ from csrun.errors import UserError
 from csrun.launch.csctl.views import user_name
 from csrun.launch.job.output import TAIL_BYTES
 from csrun.launch.job.phases import PHASES, JobState, observe
-from csrun.launch.job.record import Record
-from csrun.launch.job.state_dir import read_records
+from csrun.launch.job.record import Record, read_records
 from csrun.launch.schedulers.interface import choose_scheduler
 from csrun.launch.site.file import Site
 

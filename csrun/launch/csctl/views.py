@@ -10,7 +10,7 @@ from typing import Any
 
 from csrun.launch.job.phases import JobState
 from csrun.launch.schedulers.interface import Node
-from csrun.user_input.letters import printable
+from csrun.user_input.messages import printable
 
 VERSION = 1
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
-from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.messages import did_you_mean
 
 FALLBACK_HOME = Path("/run/home")  # the job's HOME if the user's own path cannot be used
 

@@ -1,4 +1,6 @@
-"""The record of a job: a folder in the state directory. docs/jobs.md describes the format.
+"""Job records, and the state directory that holds them. It is private to a user, or shared like /tmp.
+
+Each record is a folder with these files, whose format docs/jobs.md describes:
 
 job.json      the Record, readable by everyone who shares the state directory
 private.json  the command and its folders, readable only by the owner, since arguments can hold secrets
@@ -9,22 +11,30 @@ launcher      a file that is locked while the launcher is alive, and removed whe
 import contextlib
 import errno
 import json
+import math
 import os
+import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from csrun.errors import UserError
 from csrun.launch.job.spec import Job
+from csrun.launch.site.file import Site
 from csrun.system import locks
+from csrun.user_input.files import expanded
 
 VERSION = 1
 _MAX_BYTES = 1 << 20
 _BLOCK_BYTES = 4096
-_MAX_TIMESTAMP = 1e11  # every float in a record is a time, and must convert to a date
+
+# Seconds since the epoch. The bounds make sure that it converts to a date.
+Timestamp = Annotated[float, {"ge": 0, "lt": 1e11, "allow_inf_nan": False}]
+STATE_DIR_VARIABLE = "CSRUN_STATE_DIR"
+_JOB_ID = re.compile(r"wsjob-[a-z0-9]{22}")
 
 
 @dataclass
@@ -33,37 +43,29 @@ class Record:
 
     id: str
     scheduler: str
-    folder: Path | None = None  # None when the state folder cannot be written
-    systems: int = 0
+    systems: Annotated[int, {"ge": 0, "le": sys.maxsize}] = 0
     labels: dict[str, str] = field(default_factory=dict)
     grace_sec: int = 30
     detached: bool = False
     host: str = ""  # the launcher's host and process id
     pid: int = 0
     handle: dict[str, str] = field(default_factory=dict)  # how the scheduler finds the job again
-    submitted: float = 0.0  # times are seconds since the epoch
-    started: float | None = None
-    ended: float | None = None
+    submitted: Timestamp = 0.0
+    started: Timestamp | None = None
+    ended: Timestamp | None = None
     exit_code: int | None = None
     cancelled: bool = False
     reason: str = ""
+    folder: Path | None = field(default=None, init=False)  # not stored; None if the record is not on disk
 
     @classmethod
     def of(cls, job: Job, scheduler: str) -> Self:
-        return cls(
-            job.id,
-            scheduler,
-            systems=job.systems,
-            labels=dict(job.labels),
-            grace_sec=job.grace_sec,
-            detached=job.detached,
-            host=os.uname().nodename,
-            pid=os.getpid(),
-            submitted=time.time(),
-        )
+        record = cls(job.id, scheduler, job.systems, dict(job.labels), job.grace_sec, job.detached)
+        record.host, record.pid, record.submitted = os.uname().nodename, os.getpid(), time.time()
+        return record
 
     def create(self, folder: Path, job: Job) -> None:
-        """Write the record to a new folder, and hold the launcher's lock until this process exits."""
+        """Write the job's record to a new folder, and hold the launcher's lock until this process exits."""
         folder.mkdir()
         folder.chmod(0o755)
         locks.hold(locks.create(folder / "launcher", 0o644))
@@ -71,14 +73,21 @@ class Record:
         with os.fdopen(locks.create(folder / "private.json", 0o600), "w") as file:
             mounts = [str(mount) for mount in job.mounts]
             json.dump({"command": job.command, "working_dir": str(job.working_dir), "mounts": mounts}, file)
-        _write(folder, {"version": VERSION, **{name: getattr(self, name) for name in _FIELD_TYPES}})
+        _write(folder, {"version": VERSION, **{name: getattr(self, name) for name in _STORED_FIELDS}})
         self.folder = folder
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Read a record. Raises FileNotFoundError while the folder is being created or removed."""
-        stored = _load(folder)
-        return cls(folder=folder, **{name: stored[name] for name in _FIELD_TYPES if name in stored})
+        from csrun.user_input.validation import validate  # imported late, since most launches read no record
+
+        stored = _load(folder)  # it may have keys that a later release has added
+        try:
+            record = validate(cls, {name: stored.get(name) for name in _STORED_FIELDS}, "job.json")
+        except UserError:
+            raise _damaged(folder) from None
+        record.folder = folder
+        return record
 
     def reread(self) -> Self:
         """Return the record as it is now on disk, or this one if it cannot be read."""
@@ -118,15 +127,13 @@ class Record:
     def launcher_is_alive(self) -> bool:
         try:
             return locks.is_held(self.path("launcher"))
-        # This file system has no locks, so check the pid. A launcher on another host is assumed to be alive.
-        except OSError:
+        except OSError:  # no locks here, so check the pid. A launcher on another host counts as alive
             return self.host != os.uname().nodename or self._pid_belongs_to_owner()
 
     def signal_launcher(self, number: int) -> bool:
         """Send the launcher a signal. Return False if it is dead or on another host."""
-        if not (
-            self.host == os.uname().nodename and self.launcher_is_alive() and self._pid_belongs_to_owner()
-        ):
+        is_here = self.host == os.uname().nodename
+        if not (is_here and self.launcher_is_alive() and self._pid_belongs_to_owner()):
             return False
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, number)
@@ -139,7 +146,64 @@ class Record:
             return False
 
 
-_FIELD_TYPES = {key.name: key.type for key in fields(Record) if key.name != "folder"}
+_STORED_FIELDS = [key.name for key in fields(Record) if key.init]
+
+
+def find_state_dir(site: Site) -> Path:
+    xdg = os.environ.get("XDG_STATE_HOME", "")
+    default = f"{xdg}/csrun" if xdg.startswith("/") else "~/.local/state/csrun"
+    name = os.environ.get(STATE_DIR_VARIABLE) or site.state_dir or default
+    return expanded(name).absolute()
+
+
+def make_state_dir(site: Site) -> Path:
+    folder = find_state_dir(site)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def read_records(state_dir: Path, warn: Callable[[str], None], ended_since: float = math.inf) -> list[Record]:
+    """Return the records of unfinished jobs and of those that ended after `ended_since`, oldest first.
+
+    Older jobs are skipped by their folder's modification time, so a few of them may be included.
+    """
+    records = []
+    for folder in _job_folders(state_dir):
+        try:
+            if os.access(folder / "launcher", os.F_OK) or folder.lstat().st_mtime >= ended_since:
+                records.append(Record.read(folder))
+        except FileNotFoundError:
+            pass
+        except UserError as error:
+            warn(str(error))
+    return sorted(records, key=lambda record: record.submitted)
+
+
+def find_record(state_dir: Path, name: str) -> Record:
+    """Find a job by its id or a unique prefix of it, with or without the leading "wsjob-"."""
+    prefix = "wsjob-" + name.strip().lower().removeprefix("wsjob-")
+    found = [folder for folder in _job_folders(state_dir) if folder.name.startswith(prefix)]
+    if len(found) > 1 or prefix == "wsjob-":
+        raise UserError(f"{name!r} does not single out a job. Give more of its id.")
+    try:
+        return Record.read(found[0])
+    except (IndexError, FileNotFoundError):
+        raise UserError(
+            f"There is no job {name} in {state_dir}. `csctl get jobs -a` lists those that there are; "
+            "give csctl the same site file as the launcher."
+        ) from None
+
+
+def _job_folders(state_dir: Path) -> list[Path]:
+    try:
+        return [folder for folder in state_dir.iterdir() if _JOB_ID.fullmatch(folder.name)]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise UserError(
+            f"Cannot read the job records in {state_dir}: {error.strerror}. "
+            f"Mend its permissions, or name another folder with state_dir or {STATE_DIR_VARIABLE}."
+        ) from None
 
 
 def _load(folder: Path) -> dict[str, Any]:
@@ -149,11 +213,7 @@ def _load(folder: Path) -> dict[str, Any]:
             stored = json.loads(file.read(_MAX_BYTES))
         if stored["version"] != VERSION:
             raise UserError(f"{path} has version {stored['version']!r}. Read it with a newer csrun.")
-        if (
-            stored["id"] == folder.name
-            and "scheduler" in stored
-            and all(map(_is_valid_field, stored.items()))
-        ):
+        if stored["id"] == folder.name:
             return stored
     except FileNotFoundError:
         raise
@@ -161,20 +221,11 @@ def _load(folder: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
-    raise UserError(f"{path} is damaged. Remove its folder.")
+    raise _damaged(folder)
 
 
-def _is_valid_field(item: tuple[str, Any]) -> bool:
-    """Check the type and range of a stored value. Unknown keys pass, since a later release may add some."""
-    key, value = item
-    if key not in _FIELD_TYPES:
-        return True
-    kind: Any = getattr(_FIELD_TYPES[key], "__origin__", _FIELD_TYPES[key])
-    if isinstance(value, dict) and not all(isinstance(each, str) for each in value.values()):
-        return False
-    if isinstance(value, int | float) and isinstance(0.0, kind):
-        return 0 <= value < _MAX_TIMESTAMP
-    return isinstance(value, kind) and not (key == "systems" and abs(value) > sys.maxsize)
+def _damaged(folder: Path) -> UserError:
+    return UserError(f"{folder / 'job.json'} is damaged. Remove its folder.")
 
 
 def _write(folder: Path, stored: dict[str, Any]) -> None:

@@ -21,9 +21,8 @@ from pathlib import Path
 from csrun.errors import UserError
 from csrun.launch.containers.interface import Container
 from csrun.launch.job.gpus import local_gpus
-from csrun.launch.job.record import Record
+from csrun.launch.job.record import Record, find_state_dir
 from csrun.launch.job.spec import Allocation, Invocation, Job, exit_code_of, status_of_signal
-from csrun.launch.job.state_dir import find_state_dir
 from csrun.launch.job.supervisor import (
     is_stop_signal,
     job_init_args,

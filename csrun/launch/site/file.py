@@ -1,105 +1,95 @@
 """The site file (also called admin defaults): its keys, and how it is found and read."""
 
-# ruff: noqa: RUF009 (_key is dataclasses.field)
-
 import os
-import reprlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from csrun.errors import UserError
-from csrun.launch.site.values import (
-    check_value,
-    count,
-    labels,
-    network,
-    one_of,
-    paths,
-    positive,
-    size,
-    text,
-    variables,
-)
+from csrun.launch.site import values
+from csrun.launch.site.values import Paths, Positive, Text, one_of
 from csrun.user_input.files import expanded
-from csrun.user_input.spelling import unknown_key_hint
+from csrun.user_input.messages import unknown_key_hint
 
 SITE_FILE_VARIABLE = "CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS"
 SYSTEM_SITE_FILE = Path("/etc/csrun/admin-defaults.yaml")
 SITE_FILE_HELP = f"the site file (default: ${SITE_FILE_VARIABLE}, else {SYSTEM_SITE_FILE}, else none)"
 
-# Cerebras's cluster-defaults file may also hold flags of run.py. _RUN_KEYS become defaults for `run.py CSX`,
-# and _IGNORED_KEYS are accepted but have no effect.
-_RUN_KEYS = ("compile_dir", "execution_strategy", "logging", "num_csx", "num_workers_per_csx")
+# Flags of run.py that Cerebras's cluster-defaults file may hold, and that have no effect.
 _IGNORED_KEYS = (
     *("cs_ip", "debug_args", "debug_args_path", "disable_version_check", "ini", "job_priority"),
     *("num_act_servers", "num_wgt_servers", "transfer_processes", "wsc_log_level"),
 )
-
-
-def _key(check: Callable[[Any], Any], default: Any = None) -> Any:
-    """Declare a setting. `check` is one of the functions in values.py."""
-    return field(default=default, metadata={"check": check})
+_RUNTIMES = ("auto", "bubblewrap", "host", "docker", "podman", "apptainer", "singularity")
 
 
 @dataclass(frozen=True)
 class ContainerSettings:
-    runtime: str = _key(
-        one_of("auto", "bubblewrap", "host", "docker", "podman", "apptainer", "singularity"), "auto"
-    )
-    image: str | None = _key(text)
-    shm_size: int = _key(size, 2 << 30)
-    network: bool = _key(one_of(True, False), True)
-    env: dict[str, str] | None = _key(variables)
+    runtime: Annotated[str, one_of(*_RUNTIMES)] = "auto"
+    image: Text | None = None
+    shm_size: Annotated[int, values.size] = 2 << 30
+    network: Annotated[bool, one_of(True, False)] = True
+    env: Annotated[dict[str, str], values.variables] | None = None
 
 
 @dataclass(frozen=True)
 class SchedulerSettings:
-    kind: str = _key(one_of("local", "slurm", "kubernetes"), "local")
-    nodes: int = _key(positive, 1)
-    tasks_per_node: int | None = _key(positive)  # None: one task, and the params choose the input workers
-    cpus_per_task: int | None = _key(positive)
-    gpus: int = _key(count, 0)
-    network: str | None = _key(network)  # None: the interface that routes to the other Slurm nodes
-    gres: str | None = _key(text)
-    gres_node: str | None = _key(text)
-    partition: str | None = _key(text)
-    account: str | None = _key(text)
-    namespace: str | None = _key(text)
+    kind: Annotated[str, one_of("local", "slurm", "kubernetes")] = "local"
+    nodes: Positive = 1
+    tasks_per_node: Positive | None = None  # None: one task, and the params choose the input workers
+    cpus_per_task: Positive | None = None
+    gpus: Annotated[int, values.count] = 0
+    network: Annotated[str, values.network] | None = None  # None: the interface that reaches the other nodes
+    gres: Text | None = None
+    gres_node: Text | None = None
+    partition: Text | None = None
+    account: Text | None = None
+    namespace: Text | None = None
 
 
 @dataclass(frozen=True)
 class SystemSettings:
-    count: int | None = _key(positive)
-    fabric: str = _key(one_of("CS-1", "CS-2", "CS-3"), "CS-2")
+    count: Positive | None = None
+    fabric: Annotated[str, one_of("CS-1", "CS-2", "CS-3")] = "CS-2"
 
 
 @dataclass(frozen=True)
 class SiteLimits:
-    allowed_mounts: str | list[str] | None = _key(paths)
-    max_job_time_sec: int | None = _key(positive)
-    max_jobs_per_user: int | None = _key(positive)
+    allowed_mounts: Paths | None = None
+    max_job_time_sec: Positive | None = None
+    max_jobs_per_user: Positive | None = None
 
 
 @dataclass(frozen=True)
 class Site:
     """The settings in a site file, with their defaults."""
 
-    version: int = _key(one_of(1), 1)
-    mount_dirs: str | list[str] | None = _key(paths)
-    python_paths: str | list[str] | None = _key(paths)
-    job_time_sec: int | None = _key(positive)
-    grace_sec: int = _key(positive, 30)  # from SIGTERM to SIGKILL
-    job_labels: list[str] | None = _key(labels)
-    state_dir: str | None = _key(text)
-    mgmt_address: str | None = _key(text)
-    credentials_path: str | None = _key(text)
-    mgmt_namespace: str | None = _key(text)  # Cerebras's name for scheduler.namespace
+    version: Annotated[int, one_of(1)] = 1
+    mount_dirs: Paths | None = None
+    python_paths: Paths | None = None
+    job_time_sec: Positive | None = None
+    grace_sec: Positive = 30  # from SIGTERM to SIGKILL
+    job_labels: Annotated[list[str], values.labels] | None = None
+    state_dir: Text | None = None
+    mgmt_address: Text | None = None
+    credentials_path: Text | None = None
+    mgmt_namespace: Text | None = None  # Cerebras's name for scheduler.namespace
     container: ContainerSettings = ContainerSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
     systems: SystemSettings = SystemSettings()
     limits: SiteLimits = SiteLimits()
+
+
+@dataclass(frozen=True)
+class _RunDefaults:
+    """Flags of run.py that the site file may also hold, as defaults for `run.py CSX`."""
+
+    compile_dir: Text | None = None
+    execution_strategy: Text | None = None
+    logging: Text | None = None
+    num_csx: Text | None = None
+    num_workers_per_csx: Text | None = None
 
 
 @dataclass(frozen=True)
@@ -119,24 +109,20 @@ class SiteFile:
 
 
 def load_site_file(flag: str | None) -> SiteFile:
-    """Read the site file named by `flag`, by the environment or by the system, in that order.
-
-    If there is none, return the defaults.
-    """
+    """Read the site file that `flag`, the environment or the system names. With none, return the defaults."""
     path, named_by = _find(flag)
     if path is None:
         return SiteFile(Site())
-    from csrun.user_input.yaml_file import read_yaml  # imported late: it takes a tenth of a launch's time
+    # Imported late, so that a launch without a site file does not wait for them.
+    from csrun.user_input.validation import validate
+    from csrun.user_input.yaml_file import read_yaml
 
-    given: set[str] = set()
-    try:
-        data = read_yaml(path)
-        run_defaults = {key: check_value(text, data[key], key) for key in _RUN_KEYS if data.get(key)}
-        settings = {key: value for key, value in data.items() if key not in (*_RUN_KEYS, *_IGNORED_KEYS)}
-        site = _build(Site, settings, "", given)
-    except ValueError as problem:
-        raise UserError(f"{path}: {problem}") from None
-    return SiteFile(_with_absolute_paths(site, path.parent), path, named_by, frozenset(given), run_defaults)
+    data = {key: value for key, value in read_yaml(path).items() if key not in _IGNORED_KEYS}
+    flags = {key: data.pop(key, None) or None for key in vars(_RunDefaults())}
+    defaults = {key: text for key, text in vars(validate(_RunDefaults, flags, str(path))).items() if text}
+    site = _with_absolute_paths(validate(Site, data, str(path), _key_hint), path.parent)
+    given = frozenset(key for key in flatten(site) if _is_set(key, data))
+    return SiteFile(site, path, named_by, given, defaults)
 
 
 def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
@@ -150,10 +136,7 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
 def _find(flag: str | None) -> tuple[Path | None, str]:
     if flag == "":  # probably an unset shell variable, which must not silently drop the site's settings
         raise UserError("--admin-defaults is empty. Name a file or leave the flag out.")
-    for name, origin in (
-        (flag, "--admin-defaults"),
-        (os.environ.get(SITE_FILE_VARIABLE), SITE_FILE_VARIABLE),
-    ):
+    for origin, name in {"--admin-defaults": flag, SITE_FILE_VARIABLE: os.getenv(SITE_FILE_VARIABLE)}.items():
         if name:
             path = expanded(name)
             if not os.access(path, os.F_OK):
@@ -165,26 +148,10 @@ def _find(flag: str | None) -> tuple[Path | None, str]:
         raise UserError(f"Cannot read {SYSTEM_SITE_FILE}: {error.strerror}.") from None
 
 
-def _build(cls: Any, data: Any, prefix: str, given: set[str]) -> Any:
-    """Check `data` and build the dataclass `cls` from it. Add each dotted key that is set to `given`."""
-    if not isinstance(data, dict):
-        raise ValueError(
-            f"{prefix[:-1]} is {reprlib.repr(data)}, but it should be a group of 'key: value' lines."
-        )
-    known = {key.name: key for key in fields(cls)}
-    values = {}
-    for name, value in data.items():
-        dotted = f"{prefix}{name}"
-        if name not in known:
-            raise ValueError(f"{dotted} is not a known key.{_key_hint(str(name), list(known))}")
-        if value is None:
-            continue
-        if is_dataclass(known[name].default):
-            values[name] = _build(known[name].type, value, f"{dotted}.", given)
-            continue
-        values[name] = check_value(known[name].metadata["check"], value, dotted)
-        given.add(dotted)
-    return cls(**values)
+def _is_set(dotted_key: str, data: dict[str, Any]) -> bool:
+    section, _, key = dotted_key.rpartition(".")
+    settings = (data.get(section) or {}) if section else data
+    return settings.get(key) is not None
 
 
 def _with_absolute_paths(site: Site, folder: Path) -> Site:
@@ -210,7 +177,7 @@ def _with_absolute_paths(site: Site, folder: Path) -> Site:
     )
 
 
-def _key_hint(name: str, siblings: list[str]) -> str:
+def _key_hint(name: str, siblings: Collection[str]) -> str:
     """Suggest where a misplaced key belongs, or else what a misspelt key should be."""
     for dotted in flatten(Site()):
         section, _, key = dotted.rpartition(".")

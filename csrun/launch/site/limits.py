@@ -6,8 +6,8 @@ from pathlib import Path
 from csrun.errors import UserError
 from csrun.launch.job.mounts import Mount, folders_in
 from csrun.launch.job.phases import observe
+from csrun.launch.job.record import read_records
 from csrun.launch.job.spec import Job
-from csrun.launch.job.state_dir import read_records
 from csrun.launch.site.file import SiteFile
 
 

@@ -1,18 +1,15 @@
-"""Checks for the values in a site file, and for the launch settings in a params file.
+"""The types of the values in a site file.
 
-Each check returns the normalised value, or raises a ValueError that says what the value should be.
-
-All other settings are validated with pydantic (csrun/user_input/validation.py). A launcher cannot use it,
-because importing pydantic would double the time that a launch takes.
+Each function returns the value to use, or raises a ValueError that says what the value should be.
 """
 
 import re
 import reprlib
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 
-def check_value(check: Callable[[Any], Any], value: Any, key: str) -> Any:
+def check_value(check: Callable[[Any], Any], value: Any, key: str) -> Any:  # ALIAS
     """Return `check(value)`, or raise a ValueError that gives the key, the value and the rule."""
     try:
         return check(value)
@@ -102,3 +99,8 @@ def variables(value: Any) -> dict[str, str]:
         except ValueError:
             raise ValueError(f"text throughout: put the value of {name} in quotes") from None
     return checked
+
+
+Positive = Annotated[int, positive]
+Text = Annotated[str, text]
+Paths = Annotated[str | list[str], paths]
