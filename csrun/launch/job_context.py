@@ -34,11 +34,8 @@ class JobContext:
         device = os.environ.get("CSRUN_DEVICE") or None
         if device not in ("CSX", "CPU", None):
             raise UserError(f"CSRUN_DEVICE is {device!r}, but it should be CSX or CPU. Unset it.")
-        nodes, node, head = (
-            _int_variable("CSRUN_NODES"),
-            _int_variable("CSRUN_NODE", minimum=0),
-            os.environ.get("CSRUN_HEAD"),
-        )
+        nodes, node = _int_variable("CSRUN_NODES"), _int_variable("CSRUN_NODE", minimum=0)
+        head = os.environ.get("CSRUN_HEAD")
         if (nodes or 1) == 1:
             nodes = node = head = None
         elif node is None or node >= (nodes or 1) or not _is_address(head or ""):
@@ -68,10 +65,7 @@ class JobContext:
 
 
 def mount_hint(path: str | os.PathLike[str]) -> str:
-    """Return a sentence to append to a missing-file message if the container hides `path`, else "".
-
-    The sentence starts with a space.
-    """
+    """Return a space and a sentence for a missing-file message if the container hides `path`, else ""."""
     visible = os.environ.get(VISIBLE_PATHS_VARIABLE)
     if not visible:
         return ""

@@ -18,22 +18,12 @@ import threading
 from collections.abc import Iterator
 
 CONTROL_FD_VARIABLE = "CSRUN_LIFELINE_FD"
-FORWARDED_SIGNALS = {
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-}
-
+FORWARDED_SIGNALS = {signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2")}
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(command: list[str]) -> int:
-    signal.pthread_sigmask(
-        signal.SIG_BLOCK, FORWARDED_SIGNALS
-    )  # not every runtime keeps the launcher's signal mask
+    signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED_SIGNALS)  # some runtimes reset the launcher's mask
     control = control_fd(os.environ.pop(CONTROL_FD_VARIABLE, None))
     os.set_inheritable(control, False)
     _receive_variables(control)
@@ -43,9 +33,7 @@ def main(command: list[str]) -> int:
             pid = os.posix_spawnp(command[0], command, os.environ, setsigmask=(), setsigdef=ignored_by_python)
         except OSError as error:
             return _report_start_failure(command[0], error)
-        while signal.sigtimedwait(
-            FORWARDED_SIGNALS, 0
-        ):  # discard signals that arrived before the command started
+        while signal.sigtimedwait(FORWARDED_SIGNALS, 0):  # discard those sent before the command started
             pass
         threading.Thread(target=_forward_signals, args=(control, pid), daemon=True).start()
         while (ended := os.wait())[0] != pid:

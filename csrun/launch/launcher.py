@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from csrun.errors import UserError
+from csrun.launch.containers.host import Host
 from csrun.launch.containers.interface import Container, choose_container
 from csrun.launch.job.builder import JobOptions, allocate, build_job
 from csrun.launch.job.output import is_interactive, logged_to
@@ -57,7 +58,8 @@ class Launch:
         container = _container_for(site)
         request = scheduler.request(job, container)
 
-        notices = container.notices(job) + scheduler.notices(job)
+        notices = container.notices(job) if isinstance(container, Host) else []
+        notices += scheduler.notices(job)
         unused = [key for key in ("mgmt_address", "credentials_path") if getattr(site, key)]
         if unused and site_file.site.scheduler.kind != "kubernetes":
             notices.append(f"The {scheduler.name} scheduler has no use for {' and '.join(unused)}.")

@@ -108,8 +108,8 @@ def _dataclass_validator(cls: Any, key_hint: KeyHint) -> SchemaValidator:
 def _schema_of(kind: Any, key_hint: KeyHint) -> Any:
     """Translate a dataclass, or the type of one of its fields, into a pydantic_core schema.
 
-    In `Annotated[int, rule]` the rule is a dict of constraints, such as {"ge": 0}, or a function. The function
-    returns the value to use, or raises a ValueError that says what the value should be.
+    In `Annotated[int, rule]` the rule is a dict of constraints, such as {"ge": 0}, or a function that
+    returns the value to use or raises a ValueError that says what the value should be.
     """
     if is_dataclass(kind):
         return _dataclass_schema(kind, key_hint)

@@ -45,17 +45,11 @@ def submit(settings: dict[str, Any]) -> int:
     return launch.start()
 
 
-def _with_cluster(site_file: SiteFile, overrides: dict[str, str]) -> SiteFile:
+def _with_cluster(site_file: SiteFile, overrides: dict[str, Any]) -> SiteFile:
     """Override the site's cluster address, credentials and namespace with those from the params."""
-    site = site_file.site
-    site = replace(
-        site,
-        mgmt_address=overrides.get("mgmt_address", site.mgmt_address),
-        credentials_path=overrides.get("credentials_path", site.credentials_path),
-        scheduler=replace(
-            site.scheduler, namespace=overrides.get("mgmt_namespace", site.scheduler.namespace)
-        ),
-    )
+    site = replace(site_file.site, **overrides)
+    if namespace := overrides.get("mgmt_namespace"):
+        site = replace(site, scheduler=replace(site.scheduler, namespace=namespace))
     return replace(site_file, site=site)
 
 

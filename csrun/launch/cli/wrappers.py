@@ -1,18 +1,20 @@
 """csrun_cpu and csrun_wse, the wrappers that run a command as a job."""
 
 import argparse
+import json
+import os
 import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 from csrun.errors import UserError
-from csrun.launch.cli import dry_run
 from csrun.launch.job.builder import JobOptions, working_directory
 from csrun.launch.job.mounts import parse_mounts
-from csrun.launch.job.spec import Allocation, parse_labels
+from csrun.launch.job.spec import Allocation, Invocation, Job, parse_labels
 from csrun.launch.launcher import Launch
-from csrun.launch.site.file import SITE_FILE_HELP, load_site_file
+from csrun.launch.site.file import SITE_FILE_HELP, flatten, load_site_file
 from csrun.user_input.flags import FlagParser
 
 _DEVICES = {"csrun_cpu": "CPU", "csrun_wse": "CSX"}
@@ -32,20 +34,17 @@ _EXAMPLES = {
 def launch(wrapper: str, words: Sequence[str]) -> int:
     """Run a wrapper's command line and return the job's exit code."""
     flags, command = _flag_parser(wrapper).parse_before_command(words)
-    working_dir = working_directory()
+    here = working_directory()
     if not command or not command[0]:
         raise UserError(f"Give a command to run, as in: {wrapper} python-pt run.py. See {wrapper} --help.")
     site_file = load_site_file(flags.admin_defaults)
     allocation = {field.name: getattr(flags, field.name, None) for field in fields(Allocation)}
+    mounts = [each for flag in flags.mount_dirs for each in parse_mounts(flag, "--mount-dirs", here.path)]
     options = JobOptions(
         tuple(command),
         _DEVICES[wrapper],
-        working_dir,
-        mounts=tuple(
-            mount
-            for flag in flags.mount_dirs
-            for mount in parse_mounts(flag, "--mount-dirs", working_dir.path)
-        ),
+        here,
+        mounts=tuple(mounts),
         allocation={name: value for name, value in allocation.items() if value is not None},
         labels=parse_labels(flags.job_labels, "--job-labels"),
         time_limit_sec=flags.job_time_sec,
@@ -59,11 +58,7 @@ def launch(wrapper: str, words: Sequence[str]) -> int:
     for notice in notices:
         print(f"{wrapper}: {notice}", file=sys.stderr)
     if flags.dry_run:
-        overrides = dict(options.allocation)
-        if flags.job_time_sec:
-            overrides["job_time_sec"] = flags.job_time_sec
-        settings = dry_run.setting_rows(site_file, overrides, prepared.container.name)
-        sys.stdout.buffer.write(dry_run.describe(settings, prepared.job, prepared.request))
+        sys.stdout.buffer.write(os.fsencode(_dry_run(prepared, options)))  # paths need not be valid UTF-8
         return 0
     return prepared.start()
 
@@ -106,24 +101,16 @@ def _flag_parser(wrapper: str) -> FlagParser:
         return parser
 
     parser.set_defaults(logging=None)
-    for flag, name, kind, text in (
-        ("--total-nodes", "nodes", _positive, "run the command once on each of N nodes; locally, once"),
-        ("--tasks-per-node", "tasks_per_node", _positive, "input workers on each node"),
-        ("--cpus-per-task", "cpus_per_task", _positive, "the job is planned for tasks times this many cores"),
-        (
-            "--single-task-nodes",
-            "single_task_nodes",
-            _count,
-            "nodes that run only one task; no effect locally",
-        ),
+    for flag, kind, text in (
+        ("--total-nodes", _positive, "run the command once on each of N nodes; locally, once"),
+        ("--tasks-per-node", _positive, "input workers on each node"),
+        ("--cpus-per-task", _positive, "the job is planned for tasks times this many cores"),
+        ("--single-task-nodes", _count, "nodes that run only one task; no effect locally"),
     ):
+        name = "nodes" if flag == "--total-nodes" else None
         parser.add_argument(flag, dest=name, type=kind, metavar="N", help=text)
-    parser.add_argument(
-        "--cyclic",
-        action="store_true",
-        default=None,
-        help="deal tasks to the nodes in turn; no effect locally",
-    )
+    text = "deal tasks to the nodes in turn; no effect locally"
+    parser.add_argument("--cyclic", action="store_true", default=None, help=text)
     return parser
 
 
@@ -141,3 +128,45 @@ def _count(text: str, minimum: int = 0) -> int:
 
 def _positive(text: str) -> int:
     return _count(text, minimum=1)
+
+
+def _dry_run(launch: Launch, options: JobOptions) -> str:
+    """Return the output of --dry-run: each setting and where it came from, then the request."""
+    site_file, job, request = launch.site_file, launch.job, launch.request
+    settings = {"SETTING": ("VALUE", "FROM"), "site file": (_text(site_file.path), site_file.named_by)}
+    for key, value in flatten(site_file.site).items():
+        if key not in ("version", "mount_dirs") and value is not None:
+            settings[key] = (_text(value), str(site_file.path) if key in site_file.given else "default")
+    for name, value in options.allocation.items():
+        flag = "--total-nodes" if name == "nodes" else f"--{name.replace('_', '-')}"
+        settings[f"scheduler.{name}"] = (_text(value), flag)
+    if options.time_limit_sec:
+        settings["job_time_sec"] = (str(options.time_limit_sec), "--job-time-sec")
+    if site_file.site.container.runtime == "auto":
+        settings["container.runtime"] = (f"auto: {launch.container.name}", settings["container.runtime"][1])
+
+    rows = [(key, value, source) for key, (value, source) in settings.items()]
+    rows += [("mount", str(mount), mount.source) for mount in job.mounts]
+    name_width, value_width = (min(max(len(row[column]) for row in rows), 50) for column in (0, 1))
+    table = [f"{name:{name_width}}  {value:{value_width}}  {source}" for name, value, source in rows]
+    shown = json.dumps(request.manifest, indent=2) if request.manifest else _shell_command(request, job)
+    return "\n".join([*table, "", "REQUEST", shown, ""])
+
+
+def _shell_command(request: Invocation, job: Job) -> str:
+    """Format the request so that it can be pasted into a shell, with one variable or option to a line."""
+    lines = ["env -i"]
+    lines += [shlex.quote(f"{name}={value}") for name, value in sorted(request.environment.items())]
+    ends_with_command = request.argv[-len(job.command) :] == job.command
+    prefix = request.argv[: -len(job.command)] if ends_with_command else request.argv
+    for index, word in enumerate(prefix):
+        if index == 0 or word.startswith("--"):
+            lines.append(shlex.quote(word))
+        else:
+            lines[-1] += f" {shlex.quote(word)}"
+    lines.append(shlex.join(request.argv[len(prefix) :]))
+    return " \\\n  ".join(lines)
+
+
+def _text(value: Any) -> str:
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -46,9 +46,6 @@ class Apptainer:
     def name(self) -> str:
         return self.program.name
 
-    def notices(self, job: Job) -> list[str]:
-        return []
-
     def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
         binds = image.binds_of(job)
         # /tmp is in Apptainer's session folder, which most sites limit to 64 MB.

@@ -55,12 +55,8 @@ class Bubblewrap:
         system = combine([], [Mount.of(path, True, "system") for path in sorted(paths, key=Path.resolve)])
         home = os.environ.get("HOME", "")
         has_home = home.startswith("/") and os.access(home, os.X_OK) and os.path.realpath(home) != "/"
-        return cls(
-            program, can_size_shm, python, system, Mount.of(Path(home), False, "HOME") if has_home else None
-        )
-
-    def notices(self, job: Job) -> list[str]:
-        return []
+        home_mount = Mount.of(Path(home), False, "HOME") if has_home else None
+        return cls(program, can_size_shm, python, system, home_mount)
 
     def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
         mounts = combine(job.mounts, self.system)

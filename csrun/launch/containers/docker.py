@@ -18,14 +18,8 @@ from csrun.launch.containers import docker_init, image
 from csrun.launch.containers.host import PythonEnvironment
 from csrun.launch.job.spec import Invocation, Job
 
-_CLIENT_VARIABLES = (
-    "HOME",
-    "DOCKER_HOST",
-    "DOCKER_CONTEXT",
-    "DOCKER_CONFIG",
-    "DOCKER_TLS_VERIFY",
-    "DOCKER_CERT_PATH",
-)
+_DOCKER_SETTINGS = ("HOST", "CONTEXT", "CONFIG", "TLS_VERIFY", "CERT_PATH")
+_CLIENT_VARIABLES = ("HOME", *(f"DOCKER_{name}" for name in _DOCKER_SETTINGS))
 _ALL_GPUS = {
     "docker": {"Driver": "nvidia", "Count": -1, "Capabilities": [["gpu", "compute", "utility"]]},
     "podman": {"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=all"]},
@@ -49,9 +43,6 @@ class Docker:
                 sockets = os.environ.get("XDG_RUNTIME_DIR", f"/run/user/{os.getuid()}")
             variables.setdefault("DOCKER_HOST", f"unix://{sockets}/podman/podman.sock")
         return cls(name, image_name, image.User.current(), python, variables)
-
-    def notices(self, job: Job) -> list[str]:
-        return []
 
     def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
         runner = (str(self.python.executable), "-P", "-m", "csrun.launch.containers.docker_runner", self.name)
@@ -78,11 +69,10 @@ class Docker:
             "group_add": [str(gid) for gid in self.user.other_gids],
             "cap_drop": ["ALL"],
             "cap_add": self.user.capabilities,
-            # With SELinux labels on, the container could not read the mounts without relabelling the user's
-            # files.
+            # With SELinux labels on, the user's files would have to be relabelled for the job to read them.
             "security_opt": ["no-new-privileges", "label=disable"],
             "read_only": True,
-            "mounts": [mount_of(bind) for bind in (*binds, init, image.script_bind(job_init.__file__))],
+            "mounts": [bind.for_docker() for bind in (*binds, init, image.script_bind(job_init.__file__))],
             "tmpfs": {str(path): "exec,mode=1777" for path in image.scratch_folders(job, binds)},
             "shm_size": job.shm_bytes,
             "auto_remove": True,
@@ -94,12 +84,3 @@ class Docker:
         if job.allocation.gpus:
             arguments["device_requests"] = [_ALL_GPUS[self.name]]
         return arguments
-
-
-def mount_of(bind: image.Bind) -> dict[str, Any]:
-    return {
-        "Type": "bind",
-        "Source": str(bind.source),
-        "Target": str(bind.target),
-        "ReadOnly": bind.read_only,
-    }

@@ -21,7 +21,6 @@ from docker.errors import APIError, DockerException, ImageNotFound
 from csrun.errors import UserError
 from csrun.launch import job_init
 from csrun.launch.containers import docker_init
-from csrun.launch.containers.docker import mount_of
 from csrun.launch.containers.image import PYTHON, Bind, User
 from csrun.launch.job.output import start_thread, write_all
 
@@ -61,7 +60,7 @@ def _container(runtime: str, arguments: dict[str, Any]) -> Iterator[socket.socke
             # The daemon may map the user to another uid. The files stay private because their folder is.
             for bind in binds:
                 bind.source.chmod(0o644 if bind.read_only else 0o666)
-            arguments["mounts"] += map(mount_of, binds)
+            arguments["mounts"] += [bind.for_docker() for bind in binds]
             with _as_user_errors(runtime, arguments["image"]):
                 if runtime == "podman" and "device_requests" in arguments:
                     _require_cdi(client.version()["Version"])

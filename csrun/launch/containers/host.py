@@ -23,10 +23,7 @@ class PythonEnvironment:
     variables: dict[str, str]  # the variables that make `python` run this installation
 
     def environment_for(self, job_variables: Mapping[str, str]) -> dict[str, str]:
-        """Add this Python's variables to the job's.
-
-        PATH lists this Python, the job's PATH, then the system's.
-        """
+        """Add this Python's variables to the job's. On PATH it comes first, and the system last."""
         search = [*self.variables["PATH"].split(":"), *job_variables.get("PATH", "").split(":"), *SYSTEM_PATH]
         return {**job_variables, **self.variables, "PATH": ":".join(dict.fromkeys(filter(None, search)))}
 
@@ -64,6 +61,7 @@ class Host:
     name = "host"
 
     def notices(self, job: Job) -> list[str]:
+        """Return warnings about the isolation that the job lacks. Raise UserError if it must have some."""
         reason = self.fallback_reason or "container.runtime is host"
         if not job.network:
             raise UserError(f"container.network is false, which needs a container, but {reason}.")
@@ -72,6 +70,5 @@ class Host:
         return [f"Nothing is isolated, because {reason}."] if self.fallback_reason else []
 
     def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
-        return Invocation(
-            (str(self.python.executable), *python_args), self.python.environment_for(job.environment)
-        )
+        argv = (str(self.python.executable), *python_args)
+        return Invocation(argv, self.python.environment_for(job.environment))

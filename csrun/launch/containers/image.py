@@ -33,6 +33,10 @@ class Bind:
     target: Path
     read_only: bool
 
+    def for_docker(self) -> dict[str, str | bool]:
+        source, target = str(self.source), str(self.target)
+        return {"Type": "bind", "Source": source, "Target": target, "ReadOnly": self.read_only}
+
 
 @dataclass(frozen=True)
 class User:
@@ -54,10 +58,7 @@ class User:
         return cls(name, uid, group, gid, tuple(sorted(set(os.getgroups()) - {gid})))
 
     def account_files(self, home: str) -> dict[str, str]:
-        """Return /etc/passwd and /etc/group for the job.
-
-        The image lacks this user, and torch needs its name.
-        """
+        """Return the job's /etc/passwd and /etc/group. The image lacks this user, whose name torch needs."""
         home = home.translate({ord(":"): "_", ord("\n"): "_"})
         return {
             "passwd": f"{self.name}:x:{self.uid}:{self.gid}::{home}:/bin/bash\nroot:x:0:0::/root:/bin/sh\n",

@@ -19,11 +19,11 @@ class Container(Protocol):
     @property
     def name(self) -> str: ...
 
-    def notices(self, job: Job) -> list[str]:
-        """Return warnings about settings that will not take effect. Raise UserError if the job cannot run."""
-
     def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
-        """Return the invocation that runs Python with these arguments inside the job's container."""
+        """Return the invocation that runs Python with these arguments inside the job's container.
+
+        Raise UserError if this runtime cannot run the job.
+        """
 
 
 def choose_container(settings: ContainerSettings) -> Container:
@@ -37,7 +37,17 @@ def choose_container(settings: ContainerSettings) -> Container:
         return _with_image(runtime, image)
     if runtime not in ("auto", *_IMAGELESS):
         raise UserError(f"container.runtime is {runtime}, so set container.image. containers/ builds one.")
-    return _without_image(runtime)
+    python = host_python()
+    if runtime == "host":
+        return Host(python)
+    try:
+        return Bubblewrap.on_this_host(python)
+    except BubblewrapUnavailable as reason:
+        if runtime == "auto":
+            return Host(python, fallback_reason=str(reason))
+        raise UserError(
+            f"container.runtime is bubblewrap, but {reason}. Mend that, or set it to host to run unisolated."
+        ) from None
 
 
 def is_image_file(image: str) -> bool:
@@ -55,17 +65,3 @@ def _with_image(runtime: str, image: str) -> Container:
     if runtime == "auto":
         return Apptainer.on_this_host(["apptainer", "singularity"], image)
     raise UserError(f"container.image is the path {image}, but {runtime} takes a name, such as csrun:latest.")
-
-
-def _without_image(runtime: str) -> Container:
-    python = host_python()
-    if runtime == "host":
-        return Host(python)
-    try:
-        return Bubblewrap.on_this_host(python)
-    except BubblewrapUnavailable as reason:
-        if runtime == "auto":
-            return Host(python, fallback_reason=str(reason))
-        raise UserError(
-            f"container.runtime is bubblewrap, but {reason}. Mend that, or set it to host to run unisolated."
-        ) from None

@@ -27,6 +27,8 @@ _DRAIN_SEC = 0.5  # containerd 1.6 loses output that is still buffered when a co
 
 @dataclass(frozen=True)
 class Pod:
+    """The container runtime under Kubernetes, where the cluster itself starts the image."""
+
     settings: ContainerSettings
     name = "pod"
 
@@ -41,14 +43,11 @@ class Pod:
                 f"Kubernetes cannot use container.runtime {self.settings.runtime}. Remove the key."
             )
 
-    def notices(self, job: Job) -> list[str]:
+    def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
         if not job.network:
             raise UserError(
                 "A pod cannot give up its network. Remove container.network, and use a NetworkPolicy."
             )
-        return []
-
-    def request(self, job: Job, python_args: Sequence[str]) -> Invocation:
         return Invocation((image.PYTHON, *python_args), image.environment_of(job, image.binds_of(job)))
 
 
@@ -71,11 +70,10 @@ def main(*words: str) -> int:
     time_limit_sec, grace_sec, command = int(words[0]), int(words[1]), words[2:]
     rank = int(os.environ.get("JOB_COMPLETION_INDEX", 0))
     request = Invocation((sys.executable, *job_init_args(command)), dict(os.environ))
+    name = os.uname().nodename
     with signals_blocked():
         code = run_in_group(
-            lambda: NodeGroup.join(
-                rendezvous, rank, os.uname().nodename, lambda: os.environ[ADDRESS_VARIABLE]
-            ),
+            lambda: NodeGroup.join(rendezvous, rank, name, lambda: os.environ[ADDRESS_VARIABLE]),
             lambda group: supervise(request, time_limit_sec, grace_sec, group.variables, group.should_stop),
             grace_sec,
         )

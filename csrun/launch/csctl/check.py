@@ -52,10 +52,7 @@ def check_site(flag: str | None) -> int:
 
 
 class _SiteChecks:
-    """Each check returns a summary of what it found, or raises UserError.
-
-    Later checks use earlier results.
-    """
+    """Each check returns a summary of what it found, or raises UserError. Later ones use earlier results."""
 
     def __init__(self, flag: str | None) -> None:
         self._flag = flag

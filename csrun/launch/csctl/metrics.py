@@ -9,7 +9,6 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,8 +53,7 @@ class Gauge(NamedTuple):
     value: float
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(NamedTuple):
     """The figures of a job's last `| Train` or `| Eval` log line."""
 
     mode: str
@@ -74,8 +72,7 @@ def collect(site: Site, state_dir: Path, warn: Callable[[str], None]) -> bytes:
     gauges = [*_totals(states, now)]
     for source in [_nodes(site), *(_job(state, site, now) for state in states if not state.is_over)]:
         try:
-            for gauge in source:
-                gauges.append(gauge)
+            gauges += source  # keeps those that come before an error
         except UserError as error:
             problems.append(str(error))
         except FileNotFoundError:  # the job has just ended, and its record was removed

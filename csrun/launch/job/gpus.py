@@ -15,6 +15,8 @@ DEVICE_FILES = (
 
 def local_gpus(count: int, devices: Path = Path("/dev")) -> dict[str, str]:
     """Return the variables that select the first `count` GPUs that the caller may use."""
+    if count == 0:
+        return {}
     present = [str(number) for number, _ in enumerate(devices.glob("nvidia[0-9]*"))]
     if not present:
         raise UserError(

@@ -39,7 +39,10 @@ def observe(records: Sequence[Record], site: Site, warn: Callable[[str], None]) 
     with_launcher = {record.id for record in open_records if record.launcher_is_alive()}
     statuses: dict[str, Status] = {}
     unreachable: set[str] = set()
-    for (kind, _), group in _by_scheduler(open_records).items():
+    groups = defaultdict(list)  # by namespace too, since a cluster may deny access to only some of them
+    for record in open_records:
+        groups[record.scheduler, record.handle.get("namespace")].append(record)
+    for (kind, _), group in groups.items():
         try:
             statuses |= choose_scheduler(site, kind).statuses(group)
         except UserError as error:
@@ -55,14 +58,6 @@ def observe(records: Sequence[Record], site: Site, warn: Callable[[str], None]) 
         else:
             states.append(_state_of(record, statuses.get(record.id), record.id in with_launcher))
     return states
-
-
-def _by_scheduler(records: Sequence[Record]) -> dict[tuple[str, str | None], list[Record]]:
-    """Group records by scheduler and namespace, since a cluster may deny access to only some namespaces."""
-    groups = defaultdict(list)
-    for record in records:
-        groups[record.scheduler, record.handle.get("namespace")].append(record)
-    return groups
 
 
 def _state_of(record: Record, status: Status | None, has_launcher: bool) -> JobState:
@@ -86,9 +81,8 @@ def _final_state(record: Record, status: Status) -> JobState:
     if record.cancelled:
         return JobState(record, "CANCELLED", replace(status, reason="Cancelled on request"))
     if status.exit_code in _STOPPED_BY:
-        return JobState(
-            record, "CANCELLED", replace(status, reason=status.reason or _STOPPED_BY[status.exit_code])
-        )
+        reason = status.reason or _STOPPED_BY[status.exit_code]
+        return JobState(record, "CANCELLED", replace(status, reason=reason))
     if status.exit_code == TIMED_OUT:
         status = replace(status, reason=status.reason or "It reached its time limit")
     return JobState(record, "SUCCEEDED" if status.exit_code == 0 else "FAILED", status)

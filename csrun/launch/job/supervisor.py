@@ -91,8 +91,7 @@ def _start(request: Invocation, control: socket.socket) -> subprocess.Popen[byte
     control.set_inheritable(True)
     environment = {**request.environment, job_init.CONTROL_FD_VARIABLE: str(control.fileno())}
     try:
-        # Keep the shell's <(...) open.
-        return subprocess.Popen(request.argv, env=environment, close_fds=False)
+        return subprocess.Popen(request.argv, env=environment, close_fds=False)  # keeps a shell's <(...) open
     except OSError as error:
         raise UserError(f"Cannot start {request.argv[0]}: {error.strerror}.") from None
 

@@ -50,10 +50,7 @@ class NodeGroup:
         return self._has_stopped
 
     def leave(self, status: int, grace_sec: int) -> int:
-        """Report this node's status and return its exit code.
-
-        Node 0 waits for the rest and returns the job's.
-        """
+        """Report this node's status and return its exit code. Node 0 waits for all to give the job's."""
         if self._node:
             for connection in self._connections:
                 connection.send(status=status)

@@ -93,7 +93,8 @@ class Rendezvous:
 
     def listen(self, address: str, name: str) -> tuple[list[Connection], str]:
         """On node 0, wait for the other nodes. Return their connections in order, and our HOST:PORT."""
-        family, token = socket.AF_INET6 if ":" in address else socket.AF_INET, os.urandom(16).hex()
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        token = os.urandom(16).hex()
         by_rank: dict[int, Connection] = {}
         try:
             with socket.create_server((address, 0), family=family) as server:
@@ -104,9 +105,8 @@ class Rendezvous:
                         if len(by_rank) == self.nodes - 1:
                             break
         except OSError as error:
-            raise UserError(
-                f"Node 0 ({name}) cannot listen on {address} and say so in {self.address_file}: {error.strerror}."
-            ) from None
+            task = f"listen on {address} and say so in {self.address_file}"
+            raise UserError(f"Node 0 ({name}) cannot {task}: {error.strerror}.") from None
         head = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
         connections = [by_rank[rank] for rank in sorted(by_rank)]
         for node, connection in enumerate(connections, 1):

@@ -101,17 +101,16 @@ class LocalScheduler(Scheduler):
         return container.request(job, job_init_args(job.command))
 
     def run(self, job: Job, request: Invocation, record: Record) -> int:
-        gpus = _gpus_for(job)
+        gpus = local_gpus(job.allocation.gpus)
         with signals_blocked():
             if entry := self._join_queue(job):
-                # Leave the queue only after the end is recorded, so that csctl never shows too many jobs
-                # running.
+                # Leave only after the end is recorded, so that csctl never shows too many jobs running.
                 atexit.register(entry.leave)
             return self._run(job, request, record, entry, gpus)
 
     def detach(self, job: Job, request: Invocation, record: Record) -> None:
         """Run the job in a forked child, which inherits the launcher's locks and its place in the queue."""
-        gpus, entry = _gpus_for(job), self._join_queue(job)
+        gpus, entry = local_gpus(job.allocation.gpus), self._join_queue(job)
         sys.stdout.flush()
         with signals_blocked():
             if pid := os.fork():
@@ -171,10 +170,6 @@ class LocalScheduler(Scheduler):
             if is_stop_signal(number := next_signal(_POLL_SEC)):
                 return number
         return None
-
-
-def _gpus_for(job: Job) -> dict[str, str]:
-    return local_gpus(job.allocation.gpus) if job.allocation.gpus else {}
 
 
 def _daemonize(record: Record) -> None:

@@ -24,8 +24,9 @@ def check_limits(job: Job, site_file: SiteFile) -> None:
 
 def check_job_count(site_file: SiteFile, state_dir: Path) -> None:
     limit = site_file.site.limits.max_jobs_per_user
-    records = [record for record in read_records(state_dir, _ignore) if record.uid == os.getuid()]
-    count = sum(not state.is_over for state in observe(records, site_file.site, _ignore))
+    warnings: list[str] = []  # not shown, since another job's damaged record should not affect this job
+    records = [record for record in read_records(state_dir, warnings.append) if record.uid == os.getuid()]
+    count = sum(not state.is_over for state in observe(records, site_file.site, warnings.append))
     if limit and count >= limit:
         raise UserError(
             f"You have {count} queued or running, and limits.max_jobs_per_user in {site_file.path} is "
@@ -54,7 +55,3 @@ def _check_mounts(mounts: tuple[Mount, ...], site_file: SiteFile) -> None:
                 f"{subject} may only be read, by limits.allowed_mounts in {site_file.path}. "
                 f"Mount it as {mount.path}:ro."
             )
-
-
-def _ignore(warning: str) -> None:
-    """Drop the warning, since another job's damaged record should not affect this job."""

@@ -56,15 +56,16 @@ class _Configuration(client.Configuration):
 
 
 class Cluster:
+    """A connection to one namespace of a cluster. Each argument that is given overrides the kubeconfig."""
+
     def __init__(self, address: str = "", certificate: str = "", namespace: str = "") -> None:
-        """Each argument that is given overrides the kubeconfig."""
         logging.getLogger("urllib3").setLevel(logging.ERROR)
         settings = _Configuration()
         own_namespace = _load_kubeconfig(settings, is_needed=not address)
         pinned: dict[str, Any] = {"verify_ssl": True, "retries": 1}
         if address:
-            pinned |= {"host": (address if "://" in address else f"https://{address}").rstrip("/")}
-            pinned |= {"tls_server_name": None}
+            url = address if "://" in address else f"https://{address}"
+            pinned |= {"host": url.rstrip("/"), "tls_server_name": None}
         if certificate:
             if not Path(certificate).is_file():
                 raise UserError(

@@ -17,11 +17,9 @@ from csrun.launch.job.spec import Allocation, Invocation, Job
 from csrun.launch.job.supervisor import signals_blocked
 from csrun.launch.schedulers.interface import Node, Scheduler, Status
 from csrun.launch.schedulers.kubernetes.api import Cluster
-from csrun.launch.schedulers.kubernetes.attached import JobWatcher
-from csrun.launch.schedulers.kubernetes.guard import deleting_if_killed
 from csrun.launch.schedulers.kubernetes.manifest import manifest_of, system_resource
-from csrun.launch.schedulers.kubernetes.pods import job_status, output_of, stop_job
-from csrun.launch.schedulers.kubernetes.status import node_of
+from csrun.launch.schedulers.kubernetes.status import job_status, node_of
+from csrun.launch.schedulers.kubernetes.watcher import JobWatcher, deleting_if_killed, output_of, stop_job
 from csrun.launch.site.file import Site
 
 

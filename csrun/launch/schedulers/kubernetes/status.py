@@ -7,7 +7,7 @@ from datetime import datetime
 from kubernetes.utils import parse_quantity
 
 from csrun.launch.schedulers.interface import Node, Status
-from csrun.launch.schedulers.kubernetes.api import Object
+from csrun.launch.schedulers.kubernetes.api import INDEX_ANNOTATION, Cluster, Object
 
 _IMAGE_REMEDY = "Correct container.image, or put the image where the nodes can pull it"
 _FATAL_REASONS = {
@@ -17,6 +17,21 @@ _FATAL_REASONS = {
 _MAX_ATTEMPTS = 5  # at a mount or a sandbox, which the kubelet would retry forever
 _SILENT_NODE_SEC = 60  # Kubernetes lists a pod as running for minutes after its node has died
 _UNSCHEDULABLE_SEC = 60  # time for an autoscaler to add a node, or for a node to come back
+
+
+def job_status(cluster: Cluster, job_id: str) -> Status | None:
+    """Return the job's status, or None if the cluster does not know the job."""
+    pods = cluster.pods(job_id)
+    pod = pods.get(0)
+    if pod and has_started(pod) and INDEX_ANNOTATION not in pod["metadata"].get("annotations", {}):
+        return status_of({}, pod, [], [])  # a single pod that has started needs no further queries
+    if not (job := cluster.job(job_id)):
+        return None
+    in_order = [pods.get(node) for node in range(job["spec"].get("completions", 1))]
+    statuses = [_status_of_pod(cluster, job, pod) for pod in in_order]
+    if len(statuses) == 1:
+        return statuses[0]
+    return status_of_all(statuses, in_order, job["spec"]["template"]["spec"]["terminationGracePeriodSeconds"])
 
 
 def status_of(job: Object, pod: Object | None, events: Sequence[Object], nodes: Sequence[Object]) -> Status:
@@ -90,6 +105,13 @@ def node_of(node: Object, pods: Sequence[Object], resource: str | None) -> Node:
     return Node(name, state, cpus, int(parse_quantity(offered.get(resource, 0))), int(in_use))
 
 
+def _status_of_pod(cluster: Cluster, job: Object, pod: Object | None) -> Status:
+    if pod and has_started(pod):
+        return status_of(job, pod, [], [])
+    is_unscheduled = pod and not pod["spec"].get("nodeName")
+    return status_of(job, pod, cluster.events(pod or job), cluster.nodes() if is_unscheduled else [])
+
+
 def _without_pod(job: Object, events: Sequence[Object]) -> Status:
     if job["status"].get("succeeded"):
         return Status(ended=time.time(), exit_code=0)
@@ -109,14 +131,10 @@ def _waiting(pod: Object, events: Sequence[Object]) -> Status:
         return _cannot_start(waiting.get("message", waiting["reason"]), remedy)
     for event in events:
         if "hostPath type check failed" in event["message"]:
-            node = pod["spec"]["nodeName"]
-            return _cannot_start(
-                event["message"], f"The working directory and the mounts must exist on {node}"
-            )
-        if (
-            event["reason"] in ("FailedMount", "FailedCreatePodSandBox")
-            and event.get("count", 1) >= _MAX_ATTEMPTS
-        ):
+            remedy = f"The working directory and the mounts must exist on {pod['spec']['nodeName']}"
+            return _cannot_start(event["message"], remedy)
+        is_retried = event["reason"] in ("FailedMount", "FailedCreatePodSandBox")
+        if is_retried and event.get("count", 1) >= _MAX_ATTEMPTS:
             return _cannot_start(event["message"], "Ask an admin to look at the node")
     return Status(reason=next((event["message"] for event in events if event["reason"] == "Pulling"), ""))
 

@@ -1,1 +1,1 @@
-"""The Slurm scheduler. The program that runs on each Slurm node is ../slurm_node.py."""
+"""The Slurm scheduler."""

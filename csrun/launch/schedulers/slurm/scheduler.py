@@ -22,20 +22,23 @@ from csrun.launch.job.record import Record
 from csrun.launch.job.spec import Allocation, Invocation, Job
 from csrun.launch.job.supervisor import STOP_SIGNAL, job_init_args
 from csrun.launch.nodes.rendezvous import Rendezvous
-from csrun.launch.schedulers import slurm_node
 from csrun.launch.schedulers.interface import Node, Scheduler, Status
 from csrun.launch.schedulers.slurm.client import (
+    NODE_FIELDS,
+    Row,
     client_environment,
+    count_of,
     job_rows,
+    node_of,
     query,
     run_client,
     running_steps,
     signal_job,
+    status_of,
 )
+from csrun.launch.schedulers.slurm.node import RECORD_VARIABLE, SPEC_VARIABLE, NodeSpec
 from csrun.launch.schedulers.slurm.options import allocation_options, component_sizes, step_options
 from csrun.launch.schedulers.slurm.srun import run_srun
-from csrun.launch.schedulers.slurm.status import NODE_FIELDS, Row, count_of, node_of, status_of
-from csrun.launch.schedulers.slurm_node import NodeSpec
 from csrun.launch.site.file import Site
 
 _RENDEZVOUS_TIMEOUT_SEC = 120  # counted from when Slurm starts the nodes
@@ -73,8 +76,8 @@ class SlurmScheduler(Scheduler):
     def request(self, job: Job, container: Container) -> Invocation:
         python = {name: value for name, value in host_python().variables.items() if name.startswith("PYTHON")}
         spec = json.dumps(vars(self._node_spec(job, container)))
-        environment = client_environment() | python | {slurm_node.SPEC_VARIABLE: spec}
-        node_command = [sys.executable, "-P", "-m", slurm_node.__name__]
+        environment = client_environment() | python | {SPEC_VARIABLE: spec}
+        node_command = [sys.executable, "-P", "-m", "csrun.launch.schedulers.slurm.node"]
         settings, common = self.site.scheduler, ["--export=ALL", "--chdir=/"]
         # Only the first task on each node runs the job, and the others exit at once. These flags keep Slurm
         # from ending the job when they do, and let the first task use their cores. They also keep Slurm from
@@ -83,14 +86,10 @@ class SlurmScheduler(Scheduler):
         if job.detached:
             if job.nodes > 1:
                 sizes = list(filter(None, component_sizes(job.allocation)))
-                node_command = [
-                    "srun",
-                    "--quiet",
-                    *step_options(job, settings, step_flags, sizes),
-                    *node_command,
-                ]
+                step = step_options(job, settings, step_flags, sizes)
+                node_command = ["srun", "--quiet", *step, *node_command]
             options = allocation_options(job, settings, [*common, "--no-requeue", "--output=/dev/null"])
-            log = f'"${slurm_node.RECORD_VARIABLE}/output.log"'
+            log = f'"${RECORD_VARIABLE}/output.log"'
             script = f"exec {shlex.join(node_command)} >>{log} 2>&1"
             return Invocation(("sbatch", "--parsable", f"--wrap={script}", *options), environment)
 
@@ -155,8 +154,7 @@ class SlurmScheduler(Scheduler):
         settings = self.site.scheduler
         partition = [f"--partition={settings.partition}"] if settings.partition else []
         rows = query(NODE_FIELDS, "sinfo", "--Node", *partition)
-        # Sinfo repeats a node for each partition.
-        return list({row["NodeList"]: row for row in rows}.values())
+        return list({row["NodeList"]: row for row in rows}.values())  # a node is listed once per partition
 
     def _node_spec(self, job: Job, container: Container) -> NodeSpec:
         inner = container.request(job, job_init_args(job.command))
@@ -176,10 +174,7 @@ class SlurmScheduler(Scheduler):
         )
 
     def _check_cluster_can_run(self, job: Job) -> None:
-        """Refuse a job that can never start.
-
-        Slurm would queue it forever, or not name the setting at fault.
-        """
+        """Refuse a job that can never start. Slurm would queue it forever, or not name the setting."""
         settings, nodes = self.site.scheduler, self.nodes()
         if not nodes:
             raise UserError(f"Slurm has no nodes in scheduler.partition {settings.partition}. See `sinfo`.")
@@ -223,5 +218,5 @@ class SlurmScheduler(Scheduler):
 
 
 def _with_record_path(request: Invocation, record: Record) -> Invocation:
-    named = {slurm_node.RECORD_VARIABLE: str(record.folder)} if record.folder else {}
+    named = {RECORD_VARIABLE: str(record.folder)} if record.folder else {}
     return Invocation(request.argv, {**request.environment, **named})

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import IO
 
 from csrun.errors import UserError
@@ -40,9 +41,10 @@ def run_srun(
     has_terminal = "--pty" in request.argv
     with signals_blocked():
         srun = _start(request, subprocess.PIPE if os.isatty(0) and not has_terminal else None)
-        errors = start_thread(lambda: _copy_errors(srun.stderr))
+        assert srun.stderr
+        errors = start_thread(partial(_copy_errors, srun.stderr))
         if srun.stdin:
-            start_thread(lambda: _copy_input(srun.stdin))
+            start_thread(partial(_copy_input, srun.stdin))
         signal.signal(signal.SIGWINCH, lambda number, _: srun.send_signal(number))
         cancelled_by = None
         explain_at: float | None = time.monotonic() + _EXPLAIN_WAIT_AFTER_SEC
@@ -84,16 +86,14 @@ def _start(request: Invocation, stdin: int | None) -> subprocess.Popen[bytes]:
         raise UserError(f"Cannot start srun: {error.strerror}.") from None
 
 
-def _copy_errors(pipe: IO[bytes] | None) -> None:
-    assert pipe
+def _copy_errors(pipe: IO[bytes]) -> None:
     with pipe, contextlib.suppress(OSError):
         while data := pipe.read(1 << 16):
             write_all(2, _NOISE.sub(b"", data))
 
 
-def _copy_input(pipe: IO[bytes] | None) -> None:
+def _copy_input(pipe: IO[bytes]) -> None:
     """Copy the terminal's input to srun, which would otherwise read it even when we are in the background."""
-    assert pipe
     with contextlib.suppress(OSError), pipe:
         while True:
             try:

@@ -1,6 +1,6 @@
 import pytest
 
-from csrun.launch.schedulers.slurm.status import JOB_FIELDS, node_of, rows_in, status_of
+from csrun.launch.schedulers.slurm.client import JOB_FIELDS, node_of, rows_in, status_of
 
 
 @pytest.mark.parametrize(

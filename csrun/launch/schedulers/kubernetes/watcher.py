@@ -1,8 +1,15 @@
-"""Watch an attached Kubernetes job until it ends, forwarding its output and the launcher's stop signals."""
+"""Follow a job that has been submitted: wait for it, read the output of its pods, and stop it."""
 
+import contextlib
+import json
 import os
+import queue
 import signal
+import subprocess
+import sys
 import time
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 from csrun.errors import UserError
 from csrun.launch.job.output import start_thread, write_all
@@ -11,7 +18,16 @@ from csrun.launch.job.spec import TERMINATED, status_of_signal
 from csrun.launch.job.supervisor import is_stop_signal, next_signal, print_notice
 from csrun.launch.schedulers.interface import Status
 from csrun.launch.schedulers.kubernetes.api import Cluster, Unreachable
-from csrun.launch.schedulers.kubernetes.pods import job_status, output_of, stop_job
+from csrun.launch.schedulers.kubernetes.status import job_status, state_of
+
+_QUIET_SEC = 10  # after this long without output, check whether the job has ended
+# Reading its input returns when the launcher dies. Only then does it load the client, which is large.
+_GUARD = """
+import json, sys
+sys.stdin.read()
+from csrun.launch.schedulers.kubernetes.api import Cluster
+Cluster(**json.loads(sys.argv[2])).delete(sys.argv[1])
+"""
 
 
 class JobWatcher:
@@ -49,9 +65,7 @@ class JobWatcher:
 
     def _next_status(self) -> Status:
         if is_stop_signal(number := next_signal(self._poll_sec)):
-            if (
-                self._stopped_by and self._stop_is_pending
-            ):  # a second signal, and the cluster is still unreachable
+            if self._stopped_by and self._stop_is_pending:  # a second signal, with the cluster unreachable
                 raise UserError(f"{self._record.id} may still run. Stop it with `kubectl delete job`.")
             self._stopped_by, self._stop_is_pending, self._poll_sec = number, True, 0.1
         self._poll_sec = min(self._poll_sec * 1.1, 3)
@@ -87,3 +101,65 @@ class JobWatcher:
         if message not in self._printed:
             self._printed.add(message)
             print_notice(message)
+
+
+def stop_job(cluster: Cluster, job_id: str) -> None:
+    """Stop the job. If all of its pods have started, their output and exit codes are kept."""
+    pods = cluster.pods(job_id).values()
+    if pods and all(state_of(pod).keys() & {"running", "terminated"} for pod in pods):
+        for pod in pods:
+            cluster.stop(pod)
+    else:
+        cluster.delete(job_id)
+
+
+def output_of(cluster: Cluster, job_id: str, follow: bool) -> Iterator[bytes]:
+    """Yield the lines of all pods: interleaved as they arrive when following, and otherwise pod by pod."""
+    outputs = [cluster.output(job_id, node, follow) for node in sorted(cluster.pods(job_id, retry=follow))]
+    if len(outputs) == 1 or not follow:
+        for output in outputs:
+            yield from output
+        return
+
+    lines: queue.Queue[bytes | UserError | None] = queue.Queue(1024)
+    for output in outputs:
+        start_thread(partial(_copy_to_queue, output, lines))
+    open_streams = len(outputs)
+    while open_streams:
+        try:
+            line = lines.get(timeout=_QUIET_SEC)
+        except queue.Empty:
+            with contextlib.suppress(Unreachable):
+                if not (status := job_status(cluster, job_id)) or status.ended:
+                    return
+            continue
+        if isinstance(line, UserError):
+            raise line
+        if line is None:
+            open_streams -= 1
+        else:
+            yield line
+
+
+def _copy_to_queue(output: Iterator[bytes], lines: "queue.Queue[bytes | UserError | None]") -> None:
+    try:
+        for line in output:
+            lines.put(line)
+    except UserError as error:
+        lines.put(error)
+    finally:
+        lines.put(None)
+
+
+@contextlib.contextmanager
+def deleting_if_killed(job_id: str, handle: Mapping[str, str]) -> Iterator[None]:
+    """Run a process during the block that deletes the job if the launcher dies, as Kubernetes would not."""
+    argv = [sys.executable, "-P", "-c", _GUARD, job_id, json.dumps(handle)]
+    silent = subprocess.DEVNULL
+    with subprocess.Popen(
+        argv, stdin=subprocess.PIPE, stdout=silent, stderr=silent, start_new_session=True
+    ) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()
