@@ -57,7 +57,8 @@ def validate(cls: type[T], data: Any, source: str, key_hint: KeyHint = unknown_k
 
     `source` names where the data came from. `key_hint` explains the unknown keys of a dataclass.
     """
-    build = getattr(cls, "model_validate", None) or _dataclass_validator(cls, key_hint).validate_python
+    kind: Any = cls
+    build = getattr(kind, "model_validate", None) or _dataclass_validator(kind, key_hint).validate_python
     try:
         return build(data)
     except ValidationError as error:
@@ -102,22 +103,22 @@ def _wants_number(annotation: Any) -> bool:
 
 @cache
 def _dataclass_validator(cls: Any, key_hint: KeyHint) -> SchemaValidator:
-    return SchemaValidator(_schema_of(cls, key_hint))
+    return SchemaValidator(_schema_of(cls, key_hint), {"allow_inf_nan": False})
 
 
 def _schema_of(kind: Any, key_hint: KeyHint) -> Any:
     """Translate a dataclass, or the type of one of its fields, into a pydantic_core schema.
 
-    In `Annotated[int, rule]` the rule is a dict of constraints, such as {"ge": 0}, or a function that
-    returns the value to use or raises a ValueError that says what the value should be.
+    In `Annotated[int, rule]` the rule is a range, or a function that returns the value to use or
+    raises a ValueError that says what the value should be.
     """
     if is_dataclass(kind):
         return _dataclass_schema(kind, key_hint)
     if get_origin(kind) is Annotated:
         base, rule = get_args(kind)
-        if callable(rule):
-            return core_schema.no_info_plain_validator_function(partial(_apply, rule))
-        return _schema_of(base, key_hint) | rule
+        if isinstance(rule, range):
+            return _schema_of(base, key_hint) | {"ge": rule.start, "lt": rule.stop}
+        return core_schema.no_info_plain_validator_function(partial(_apply, rule))
     if get_origin(kind) is dict:
         return core_schema.dict_schema(*(_schema_of(part, key_hint) for part in get_args(kind)))
     if get_args(kind):  # X | None

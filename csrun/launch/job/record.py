@@ -28,13 +28,12 @@ from csrun.system import locks
 from csrun.user_input.files import expanded
 
 VERSION = 1
+STATE_DIR_VARIABLE = "CSRUN_STATE_DIR"
+_JOB_ID = re.compile(r"wsjob-[a-z0-9]{22}")
 _MAX_BYTES = 1 << 20
 _BLOCK_BYTES = 4096
 
-# Seconds since the epoch. The bounds make sure that it converts to a date.
-Timestamp = Annotated[float, {"ge": 0, "lt": 1e11, "allow_inf_nan": False}]
-STATE_DIR_VARIABLE = "CSRUN_STATE_DIR"
-_JOB_ID = re.compile(r"wsjob-[a-z0-9]{22}")
+Timestamp = Annotated[float, range(10**11)]  # seconds since the epoch, few enough to convert to a date
 
 
 @dataclass
@@ -43,7 +42,7 @@ class Record:
 
     id: str
     scheduler: str
-    systems: Annotated[int, {"ge": 0, "le": sys.maxsize}] = 0
+    systems: Annotated[int, range(sys.maxsize)] = 0
     labels: dict[str, str] = field(default_factory=dict)
     grace_sec: int = 30
     detached: bool = False

@@ -49,9 +49,12 @@ def test_the_first_format_is_read_and_later_keys_are_kept(tmp_path):
         ("[]", "damaged"),
         (FIRST_RELEASE.replace("101.5", '"soon"'), "damaged"),
         (FIRST_RELEASE.replace("101.5", "1e99"), "damaged"),
+        (FIRST_RELEASE.replace("101.5", "NaN"), "damaged"),
+        (FIRST_RELEASE.replace('"b"', "1"), "damaged"),
+        (FIRST_RELEASE.replace('"scheduler": "local",', ""), "damaged"),
         (FIRST_RELEASE.replace('"version": 1', '"version": 2'), "newer csrun"),
     ],
-    ids=["empty", "list", "type", "time", "version"],
+    ids=["empty", "list", "type", "time", "nan", "label", "missing", "version"],
 )
 def test_a_bad_record_is_named_and_hides_no_other(tmp_path, text, message):
     site = Site(tmp_path)
