@@ -12,10 +12,8 @@ from pydantic.fields import FieldInfo
 
 from csrun.config.flags import FLAGS
 from csrun.config.runconfig import RunConfig
-from csrun.optim.config import OptimizerConfig
-from csrun.optim.defaults import DEFAULTS, HALVES
-from csrun.optim.lr_formulas import FORMULAS
-from csrun.optim.lr_schedules import SchedulerConfig
+from csrun.optim.config import DEFAULTS, PAIR_KEYS, OptimizerConfig
+from csrun.optim.lr_schedules import SCHEDULERS, SchedulerConfig
 from csrun.user_input.ignored_keys import (
     IGNORED_INPUT_KEYS,
     IGNORED_MODEL_KEYS,
@@ -30,7 +28,7 @@ PAGE = Path(__file__).with_name("params.md")
 
 _PART = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
-_WORDS = {
+_TYPE_NAMES = {
     bool: "true, false",
     int: "integer",
     float: "number",
@@ -42,6 +40,7 @@ _WORDS = {
 
 
 def rewritten(page: str) -> str:
+    """Return the page with new text between each `<!-- generated: name -->` and its `<!-- end -->`."""
     parts = {
         "shared": _shared,
         "runconfig": _runconfig,
@@ -49,7 +48,7 @@ def rewritten(page: str) -> str:
         "optimizer_types": _optimizer_types,
         "scheduler": lambda: _table(SchedulerConfig, SchedulerConfig.model_fields),
         "scheduler_keys": _scheduler_keys,
-        "idle": _idle,
+        "ignored": _ignored_keys,
         "models": _models,
     }
     return _PART.sub(lambda match: match[1] + "\n".join(parts[match[2]]()).strip() + "\n" + match[3], page)
@@ -68,7 +67,7 @@ def _runconfig() -> Iterator[str]:
 
 
 def _optimizer() -> Iterator[str]:
-    """The keys without a description are those of a formula, which the table of types has."""
+    """Keys without a description belong to particular optimizers, and `_optimizer_types` lists them."""
     return _table(
         OptimizerConfig, [key for key, field in OptimizerConfig.model_fields.items() if field.description]
     )
@@ -82,24 +81,24 @@ def _optimizer_types() -> Iterator[str]:
             for key, value in defaults.items()
             if key != "weight_decay"
         ]
-        yield f"| {kind} | {', '.join(keys)}{'' if 'weight_decay' in defaults else '; no weight decay'} |"
-    pairs = "; ".join(f"`{pair}` as `{first}` and `{second}`" for pair, (first, second) in HALVES.items())
-    yield f"\nA pair may be given by halves: {pairs}."
+        note = "" if "weight_decay" in defaults else "; no weight decay"
+        yield f"| {kind} | {', '.join(keys)}{note} |"
+    pairs = "; ".join(f"`{pair}` as `{first}` and `{second}`" for pair, (first, second) in PAIR_KEYS.items())
+    yield f"\nA pair may also be given as two keys: {pairs}."
 
 
 def _scheduler_keys() -> Iterator[str]:
     yield from ("| `scheduler` | Needs | Optional keys and defaults |", "|---|---|---|")
-    for name, formula in FORMULAS.items():
+    for name, formula in SCHEDULERS.items():
         _, *keys = inspect.signature(formula).parameters.values()
-        names = {key.name: f"`{spellings(SchedulerConfig, key.name)[0]}`" for key in keys} | {
-            "decay_steps": "`T`"
-        }
+        names = {key.name: f"`{spellings(SchedulerConfig, key.name)[0]}`" for key in keys}
+        names["decay_steps"] = "`T`"
         needed = [names[key.name] for key in keys if key.default is key.empty]
         optional = [f"{names[k.name]} {_value(k.default)}".strip() for k in keys if k.default is not k.empty]
         yield f"| {name} | {', '.join(needed)} | {', '.join(optional)} |"
 
 
-def _idle() -> Iterator[str]:
+def _ignored_keys() -> Iterator[str]:
     yield from ("| Section | Keys |", "|---|---|")
     yield "| The top level | `csconfig`, `description` |"
     yield f"| `runconfig` | {_keys(IGNORED_RUN_KEYS)}, and any that ends in `_memory_gi` |"
@@ -109,7 +108,7 @@ def _idle() -> Iterator[str]:
 
 
 def _models() -> Iterator[str]:
-    """Each class has one table, under all the names that lead to it."""
+    """One table for each config class, titled with all the models or data processors that use it."""
     titles: dict[type[BaseModel], list[str]] = {}
     notes: dict[type[BaseModel], list[str]] = {}
     for name in registry.list_models():
@@ -122,7 +121,8 @@ def _models() -> Iterator[str]:
                 titles.setdefault(inputs, []).append(f"{name} input")
     for name in registry.list_datasetprocessor():
         titles.setdefault(registry.get_datasetprocessor_class(name).config_class, []).append(name)
-    for section in (waiting := list(titles)):
+    waiting = list(titles)
+    for section in waiting:  # the list grows as nested sections are found
         for field in section.model_fields.values():
             for inner in _sections_in(field.annotation):
                 if inner not in titles:
@@ -135,12 +135,11 @@ def _models() -> Iterator[str]:
         if notes.get(section):
             yield f"Data processors: {', '.join(notes[section])}.\n"
         fields = section.model_fields
-        yield from _table(
-            section, [k for k in fields if k not in shared or repr(fields[k]) != repr(shared[k])]
-        )
+        own_keys = [key for key in fields if key not in shared or repr(fields[key]) != repr(shared[key])]
+        yield from _table(section, own_keys)
         usual = IGNORED_MODEL_KEYS if issubclass(section, ModelSection) else IGNORED_INPUT_KEYS
-        if idle := getattr(section, "keys_without_effect", frozenset)() - usual:
-            yield f"\nAlso accepted, with no effect: {_keys(idle)}."
+        if ignored := getattr(section, "keys_without_effect", frozenset)() - usual:
+            yield f"\nAlso accepted, with no effect: {_keys(ignored)}."
 
 
 def _table(
@@ -151,7 +150,7 @@ def _table(
         field = section.model_fields[key]
         default = "required" if field.is_required() else _value(field.get_default(call_default_factory=True))
         text = (field.description or (texts or {}).get(key, "")).replace("|", "\\|")
-        yield f"| {_key(section, key)} | {_takes(field.annotation, field.metadata)} | {default} | {text} |"
+        yield f"| {_key(section, key)} | {_accepted_values(field.annotation, field.metadata)} | {default} | {text} |"
 
 
 def _key(section: type[BaseModel], field: str) -> str:
@@ -175,16 +174,18 @@ def _value(value: Any) -> str:
     return json.dumps(value) if isinstance(value, int) else f"`{value}`"
 
 
-def _takes(annotation: Any, metadata: Iterable[Any] = ()) -> str:
-    origin, parts = get_origin(annotation), [part for part in get_args(annotation) if part is not type(None)]
+def _accepted_values(annotation: Any, metadata: Iterable[Any] = ()) -> str:
+    """Describe a field's type and bounds in words, such as "integer > 0 or `auto`"."""
+    origin = get_origin(annotation)
+    parts = [part for part in get_args(annotation) if part is not type(None)]
     if origin is Annotated:
-        return _takes(parts[0], [*metadata, *parts[1:]])
+        return _accepted_values(parts[0], [*metadata, *parts[1:]])
     if origin is Literal:
         return ", ".join(map(_value, parts))
     if origin in (list, tuple):
-        return f"list of {_takes(parts[0])}"
+        return f"list of {_accepted_values(parts[0])}"
     if parts and origin is not dict:
-        return " or ".join(dict.fromkeys(_takes(part, metadata) for part in parts))
+        return " or ".join(dict.fromkeys(_accepted_values(part, metadata) for part in parts))
     rules = [rule for item in metadata for rule in (item.metadata if isinstance(item, FieldInfo) else [item])]
     bounds = [
         f"{sign} {_value(getattr(rule, name))}"
@@ -192,11 +193,12 @@ def _takes(annotation: Any, metadata: Iterable[Any] = ()) -> str:
         for name, sign in _BOUNDS.items()
         if hasattr(rule, name)
     ]
-    word = _WORDS.get(origin or annotation, annotation.__name__)
+    word = _TYPE_NAMES.get(origin or annotation, annotation.__name__)
     return f"{'anything' if annotation is Any else word} {', '.join(bounds)}".strip()
 
 
 def _sections_in(annotation: Any) -> list[type[BaseModel]]:
+    """The config classes that occur anywhere in a type annotation."""
     if inspect.isclass(annotation) and not get_origin(annotation) and issubclass(annotation, BaseModel):
         return [annotation]
     return [section for part in get_args(annotation) for section in _sections_in(part)]

@@ -7,6 +7,7 @@ from csrun.errors import UserError
 
 
 def quick(examples):
+    """Hypothesis settings for a fixed, repeatable set of examples, with no shrinking."""
     return settings(
         max_examples=examples,
         deadline=None,
@@ -18,7 +19,7 @@ def quick(examples):
 
 
 def damage(content, random):
-    """Most of an HDF5 file is padding, so the place is near a byte that says something."""
+    """Damage `content` near a non-zero byte, since most of an HDF5 file is padding."""
     content = bytearray(content)
     place = random.choice([place for place, byte in enumerate(content) if byte])
     place = min(place + random.choice([0, 0, 1, 3]), len(content) - 1)

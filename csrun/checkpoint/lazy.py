@@ -12,7 +12,7 @@ import torch
 
 @dataclass(frozen=True, eq=False)
 class LazyTensor:
-    """Tied weights are one object. Nothing is kept between two reads."""
+    """A tensor in a file. `read()` reads it anew on each call. Tied weights share one LazyTensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -27,12 +27,12 @@ AnyTensor = torch.Tensor | LazyTensor
 
 
 def read(value: Any) -> Any:
-    """The value itself, unless it is lazy."""
+    """Read a LazyTensor, and return any other value as it is."""
     return value.read() if isinstance(value, LazyTensor) else value
 
 
 def read_all(state: Any) -> Any:
-    """The same nested state, with ordinary tensors that are tied as the lazy ones were."""
+    """Read every LazyTensor in a nested state. Tied weights stay tied."""
     tensors: dict[LazyTensor, Any] = {}
     _map_lazy(tensors.setdefault, state)
     require_memory(sum(lazy.nbytes for lazy in tensors))
@@ -40,23 +40,23 @@ def read_all(state: Any) -> Any:
 
 
 def require_memory(size: int) -> None:
-    """The kernel would grant more than it has, and kill the process later."""
-    if size > _all_memory():
+    """Raise MemoryError if `size` bytes cannot fit. Linux might grant them and kill the process later."""
+    if size > _total_memory():
         raise MemoryError
 
 
 @cache
-def _all_memory() -> int:
+def _total_memory() -> int:
     return psutil.virtual_memory().total + psutil.swap_memory().total
 
 
-def _map_lazy(change: Callable[[LazyTensor], Any], state: Any) -> Any:
+def _map_lazy(function: Callable[[LazyTensor], Any], state: Any) -> Any:
     if isinstance(state, LazyTensor):
-        return change(state)
+        return function(state)
     if isinstance(state, dict):
-        return type(state)({key: _map_lazy(change, value) for key, value in state.items()})
+        return type(state)({key: _map_lazy(function, value) for key, value in state.items()})
     if type(state) in (list, tuple):
-        return type(state)(_map_lazy(change, value) for value in state)
+        return type(state)(_map_lazy(function, value) for value in state)
     return state
 
 
@@ -65,7 +65,7 @@ def shape_of(value: Any) -> list[int] | None:
 
 
 def identity(tensor: Any) -> Hashable:
-    """Equal for tied weights, which `state_dict` hands out as separate objects over the same memory."""
+    """A key that is equal for tied weights, which `state_dict` returns as separate views of one memory."""
     if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided or not tensor.data_ptr():
         return id(tensor)
     memory = (tensor.device, tensor.data_ptr())
@@ -77,7 +77,7 @@ def same_values(first: AnyTensor, second: AnyTensor) -> bool:
 
 
 def can_fill(tensor: Any, value: Any) -> bool:
-    """torch.save also keeps sparse and quantized tensors, and meta ones, which have no values."""
+    """Whether `value` can be copied into `tensor`. A torch.save file may hold sparse or meta tensors."""
     if not isinstance(value, torch.Tensor):
         return True
     return not value.is_meta and (value.layout, value.is_quantized) == (tensor.layout, tensor.is_quantized)

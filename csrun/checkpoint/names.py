@@ -1,4 +1,4 @@
-"""Which of a checkpoint's weights are which of a model's. Only names and shapes are looked at."""
+"""Matches a checkpoint's weights to a model's, by name and shape. No values are read."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -10,14 +10,16 @@ from csrun.checkpoint.lazy import AnyTensor, shape_of
 
 @dataclass(frozen=True)
 class Match:
-    fitting: dict[str, Any]  # under the model's names, in the checkpoint's order
-    moved: dict[str, str]  # from an older name to the model's
-    missing: list[str]
-    extra: list[str]
-    reshaped: list[str]
+    """The result of `match_weights`."""
+
+    fitting: dict[str, Any]  # the saved weights that match, by the model's names, in the checkpoint's order
+    moved: dict[str, str]  # maps a weight's older name in the checkpoint to its name in the model
+    missing: list[str]  # only in the model
+    extra: list[str]  # only in the checkpoint
+    reshaped: list[str]  # a description of each weight whose shape differs
 
     def report(self) -> str:
-        """A line for each kind of difference."""
+        """Describe the mismatches, one line for each kind. Empty if there are none."""
         kinds = {
             "only in the model": self.missing,
             "only in the checkpoint": self.extra,
@@ -27,7 +29,7 @@ class Match:
 
 
 def weights_in(content: Any) -> Mapping[str, Any] | None:
-    """A checkpoint is a state_dict, or has one under `model`."""
+    """Find the weights in a checkpoint, which is either a state_dict or has one under `model`."""
     if not isinstance(content, Mapping):
         return None
     if content and all(isinstance(value, AnyTensor) for value in content.values()):
@@ -36,12 +38,12 @@ def weights_in(content: Any) -> Mapping[str, Any] | None:
 
 
 def match_weights(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> Match:
-    """`wanted` is the model's `state_dict(keep_vars=True)`, in which tied weights are one object."""
+    """Match `saved` to `wanted`, the model's `state_dict(keep_vars=True)`, where ties are one object."""
     saved = _with_best_prefix(saved, wanted)
-    moved = _moved_inwards(saved, wanted)
+    moved = _wrapped_names(saved, wanted)
     saved = {moved.get(name, name): value for name, value in saved.items()}
-    shared = {name: value for name, value in saved.items() if name in wanted}
-    fitting = {name: value for name, value in shared.items() if shape_of(value) == shape_of(wanted[name])}
+    common = {name: value for name, value in saved.items() if name in wanted}
+    fitting = {name: value for name, value in common.items() if shape_of(value) == shape_of(wanted[name])}
     loaded = {id(wanted[name]) for name in fitting}  # one name of a tied weight is enough
     return Match(
         fitting,
@@ -50,14 +52,16 @@ def match_weights(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> Match:
         extra=[name for name in saved if name not in wanted],
         reshaped=[
             f"{name} ({shape_of(value)} in the checkpoint, {shape_of(wanted[name])} in the model)"
-            for name, value in shared.items()
+            for name, value in common.items()
             if name not in fitting
         ],
     )
 
 
 def some(names: Collection[str], limit: int = 4) -> str:
-    return ", ".join(list(names)[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+    """List the first few names, as in "a, b and 7 more"."""
+    listed = ", ".join(list(names)[:limit])
+    return f"{listed} and {len(names) - limit} more" if len(names) > limit else listed
 
 
 def _with_best_prefix(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,19 +72,22 @@ def _with_best_prefix(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> di
         {name.removeprefix("model."): value for name, value in present.items()},
         {f"model.{name}": value for name, value in present.items()},
     ]
-    return max(candidates, key=lambda each: len(each.keys() & wanted) + len(_moved_inwards(each, wanted)))
+    return max(candidates, key=lambda each: len(each.keys() & wanted) + len(_wrapped_names(each, wanted)))
 
 
-def _moved_inwards(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, str]:
-    """A layer that has since been wrapped: `a.weight` is `a.b.weight`, if that is all that `a` holds."""
-    inside = defaultdict(list)
+def _wrapped_names(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, str]:
+    """Find the layers that the model has wrapped in another module since the checkpoint was saved.
+
+    A saved `a.weight` maps to the model's `a.b.weight` if no other child of `a` has a `weight`.
+    """
+    candidates = defaultdict(list)
     for name in wanted:
         parts = name.split(".")
         if len(parts) > 2:
-            inside[".".join([*parts[:-2], parts[-1]])].append(name)
-    return {
-        old: new[0]
-        for old, new in inside.items()
-        if old in saved and old not in wanted and len(new) == 1 and new[0] not in saved
-        if shape_of(saved[old]) == shape_of(wanted[new[0]])
-    }
+            candidates[".".join([*parts[:-2], parts[-1]])].append(name)
+    moved = {}
+    for old, (new, *others) in candidates.items():
+        is_unmatched = old in saved and old not in wanted and new not in saved
+        if is_unmatched and not others and shape_of(saved[old]) == shape_of(wanted[new]):
+            moved[old] = new
+    return moved

@@ -1,4 +1,4 @@
-"""Going on from a checkpoint: its entries are checked, and put into a TrainingState."""
+"""Restores a TrainingState from a checkpoint, checking each entry on the way."""
 
 import reprlib
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ import torch
 
 from csrun.checkpoint.lazy import can_fill, read, read_all, same_values, shape_of
 from csrun.checkpoint.names import match_weights, some, weights_in
-from csrun.checkpoint.restoring_optimizer import Misfit, SavedOptimizer
+from csrun.checkpoint.restoring_optimizer import OptimizerMismatch, SavedOptimizer
 from csrun.checkpoint.training_state import VERSION, TrainingState
 from csrun.data.batch_source import Position
 from csrun.errors import UserError
@@ -38,25 +38,26 @@ class SavedState:
         step = self._content.get("global_step")
         if shape_of(step) in ([], [1]):
             step = read(step).item()
-        return 0 if step is None else self._whole("global_step", step)
+        return 0 if step is None else self._whole_number("global_step", step)
 
     def restore(self, state: TrainingState, parts: Collection[str], *, strict: bool) -> list[str]:
-        """Load these parts into `state`, and return remarks on whatever was left out.
+        """Load the named parts into `state`, and return warnings about anything that was not loaded.
 
-        Values that turn out to be damaged raise DamagedCheckpoint, after which `state` must not be used.
+        Without `strict`, weights that do not match the model are skipped. A damaged tensor raises
+        DamagedCheckpoint, which leaves `state` half restored and unusable.
         """
         fine_tunes = state.optimizer is not None and "optimizer" not in parts
-        remarks = self._restore_model(state.model, strict, fine_tunes) if "model" in parts else []
+        warnings = self._restore_model(state.model, strict, fine_tunes) if "model" in parts else []
         if "global_step" in parts:
             state.step = self.step
         if state.optimizer is None:
-            return remarks
+            return warnings
         if "optimizer" in parts and self._content.get("optimizer") not in (None, {}):
             self._restore_optimizer(state.optimizer, state)
         elif "optimizer" in parts:
-            remarks.append(f"{self.path} holds no optimizer state, so the optimizer starts afresh.")
+            warnings.append(f"{self.path} holds no optimizer state, so the optimizer starts afresh.")
         if state.scaler and "grad_scaler" in parts:
-            part = "grad_scaler" if "grad_scaler" in self._content else "scaler"  # as in the 1.x releases
+            part = "grad_scaler" if "grad_scaler" in self._content else "scaler"  # the Model Zoo 1.x's name
             if scale := self._entry(part, "scale", float, None):
                 state.scaler.resume(scale, self._entry(part, "_growth_tracker", int, 0))
         updates = self._count("lr_scheduler", "last_epoch", self.step) if "lr_scheduler" in parts else 0
@@ -64,48 +65,54 @@ class SavedState:
         if "dataloader" in parts and self.seed is not None:
             state.position = Position(*(self._count("dataloader", key, 0) for key in ("epoch", "batch")))
         elif "dataloader" in parts and self.step:
-            remarks.append(f"{self.path} holds no place in the data, so the data starts from its beginning.")
+            warnings.append(f"{self.path} holds no place in the data, so the data starts from its beginning.")
         if "global_step" in parts:
             state.plan = self._entry("csrun", "plan", dict, None)
-        return remarks
+        return warnings
 
     def _entry(self, part: str, key: str, kind: type, default: Any) -> Any:
+        """Return `content[part][key]`, or `default` if it is missing or of the wrong type."""
         entries = self._content.get(part)
         value = entries.get(key) if isinstance(entries, Mapping) else None
         return value if isinstance(value, kind) else default
 
     def _count(self, part: str, key: str, default: Any) -> Any:
         value = self._entry(part, key, int, None)
-        return default if value in (None, -1) else self._whole(f"{part}.{key}", value)  # torch's "not yet"
+        if value in (None, -1):  # torch's schedulers write -1 before their first step
+            return default
+        return self._whole_number(f"{part}.{key}", value)
 
-    def _whole(self, name: str, value: Any) -> int:
+    def _whole_number(self, name: str, value: Any) -> int:
         if not isinstance(value, int | float) or not 0 <= value < 2**63 or value % 1:
             raise UserError(f"{self.path}: {name} is {reprlib.repr(value)}, but it should be a whole number.")
         return int(value)
 
     def _restore_model(self, model: torch.nn.Module, strict: bool, fine_tunes: bool) -> list[str]:
         wanted, saved = model.state_dict(keep_vars=True), self._content["model"]
-        adapted = getattr(model, "_adapt_pretrained", lambda same: same)(saved)  # if they are another model's
+        # A model may define this hook to rename the weights of the model that it is fine-tuned from.
+        adapt = getattr(model, "_adapt_pretrained", None)
+        adapted = adapt(saved) if adapt else saved
         match = match_weights(adapted if fine_tunes else saved, wanted)
-        if (report := match.report()) and (strict or not match.fitting):
+        report = match.report()
+        if report and (strict or not match.fitting):
             remedy = "Use the params that it was trained with, or another --model_dir or --checkpoint_path."
             if match.fitting or (adapted is not saved and not fine_tunes):
                 remedy += " To train from the weights that do fit, add --is_pretrained_checkpoint."
             if match.missing and match.extra:
                 remedy += " convert_checkpoint.py renames the weights of Hugging Face and of older releases."
             raise UserError(f"{self.path} does not fit this model. Weights{report}\n{remedy}")
-        remarks = [f"Some weights were not loaded from {self.path}:{report}"] if report else []
+        warnings = [f"Some weights were not loaded from {self.path}:{report}"] if report else []
         if moves := [f"{old} as {new}" for old, new in match.moved.items()]:
-            remarks.append(f"{self.path} has older names. Loaded {some(moves)}.")
-        if odd := [name for name, value in match.fitting.items() if not can_fill(wanted[name], value)]:
+            warnings.append(f"{self.path} has older names. Loaded {some(moves)}.")
+        if unusable := [name for name, value in match.fitting.items() if not can_fill(wanted[name], value)]:
             raise UserError(
-                f"{self.path} has no ordinary values for {some(odd)}. Save them as dense tensors."
+                f"{self.path} has no ordinary values for {some(unusable)}. Save them as dense tensors."
             )
         if clashes := _copy_weights(match.fitting, model, wanted):
-            remarks.append(
+            warnings.append(
                 f"The model ties weights that differ in {self.path}. It has taken {some(clashes)}."
             )
-        return remarks
+        return warnings
 
     def _restore_optimizer(self, optimizer: torch.optim.Optimizer, state: TrainingState) -> None:
         saved = SavedOptimizer(
@@ -117,7 +124,7 @@ class SavedState:
         )
         try:
             saved.restore(optimizer, state.model, state.place)
-        except Misfit as reason:
+        except OptimizerMismatch as reason:
             raise UserError(
                 f"The optimizer state in {self.path} does not fit: {reason}. To go on with a fresh "
                 "optimizer, add --load_checkpoint_states model,global_step,lr_scheduler,dataloader."
@@ -126,12 +133,16 @@ class SavedState:
 
 @torch.no_grad()
 def _copy_weights(saved: Mapping[str, Any], model: torch.nn.Module, wanted: Mapping[str, Any]) -> list[str]:
-    """Fill the model's own tensors in turn. Return the names that overwrote another value of a tied one."""
+    """Copy the saved weights into the model in place, one at a time.
+
+    Returns the names whose value overwrote a different value that was saved for the same tied weight.
+    """
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     sources: dict[int, Any] = {}
     loaded, clashes = {}, []
     for name, value in saved.items():
-        if id(tensor := wanted[name]) not in own:
+        tensor = wanted[name]
+        if id(tensor) not in own:  # such as a module's extra state
             loaded[name] = read_all(value)
             continue
         if id(tensor) not in sources:
@@ -140,5 +151,6 @@ def _copy_weights(saved: Mapping[str, Any], model: torch.nn.Module, wanted: Mapp
             tensor.copy_(read(value))
             clashes.append(name)
         sources[id(tensor)], loaded[name] = value, tensor
-    model.load_state_dict(loaded, strict=False)  # for hooks and extra state: a copy onto itself costs nothing
+    # This runs the load hooks and sets extra state. Copying a tensor onto itself costs nothing.
+    model.load_state_dict(loaded, strict=False)
     return clashes

@@ -1,4 +1,8 @@
-"""A checkpoint's optimizer state, fitted to this run's optimizer."""
+"""Restores an optimizer's state from a checkpoint.
+
+torch saves the state by each weight's position in the parameter groups. The run that wrote the file may have
+grouped or ordered its weights differently, so most of the work is finding the weight that an entry belongs to.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -12,20 +16,22 @@ from csrun.checkpoint.names import match_weights
 from csrun.optim.build import parameter_groups
 from csrun.optim.update_rule import sample_state
 
-_FACTORED = ("row_var", "col_var")  # Adafactor's, whose axis of length 1 a writer may leave out
+_FACTORED = ("row_var", "col_var")  # Adafactor's state; other programs may drop its axis of length 1
 
 
-class Misfit(Exception):
-    """Why the state is not that of this optimizer and model."""
+class OptimizerMismatch(Exception):
+    """The saved state does not belong to this optimizer and model. The message says why."""
 
 
 @dataclass(frozen=True)
 class SavedOptimizer:
-    groups: list[Any]
-    entries: dict[Any, Any]  # by the numbers that the groups give their weights
-    names: list[Any]  # of those weights, in order, if the file has them
-    foreign_weights: Mapping[str, Any] | None  # those of the file, unless csrun wrote it
-    global_step: Callable[[], int]  # asked for only where the entries have no count of their own
+    """The optimizer's part of a checkpoint."""
+
+    groups: list[Any]  # the saved `param_groups`, which list their weights as indices
+    entries: dict[Any, Any]  # each weight's state, by its index
+    names: list[Any]  # the weights' names, in the groups' order; only csrun saves them
+    foreign_weights: Mapping[str, Any] | None  # the file's state_dict, if another program wrote it
+    global_step: Callable[[], int]  # called only if an entry has no step count of its own
 
     def restore(
         self,
@@ -33,10 +39,10 @@ class SavedOptimizer:
         model: torch.nn.Module,
         place: Callable[[torch.Tensor], torch.Tensor],
     ) -> None:
-        """Take the running state only: rates and other settings always come from the params."""
+        """Load the per-weight state. Learning rates and other settings always come from the params."""
         try:
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            entries = self._by_weight(optimizer, model)
+            entries = self._entries_by_weight(optimizer, model)
             names = {weight: name for name, weight in model.named_parameters()}
             samples = {rank: sample_state(optimizer, rank) for rank in {weight.dim() for weight in weights}}
             state = {}
@@ -44,95 +50,99 @@ class SavedOptimizer:
                 if not (entry := entries.get(weight)):
                     continue
                 if "step" not in entry:
-                    entry["step"] = self._updates_behind(entry)
+                    entry["step"] = self._infer_step(entry)
                 for key, sample in samples[weight.dim()].items():
                     if key not in entry:
-                        raise Misfit(f"it has no {key}, which {type(optimizer).__name__} needs")
-                    _check(key, entry[key], sample, weight, names[weight])
+                        raise OptimizerMismatch(f"it has no {key}, which {type(optimizer).__name__} needs")
+                    _check_shape(key, entry[key], sample, weight, names[weight])
                 state[index] = {key: place(_cast(key, entry[key], weight)) for key in samples[weight.dim()]}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
-            raise Misfit(f"it is not laid out as torch's state_dict is ({error})") from None
+            raise OptimizerMismatch(f"it is not laid out as torch's state_dict is ({error})") from None
 
-    def _by_weight(
+    def _entries_by_weight(
         self, optimizer: torch.optim.Optimizer, model: torch.nn.Module
     ) -> dict[torch.Tensor, dict[str, Any]]:
-        numbers = [number for group in self.groups for number in group.get("params", [])]
-        owners = self._owners(optimizer, model, len(numbers))
+        indices = [index for group in self.groups for index in group.get("params", [])]
+        owners = self._owners(optimizer, model, len(indices))
         return {
             owner: {key: value for key, value in entry.items() if value is not None}
-            for owner, entry in zip(owners, map(self.entries.get, numbers), strict=True)
+            for owner, entry in zip(owners, map(self.entries.get, indices), strict=True)
             if entry is not None
         }
 
     def _owners(self, optimizer: torch.optim.Optimizer, model: torch.nn.Module, count: int) -> list[Any]:
-        """By name where that is possible, since the params decide how the weights are grouped."""
+        """The model's weight for each saved index. Match by name if possible, and otherwise by position."""
         named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if len(self.names) == count and sorted(self.names) == sorted(named):
             return [named[name] for name in self.names]
         for name, weight in model.named_parameters():
             if not weight.requires_grad and name in self.names:
-                raise Misfit(f"it is for {name}, which the model does not train")
+                raise OptimizerMismatch(f"it is for {name}, which the model does not train")
         groups = [group["params"] for group in optimizer.param_groups]
         trained = sum(map(len, groups))
-        if len(self.groups) == 1:  # as a plain script makes it, perhaps with the frozen weights
+        if len(self.groups) == 1:  # a plain PyTorch script has one group, which may include frozen weights
             groups = [[w for w in model.parameters() if w.requires_grad or count > trained]]
         elif not self._is_grouped_as(groups) and self._is_grouped_as(unadjusted := parameter_groups(model)):
             groups = list(unadjusted)
         owners = [weight for group in groups for weight in self._in_saved_order(group, model)]
         if len(owners) != count:
-            raise Misfit(f"it is for {count} weights, and the model trains {trained}")
+            raise OptimizerMismatch(f"it is for {count} weights, and the model trains {trained}")
         if self.foreign_weights is None and not self._is_grouped_as(groups):
-            raise Misfit("it was saved with another optimizer.adjust_learning_rate, or other frozen weights")
+            raise OptimizerMismatch("it was saved with another optimizer.adjust_learning_rate, or other frozen weights")
         if len(self.names) == count and all(self.names):
             self._check_owners(owners, named)
         return owners
 
     def _check_owners(self, owners: list[Any], named: Mapping[str, Any]) -> None:
-        """Position may stand in for a name that has changed, but not overrule one that has stayed."""
-        bare = {name.removeprefix("model."): weight for name, weight in named.items()}
+        """Refuse a match by position if the model still has a weight of the saved name somewhere else."""
+        unprefixed = {name.removeprefix("model."): weight for name, weight in named.items()}
         for name, owner in zip(self.names, owners, strict=True):
-            if named.get(name, bare.get(name.removeprefix("model."), owner)) is not owner:
-                raise Misfit(f"the model has gained or lost weights before {name}")
+            same_name = named.get(name, unprefixed.get(name.removeprefix("model.")))
+            if same_name is not None and same_name is not owner:
+                raise OptimizerMismatch(f"the model has gained or lost weights before {name}")
 
     def _is_grouped_as(self, groups: Iterable[list[Any]]) -> bool:
         return [len(group.get("params", [])) for group in self.groups] == list(map(len, groups))
 
     def _in_saved_order(self, weights: list[Any], model: torch.nn.Module) -> list[Any]:
-        """The state goes by position, and the vendor's model may make its layers in another order."""
+        """Sort the weights in the file's order, since the vendor's model may build its layers in another."""
         if self.foreign_weights is None:
             return weights
         wanted = model.state_dict(keep_vars=True)
-        places: dict[int, int] = {}
+        positions: dict[int, int] = {}
         for name in match_weights(self.foreign_weights, wanted).fitting:
-            places.setdefault(id(wanted[name]), len(places))
-        if not all(id(weight) in places for weight in weights):
+            positions.setdefault(id(wanted[name]), len(positions))
+        if not all(id(weight) in positions for weight in weights):
             return weights
-        return sorted(weights, key=lambda weight: places[id(weight)])
+        return sorted(weights, key=lambda weight: positions[id(weight)])
 
-    def _updates_behind(self, entry: Mapping[str, Any]) -> float:
-        """The Model Zoo's Adam counts no steps but keeps beta1 ** (steps + 1), until that underflows."""
+    def _infer_step(self, entry: Mapping[str, Any]) -> float:
+        """Recover a missing step count. The Model Zoo's Adam keeps only beta1 ** (steps + 1)."""
         group = self.groups[0]
         power = float(read(entry.get("beta1_power", 0)))
         beta = float(read_all(group.get("betas", [group.get("beta1", 0.9)]))[0])
-        if power > 1e-30 and 0 < beta < 1:
+        if power > 1e-30 and 0 < beta < 1:  # the power underflows in a long run
             return float(round(math.log(power, beta)) - 1)
         return float(self.global_step())
 
 
-def _check(key: str, value: Any, sample: Any, weight: torch.Tensor, name: str) -> None:
-    """An axis that has length 2 in the sample has the weight's own length, and any other has length 1."""
+def _check_shape(key: str, value: Any, sample: Any, weight: torch.Tensor, name: str) -> None:
+    """Check one saved tensor against `sample`, the optimizer's state for a weight of shape [2, 2, ...].
+
+    An axis of length 2 in the sample must have the weight's length, and any other axis must have length 1.
+    """
     if not isinstance(value, AnyTensor | int | float) or not can_fill(weight, value):
-        raise Misfit(f"{key} of {name} is not an ordinary tensor")
+        raise OptimizerMismatch(f"{key} of {name} is not an ordinary tensor")
     shape = shape_of(value) or []
     sizes = zip(shape_of(sample) or [], weight.shape, strict=False)
-    wanted = [size if probe > 1 else 1 for probe, size in sizes]
+    wanted = [size if sample_size > 1 else 1 for sample_size, size in sizes]
     if shape != wanted and not (key in _FACTORED and math.prod(shape) == math.prod(wanted)):
-        raise Misfit(f"{key} of {name} is {shape}, not {wanted}")
+        raise OptimizerMismatch(f"{key} of {name} is {shape}, not {wanted}")
 
 
 def _cast(key: str, value: Any, weight: torch.Tensor) -> torch.Tensor:
-    """As `Optimizer.load_state_dict` would, so that it finds nothing to copy."""
+    """Cast as `Optimizer.load_state_dict` does, so that it keeps this tensor and makes no copy."""
     tensor = torch.as_tensor(read(value)).detach()
     if key == "step":
         if not tensor >= 0:

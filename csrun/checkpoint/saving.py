@@ -1,4 +1,4 @@
-"""Writing a checkpoint, so that the file is whole or absent."""
+"""Writes a checkpoint atomically: to a temporary file, which is synced and then renamed."""
 
 import io
 import os
@@ -7,22 +7,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from csrun.checkpoint.hdf5 import write_hdf5
+from csrun.checkpoint.hdf5_format import write_hdf5
 from csrun.checkpoint.tree import FormatError
 from csrun.errors import UserError
 from csrun.system import interrupts, locks
 
 
 def save(state: Any, path: str | os.PathLike[str]) -> None:
-    """Write dicts, lists and tuples of tensors, numbers, strings and None to `path`, replacing it at once."""
+    """Write nested dicts, lists and tuples of tensors, numbers, strings and None to `path`."""
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".saving-{secrets.token_hex(6)}.tmp")
+    temporary = target.with_name(f".saving-{secrets.token_hex(6)}.tmp")
     try:
-        with _PatientFile(draft, "x+") as file:
-            locks.hold(file.fileno())  # so that no job takes it for the leftover of a killed save
+        with _DeferredErrorFile(temporary, "x+") as file:
+            locks.hold(file.fileno())  # or another job could delete it as the leftover of a killed save
             _write(state, file)
             os.fsync(file.fileno())
-            draft.replace(target)
+            temporary.replace(target)
     except FormatError as error:
         raise UserError(f"Cannot save {path}: {error}") from None
     except OSError as error:
@@ -32,53 +32,54 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         ) from None
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
     _sync_folder(target.parent)
 
 
-class _PatientFile(io.FileIO):
-    """Keeps a failed write from HDF5, which cannot close a file after one and may crash the process.
+class _DeferredErrorFile(io.FileIO):
+    """A file that hides write errors from HDF5 and keeps the first one for `raise_error`.
 
-    Handing HDF5 a Python file also means that it takes no lock, which many cluster file systems lack.
+    After a failed write HDF5 cannot close the file, and may crash the process. Giving HDF5 a Python file
+    also stops it from taking a file lock, which many cluster file systems do not support.
     """
 
-    fault: OSError | None = None
+    error: OSError | None = None
 
     def write(self, data: Any) -> int:
         whole = rest = memoryview(data).cast("B")
         try:
-            while rest and not self.fault:
+            while rest and not self.error:
                 rest = rest[super().write(rest) :]
         except OSError as error:
-            self.fault = error
+            self.error = error
         return len(whole)
 
     def truncate(self, size: int | None = None) -> int:
         try:
             return super().truncate(size)
         except OSError as error:
-            self.fault = self.fault or error
+            self.error = self.error or error
             return 0
 
-    def raise_fault(self) -> None:
-        if self.fault:
-            raise self.fault
+    def raise_error(self) -> None:
+        if self.error:
+            raise self.error
 
 
-def _write(state: Any, file: _PatientFile) -> None:
-    """A fault or a signal ends the work between two leaves, where HDF5 can still close the file."""
+def _write(state: Any, file: _DeferredErrorFile) -> None:
+    """Raise a write error or handle a signal only between two leaves, where HDF5 can close the file."""
     with interrupts.deferred() as deliver_signals:
 
         def after_leaf() -> None:
             deliver_signals()
-            file.raise_fault()
+            file.raise_error()
 
         write_hdf5(state, file, after_leaf=after_leaf)
-    file.raise_fault()
+    file.raise_error()
 
 
 def _sync_folder(folder: Path) -> None:
-    """Make the rename survive a power cut, on the file systems that can."""
+    """Make the rename survive a power cut, if the file system supports that."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

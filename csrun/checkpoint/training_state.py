@@ -1,4 +1,4 @@
-"""All that a run needs in order to go on, and its form as the dict in a checkpoint."""
+"""The state that a training run needs in order to resume, and its layout in a checkpoint."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,24 +14,28 @@ VERSION = 1  # of the `csrun` and `dataloader` entries; the others have the Mode
 
 @dataclass
 class TrainingState:
-    """Random numbers follow from the seed and the step, so no generator's state is kept."""
+    """The model, the optimizer and the progress of a run.
+
+    There is no RNG state, because all random numbers are derived from the seed and the step.
+    """
 
     model: torch.nn.Module
     optimizer: torch.optim.Optimizer | None
     seed: int
     step: int = 0
-    schedule_offset: int = 0  # the schedule's own count of updates, less `step`
+    schedule_offset: int = 0  # the LR schedule's step minus `step`; not 0 after a partial load
     position: Position = field(default_factory=Position)
     plan: dict[str, Any] | None = None
     scaler: LossScaler | None = None  # only for training in float16
-    # Each tensor of a loaded optimizer state passes through this, and the optimizer keeps the result.
+    # Copies each tensor of a loaded optimizer state to where it will live, such as the weight store.
     place: Callable[[torch.Tensor], torch.Tensor] = torch.clone
 
     def to_checkpoint(self) -> dict[str, Any]:
         assert self.optimizer is not None
         names = {weight: name for name, weight in self.model.named_parameters()}
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        trained = [names.get(weight, "") for weight in weights]  # a model may have replaced one since
+        # A weight has no name if the model replaced it after the optimizer was built.
+        trained = [names.get(weight, "") for weight in weights]
         return {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -43,16 +47,17 @@ class TrainingState:
         }
 
     def first_non_finite(self) -> str | None:
-        """Name a ruined weight. What is not trained may be infinite on purpose, as masks are."""
+        """The name of the first parameter or buffer that holds a NaN, or an infinity if it is trained."""
         for name, tensor in [*self.model.named_parameters(), *self.model.named_buffers()]:
-            ends = _extremes(tensor)
-            if not ends.isfinite().all() if tensor.requires_grad else ends.isnan().any():
+            extremes = _extremes(tensor)
+            # An untrained tensor, such as a mask, may be infinite on purpose.
+            if extremes.isnan().any() or (tensor.requires_grad and extremes.isinf().any()):
                 return name
         return None
 
 
 def _extremes(tensor: torch.Tensor) -> torch.Tensor:
-    """A NaN or an infinity shows in the least or the greatest value, which need no memory to find."""
+    """The minimum and the maximum. They reveal any NaN or infinity, and need no full-size temporary."""
     tensor = tensor.detach()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())

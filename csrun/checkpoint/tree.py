@@ -1,4 +1,7 @@
-"""Nested state as a flat list of leaves, and the JSON spec that puts it together again."""
+"""Flattens nested state into a list of leaves and a JSON spec, and rebuilds it from them.
+
+The errors that every checkpoint format raises are defined here too.
+"""
 
 import json
 from collections import OrderedDict
@@ -20,25 +23,25 @@ _CONTAINERS: dict[str, Callable[[Any], Any]] = {
 
 
 class FormatError(Exception):
-    """State that the format cannot hold, or a file that is not in it. The text follows the file's name."""
+    """State that cannot be saved, or a file that cannot be read. The caller adds the file's name."""
 
 
-class Damage(FormatError):
-    """A file that is not as its writer meant it to be."""
+class DamageError(FormatError):
+    """A file that is truncated, corrupt or unfinished."""
 
 
 def cause_of(error: Exception) -> str:
-    """The first sentence of a library's complaint."""
+    """The first sentence of a library's error message."""
     return printable(str(error).partition("\n")[0].partition(". ")[0]) or type(error).__name__
 
 
 def printable(text: object) -> str:
-    """A message quotes names from the file, which can be any bytes and of any length."""
+    """Shorten and clean a message, since the names that it quotes from a file can be any bytes."""
     return letters.printable(str(text)[:1000])
 
 
 def flatten(state: Any) -> tuple[list[Any], list[tuple[str, Any]]]:
-    """The spec, and each leaf with its dotted path, depth first. Two leaves may have the same path."""
+    """Return the spec, and each leaf with its dotted path, depth first. Two leaves may have the same path."""
     leaves: list[tuple[str, Any]] = []
 
     def visit(value: Any, path: tuple[str, ...]) -> Node:

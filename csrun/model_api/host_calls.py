@@ -1,7 +1,7 @@
-"""Python that a model runs on its tensors' values, such as a metric's update or a summary.
+"""Host calls: Python code that needs the values of a model's tensors, such as a metric update or a summary.
 
-A compiled model's `forward` runs only once, on tensors without values. A call made through `call_on_host`
-is noted then, and repeated after every batch with that whole batch's values.
+A compiled model's `forward` runs only once, during tracing, when tensors have no values. A call made through
+`call_on_host` is recorded then, and replayed after every batch with the values for the whole batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ class HostCall:
 
 
 class HostCalls:
-    """Noted calls, to be made again with other tensors."""
+    """The calls that one trace recorded, with a placeholder for each tensor among their arguments."""
 
     def __init__(self, calls: list[HostCall]) -> None:
         self._functions = [call.function for call in calls]
@@ -33,37 +33,39 @@ class HostCalls:
         self._leaves = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 
     def __eq__(self, other: object) -> bool:
-        """Whether both are sure to do the same."""
+        """True only if the two are certain to have the same effect."""
         return isinstance(other, HostCalls) and (
             self._spec == other._spec
             and _is_same([self._functions, self._leaves], [other._functions, other._leaves])
         )
 
     def make(self, tensors: list[torch.Tensor]) -> None:
-        if self._functions:
-            remaining = iter(tensors)
-            leaves = [next(remaining) if leaf is torch.Tensor else leaf for leaf in self._leaves]
-            for function, (args, kwargs) in zip(
-                self._functions, tree_unflatten(leaves, self._spec), strict=True
-            ):
-                function(*args, **kwargs)
+        """Replay the calls, with `tensors` in place of the traced ones, in order."""
+        if not self._functions:
+            return
+        remaining = iter(tensors)
+        leaves = [next(remaining) if leaf is torch.Tensor else leaf for leaf in self._leaves]
+        arguments = tree_unflatten(leaves, self._spec)
+        for function, (args, kwargs) in zip(self._functions, arguments, strict=True):
+            function(*args, **kwargs)
 
 
 def _is_same(first: Any, second: Any, depth: int = 8) -> bool:
-    """A function that is defined in `forward` is a new object in each trace, so its parts are compared."""
+    """Compare by structure, since a function defined inside `forward` is a new object in each trace."""
     if first is second:
         return True
     if type(first) is not type(second) or not depth:
         return False
     if isinstance(first, int | float | str | MethodType | BuiltinMethodType):
         return first == second
-    parts, others = _parts(first), _parts(second)
+    parts, others = _components(first), _components(second)
     if parts is None or others is None or len(parts) != len(others):
         return False
     return all(_is_same(part, other, depth - 1) for part, other in zip(parts, others, strict=True))
 
 
-def _parts(value: Any) -> Sequence[Any] | None:
+def _components(value: Any) -> Sequence[Any] | None:
+    """The values that determine a function, a partial or a sequence. None for anything else."""
     if isinstance(value, FunctionType):
         with suppress(ValueError):  # a cell may be empty
             captured = [cell.cell_contents for cell in value.__closure__ or ()]
@@ -77,6 +79,7 @@ _listener: ContextVar[Callable[[HostCall], None] | None] = ContextVar("listener"
 
 
 def call_on_host(function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+    """Call `function` with detached tensors: at once in eager mode, or after each batch if compiled."""
     args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
     if listener := _listener.get():
         listener(HostCall(function, args, kwargs))
@@ -86,6 +89,7 @@ def call_on_host(function: Callable[..., object], *args: Any, **kwargs: Any) -> 
 
 @contextmanager
 def divert_host_calls(listener: Callable[[HostCall], None]) -> Iterator[None]:
+    """Inside the block, pass each host call to `listener` instead of running it."""
     token = _listener.set(listener)
     try:
         yield

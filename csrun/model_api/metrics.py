@@ -21,7 +21,7 @@ _collected: ContextVar[list["Metric"] | None] = ContextVar("collected", default=
 
 @contextmanager
 def collect_metrics() -> Iterator[list["Metric"]]:
-    """Yield a list that gains each metric constructed inside the block. Their names are made distinct."""
+    """Yield a list that collects each metric constructed inside the block, and make their names unique."""
     metrics: list[Metric] = []
     token = _collected.set(metrics)
     try:
@@ -54,7 +54,15 @@ class DeviceOutputs:
 
 
 class Metric(ABC):
-    """`update_on_device` is compiled with the model; `update_on_host` is Python, run for every batch."""
+    """The base class of metrics.
+
+    Calling a metric runs `update_on_device`, which is compiled with the model, and then `update_on_host`,
+    which is ordinary Python and runs once for every batch.
+
+    Example:
+        self.accuracy = AccuracyMetric(name="eval/accuracy")  # in the model's __init__
+        self.accuracy(labels=labels, predictions=logits.argmax(-1))  # in its forward
+    """
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or type(self).__name__
@@ -72,7 +80,7 @@ class Metric(ABC):
         call_on_host(self._accumulate, list(outputs.args), outputs.kwargs)
 
     def _accumulate(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        # Copies, because a metric may keep what it is given and an executor may reuse the memory.
+        # Copy the tensors, because a metric may keep what it is given and an executor may reuse the memory.
         args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), (args, kwargs))
         self.update_on_host(*args, **kwargs)
         self.num_updates += 1
@@ -82,7 +90,7 @@ class Metric(ABC):
         self.reset_state()
 
     def init_state(self) -> None:  # noqa: B027 (optional)
-        """Set the running totals to their start."""
+        """Initialise the running totals."""
 
     def reset_state(self) -> None:
         self.init_state()
@@ -100,11 +108,11 @@ class Metric(ABC):
         """The metric over every batch since the last reset."""
 
 
-CBMetric = Metric  # its name in the 1.x releases
+CBMetric = Metric  # its name in Model Zoo 1.x
 
 
 class AccuracyMetric(Metric):
-    """The weighted share of predictions that equal their labels."""
+    """The weighted fraction of predictions that equal their labels."""
 
     def init_state(self) -> None:
         self.correct = self.total = 0.0
@@ -137,7 +145,8 @@ class PerplexityMetric(Metric):
     def compute(self) -> float:
         if not self.tokens:
             return math.nan
-        return float(torch.tensor(self.loss / self.tokens, dtype=torch.float64).exp())  # inf, not an error
+        # torch's exp overflows to inf, where math.exp would raise.
+        return float(torch.tensor(self.loss / self.tokens, dtype=torch.float64).exp())
 
 
 class FBetaScoreMetric(Metric):
@@ -166,6 +175,7 @@ class FBetaScoreMetric(Metric):
         super().__init__(name)
 
     def init_state(self) -> None:
+        # The rows count each class's correct predictions, labels and predictions.
         self.counts = torch.zeros(3, self.num_classes, dtype=torch.float64, device="cpu")
 
     def update_on_host(self, labels: Tensor, predictions: Tensor) -> None:
@@ -173,7 +183,8 @@ class FBetaScoreMetric(Metric):
         labelled = labels >= 0  # negative labels mark padding
         labels, predictions = labels[labelled].long(), predictions[labelled].long()
         for row, classes in enumerate((labels[labels == predictions], labels, predictions)):
-            if (unknown := classes[(classes < 0) | (classes >= self.num_classes)]).numel():
+            unknown = classes[(classes < 0) | (classes >= self.num_classes)]
+            if unknown.numel():
                 raise UserError(
                     f"Metric {self.name} was given class {int(unknown[0])}, but its num_classes is "
                     f"{self.num_classes}. Classes count from 0."
@@ -194,7 +205,7 @@ def _weights(metric: Metric, weights: Tensor | None, labels: Tensor) -> Tensor:
 
 
 def _one_per_label(metric: Metric, what: str, values: Tensor, labels: Tensor) -> Tensor:
-    """Broadcasting would compare every row with every other and give a plausible, wrong figure."""
+    """Reshape `values` like `labels`. Broadcasting them would give a plausible but wrong result."""
     if values.numel() != labels.numel():
         hint = ", such as logits.argmax(-1)" if what == "predictions" else ""
         raise UserError(

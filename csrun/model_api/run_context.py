@@ -13,13 +13,13 @@ class _Run(NamedTuple):
     is_main: bool = True
 
 
-# Not a ContextVar, which a loader's threads would not inherit.
+# A global stack, because a data loader's threads would not inherit a ContextVar.
 _runs = [_Run(use_cs=False, half_dtype=torch.bfloat16)]
 
 
 @contextmanager
 def running(use_cs: bool, half_dtype: torch.dtype | None, is_main: bool = True) -> Iterator[None]:
-    """Describe the run inside the block. A run without mixed precision has float32 as its half type."""
+    """Set what the functions below return inside the block. No mixed precision means a float32 half type."""
     _runs.append(_Run(use_cs, half_dtype or torch.float32, is_main))
     try:
         yield
@@ -33,16 +33,18 @@ def use_cs() -> bool:
 
 
 def is_main_process() -> bool:
-    """False in those of torchrun's processes that neither log nor save."""
+    """Whether this process logs and saves. Under torchrun, only one rank does."""
     return _runs[-1].is_main
 
 
 def get_half_dtype() -> torch.dtype:
-    """The type in which this run's mixed precision computes."""
+    """The dtype that this run uses for mixed precision."""
     return _runs[-1].half_dtype
 
 
 class _HalfDtype:
+    """Lets a model read `half_dtype_instance.half_dtype`, as it does in the Model Zoo."""
+
     @property
     def half_dtype(self) -> torch.dtype:
         return get_half_dtype()

@@ -12,7 +12,7 @@ _sinks: list[Callable[[str, float], None]] = []
 
 
 def scalar_summary(name: str, value: torch.Tensor | float) -> None:
-    """Report one number under `name`. Outside a run it goes nowhere."""
+    """Report one number under `name`. Outside a run, this does nothing."""
     if isinstance(value, torch.Tensor) and value.numel() != 1:
         raise UserError(
             f"scalar_summary({name!r}) was given a tensor of shape {list(value.shape)}. "
@@ -23,6 +23,7 @@ def scalar_summary(name: str, value: torch.Tensor | float) -> None:
 
 @contextmanager
 def summaries_to(sink: Callable[[str, float], None]) -> Iterator[None]:
+    """Inside the block, send each summary to `sink(name, value)`."""
     _sinks.append(sink)
     try:
         yield

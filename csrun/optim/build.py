@@ -1,4 +1,4 @@
-"""A model's torch optimizer and update rule, built from the `optimizer` section."""
+"""Builds a model's torch optimizer and its UpdateRule from the `optimizer` section of the params."""
 
 import re
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from csrun.errors import UserError
-from csrun.optim.config import LAYERS, OptimizerConfig
-from csrun.optim.lr_schedules import LARGEST, Schedule
+from csrun.optim.config import LAYER_PATTERNS, OptimizerConfig
+from csrun.optim.lr_schedules import Schedule
 from csrun.optim.update_rule import LR_FACTOR, UpdateRule
 
 _NORM_CLASS = re.compile(r".*Norm(\dd)?")
 
 
 def parameter_groups(model: torch.nn.Module) -> tuple[list[torch.nn.Parameter], list[torch.nn.Parameter]]:
-    """The trainable weights that decay, and those that do not: biases and those of normalisation layers."""
+    """Split the trainable weights into those with weight decay and those without: biases and norm layers."""
     decaying: list[torch.nn.Parameter] = []
     exempt: list[torch.nn.Parameter] = []
     for name, parameter in model.named_parameters():
@@ -31,25 +31,24 @@ def build_optimizer(config: OptimizerConfig, model: torch.nn.Module) -> torch.op
         raise UserError(
             f"{type(model).__name__} has no parameter that requires a gradient, so it cannot train."
         )
-    formula, arguments = config.formula()
+    optimizer_class, arguments = config.class_and_arguments()
     no_decay = {"weight_decay": 0.0} if "weight_decay" in arguments else {}
     groups: list[dict[str, Any]] = [{"params": decaying}, {"params": exempt, **no_decay}]
-    # ASGD and Rprop copy the rate into their state, so it must be right from the start.
-    rate = _checked_schedule(config, groups)(0)
+    # ASGD and Rprop copy the learning rate into their state, so it must be right from the start.
+    lr = _learning_rate(config.schedule(), 0)
     for kind, factor in sorted((config.adjust_learning_rate or {}).items()):
-        groups += [
-            {**group, "lr": rate * factor, LR_FACTOR: factor} for group in _split_off(kind, groups, model)
-        ]
-    return formula(groups, lr=rate, **arguments)  # type: ignore[call-arg]
+        for group in _split_off(kind, groups, model):
+            groups.append({**group, "lr": lr * factor, LR_FACTOR: factor})
+    return optimizer_class(groups, lr=lr, **arguments)  # type: ignore[call-arg]
 
 
 def _split_off(kind: str, groups: list[dict[str, Any]], model: torch.nn.Module) -> list[dict[str, Any]]:
-    """Take the weights of this kind of layer out of the first two groups, and return them as new ones."""
-    chosen = {weight for name, weight in model.named_parameters() if LAYERS[kind].search(name)}
+    """Take the weights of this kind of layer out of the first two groups, and return them as new groups."""
+    chosen = {weight for name, weight in model.named_parameters() if LAYER_PATTERNS[kind].search(name)}
     if not chosen:
         raise UserError(
             f"optimizer.adjust_learning_rate.{kind} is for weights whose names match "
-            f"{LAYERS[kind].pattern}, and {type(model).__name__} has none. Remove the key."
+            f"{LAYER_PATTERNS[kind].pattern}, and {type(model).__name__} has none. Remove the key."
         )
     taken = []
     for group in groups[:2]:
@@ -59,12 +58,12 @@ def _split_off(kind: str, groups: list[dict[str, Any]], model: torch.nn.Module) 
     return taken
 
 
-def build_update_rule(config: OptimizerConfig, optimizer: torch.optim.Optimizer, lead: int = 0) -> UpdateRule:
-    """`lead` is how far the schedule runs ahead of the global step, as it may after a partial load."""
-    schedule = _checked_schedule(config, optimizer.param_groups)
+def build_update_rule(config: OptimizerConfig, optimizer: torch.optim.Optimizer, schedule_offset: int = 0) -> UpdateRule:
+    """`schedule_offset` is how far the LR schedule is ahead of the global step, as after a partial load."""
+    schedule = config.schedule()
     return UpdateRule(
         optimizer,
-        lambda updates_made: schedule(updates_made + lead),
+        lambda updates_made: _learning_rate(schedule, updates_made + schedule_offset),
         batches_per_step=config.grad_accum_steps,
         max_gradient_norm=config.max_gradient_norm or None,
         max_gradient_value=config.max_gradient_value or None,
@@ -72,21 +71,8 @@ def build_update_rule(config: OptimizerConfig, optimizer: torch.optim.Optimizer,
     )
 
 
-def _checked_schedule(config: OptimizerConfig, groups: list[dict[str, Any]]) -> Schedule:
-    """A rate must still fit the weights' type when it is adjusted, and when Adam divides it by 1 - beta1."""
-    schedule, (_, arguments) = config.schedule(), config.formula()
-    beta1 = arguments["betas"][0] if "betas" in arguments else 0
-    factor = max([1, *(config.adjust_learning_rate or {}).values()])
-    largest = min([LARGEST, *(torch.finfo(one.dtype).max for group in groups for one in group["params"])])
-    highest = largest * (1 - beta1) / factor
-
-    def checked(t: int) -> float:
-        if not abs(rate := schedule(t)) <= highest:
-            raise UserError(
-                f"optimizer.learning_rate overflows in update {t + 1:,}. With these settings "
-                f"{config.optimizer_type} can compute with at most {highest:.3g}. Lower the rate, or the "
-                f"factors and exponents of its scheduler{', or adjust_learning_rate' * (factor > 1)}."
-            )
-        return rate
-
-    return checked
+def _learning_rate(schedule: Schedule, t: int) -> float:
+    lr = schedule(t)
+    if not lr < 1e30:  # torch would raise an obscure error for a step size near float32's limit
+        raise UserError(f"optimizer.learning_rate overflows in update {t + 1:,}. It is {lr:g}. Lower it.")
+    return lr

@@ -1,17 +1,16 @@
-"""The `optimizer` section of the params."""
+"""The `optimizer` section of the params: the optimizers, their defaults, and the checks on their settings."""
 
 import math
 import re
-import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from csrun.optim import formulas
-from csrun.optim.defaults import DEFAULTS, HALVES
-from csrun.optim.lr_schedules import LARGEST, Amount, Schedule, SchedulerConfig, Threshold, build_schedule
+from csrun.optim import custom_optimizers
+from csrun.optim.lr_schedules import NonNegative, Schedule, SchedulerConfig, build_schedule
 from csrun.user_input.ignored_keys import IGNORED_OPTIMIZER_KEYS
 from csrun.user_input.spelling import did_you_mean
 from csrun.user_input.synonyms import SectionWithSynonyms, any_case, spelled
@@ -19,15 +18,52 @@ from csrun.user_input.synonyms import SectionWithSynonyms, any_case, spelled
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Dynamic = Annotated[Literal["dynamic", "tf_dynamic"], any_case()]
 
-# The kinds of layer that adjust_learning_rate knows, by what the names of their weights contain.
-LAYERS = {
+_ADAM = {"betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.0}
+
+# Each optimizer with the settings that it takes, at the Model Zoo's defaults.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "SGD": {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "weight_decay": 0.0},
+    "Adam": {**_ADAM, "amsgrad": False},
+    "AdamW": {**_ADAM, "amsgrad": False, "correct_bias": True},
+    "Adamax": _ADAM,
+    "RAdam": _ADAM,
+    "NAdam": {**_ADAM, "momentum_decay": 0.004},
+    "Lamb": {**_ADAM, "adam": False},
+    "Lion": {"betas": (0.9, 0.99), "weight_decay": 0.0},
+    "Adafactor": {
+        "eps": (1e-30, 1e-3),
+        "clip_threshold": 1.0,
+        "decay_rate": -0.8,
+        "beta1": None,
+        "scale_parameter": True,
+        "relative_step": False,
+        "warmup_init": False,
+        "weight_decay": 0.0,
+    },
+    "Adadelta": {"rho": 0.9, "eps": 1e-6, "weight_decay": 0.0},
+    "Adagrad": {"lr_decay": 0.0, "initial_accumulator_value": 0.0, "eps": 1e-6, "weight_decay": 0.0},
+    "RMSprop": {"alpha": 0.99, "eps": 1e-8, "momentum": 0.0, "centered": False, "weight_decay": 0.0},
+    "ASGD": {"lambd": 1e-4, "alpha": 0.75, "t0": 1e6, "weight_decay": 0.0},
+    "Rprop": {"etas": (0.5, 1.2), "step_sizes": (1e-6, 50.0)},
+}
+
+# Model Zoo 1.x has a separate key for each element of these pairs.
+PAIR_KEYS = {
+    "betas": ("beta1", "beta2"),
+    "eps": ("eps1", "eps2"),
+    "etas": ("eta1", "eta2"),
+    "step_sizes": ("step_size_min", "step_size_max"),
+}
+
+# The kinds of layer that adjust_learning_rate accepts, each with a pattern for its weights' names.
+LAYER_PATTERNS = {
     "decoder_kernel": re.compile(r"(linear|dense).*weight"),
     "embedding": re.compile(r"embedding.*weight"),
 }
 
 
 class UpdateConfig(SectionWithSynonyms):
-    """The keys that mean the same for every optimizer."""
+    """The keys that every optimizer has: the learning rate, gradient accumulation and clipping."""
 
     optimizer_type: str = Field(description="One of the types below, in any letter case")
     learning_rate: list[SchedulerConfig] = Field(
@@ -37,18 +73,17 @@ class UpdateConfig(SectionWithSynonyms):
     grad_accum_steps: PositiveInt = Field(
         1, description="Batches whose gradients are averaged for one global step"
     )
-    max_gradient_norm: Threshold | None = Field(
-        None, description="Clip the norm of all gradients together. 0 turns it off"
+    max_gradient_norm: NonNegative | None = Field(
+        None, description="Clip the global norm of the gradients. 0 turns it off"
     )
-    max_gradient_value: Amount | None = Field(None, description="Clip each element instead. 0 turns it off")
+    max_gradient_value: NonNegative | None = Field(None, description="Clip each element of the gradients instead. 0 turns it off")
     log_summaries: bool = Field(
         False, description="Write the norms of the gradients and the weights to TensorBoard"
     )
-    adjust_learning_rate: dict[str, Amount] | None = Field(
+    adjust_learning_rate: dict[str, NonNegative] | None = Field(
         None,
-        description="Factors on the rate, for muP: `decoder_kernel` for weights with `linear` or `dense` "
-        "in their name, and `embedding`. These weights form further parameter groups, from 2 "
-        "on",
+        description="Factors on the learning rate, for muP: `decoder_kernel` for weights with `linear` or "
+        "`dense` in their name, and `embedding`. These weights form parameter groups 2 and up",
     )
 
     @field_validator("optimizer_type")
@@ -63,22 +98,22 @@ class UpdateConfig(SectionWithSynonyms):
 
     @field_validator("adjust_learning_rate")
     @classmethod
-    def _know_the_layers(cls, factors: dict[str, float] | None) -> dict[str, float] | None:
-        if unknown := [kind for kind in factors or () if kind not in LAYERS]:
-            raise ValueError(f"{unknown[0]} is not a kind of layer. The kinds are {' and '.join(LAYERS)}")
+    def _check_layer_kinds(cls, factors: dict[str, float] | None) -> dict[str, float] | None:
+        if unknown := [kind for kind in factors or () if kind not in LAYER_PATTERNS]:
+            raise ValueError(f"{unknown[0]} is not a kind of layer. The kinds are {' and '.join(LAYER_PATTERNS)}")
         return factors
 
     @field_validator("learning_rate", mode="before")
     @classmethod
-    def _as_phases(cls, rate: Any) -> Any:
-        if isinstance(rate, Mapping | list | tuple):
-            return [rate] if isinstance(rate, Mapping) else rate
-        try:
-            if 0 <= float(str(rate)) <= LARGEST:
-                return [{"scheduler": "Constant", "learning_rate": rate}]
-        except ValueError:
-            pass
-        raise ValueError(f"it should be a number from 0 to {LARGEST:g}, a scheduler or a list of schedulers")
+    def _as_scheduler_list(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return [value]
+        if isinstance(value, list | tuple):
+            return value
+        with suppress(ValueError):
+            if 0 <= float(str(value)) < math.inf:
+                return [{"scheduler": "Constant", "learning_rate": value}]
+        raise ValueError("it should be a number from 0 up, a scheduler or a list of schedulers")
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -92,60 +127,62 @@ class UpdateConfig(SectionWithSynonyms):
 
 
 class OptimizerConfig(UpdateConfig):
-    weight_decay: Amount | None = spelled(
+    """The whole section. It has the keys of all the optimizers, and `DEFAULTS` says which apply to each."""
+
+    weight_decay: NonNegative | None = spelled(
         "weight_decay",
         "weight_decay_rate",
         description="Not applied to normalisation layers, nor to weights with `bias` in their name. These"
         " form parameter group 1, the others group 0",
     )
-    momentum: Amount | None = None
-    dampening: Amount | None = None
+    momentum: NonNegative | None = None
+    dampening: NonNegative | None = None
     nesterov: bool | None = spelled("nesterov", "use_nesterov")
     betas: tuple[Beta, Beta] | None = None
     beta1: Beta | None = Field(None, description="The first of `betas`, or Adafactor's momentum")
     beta2: Beta | None = None
-    eps: Amount | tuple[Amount, Amount] | None = spelled("eps", "epsilon")
-    eps1: Amount | None = None
-    eps2: Amount | None = None
+    eps: NonNegative | tuple[NonNegative, NonNegative] | None = spelled("eps", "epsilon")
+    eps1: NonNegative | None = None
+    eps2: NonNegative | None = None
     amsgrad: bool | None = None
     correct_bias: bool | None = Field(
         None,
         description="false leaves out AdamW's bias correction. Releases 1.7 and 1.8 default to false, so "
-        "write it to repeat their runs",
+        "set it to reproduce their runs",
     )
-    momentum_decay: Amount | None = None
+    momentum_decay: NonNegative | None = None
     clip_threshold: float | None = Field(None, ge=1)
     decay_rate: float | None = Field(None, le=0)
     scale_parameter: bool | None = Field(
-        None, description="Adafactor multiplies the rate by the weight's root mean square"
+        None, description="Adafactor multiplies the learning rate by the weight's root mean square"
     )
     relative_step: bool | None = Field(
-        None, description="Adafactor's rate is min(0.01, 1/√step), and `learning_rate` is not needed"
+        None, description="Adafactor's learning rate is min(0.01, 1/√step), and `learning_rate` is not needed"
     )
     warmup_init: bool | None = Field(
-        None, description="With `relative_step`, `1e-6 * step` takes the place of 0.01"
+        None, description="With `relative_step`, `1e-6 * step` replaces 0.01"
     )
     rho: Beta | None = None
-    lr_decay: Amount | None = None
-    initial_accumulator_value: Amount | None = None
-    alpha: Amount | None = None
+    lr_decay: NonNegative | None = None
+    initial_accumulator_value: NonNegative | None = None
+    alpha: NonNegative | None = None
     centered: bool | None = None
-    lambd: Amount | None = None
-    t0: Threshold | None = None
-    etas: tuple[Amount, Amount] | None = None
-    eta1: Amount | None = None
-    eta2: Amount | None = None
-    step_sizes: tuple[Amount, Amount] | None = None
-    step_size_min: Amount | None = None
-    step_size_max: Amount | None = None
+    lambd: NonNegative | None = None
+    t0: NonNegative | None = None
+    etas: tuple[NonNegative, NonNegative] | None = None
+    eta1: NonNegative | None = None
+    eta2: NonNegative | None = None
+    step_sizes: tuple[NonNegative, NonNegative] | None = None
+    step_size_min: NonNegative | None = None
+    step_size_max: NonNegative | None = None
     adam: bool | None = Field(
         None, description="Lamb leaves out its scaling, which makes it AdamW without bias correction"
     )
-    # Loss scaling guards float16's narrow range. csrun computes in float32 and bfloat16, which need none.
+    # Only float16 needs loss scaling. float32 and bfloat16 have enough range without it.
     loss_scaling_factor: PositiveFloat | Dynamic | None = Field(
         None,
         description="Only for [float16 on a GPU](gpus.md), as are `initial_loss_scale`, "
-        "`steps_per_increase`, `min_loss_scale` and `max_loss_scale`. Unset, `dynamic`",
+        "`steps_per_increase`, `min_loss_scale` and `max_loss_scale`. Defaults to `dynamic`",
     )
     initial_loss_scale: float | None = None
     steps_per_increase: int | None = None
@@ -156,7 +193,8 @@ class OptimizerConfig(UpdateConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _allow_no_rate(cls, data: Any) -> Any:
+    def _allow_no_learning_rate(cls, data: Any) -> Any:
+        """Adafactor with `relative_step` computes its own learning rate, so the key is optional."""
         if isinstance(data, Mapping) and data.get("relative_step") and data.get("learning_rate") is None:
             is_adafactor = str(data.get("optimizer_type")).lower() == "adafactor"
             return {**data, "learning_rate": 0} if is_adafactor else data
@@ -165,7 +203,7 @@ class OptimizerConfig(UpdateConfig):
     @model_validator(mode="after")
     def _check_settings(self) -> Self:
         kind = self.optimizer_type
-        settings, _ = self._sort_settings()
+        settings, _ = self._split_settings()
         if "eps" in settings and isinstance(settings["eps"], tuple) != (kind == "Adafactor"):
             raise ValueError("eps should be a pair of numbers for Adafactor, and one number for the others")
         if settings.get("nesterov") and (not settings["momentum"] or settings["dampening"]):
@@ -174,30 +212,27 @@ class OptimizerConfig(UpdateConfig):
             raise ValueError("warmup_init needs relative_step: true")
         if "etas" in settings and not 0 < settings["etas"][0] < 1 < settings["etas"][1]:
             raise ValueError("the first of etas should lie between 0 and 1, and the second above 1")
-        if kind == "ASGD":
-            # It divides the rate by (1 + lambd * rate * step) ** alpha, and counts steps up to 2**24.
-            base = 1 + settings["lambd"] * max(1, self.schedule()(0)) * 2**24
-            if settings["alpha"] * math.log10(base) > sys.float_info.max_10_exp:
-                raise ValueError("ASGD's decay would overflow. Lower alpha, lambd or learning_rate")
         return self
 
     def schedule(self) -> Schedule:
-        if self._sets_its_own_rate:
+        if self._computes_own_lr:
             return lambda t: min(1e-6 * (t + 1) if self.warmup_init else 1e-2, (t + 1) ** -0.5)
         return super().schedule()
 
     def ignored_keys(self) -> list[str]:
-        """The keys that are set and mean nothing to this optimizer."""
-        has_idle_rate = self._sets_its_own_rate and any(phase.start != 0 for phase in self.learning_rate)
-        return [*self._sort_settings()[1], *["learning_rate"] * has_idle_rate]
+        """The keys that are set but have no effect on this optimizer."""
+        keys = list(self._split_settings()[1])
+        if self._computes_own_lr and any(phase.start != 0 for phase in self.learning_rate):
+            keys.append("learning_rate")
+        return keys
 
-    def formula(self) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
-        """The class, which is torch's wherever torch has the formula, and its arguments."""
-        kind, (settings, _) = self.optimizer_type, self._sort_settings()
+    def class_and_arguments(self) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+        """The optimizer's class and keyword arguments. torch's class is used if it has the same formula."""
+        kind, (settings, _) = self.optimizer_type, self._split_settings()
         if not settings.pop("correct_bias", True) or settings.pop("adam", False):
-            return formulas.UncorrectedAdamW, settings
+            return custom_optimizers.UncorrectedAdamW, settings
         if kind == "Adafactor":
-            del settings["relative_step"], settings["warmup_init"]  # these make the schedule
+            del settings["relative_step"], settings["warmup_init"]  # `schedule` implements these
             if settings["scale_parameter"] and not settings["beta1"]:
                 return torch.optim.Adafactor, {
                     "d": settings["clip_threshold"],
@@ -206,24 +241,24 @@ class OptimizerConfig(UpdateConfig):
                     "eps": (math.sqrt(settings["eps"][0]), settings["eps"][1]),
                     "weight_decay": settings["weight_decay"],
                 }
-        return getattr(formulas, kind, None) or getattr(torch.optim, kind), settings
+        return getattr(custom_optimizers, kind, None) or getattr(torch.optim, kind), settings
 
     @property
-    def _sets_its_own_rate(self) -> bool:
+    def _computes_own_lr(self) -> bool:
         return self.optimizer_type == "Adafactor" and bool(self.relative_step)
 
-    def _sort_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Return the settings of this optimizer, and the given ones that are left over."""
-        given = self.model_dump(exclude_none=True, include=_OWN_KEYS)
+    def _split_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return this optimizer's settings with defaults filled in, and the given keys that it ignores."""
+        given = self.model_dump(exclude_none=True, include=_OPTIMIZER_SPECIFIC_KEYS)
         settings = {}
         for key, default in DEFAULTS[self.optimizer_type].items():
             if isinstance(default, tuple):
-                halves = HALVES[key]
-                if key in given and given.keys() & halves:
-                    raise ValueError(f"{key} and {'/'.join(halves)} are the same setting. Keep one")
-                default = tuple(map(given.pop, halves, default))
+                pair_keys = PAIR_KEYS[key]
+                if key in given and given.keys() & pair_keys:
+                    raise ValueError(f"{key} and {'/'.join(pair_keys)} are the same setting. Keep one")
+                default = (given.pop(pair_keys[0], default[0]), given.pop(pair_keys[1], default[1]))
             settings[key] = given.pop(key, default)
         return settings, given
 
 
-_OWN_KEYS = OptimizerConfig.model_fields.keys() - UpdateConfig.model_fields.keys()
+_OPTIMIZER_SPECIFIC_KEYS = OptimizerConfig.model_fields.keys() - UpdateConfig.model_fields.keys()

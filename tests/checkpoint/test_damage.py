@@ -3,7 +3,9 @@
 import json
 import os
 import resource
+import signal
 import struct
+import time
 import zipfile
 
 import h5py
@@ -12,8 +14,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from csrun.checkpoint import DamagedCheckpoint, load, load_lazily, save, trial
+from csrun.checkpoint import DamagedCheckpoint, load, load_lazily, save, trial_read
 from csrun.errors import UserError
+from csrun.system.sigterm import Terminated, on_sigterm, terminate
 from tests.checkpoint.old_format import write_old
 from tests.checkpoint.test_restoring import advance, new_state, restored
 from tests.checkpoint.test_saving_and_loading import VENDOR_FILE, assert_same, save_without_checksums
@@ -28,7 +31,8 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize(("write", "examples"), [(save, 200), (torch.save, 40)])
-def test_damage_is_harmless_or_noticed(path, write, examples):
+def test_damage_is_harmless_or_noticed(path, write, examples, monkeypatch):
+    monkeypatch.setattr(trial_read, "MAX_SECONDS", 1)  # some kinds of damage make HDF5 loop until the limit
     write(STATE, path)
     whole = path.read_bytes()
 
@@ -53,7 +57,8 @@ def test_damage_is_harmless_or_noticed(path, write, examples):
     ],
     ids=["vendor", "older", "legacy torch"],
 )
-def test_a_damaged_file_without_checksums_loads_or_gives_a_message(path, write):
+def test_a_damaged_file_without_checksums_loads_or_gives_a_message(path, write, monkeypatch):
+    monkeypatch.setattr(trial_read, "MAX_SECONDS", 1)
     write(path)
     whole, refused = path.read_bytes(), []
 
@@ -85,6 +90,7 @@ def test_an_entry_of_the_wrong_kind_gives_a_message_or_trains(random, wrong):
         assert "saved.mdl" in str(error)
     else:
         assert min(advance(state, 1).step, state.position.epoch, state.position.batch) >= 0
+        assert state.first_non_finite() is None
 
 
 @pytest.mark.parametrize(
@@ -120,9 +126,30 @@ def spin():
     ("read", "cause"), [(os.abort, "SIGABRT"), (spin, "takes longer"), (lambda: bytearray(2**31), "memory")]
 )
 def test_a_reader_that_goes_wrong_takes_only_its_own_process(read, cause, monkeypatch):
-    monkeypatch.setattr(trial, "MAX_SECONDS", 0.2 if read is spin else 10)
+    monkeypatch.setattr(trial_read, "MAX_SECONDS", 0.2 if read is spin else 10)
     with pytest.raises(ValueError, match=cause):
-        trial.try_out(read, 0)
+        trial_read.trial_read(read, 0)
+
+
+def test_the_limit_on_one_call_does_not_stop_a_long_read_that_makes_progress(monkeypatch):
+    def read():
+        end = time.process_time() + 2
+        while time.process_time() < end:
+            sum(range(10_000))
+
+    monkeypatch.setattr(trial_read, "MAX_SECONDS", 1.5)
+    trial_read.trial_read(read, 100 << 20)
+
+
+def test_a_request_to_stop_does_not_wait_for_a_trial_read():
+    def read():
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(60)
+
+    start = time.monotonic()
+    with pytest.raises(Terminated), on_sigterm(terminate):
+        trial_read.trial_read(read, 0)
+    assert time.monotonic() - start < 30
 
 
 def nested(levels, copies):

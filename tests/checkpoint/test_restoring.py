@@ -13,8 +13,7 @@ from csrun.checkpoint.restoring import SavedState
 from csrun.checkpoint.training_state import TrainingState
 from csrun.errors import UserError
 from csrun.optim.build import build_optimizer
-from csrun.optim.config import OptimizerConfig
-from csrun.optim.defaults import DEFAULTS
+from csrun.optim.config import DEFAULTS, OptimizerConfig
 from tests.checkpoint.old_format import write_old
 
 EVERYTHING = {"model", "optimizer", "lr_scheduler", "global_step", "dataloader"}
@@ -67,7 +66,7 @@ def layers_alike(frozen=None, names=("embedding", "middle", "out"), **settings):
 
 
 def without_names(content):
-    """As the first releases wrote it."""
+    """Leave the optimizer's state to be matched by position."""
     del content["csrun"]["trained"]
     return content
 

@@ -13,7 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from csrun.checkpoint import DamagedCheckpoint, load_lazily
+from csrun.checkpoint import DamagedCheckpoint, load_lazily, trial_read
 from csrun.errors import UserError
 from modelzoo.common.pytorch.cbtorch import load, save
 
@@ -37,7 +37,7 @@ def assert_same(actual, expected):
 
 
 def save_without_checksums(state, path):
-    """As the first release did."""
+    """The vendor's files have none."""
     save(state, path)
     with h5py.File(path, "r+") as file:
         del file.attrs["__csrun_crc32__"]
@@ -342,11 +342,13 @@ def test_a_lazily_read_file_is_open_while_its_tensors_live(path):
     assert not is_open()
 
 
-def test_zeros_among_the_strings_do_not_hang_hdf5(path):
+def test_zeros_among_the_strings_do_not_hang_hdf5(path, monkeypatch):
+    monkeypatch.setattr(trial_read, "MAX_SECONDS", 0.5)
     save({"w": torch.ones(2)}, path)
     content = bytearray(path.read_bytes())
     first_entry = content.index(b"GCOL") + 16
     content[first_entry : first_entry + 512] = bytes(512)
     path.write_bytes(content)
-    with pytest.raises(UserError, match="table of strings is broken"):
+    os.truncate(path, 10**10)  # a sparse tail: the wait must not grow with the size of the file
+    with pytest.raises(DamagedCheckpoint, match="damaged"):
         load(path)

@@ -14,13 +14,13 @@ def test_models_see_the_run_only_while_it_lasts():
 
 
 def test_autocast_can_only_opt_out():
-    def product_dtype(enabled):
+    def matmul_dtype(enabled):
         with amp.autocast(enabled):
             return (torch.eye(2) @ torch.eye(2)).dtype
 
-    assert product_dtype(True) == torch.float32
+    assert matmul_dtype(True) == torch.float32
     with torch.autocast("cpu", torch.bfloat16):
-        assert (product_dtype(False), product_dtype(True)) == (torch.float32, torch.bfloat16)
+        assert (matmul_dtype(False), matmul_dtype(True)) == (torch.float32, torch.bfloat16)
 
 
 def test_a_step_closure_waits_for_values():

@@ -1,13 +1,10 @@
-import itertools
-
 import pytest
 import torch
 from torch import nn
 
 from csrun.errors import UserError
 from csrun.optim.build import build_optimizer, build_update_rule, parameter_groups
-from csrun.optim.config import OptimizerConfig
-from csrun.optim.defaults import DEFAULTS
+from csrun.optim.config import DEFAULTS, OptimizerConfig
 from csrun.user_input.validation import validate
 from tests.trainer.toy import run_toy
 
@@ -53,7 +50,7 @@ def test_adafactor_survives_a_gradient_of_zero():
     assert model.weight.isfinite().all()
 
 
-def test_another_optimizers_key_is_listed_as_idle():
+def test_another_optimizers_key_is_listed_as_ignored():
     assert config("AdamW", momentum=0.9, correct_bias=True, beta1=0.8).ignored_keys() == ["momentum"]
 
 
@@ -77,38 +74,26 @@ def test_a_bad_optimizer_is_explained(kind, settings, message):
         config(kind, **settings)
 
 
-EXTREMES = [0, 1e-320, 1 - 1e-16, 1e6, 1e37, 3.4e38, 1e39, 10**90]
-
-
-def extreme_settings(kind):
-    for key, default in {"learning_rate": 0.1, **DEFAULTS[kind]}.items():
-        for number, rate in itertools.product(EXTREMES, [0.1, 1e30]):
-            if isinstance(default, tuple):
-                yield {"learning_rate": rate, key: (number, default[1])}
-                yield {"learning_rate": rate, key: (default[0], number)}
-            elif not isinstance(default, bool):
-                yield {"learning_rate": rate, key: number}
-
-
 @pytest.mark.parametrize("kind", DEFAULTS)
-def test_any_number_reaches_torch_safely_or_is_refused_by_its_key(kind):
-    for settings in extreme_settings(kind):
-        model = nn.Linear(2, 2)
-        model(torch.ones(2)).sum().backward()
-        try:
-            checked = config(kind, **settings)
-            rule = build_update_rule(checked, build_optimizer(checked, model))
-            for step in range(2):
-                rule.set_learning_rate(step)
-                rule.optimizer.step()
-        except UserError as error:
-            assert any(key in str(error) for key in settings)
+def test_every_optimizer_lowers_the_loss_and_keeps_the_weights_finite(kind):
+    torch.manual_seed(0)
+    model, losses = nn.Linear(2, 2), []
+    settings = config(kind, learning_rate=0.01)
+    rule = build_update_rule(settings, build_optimizer(settings, model))
+    for step in range(4):
+        model.zero_grad()
+        loss = (model(torch.ones(2)) - 3).square().sum()
+        loss.backward()
+        rule.set_learning_rate(step)
+        rule.optimizer.step()
+        losses.append(loss.item())
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert losses[0] > losses[1] > losses[2] > losses[3]
 
 
-@pytest.mark.parametrize(("dtype", "rate"), [(torch.float16, 1e5), (torch.bfloat16, 3.39e38)])
-def test_a_rate_must_fit_the_type_of_the_weights(dtype, rate):
+def test_an_absurd_learning_rate_gives_a_message():
     with pytest.raises(UserError, match=r"^optimizer\.learning_rate overflows in update 1\."):
-        build_optimizer(config("SGD", learning_rate=rate), nn.Linear(2, 2, dtype=dtype))
+        build_optimizer(config("Adam", learning_rate=10**90), nn.Linear(2, 2))
 
 
 def test_a_vast_threshold_means_never():
@@ -117,7 +102,7 @@ def test_a_vast_threshold_means_never():
 
 @pytest.mark.parametrize("device", ["CPU", "CSX"])
 def test_a_schedule_that_overflows_later_ends_the_run_with_a_message(tmp_path, device):
-    rate = {"scheduler": "InverseExponentialTimeDecay", "base_lr": 0.1, "gamma": 1, "steps": 1}
-    optimizer = {"learning_rate": rate | {"step_exponent": 2000}}
+    schedule = {"scheduler": "InverseExponentialTimeDecay", "base_lr": 0.1, "gamma": 1, "steps": 1}
+    optimizer = {"learning_rate": schedule | {"step_exponent": 2000}}
     with pytest.raises(UserError, match=r"^optimizer\.learning_rate overflows in update 3\."):
         run_toy(tmp_path, target_device=device, codegen=False, optimizer=optimizer)

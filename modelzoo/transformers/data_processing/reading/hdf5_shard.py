@@ -1,9 +1,9 @@
-"""One file of a GPT data set, opened so that damage in it ends in a message."""
+"""Reads one HDF5 file of a GPT data set, and reports any damage as a UserError that names the file."""
 
-import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import h5py
@@ -13,12 +13,12 @@ from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.system import interrupts
 from csrun.user_input.files import regular
-from csrun.user_input.hdf5_file import MAX_COMPRESSION, Chunks, UnsafeFile, WaryFile, own_item
+from csrun.user_input.hdf5_file import MAX_COMPRESSION, Chunks, UnsafeFile, open_item
 
 MAX_CHUNK_BYTES = 256 << 20
 CHUNK_CACHE_BYTES = 1 << 20
 INDEX_CACHE_BYTES = 1 << 16
-_CHUNKS_REMEMBERED = 4096
+_MAX_REMEMBERED_CHECKS = 4096
 REMEDY = "Copy it or make it again."
 
 
@@ -26,21 +26,22 @@ class TokenArray:
     """A dataset of token ids. Each chunk is checked before it is first read."""
 
     def __init__(self, file: h5py.File, name: str, path: Path) -> None:
-        table = own_item(file, name) if file.id.links.exists(name.encode()) else None
+        table = open_item(file, name) if file.id.links.exists(name.encode()) else None
         if not isinstance(table, h5py.Dataset) or table.shape is None:
             raise UserError(f"{path} has no dataset named '{name}', so it is not in the GPT HDF5 layout.")
         if table.dtype.kind not in "iu":
             raise UserError(f"{path} holds values of type {table.dtype}, but token ids should be integers.")
-        self._table, self._chunks, self.shape = table, Chunks(table), table.shape
+        chunks = Chunks(table)
+        self._table, self.shape = table, table.shape
         self._rows_per_chunk = table.chunks[0] if table.chunks else None
-        self._checked: set[int] = set()
+        self._check_once = lru_cache(_MAX_REMEMBERED_CHECKS)(chunks.check)
         if table.chunks:
-            is_there = table.nbytes <= file.id.get_filesize() * MAX_COMPRESSION
+            fits_in_file = table.nbytes <= file.id.get_filesize() * MAX_COMPRESSION
         else:
-            is_there = table.nbytes == table.id.get_storage_size() <= file.id.get_filesize()
-        if not is_there:
+            fits_in_file = table.nbytes == table.id.get_storage_size() <= file.id.get_filesize()
+        if not fits_in_file:
             raise ValueError(f"'{name}' does not hold the {list(table.shape)} values that it claims")
-        if self._chunks.nbytes > MAX_CHUNK_BYTES:
+        if chunks.nbytes > MAX_CHUNK_BYTES:
             raise UnsafeFile(
                 f"a chunk of '{name}' is larger than the limit of {MAX_CHUNK_BYTES >> 20} MiB. "
                 "Store it in smaller ones."
@@ -48,16 +49,14 @@ class TokenArray:
 
     def rows(self, first: int, stop: int) -> np.ndarray:
         if step := self._rows_per_chunk:
-            if len(self._checked) > _CHUNKS_REMEMBERED:
-                self._checked.clear()
-            for number in set(range(first // step, -(-stop // step))) - self._checked:
-                self._chunks.check(number * step, number * step + 1)
-                self._checked.add(number)
+            for chunk_start in range(first - first % step, stop, step):
+                self._check_once(chunk_start)
         return self._table[first:stop]
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn any failure inside the block into a UserError that names the file."""
     try:
         yield
     except UserError:
@@ -66,18 +65,18 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path}: {error}") from None
     except (FileNotFoundError, PermissionError) as error:
         raise UserError(f"Cannot read {path}: {os.strerror(error.errno or 0)}.{mount_hint(path)}") from None
-    except Exception as error:  # h5py raises a dozen kinds for damaged bytes
+    except Exception as error:  # h5py raises many types of exception for damaged bytes
         raise UserError(f"{path} is truncated, damaged or not HDF5 ({error}). {REMEDY}") from None
 
 
 def read_header(path: Path, names: Iterable[str]) -> tuple[list[tuple[int, ...]], list[float]]:
-    """The shapes of these datasets, and the number of examples if the file states it."""
+    """Return the shapes of the named datasets, and the file's `n_examples` as a list, which may be empty."""
     try:
         if not regular(path).stat().st_size:
             raise UserError(f"{path} is empty. {REMEDY}")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.{mount_hint(path)}") from None
-    with interrupts.deferred(), reading(path), WaryFile(io.FileIO(path)) as raw, h5py.File(raw, "r") as file:
+    with interrupts.deferred(), reading(path), path.open("rb") as raw, h5py.File(raw, "r") as file:
         shapes = [TokenArray(file, name, path).shape for name in names]
         if "n_examples" not in file.attrs:
             return shapes, []
@@ -88,7 +87,7 @@ def read_header(path: Path, names: Iterable[str]) -> tuple[list[tuple[int, ...]]
 
 def open_file(path: Path) -> h5py.File:
     file = h5py.File(path, "r", locking=False, rdcc_nbytes=CHUNK_CACHE_BYTES)
-    # Left alone, HDF5 keeps hundreds of megabytes of each large file's chunk index.
+    # By default, HDF5 caches hundreds of megabytes of each large file's chunk index.
     cache = file.id.get_mdc_config()
     cache.set_initial_size = True
     cache.initial_size = cache.min_size = cache.max_size = INDEX_CACHE_BYTES

@@ -1,4 +1,8 @@
-"""The vendor's HDF5 checkpoint format 0.5, which docs/checkpoints.md describes."""
+"""Writes and reads the vendor's HDF5 checkpoint format 0.5, which docs/checkpoints.md describes.
+
+Each tensor is a dataset. The nesting, the plain values and a record for each leaf are JSON in the file's root
+attributes.
+"""
 
 import itertools
 import json
@@ -12,26 +16,27 @@ import numpy as np
 import torch
 
 import csrun
-from csrun.checkpoint.datasets import CHECKSUMS, DTYPE_NAMED, STORED_AS, Datasets, changed
+from csrun.checkpoint.hdf5_tensors import CHECKSUMS, DTYPE_BY_NAME, STORED_AS, TensorReader, checksum_error
 from csrun.checkpoint.lazy import AnyTensor, LazyTensor, identity, read
-from csrun.checkpoint.tree import Damage, FormatError, flatten, unflatten
+from csrun.checkpoint.tree import DamageError, FormatError, flatten, unflatten
 
 VERSION = 0.5
-_VENDOR_RELEASE = "2.6.0"  # whose files ours are laid out like
+_VENDOR_RELEASE = "2.6.0"  # the release whose file layout csrun follows
 _RENAMED = "__csrun_renamed__"
-_STAND_IN = re.compile(r"__leaf_\d+__")
+_PLACEHOLDER_KEY = re.compile(r"__leaf_\d+__")
 
 Record = dict[str, Any]
 
 
 def write_hdf5(state: Any, target: BinaryIO, after_leaf: Callable[[], None]) -> None:
+    """Write `state` to an open file, and call `after_leaf` after each of its values."""
     spec, paths_and_values = flatten(state)
-    leaves = [_storable(path, value) for path, value in paths_and_values]
+    leaves = [_to_storable(path, value) for path, value in paths_and_values]
     renamed = _rename_clashes([path for path, _ in paths_and_values])
-    first_key: dict[Hashable, str] = {}
+    first_key: dict[Hashable, str] = {}  # a tied tensor is stored once, under its first key
     texts: dict[str, str] = {}
     checksums: dict[str, int] = {}
-    # From file version 1.8 attributes are indexed; before it, each new one scans all the others.
+    # File version 1.8 indexes the attributes. Before it, adding an attribute scans all the others.
     with h5py.File(target, "w", libver=("v108", "v108")) as file:
         for index, (path, _) in enumerate(paths_and_values):
             key, value = renamed.get(str(index), path), leaves[index]
@@ -56,18 +61,18 @@ def write_hdf5(state: Any, target: BinaryIO, after_leaf: Callable[[], None]) -> 
         attributes["__SUCCESS__"] = True
 
 
-def _holds_state(name: str) -> bool:
+def _is_state_attribute(name: str) -> bool:
     return name in ("__spec__", _RENAMED) or name.endswith(".__metadata__")
 
 
 def _checksum(attributes: Mapping[str, Any]) -> int:
     checksum = 0
-    for name in sorted(filter(_holds_state, attributes)):
+    for name in sorted(filter(_is_state_attribute, attributes)):
         checksum = zlib.crc32(f"{name}\0{attributes[name]}\0".encode(errors="surrogateescape"), checksum)
     return checksum
 
 
-def _storable(path: str, value: Any) -> Any:
+def _to_storable(path: str, value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -86,14 +91,14 @@ def _storable(path: str, value: Any) -> Any:
 
 
 def _rename_clashes(paths: list[str]) -> dict[str, str]:
-    """Stand-in keys, by leaf number, for paths that HDF5 would refuse or take for another."""
+    """Placeholder keys, by leaf number, for the paths that are invalid in HDF5 or clash with another."""
     groups = {path[:end] for path in paths for end, letter in enumerate(path) if letter == "/"}
     seen: set[str] = set()
     renamed = {}
     for index, path in enumerate(paths):
         parts = path.split("/")
-        unfit = not path.isprintable() or len(path) > 4096 or "" in parts or "." in parts
-        if unfit or path in seen or path in groups or _STAND_IN.fullmatch(parts[0]):
+        is_invalid = not path.isprintable() or len(path) > 4096 or "" in parts or "." in parts
+        if is_invalid or path in seen or path in groups or _PLACEHOLDER_KEY.fullmatch(parts[0]):
             renamed[str(index)] = f"__leaf_{index}__"
         seen.add(path)
     return renamed
@@ -121,58 +126,67 @@ def _write_tensor(file: h5py.File, key: str, tensor: torch.Tensor) -> tuple[Reco
 
 
 def read_attributes(file: h5py.File) -> dict[str, Any]:
-    """The root attributes that say what the file holds. Each is one text or one number."""
-    stored, room = file.attrs, file.id.get_filesize()
+    """Read the root attributes that describe the checkpoint. Each must be one string or one number."""
+    stored, bytes_left = file.attrs, file.id.get_filesize()
     attributes = {}
     for name in stored:
-        if _holds_state(name) or name in (CHECKSUMS, "__version__", "__SUCCESS__"):
-            if (entry := stored.get_id(name)).shape != () or entry.dtype.kind == "V":
-                raise ValueError(f"{name} is not one text or number")
-            value = stored[name]
-            attributes[name] = value = value.decode() if isinstance(value, bytes) else value
-            if isinstance(value, str) and (room := room - len(value)) < 0:  # they can all name the same one
-                raise ValueError("its attributes are larger than the file")
+        if not (_is_state_attribute(name) or name in (CHECKSUMS, "__version__", "__SUCCESS__")):
+            continue
+        header = stored.get_id(name)
+        if header.shape != () or header.dtype.kind == "V":
+            raise ValueError(f"{name} is not one text or number")
+        value = stored[name]
+        if isinstance(value, bytes):
+            value = value.decode()
+        if isinstance(value, str):
+            bytes_left -= len(value)
+        if bytes_left < 0:  # many attributes can point to the same long string
+            raise ValueError("its attributes are larger than the file")
+        attributes[name] = value
     return attributes
 
 
-def is_older(attributes: Mapping[str, Any]) -> bool:
-    """Whether the file is in a format before this one. Any other file is refused."""
+def is_legacy(attributes: Mapping[str, Any]) -> bool:
+    """Whether the file's format is older than 0.5. Raises for a newer, unfinished or unrelated file."""
     if "__spec__" not in attributes:
-        raise Damage("it is HDF5, but has no __spec__: it is not a checkpoint, or was never finished.")
+        raise DamageError("it is HDF5, but has no __spec__: it is not a checkpoint, or was never finished.")
     version = float(attributes.get("__version__", 0))
     if version > VERSION:
         raise FormatError(f"it is in format {version}, and csrun reads up to {VERSION}. Upgrade csrun.")
-    # An older file's spec is hexadecimal. The version and the mark of success are written last.
+    # An unfinished file has no version either, so check the spec too: a legacy one is hexadecimal, not JSON.
     if version < VERSION and attributes["__spec__"][:1] != "[":
         return True
     if not attributes.get("__SUCCESS__"):
-        raise Damage("the program that wrote it did not finish. Use an earlier checkpoint.")
+        raise DamageError("the program that wrote it did not finish. Use an earlier checkpoint.")
     return False
 
 
-def read_hdf5(datasets: Datasets, attributes: dict[str, Any]) -> Any:
-    """The state, with lazy tensors. Other programs and csrun's first release write no checksums."""
+def read_hdf5(reader: TensorReader, attributes: dict[str, Any]) -> Any:
+    """Return the state, with lazy tensors. The checksums are optional, since the vendor writes none."""
     checksums = None
     if CHECKSUMS in attributes:
         written = json.loads(attributes[CHECKSUMS])
         if written["attributes"] != _checksum(attributes):
-            raise changed("its names and plain values")
+            raise checksum_error("its names and plain values")
         checksums = written["datasets"]
     renamed = json.loads(attributes.get(_RENAMED, "{}"))
-    numbers = itertools.count()
+    leaf_numbers = itertools.count()
     loaded: dict[str, Any] = {}
 
     def read_leaf(path: str) -> Any:
-        key = renamed.get(str(next(numbers)), path)
-        stored_key, record = _record(json.loads(attributes.pop(f"{key}.__metadata__")), key)
-        loaded[key] = loaded[stored_key] = _read_value(datasets, stored_key, record, loaded, checksums)
+        key = renamed.get(str(next(leaf_numbers)), path)
+        stored_key, record = _find_record(json.loads(attributes.pop(f"{key}.__metadata__")), key)
+        loaded[key] = loaded[stored_key] = _read_value(reader, stored_key, record, loaded, checksums)
         return loaded[key]
 
     return unflatten(json.loads(attributes["__spec__"]), read_leaf)
 
 
-def _record(metadata: Record, key: str) -> tuple[str, Record]:
-    """A lazily held tensor wraps the record of its values, which may lie under a key of their own."""
+def _find_record(metadata: Record, key: str) -> tuple[str, Record]:
+    """Return the key under which a leaf's value is stored, and the leaf's record.
+
+    For a deferred tensor the vendor nests that record in lists, and may use a key other than the leaf's.
+    """
     objects = metadata.get("__objects__") or [key]
     if len(objects) == 1 and f"{objects[0]}.__metadata__" in metadata:
         key = objects[0]
@@ -183,11 +197,11 @@ def _record(metadata: Record, key: str) -> tuple[str, Record]:
 
 
 def _read_value(
-    datasets: Datasets, key: str, record: Record, loaded: dict[str, Any], checksums: dict[str, int] | None
+    reader: TensorReader, key: str, record: Record, loaded: dict[str, Any], checksums: dict[str, int] | None
 ) -> Any:
     match kind := record.get("__TYPE__"):
         case "DeferredFullTensor":
-            return datasets.constant(record["shape"], DTYPE_NAMED[record["dtype"]], record["fill_value"])
+            return reader.constant(record["shape"], DTYPE_BY_NAME[record["dtype"]], record["fill_value"])
         case "LinkedObject":
             return loaded[record["key"]]
         case "ScalarSerializer":
@@ -197,7 +211,7 @@ def _read_value(
         case "NoneSerializer":
             return None
         case _ if kind in ("TorchTensorSerializer", "DeferredTorchTensor") or record.get("__NUMPY__"):
-            return _tensor(datasets, key, record, None if checksums is None else checksums[key])
+            return _read_tensor(reader, key, record, None if checksums is None else checksums[key])
     what = "a pickled object, which could run code" if kind == "ObjectSerializer" else f"stored as {kind}"
     raise FormatError(
         f"'{key}' is {what}. Load the file with the program that wrote it, and save only its tensors and "
@@ -205,18 +219,17 @@ def _read_value(
     )
 
 
-def _tensor(datasets: Datasets, key: str, record: Record, checksum: int | None) -> LazyTensor:
-    """The record of a NumPy array names no torch dtype."""
-    named = str(record.get("dtypes", [""])[0])
-    dtype = DTYPE_NAMED[named] if named.startswith("torch.") else None
+def _read_tensor(reader: TensorReader, key: str, record: Record, checksum: int | None) -> LazyTensor:
+    dtype_name = str(record.get("dtypes", [""])[0])
+    dtype = DTYPE_BY_NAME[dtype_name] if dtype_name.startswith("torch.") else None  # None for a NumPy array
     try:
-        tensor = datasets.tensor(key, dtype, checksum)
+        tensor = reader.tensor(key, dtype, checksum)
         if [list(tensor.shape)] != record.get("shapes", [list(tensor.shape)]):
             raise ValueError(f"'{key}' does not hold the values that its record describes")
     except ValueError as error:
         if checksum is None:
             raise
-        raise Damage(
+        raise DamageError(
             f"it is damaged or was edited: {error}. Use another checkpoint. To change a tensor's shape or "
             "type, use cbtorch.load and cbtorch.save."
         ) from None

@@ -20,7 +20,7 @@ from csrun.optim.config import OptimizerConfig
 from csrun.runtime.fused_optimizer import FusedOptimizer
 from csrun.user_input.validation import validate
 
-RATE, DECAY, EPS = 0.05, 0.1, 1e-3
+LR, DECAY, EPS = 0.05, 0.1, 1e-3
 OURS = [
     {"optimizer_type": "AdamW", "correct_bias": False, "amsgrad": True, "eps": EPS},
     {"optimizer_type": "Lamb", "eps": EPS, "adjust_learning_rate": {"decoder_kernel": 0.25}},
@@ -42,7 +42,7 @@ BATCHES = list(torch.randn(4, 6, 4, generator=torch.Generator().manual_seed(1)))
 
 
 def rule_for(model, **settings):
-    config = validate(OptimizerConfig, {"learning_rate": RATE, "weight_decay": DECAY, **settings}, "params")
+    config = validate(OptimizerConfig, {"learning_rate": LR, "weight_decay": DECAY, **settings}, "params")
     return build_update_rule(config, build_optimizer(config, model))
 
 
@@ -63,7 +63,7 @@ def by_the_formula(step_of, scale=1):
         model.zero_grad()
         model(batch).backward()
         for name, weight in model.named_parameters():
-            weight.data -= RATE * step_of(
+            weight.data -= LR * step_of(
                 weight.data, weight.grad, moments[weight], DECAY * ("bias" not in name)
             )
     return model.state_dict()
@@ -113,13 +113,13 @@ def test_adafactor_is_that_of_transformers(settings):
     from transformers.optimization import Adafactor
 
     model, reference = Model(), Model()
-    rate = None if settings["relative_step"] else RATE
-    ours = train(model, rule_for(model, optimizer_type="Adafactor", learning_rate=rate, **settings))
+    lr = None if settings["relative_step"] else LR
+    ours = train(model, rule_for(model, optimizer_type="Adafactor", learning_rate=lr, **settings))
     groups = [
         {"params": [reference.first.weight, reference.dense.weight]},
         {"params": [reference.first.bias, reference.dense.bias], "weight_decay": 0},
     ]
-    theirs = Adafactor(groups, lr=rate, **{"weight_decay": DECAY, **settings})
+    theirs = Adafactor(groups, lr=lr, **{"weight_decay": DECAY, **settings})
     for batch in BATCHES:
         reference.zero_grad()
         reference(batch).backward()
@@ -127,16 +127,16 @@ def test_adafactor_is_that_of_transformers(settings):
     torch.testing.assert_close(ours, reference.state_dict(), rtol=1e-6, atol=2e-7)
 
 
-def test_an_adjusted_rate_applies_to_its_layers_only():
+def test_an_adjusted_learning_rate_applies_to_its_layers_only():
     model, start = Model(), Model().state_dict()
     rule = rule_for(
         model, optimizer_type="SGD", weight_decay=0, adjust_learning_rate={"decoder_kernel": 0.25}
     )
     train(model, rule, range(1))
-    assert rule.learning_rates(0) == [RATE, RATE, RATE / 4]
+    assert rule.learning_rates(0) == [LR, LR, LR / 4]
     for name, weight in model.named_parameters():
         torch.testing.assert_close(
-            start[name] - weight, weight.grad * RATE / (4 if name == "dense.weight" else 1)
+            start[name] - weight, weight.grad * LR / (4 if name == "dense.weight" else 1)
         )
     with pytest.raises(UserError, match=r"adjust_learning_rate\.embedding .* Model has none"):
         rule_for(model, optimizer_type="SGD", adjust_learning_rate={"embedding": 2})

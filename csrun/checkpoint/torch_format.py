@@ -1,4 +1,4 @@
-"""Files that `torch.save` wrote. torch itself checks neither their sizes nor their checksums."""
+"""Reads the files that `torch.save` writes. It checks their sizes and checksums, which torch does not."""
 
 import os
 import pickle
@@ -12,49 +12,51 @@ import torch
 
 from csrun.checkpoint.lazy import require_memory
 from csrun.checkpoint.tree import MAX_DEPTH, FormatError
-from csrun.checkpoint.trial import try_out
+from csrun.checkpoint.trial_read import trial_read
 
-ZIP_START = b"PK\x03\x04"
-OLD_MARK = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # torch's magic number, as pickle writes it
+ZIP_MAGIC = b"PK\x03\x04"
+LEGACY_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # pickled, near the start of a file that is not a zip
 
-MAX_VALUES = 10_000_000  # besides those inside tensors, with every repeated list or dict written out
-MAX_COMPRESSION = 100  # of an archive that unpacks to more than _SMALL_ARCHIVE
+MAX_VALUES = 10_000_000  # outside tensors; a list or dict counts each time that it is referenced
+MAX_COMPRESSION = 100  # applies to an archive that unpacks to more than _SMALL_ARCHIVE
 _SMALL_ARCHIVE = 64 << 20
 
 
 def read_torch(path: str | os.PathLike[str], is_zip: bool, lazily: bool) -> Any:
-    """torch.save never compresses, but a file that was zipped again cannot be mapped."""
     size = Path(path).stat().st_size
     unpacked, can_map = _check_archive(path, size) if is_zip else (size, False)
-    try_out(partial(_unpickle, path, can_map), size, memory=2 * unpacked)
+    trial_read(partial(_unpickle, path, can_map), size, tensor_bytes=2 * unpacked)
     state = _unpickle(path, lazily and can_map)
-    if _extent(state, 0, {})[0] > MAX_VALUES:
+    if _measure(state, 0, {})[0] > MAX_VALUES:
         raise FormatError(f"its lists and dicts expand to more than the limit of {MAX_VALUES:,} values.")
     return state
 
 
 def _check_archive(path: str | os.PathLike[str], size: int) -> tuple[int, bool]:
-    """The unpacked size, and whether nothing is compressed."""
+    """Return the unpacked size, and whether the file can be memory-mapped.
+
+    torch.save never compresses, but a user may have zipped the file again, and then it cannot be mapped.
+    """
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         kinds = {member.compress_type for member in members}
         unpacked = sum(member.file_size for member in members)
-        is_plain = kinds <= {zipfile.ZIP_STORED}
+        is_uncompressed = kinds <= {zipfile.ZIP_STORED}
         if not kinds <= {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
             raise ValueError("its directory names an unknown compression")
-        if sum(member.compress_size for member in members) > size or (is_plain and unpacked > size):
+        if sum(member.compress_size for member in members) > size or (is_uncompressed and unpacked > size):
             raise ValueError("its directory gives sizes that it cannot hold")
         if unpacked > max(_SMALL_ARCHIVE, size * MAX_COMPRESSION):
             raise FormatError(
                 f"it unpacks to {unpacked:,} bytes, past the limit of {MAX_COMPRESSION} times its size. "
                 "Use the file as torch.save wrote it."
             )
-        if any(member.CRC for member in members):  # torch can be told to write none
+        if any(member.CRC for member in members):  # torch has an option to write no checksums
             for member in members:
-                with archive.open(member) as content:  # which checks it at the end
+                with archive.open(member) as content:  # zipfile verifies the CRC at the end of the member
                     while content.read(1 << 20):
                         pass
-    return unpacked, is_plain
+    return unpacked, is_uncompressed
 
 
 def _unpickle(path: str | os.PathLike[str], mapped: bool) -> Any:
@@ -70,8 +72,11 @@ def _unpickle(path: str | os.PathLike[str], mapped: bool) -> Any:
         ) from None
 
 
-def _extent(value: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
-    """Its values and levels. A pickle can name one list many times, or one number as a vast tensor."""
+def _measure(value: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    """Return the number of values in `value` and its levels of nesting. `known` caches both by id.
+
+    A small pickle can describe a huge state, by referring to one list many times or by expanding a tensor.
+    """
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         require_memory(value.numel() * value.element_size())
     if not isinstance(value, dict | list | tuple):
@@ -79,8 +84,9 @@ def _extent(value: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple[
     if id(value) not in known and depth <= MAX_DEPTH:
         values, levels = 1, 1
         for child in value.values() if isinstance(value, dict) else value:
-            inner = _extent(child, depth + 1, known)
-            values, levels = values + inner[0], max(levels, 1 + inner[1])
+            child_values, child_levels = _measure(child, depth + 1, known)
+            values += child_values
+            levels = max(levels, 1 + child_levels)
         known[id(value)] = values, levels
     if depth > MAX_DEPTH or depth + known[id(value)][1] > MAX_DEPTH:
         raise FormatError(f"it contains itself or is nested more than {MAX_DEPTH} levels deep.")
