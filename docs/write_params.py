@@ -150,7 +150,8 @@ def _table(
         field = section.model_fields[key]
         default = "required" if field.is_required() else _value(field.get_default(call_default_factory=True))
         text = (field.description or (texts or {}).get(key, "")).replace("|", "\\|")
-        yield f"| {_key(section, key)} | {_accepted_values(field.annotation, field.metadata)} | {default} | {text} |"
+        takes = _accepted_values(field.annotation, field.metadata)
+        yield f"| {_key(section, key)} | {takes} | {default} | {text} |"
 
 
 def _key(section: type[BaseModel], field: str) -> str:

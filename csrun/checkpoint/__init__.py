@@ -4,7 +4,8 @@ saving.py and loading.py handle the file, and the *_format.py modules its conten
 a training run saves, and restoring.py puts that back into a model and an optimizer.
 """
 
-from csrun.checkpoint.loading import DamagedCheckpoint, load, load_lazily
+from csrun.checkpoint.errors import DamagedCheckpoint
+from csrun.checkpoint.loading import load, load_lazily
 from csrun.checkpoint.saving import save
 
 __all__ = ["DamagedCheckpoint", "load", "load_lazily", "save"]

@@ -16,9 +16,10 @@ import numpy as np
 import torch
 
 import csrun
+from csrun.checkpoint.errors import DamageError, FormatError
 from csrun.checkpoint.hdf5_tensors import CHECKSUMS, DTYPE_BY_NAME, STORED_AS, TensorReader, checksum_error
 from csrun.checkpoint.lazy import AnyTensor, LazyTensor, identity, read
-from csrun.checkpoint.tree import DamageError, FormatError, flatten, unflatten
+from csrun.checkpoint.tree import flatten, unflatten
 
 VERSION = 0.5
 _VENDOR_RELEASE = "2.6.0"  # the release whose file layout csrun follows
@@ -30,16 +31,16 @@ Record = dict[str, Any]
 
 def write_hdf5(state: Any, target: BinaryIO, after_leaf: Callable[[], None]) -> None:
     """Write `state` to an open file, and call `after_leaf` after each of its values."""
-    spec, paths_and_values = flatten(state)
-    leaves = [_to_storable(path, value) for path, value in paths_and_values]
-    renamed = _rename_clashes([path for path, _ in paths_and_values])
+    spec, leaves = flatten(state)
+    leaves = [(path, _to_storable(path, value)) for path, value in leaves]
+    renamed = _rename_clashes([path for path, _ in leaves])
     first_key: dict[Hashable, str] = {}  # a tied tensor is stored once, under its first key
     texts: dict[str, str] = {}
     checksums: dict[str, int] = {}
     # File version 1.8 indexes the attributes. Before it, adding an attribute scans all the others.
     with h5py.File(target, "w", libver=("v108", "v108")) as file:
-        for index, (path, _) in enumerate(paths_and_values):
-            key, value = renamed.get(str(index), path), leaves[index]
+        for index, (path, value) in enumerate(leaves):
+            key = renamed.get(str(index), path)
             if not isinstance(value, AnyTensor):
                 record = _plain_record(value)
             elif (first := first_key.setdefault(identity(value), key)) != key:

@@ -10,9 +10,9 @@ import h5py
 import numpy as np
 import torch
 
+from csrun.checkpoint.errors import FormatError
 from csrun.checkpoint.hdf5_tensors import TensorReader, dtype_of
 from csrun.checkpoint.lazy import LazyTensor
-from csrun.checkpoint.tree import FormatError
 
 _STEP = "global_step"
 _OTHER_ENTRIES = """

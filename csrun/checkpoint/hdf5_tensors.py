@@ -1,16 +1,20 @@
 """Reads HDF5 datasets as lazy tensors. A dataset's stated size is checked before any memory is allocated."""
 
+import os
+import weakref
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 import torch
 
+from csrun.checkpoint.errors import DamageError, as_user_errors
 from csrun.checkpoint.lazy import LazyTensor, require_memory
-from csrun.checkpoint.tree import DamageError
+from csrun.system import interrupts
 from csrun.user_input.hdf5_file import MAX_COMPRESSION, Chunks, open_item
 
 _NUMPY_DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
@@ -36,15 +40,15 @@ def checksum_error(what: str) -> DamageError:
 
 
 class TensorReader:
-    """Makes lazy tensors from the datasets of one open file.
+    """Makes lazy tensors from the datasets of a file, which stays open while any of them is alive."""
 
-    A tensor is read later, inside `guard()`, which turns any failure into a message that names the file.
-    """
-
-    def __init__(self, source: BinaryIO, guard: Callable[[], AbstractContextManager[None]]) -> None:
-        self.file = h5py.File(source, "r", rdcc_nbytes=0)
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        with ExitStack() as stack:
+            self._raw = stack.enter_context(Path(path).open("rb"))
+            self.file = stack.enter_context(h5py.File(self._raw, "r", rdcc_nbytes=0))
+            self._path, self._size = path, os.fstat(self._raw.fileno()).st_size
+            self.close = weakref.finalize(self, stack.pop_all().close)
         self.chunked: dict[str, int] = {}  # for each chunked tensor so far, the bytes in one row of chunks
-        self._guard = guard
 
     def dataset(self, key: str) -> h5py.Dataset:
         item = open_item(self.file, key)
@@ -66,8 +70,12 @@ class TensorReader:
             self.chunked[key] = max(Chunks(dataset).nbytes, dataset.chunks[0] * row_bytes)
 
         def read() -> torch.Tensor:
-            with self._guard():
-                values = _read_array(self.dataset(key))
+            with self._reading():
+                source = self.dataset(key)  # opened again, since each open dataset takes memory
+                require_memory(source.nbytes)
+                values = np.empty(source.shape, source.dtype.newbyteorder("="))
+                if values.size:
+                    source.read_direct(values)
                 if checksum is not None and checksum != zlib.crc32(values.data):
                     raise checksum_error(f"'{key}'")
                 return torch.from_numpy(values).view(dtype)
@@ -82,13 +90,13 @@ class TensorReader:
             raise ValueError(f"{list(sizes)} is not a shape")
 
         def fill() -> torch.Tensor:
-            with self._guard():
+            with self._reading():
                 require_memory(expanded.nbytes)
                 return expanded.clone(memory_format=torch.contiguous_format)
 
         return LazyTensor(sizes, dtype, fill)
 
-    def check_chunks(self, keys: Sequence[str]) -> None:
+    def check_chunks(self, keys: Iterable[str]) -> None:
         """Decompress these datasets piece by piece. Damage can crash a filter, so use a trial read."""
         for key in keys:
             dataset = self.dataset(key)
@@ -99,6 +107,17 @@ class TensorReader:
                     dataset[row : row + step]
                 except OSError as error:
                     raise ValueError(f"'{key}' cannot be decompressed") from error
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Guard the read of a lazy tensor, which may come long after the file was opened."""
+        with interrupts.deferred(), as_user_errors(self._path):
+            try:
+                yield
+            finally:
+                # HDF5 checks a file's size only when opening it, and later reads missing bytes as zeros.
+                if os.fstat(self._raw.fileno()).st_size != self._size:
+                    raise DamageError("it was truncated or rewritten while it was being read. Try again.")
 
     def _is_complete(self, dataset: h5py.Dataset) -> bool:
         stored_bytes = dataset.id.get_storage_size()
@@ -116,11 +135,3 @@ def dtype_of(dataset: h5py.Dataset) -> torch.dtype:
     if name not in DTYPE_BY_NAME:
         raise ValueError(f"'{dataset.name[1:]}' holds no numbers")
     return DTYPE_BY_NAME[name]
-
-
-def _read_array(dataset: h5py.Dataset) -> np.ndarray:
-    require_memory(dataset.nbytes)
-    values = np.empty(dataset.shape, dataset.dtype.newbyteorder("="))
-    if values.size:
-        dataset.read_direct(values)
-    return values

@@ -9,6 +9,8 @@ from typing import Any
 import psutil
 import torch
 
+from csrun.system.torch_private import tree_leaves, tree_map_only
+
 
 @dataclass(frozen=True, eq=False)
 class LazyTensor:
@@ -33,10 +35,10 @@ def read(value: Any) -> Any:
 
 def read_all(state: Any) -> Any:
     """Read every LazyTensor in a nested state. Tied weights stay tied."""
-    tensors: dict[LazyTensor, Any] = {}
-    _map_lazy(tensors.setdefault, state)
-    require_memory(sum(lazy.nbytes for lazy in tensors))
-    return _map_lazy({lazy: lazy.read() for lazy in tensors}.get, state)
+    lazy = dict.fromkeys(leaf for leaf in tree_leaves(state) if isinstance(leaf, LazyTensor))
+    require_memory(sum(tensor.nbytes for tensor in lazy))
+    values = {tensor: tensor.read() for tensor in lazy}
+    return tree_map_only(LazyTensor, values.get, state)
 
 
 def require_memory(size: int) -> None:
@@ -48,16 +50,6 @@ def require_memory(size: int) -> None:
 @cache
 def _total_memory() -> int:
     return psutil.virtual_memory().total + psutil.swap_memory().total
-
-
-def _map_lazy(function: Callable[[LazyTensor], Any], state: Any) -> Any:
-    if isinstance(state, LazyTensor):
-        return function(state)
-    if isinstance(state, dict):
-        return type(state)({key: _map_lazy(function, value) for key, value in state.items()})
-    if type(state) in (list, tuple):
-        return type(state)(_map_lazy(function, value) for value in state)
-    return state
 
 
 def shape_of(value: Any) -> list[int] | None:

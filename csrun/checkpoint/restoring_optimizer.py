@@ -1,7 +1,7 @@
 """Restores an optimizer's state from a checkpoint.
 
 torch saves the state by each weight's position in the parameter groups. The run that wrote the file may have
-grouped or ordered its weights differently, so most of the work is finding the weight that an entry belongs to.
+grouped or ordered its weights differently, so most of the work is to find each entry's weight.
 """
 
 import math
@@ -89,7 +89,9 @@ class SavedOptimizer:
         if len(owners) != count:
             raise OptimizerMismatch(f"it is for {count} weights, and the model trains {trained}")
         if self.foreign_weights is None and not self._is_grouped_as(groups):
-            raise OptimizerMismatch("it was saved with another optimizer.adjust_learning_rate, or other frozen weights")
+            raise OptimizerMismatch(
+                "it was saved with another optimizer.adjust_learning_rate, or other frozen weights"
+            )
         if len(self.names) == count and all(self.names):
             self._check_owners(owners, named)
         return owners

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from csrun.checkpoint.errors import FormatError
 from csrun.checkpoint.hdf5_format import write_hdf5
-from csrun.checkpoint.tree import FormatError
 from csrun.errors import UserError
 from csrun.system import interrupts, locks
 

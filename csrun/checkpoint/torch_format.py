@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from csrun.checkpoint.errors import FormatError
 from csrun.checkpoint.lazy import require_memory
-from csrun.checkpoint.tree import MAX_DEPTH, FormatError
+from csrun.checkpoint.tree import MAX_DEPTH
 from csrun.checkpoint.trial_read import trial_read
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -22,8 +23,7 @@ MAX_COMPRESSION = 100  # applies to an archive that unpacks to more than _SMALL_
 _SMALL_ARCHIVE = 64 << 20
 
 
-def read_torch(path: str | os.PathLike[str], is_zip: bool, lazily: bool) -> Any:
-    size = Path(path).stat().st_size
+def read_torch(path: str | os.PathLike[str], size: int, is_zip: bool, lazily: bool) -> Any:
     unpacked, can_map = _check_archive(path, size) if is_zip else (size, False)
     trial_read(partial(_unpickle, path, can_map), size, tensor_bytes=2 * unpacked)
     state = _unpickle(path, lazily and can_map)

@@ -1,14 +1,12 @@
-"""Flattens nested state into a list of leaves and a JSON spec, and rebuilds it from them.
-
-The errors that every checkpoint format raises are defined here too.
-"""
+"""Flattens nested state into a list of leaves and a JSON spec, and rebuilds it from them."""
 
 import json
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from csrun.user_input import letters
+from csrun.checkpoint.errors import FormatError as FormatError  # ALIAS
+from csrun.checkpoint.errors import cause_of as cause_of
 
 MAX_DEPTH = 100
 
@@ -20,24 +18,6 @@ _CONTAINERS: dict[str, Callable[[Any], Any]] = {
     "builtins.list": list,
     "builtins.tuple": tuple,
 }
-
-
-class FormatError(Exception):
-    """State that cannot be saved, or a file that cannot be read. The caller adds the file's name."""
-
-
-class DamageError(FormatError):
-    """A file that is truncated, corrupt or unfinished."""
-
-
-def cause_of(error: Exception) -> str:
-    """The first sentence of a library's error message."""
-    return printable(str(error).partition("\n")[0].partition(". ")[0]) or type(error).__name__
-
-
-def printable(text: object) -> str:
-    """Shorten and clean a message, since the names that it quotes from a file can be any bytes."""
-    return letters.printable(str(text)[:1000])
 
 
 def flatten(state: Any) -> tuple[list[Any], list[tuple[str, Any]]]:

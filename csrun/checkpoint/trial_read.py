@@ -4,7 +4,6 @@ A damaged file can make HDF5 or torch crash, loop for ever or allocate gigabytes
 same read is safe in this process.
 """
 
-import errno
 import faulthandler
 import gc
 import os
@@ -18,7 +17,7 @@ from typing import NoReturn
 import psutil
 import torch
 
-from csrun.checkpoint.tree import FormatError, cause_of
+from csrun.checkpoint.errors import FormatError, cause_of, system_error
 from csrun.system import interrupts
 from csrun.user_input.hdf5_file import UnsafeFile
 
@@ -28,7 +27,6 @@ BYTES_PER_SECOND = 1 << 20
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 _TIMEOUTS = (signal.SIGPROF, signal.SIGVTALRM)
-_SYSTEM_ERRORS = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOENT, errno.ENOMEM, errno.ESTALE)
 
 
 def trial_read(read: Callable[[], object], file_size: int, tensor_bytes: int = 0) -> None:
@@ -64,26 +62,18 @@ def trial_read(read: Callable[[], object], file_size: int, tensor_bytes: int = 0
         raise ValueError(cause)
 
 
-def is_system_error(error: Exception) -> bool:
-    """Whether the error comes from the machine, such as too many open files, and not from the content."""
-    return isinstance(error, OSError) and error.errno in _SYSTEM_ERRORS
-
-
 def _run_child(read: Callable[[], object], report: int, file_size: int, tensor_bytes: int) -> NoReturn:
     try:
         _isolate()
         _limit_memory(MAX_EXTRA_BYTES + max(file_size, tensor_bytes))
-        _limit_cpu_time(
-            total=MAX_SECONDS + file_size // BYTES_PER_SECOND,
-            per_call=MAX_SECONDS + tensor_bytes // BYTES_PER_SECOND,
-        )
+        _limit_cpu_time(file_size, tensor_bytes)
         read()
     except (FormatError, UnsafeFile):
         pass  # the parent can safely read up to the same point, and raises the error itself
     except MemoryError:
         os.write(report, b"it asks for more memory than its size can explain")
     except Exception as error:
-        if not is_system_error(error):
+        if not system_error(error):
             os.write(report, cause_of(error).encode())
     finally:
         os._exit(0)
@@ -106,11 +96,12 @@ def _limit_memory(extra_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
-def _limit_cpu_time(total: float, per_call: float) -> None:
-    """`per_call` bounds each call into a library, so that an endless loop ends soon even in a huge file."""
+def _limit_cpu_time(file_size: int, tensor_bytes: int) -> None:
+    """Limit the whole read, and each call into a library, so that a hang ends soon even in a huge file."""
+    per_call = MAX_SECONDS + tensor_bytes // BYTES_PER_SECOND
     for number in _TIMEOUTS:
         signal.signal(number, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, total)
+    signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS + file_size // BYTES_PER_SECOND)
     signal.setitimer(signal.ITIMER_VIRTUAL, per_call)
     # A Python signal handler runs only between calls, so a call that is stuck never restarts the timer.
     signal.signal(signal.SIGALRM, lambda *_: signal.setitimer(signal.ITIMER_VIRTUAL, per_call))

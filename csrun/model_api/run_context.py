@@ -7,20 +7,20 @@ from typing import NamedTuple
 import torch
 
 
-class _Run(NamedTuple):
+class _RunSettings(NamedTuple):
     use_cs: bool
     half_dtype: torch.dtype
-    is_main: bool = True
+    is_main: bool
 
 
 # A global stack, because a data loader's threads would not inherit a ContextVar.
-_runs = [_Run(use_cs=False, half_dtype=torch.bfloat16)]
+_runs = [_RunSettings(use_cs=False, half_dtype=torch.bfloat16, is_main=True)]
 
 
 @contextmanager
 def running(use_cs: bool, half_dtype: torch.dtype | None, is_main: bool = True) -> Iterator[None]:
-    """Set what the functions below return inside the block. No mixed precision means a float32 half type."""
-    _runs.append(_Run(use_cs, half_dtype or torch.float32, is_main))
+    """Set what the functions below return inside the block. `half_dtype` is None without mixed precision."""
+    _runs.append(_RunSettings(use_cs, half_dtype or torch.float32, is_main))
     try:
         yield
     finally:
@@ -38,7 +38,7 @@ def is_main_process() -> bool:
 
 
 def get_half_dtype() -> torch.dtype:
-    """The dtype that this run uses for mixed precision."""
+    """The dtype that this run uses for mixed precision, or float32 if that is off."""
     return _runs[-1].half_dtype
 
 

@@ -1,5 +1,6 @@
 """Builds a model's torch optimizer and its UpdateRule from the `optimizer` section of the params."""
 
+import math
 import re
 from typing import Any
 
@@ -58,7 +59,9 @@ def _split_off(kind: str, groups: list[dict[str, Any]], model: torch.nn.Module) 
     return taken
 
 
-def build_update_rule(config: OptimizerConfig, optimizer: torch.optim.Optimizer, schedule_offset: int = 0) -> UpdateRule:
+def build_update_rule(
+    config: OptimizerConfig, optimizer: torch.optim.Optimizer, schedule_offset: int = 0
+) -> UpdateRule:
     """`schedule_offset` is how far the LR schedule is ahead of the global step, as after a partial load."""
     schedule = config.schedule()
     return UpdateRule(
@@ -72,7 +75,10 @@ def build_update_rule(config: OptimizerConfig, optimizer: torch.optim.Optimizer,
 
 
 def _learning_rate(schedule: Schedule, t: int) -> float:
-    lr = schedule(t)
+    try:
+        lr = schedule(t)
+    except OverflowError:  # `**` raises this where `*` would give inf
+        lr = math.inf
     if not lr < 1e30:  # torch would raise an obscure error for a step size near float32's limit
         raise UserError(f"optimizer.learning_rate overflows in update {t + 1:,}. It is {lr:g}. Lower it.")
     return lr

@@ -76,7 +76,9 @@ class UpdateConfig(SectionWithSynonyms):
     max_gradient_norm: NonNegative | None = Field(
         None, description="Clip the global norm of the gradients. 0 turns it off"
     )
-    max_gradient_value: NonNegative | None = Field(None, description="Clip each element of the gradients instead. 0 turns it off")
+    max_gradient_value: NonNegative | None = Field(
+        None, description="Clip each element of the gradients instead. 0 turns it off"
+    )
     log_summaries: bool = Field(
         False, description="Write the norms of the gradients and the weights to TensorBoard"
     )
@@ -100,7 +102,9 @@ class UpdateConfig(SectionWithSynonyms):
     @classmethod
     def _check_layer_kinds(cls, factors: dict[str, float] | None) -> dict[str, float] | None:
         if unknown := [kind for kind in factors or () if kind not in LAYER_PATTERNS]:
-            raise ValueError(f"{unknown[0]} is not a kind of layer. The kinds are {' and '.join(LAYER_PATTERNS)}")
+            raise ValueError(
+                f"{unknown[0]} is not a kind of layer. The kinds are {' and '.join(LAYER_PATTERNS)}"
+            )
         return factors
 
     @field_validator("learning_rate", mode="before")
@@ -159,9 +163,7 @@ class OptimizerConfig(UpdateConfig):
     relative_step: bool | None = Field(
         None, description="Adafactor's learning rate is min(0.01, 1/√step), and `learning_rate` is not needed"
     )
-    warmup_init: bool | None = Field(
-        None, description="With `relative_step`, `1e-6 * step` replaces 0.01"
-    )
+    warmup_init: bool | None = Field(None, description="With `relative_step`, `1e-6 * step` replaces 0.01")
     rho: Beta | None = None
     lr_decay: NonNegative | None = None
     initial_accumulator_value: NonNegative | None = None
@@ -222,7 +224,7 @@ class OptimizerConfig(UpdateConfig):
     def ignored_keys(self) -> list[str]:
         """The keys that are set but have no effect on this optimizer."""
         keys = list(self._split_settings()[1])
-        if self._computes_own_lr and any(phase.start != 0 for phase in self.learning_rate):
+        if self._computes_own_lr and any(entry.start != 0 for entry in self.learning_rate):
             keys.append("learning_rate")
         return keys
 

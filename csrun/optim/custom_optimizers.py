@@ -83,9 +83,7 @@ class Adafactor(_PerWeightOptimizer):
         weight.mul_(1 - lr * group["weight_decay"]).sub_(direction)
 
 
-def _adam_direction(
-    weight: Tensor, grad: Tensor, state: State, group: Group
-) -> Tensor:
+def _adam_direction(weight: Tensor, grad: Tensor, state: State, group: Group) -> Tensor:
     beta1, beta2 = group["betas"]
     average = _get_or_zeros(state, "exp_avg", weight).lerp_(grad, 1 - beta1)
     squares = _get_or_zeros(state, "exp_avg_sq", weight).mul_(beta2).addcmul_(grad, grad, value=1 - beta2)

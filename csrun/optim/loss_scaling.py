@@ -22,9 +22,8 @@ class LossScaler(torch.amp.GradScaler):
     """A GradScaler whose scale stays between a minimum and a maximum. For a fixed scale the two are equal."""
 
     def __init__(self, config: OptimizerConfig | None, device: str) -> None:
-        given = {}
-        if config:
-            given = config.model_dump(include={"loss_scaling_factor", *DEFAULTS}, exclude_none=True)
+        keys = {"loss_scaling_factor", *DEFAULTS}
+        given = config.model_dump(include=keys, exclude_none=True) if config else {}
         for key, value in given.items():
             if not isinstance(value, str) and not 0 < value < math.inf:
                 raise UserError(f"optimizer.{key} is {value}, but it should be a finite number above 0.")
@@ -33,8 +32,13 @@ class LossScaler(torch.amp.GradScaler):
         if config and isinstance(config.loss_scaling_factor, float):
             self._min_scale = self._max_scale = config.loss_scaling_factor
         if self._min_scale > self._max_scale:
-            raise UserError(f"optimizer.min_loss_scale is above max_loss_scale ({self._max_scale:g}). Lower it.")
+            raise UserError(
+                f"optimizer.min_loss_scale is above max_loss_scale ({self._max_scale:g}). Lower it."
+            )
         initial = self._clamp(settings["initial_loss_scale"])
+        if initial > torch.finfo(torch.float32).max:
+            key = next(key for key, value in given.items() if value == initial)
+            raise UserError(f"optimizer.{key} is {initial:g}, but it should be at most 3.4e+38.")
         interval = min(settings["steps_per_increase"], 2**31 - 1)  # torch counts the steps in an int32
         super().__init__(device, initial, growth_interval=int(interval))
 
@@ -60,4 +64,4 @@ class LossScaler(torch.amp.GradScaler):
         self.load_state_dict(self.state_dict() | running)
 
     def _clamp(self, scale: float) -> float:
-        return float(min(max(self._min_scale, scale), self._max_scale, 2.0**127))  # it must fit a float32
+        return float(min(max(self._min_scale, scale), self._max_scale))

@@ -13,6 +13,7 @@ import inspect
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
@@ -125,9 +126,6 @@ def _one_cycle(
         from_step, from_lr = to_step, to_lr
     return from_lr
 
-        since, rate = until, target
-    return learning_rate
-
 
 SCHEDULERS: dict[str, Callable[..., float]] = {
     "Constant": _constant,
@@ -163,12 +161,18 @@ class SchedulerConfig(SectionWithSynonyms):
     decay_steps: PositiveInt | None = Field(
         None, description="`T` of the formula, and the entry's length unless `steps` is given"
     )
-    start: NonNegative | None = spelled("initial_learning_rate", "learning_rate", "base_lr", description="`a` in the formulas")
+    start: NonNegative | None = spelled(
+        "initial_learning_rate", "learning_rate", "base_lr", description="`a` in the formulas"
+    )
     end: NonNegative | None = spelled("end_learning_rate", description="`b` in the formulas")
     gamma: NonNegative | None = spelled("gamma", "decay_rate", description="The decay factor")
-    values: list[NonNegative] | None = spelled("values", "learning_rates", description="PiecewiseConstant's learning rates")
+    values: list[NonNegative] | None = spelled(
+        "values", "learning_rates", description="PiecewiseConstant's learning rates"
+    )
     milestones: list[int] | None = spelled(
-        "milestones", "boundaries", description="The updates at which the learning rate changes, in rising order"
+        "milestones",
+        "boundaries",
+        description="The updates at which the learning rate changes, in rising order",
     )
     t_max: PositiveInt | None = spelled("t_max", "T_max", description="Updates in half a cosine")
     t_0: PositiveInt | None = spelled("t_0", "T_0", description="Updates before the first restart")
@@ -183,7 +187,9 @@ class SchedulerConfig(SectionWithSynonyms):
     staircase: bool | None = Field(None, description="Round down after dividing by `T`")
     step_exponent: NonNegative | None = Field(None, description="The exponent of `t`")
     scale: NonNegative | None = Field(None, description="A factor on the learning rate")
-    warmup_steps: PositiveInt | None = Field(None, description="Updates before the learning rate starts to fall")
+    warmup_steps: PositiveInt | None = Field(
+        None, description="Updates before the learning rate starts to fall"
+    )
     step_size: PositiveInt | None = Field(None, description="Updates between two drops")
     coefficient: NonNegative | None = Field(None, description="The factor for each update")
     max_lr: NonNegative | None = Field(None, description="The learning rate at the peak")
@@ -195,8 +201,12 @@ class SchedulerConfig(SectionWithSynonyms):
         None, description="How the peaks shrink"
     )
     total_steps: PositiveInt | None = Field(None, description="Updates in the cycle")
-    pct_start: float | None = Field(None, ge=0, le=1, description="The fraction of `total_steps` in which the learning rate rises")
-    final_div_factor: float | None = Field(None, gt=0, description="The last learning rate is `a` divided by this")
+    pct_start: float | None = Field(
+        None, ge=0, le=1, description="The fraction of `total_steps` in which the learning rate rises"
+    )
+    final_div_factor: float | None = Field(
+        None, gt=0, description="The last learning rate is `a` divided by this"
+    )
     three_phase: bool | None = Field(
         None, description="Return to `a` as fast as the rise, then decay to the last learning rate"
     )
@@ -247,23 +257,16 @@ class SchedulerConfig(SectionWithSynonyms):
                 raise ValueError(f"the {self.scheduler} scheduler needs {' or '.join(keys)}")
         if unused := [spellings(SchedulerConfig, name)[0] for name in given if name != "decay_steps"]:
             raise ValueError(f"the {self.scheduler} scheduler does not take {', '.join(unused)}")
-
-        def learning_rate(t: int) -> float:
-            try:
-                return formula(t, **arguments)
-            except OverflowError:  # `**` raises this where `*` would give inf
-                return math.inf
-
-        return learning_rate
+        return partial(formula, **arguments)
 
 
-def build_schedule(phases: Sequence[SchedulerConfig], *, restart_count: bool = True) -> Schedule:
+def build_schedule(entries: Sequence[SchedulerConfig], *, restart_count: bool = True) -> Schedule:
     """Combine the entries into one schedule. They run in sequence or, if chained, are multiplied.
 
     With `restart_count`, each entry of a sequence counts its updates from 0.
     """
-    schedules = [phase.schedule() for phase in phases]
-    if any(phase.main_scheduler == "chained" for phase in phases):
+    schedules = [entry.schedule() for entry in entries]
+    if any(entry.main_scheduler == "chained" for entry in entries):
         first, *later = schedules
         scale = math.prod(schedule(0) for schedule in later)
         if not scale:
@@ -271,10 +274,10 @@ def build_schedule(phases: Sequence[SchedulerConfig], *, restart_count: bool = T
         return lambda t: first(t) * math.prod(schedule(t) for schedule in later) / scale
 
     starts = [0]
-    for index, phase in enumerate(phases[:-1]):
-        if phase.length is None:
+    for index, entry in enumerate(entries[:-1]):
+        if entry.length is None:
             raise ValueError(f"learning_rate[{index}] needs steps or total_iters, as another entry follows")
-        starts.append(starts[-1] + phase.length)
+        starts.append(starts[-1] + entry.length)
 
     def learning_rate(t: int) -> float:
         index = bisect_right(starts, t) - 1

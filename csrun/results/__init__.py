@@ -1,1 +1,1 @@
-"""What a run leaves in its model_dir for people to read."""
+"""The files that a run writes to its model_dir: TensorBoard events, performance figures and the report."""

@@ -1,4 +1,4 @@
-"""What a compile leaves for people and their scripts: placement.json, its picture, and the report."""
+"""Writes the files that describe a compile: placement.json, placement.svg and compile_report.txt."""
 
 import json
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from csrun.plan.plan import Plan, Region
 from csrun.results.labels import layers_of
 from csrun.results.placement_picture import draw_placement
-from csrun.wafer.placement import PlacedRegion, Placement, memory_bytes
+from csrun.wafer.placement import Placement, memory_bytes
 
 PLACEMENT_VERSION = 1
 
@@ -25,17 +25,15 @@ def write_compile_files(
 
 
 def layer_table(regions: Sequence[Region]) -> str:
-    """Each layer with its size and the kernels that it was matched to."""
+    """A table of the layers, with their sizes and kernels."""
     rows = [[r.name, f"{r.parameters:,}", f"{r.flops:,.0f}", ", ".join(r.kernels)] for r in regions]
     total = ["Total", f"{sum(r.parameters for r in regions):,}", f"{sum(r.flops for r in regions):,.0f}", ""]
     return _table(["Layer", "Parameters", "FLOP/sample", "Kernels"], [*rows, total], "<>><")
 
 
 def forecast_table(plan: Plan) -> str:
-    rows = [
-        [*map(str, (f.nodes, f.cores, f.num_systems, f.num_stages)), _rate(f.samples_per_sec)]
-        for f in plan.forecasts
-    ]
+    """A table of the predicted throughput on larger machines. Empty if the plan has no forecasts."""
+    rows = [[f.nodes, f.cores, f.num_systems, f.num_stages, _rate(f.samples_per_sec)] for f in plan.forecasts]
     header = ["Nodes", "Cores each", "--num_csx", "Stages", "Predicted samples/s"]
     return _table(header, rows, ">>>>>") if rows else ""
 
@@ -55,11 +53,10 @@ def _placement_json(plan: Plan, placement: Placement) -> str:
 
 
 def _report(plan: Plan, placement: Placement, kernel_notes: Sequence[str]) -> str:
+    wafer = f"Simulated {placement.fabric.name} (a model of the wafer; nothing here is measured)"
     sections = {
         "This host (predicted; performance.json has the measured rate)": _host_section(plan),
-        f"Simulated {placement.fabric.name} (a model of the wafer; nothing here is measured)": _wafer_section(
-            plan, placement
-        ),
+        wafer: _wafer_section(plan, placement),
         "Larger machines (a prediction; nothing here is measured)": forecast_table(plan),
         "Layers": layer_table(plan.regions),
         "Kernels (timed on this host when compiling)": "\n".join(kernel_notes),
@@ -95,13 +92,7 @@ def _host_section(plan: Plan) -> str:
     facts["Activations"] = "computed again, to save memory" if plan.recomputes else "kept"
     facts["Predicted tensor memory"] = f"{plan.est_bytes / 2**20:,.0f} MiB"
     rows = [
-        [
-            str(number),
-            str(stage.threads),
-            f"{stage.est_seconds * 1000:,.3f}",
-            str(stage.num_regions),
-            layers_of(plan, stage),
-        ]
+        [number, stage.threads, f"{stage.est_seconds * 1000:,.3f}", stage.num_regions, layers_of(plan, stage)]
         for number, stage in enumerate(plan.stages)
     ]
     header = ["Stage", "Threads", "Predicted ms/batch", "Regions", "Layers"]
@@ -110,11 +101,7 @@ def _host_section(plan: Plan) -> str:
 
 def _wafer_section(plan: Plan, placement: Placement) -> str:
     fabric, placed, rate = placement.fabric, placement.regions, placement.simulated_samples_per_sec
-
-    def utilisation(region: PlacedRegion) -> float:
-        return rate / region.compute_bound_rate
-
-    facts = {"Simulated samples/s": f"{_rate(rate)}{' for each system' * (plan.num_systems > 1)}"}
+    facts = {"Simulated samples/s": _rate(rate) + (" for each system" if plan.num_systems > 1 else "")}
     if placement.takes_turns:
         return _facts(facts | {"Active tiles": f"all {fabric.tiles:,}, for each region in turn"})
     tiles = sum(region.tiles for region in placed)
@@ -123,7 +110,9 @@ def _wafer_section(plan: Plan, placement: Placement) -> str:
         "Transmission-bound samples/s": _rate(min(region.transmission_bound_rate for region in placed)),
         "Slowest region": placement.slowest.name,
         "Active tiles": f"{tiles:,} of {fabric.tiles:,} ({fabric.width} x {fabric.height})",
-        "Utilisation": _percent(sum(utilisation(region) * region.tiles for region in placed) / tiles),
+        "Utilisation": _percent(
+            sum(rate / region.compute_bound_rate * region.tiles for region in placed) / tiles
+        ),
         "Tile memory": f"{sum(map(memory_bytes, plan.regions)):,} of {fabric.memory_bytes:,} bytes",
     }
     rows = [
@@ -131,7 +120,7 @@ def _wafer_section(plan: Plan, placement: Placement) -> str:
             region.name,
             *map(_rate, (region.rate, region.compute_bound_rate, region.transmission_bound_rate)),
             f"{region.tiles:,}",
-            _percent(utilisation(region)),
+            _percent(rate / region.compute_bound_rate),
         ]
         for region in placed
     ]
@@ -152,7 +141,8 @@ def _facts(facts: dict[str, str]) -> str:
     return "\n".join(f"{name + ':':<{width}} {value}" for name, value in facts.items())
 
 
-def _table(header: list[str], rows: list[list[str]], alignments: str) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+def _table(header: list[str], rows: Sequence[Sequence[object]], alignments: str) -> str:
+    """Lay out a table as text. `alignments` has "<" (left) or ">" (right) for each column."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(header, *rows, strict=True)]
     formats = [f"{alignment}{width}" for alignment, width in zip(alignments, widths, strict=True)]
     return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in [header, *rows])

@@ -1,4 +1,4 @@
-"""TensorBoard event files, written without the thread that SummaryWriter starts: the pipeline forks."""
+"""Writes TensorBoard event files. SummaryWriter starts a thread, which is unsafe as the pipeline forks."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class EventFile:
-    """Holds no open file, so a forked child inherits nothing and a killed run loses nothing."""
+    """One event file. Each write opens it anew, so a fork inherits no buffer and a kill loses nothing."""
 
     def __init__(self, folder: Path) -> None:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # TensorBoard reads files in order of name
@@ -35,7 +35,7 @@ class EventFile:
             if not self._size:
                 self._append(file_version="brain.Event:2")
             self._append(step=step, summary=Summary(value=values))
-        except OSError as error:  # a full disk costs points of a curve, not the job
+        except OSError as error:  # a full disk should not end the job
             with suppress(OSError):
                 os.truncate(self.path, self._size)  # half a record would hide all that follow it
             if not self._has_warned:

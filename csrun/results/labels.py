@@ -1,4 +1,4 @@
-"""How layers, stages and counts are shown, alike in every report and picture."""
+"""The labels and colours of layers and stages, shared by the reports and the placement picture."""
 
 from collections.abc import Sequence
 from html import escape
@@ -13,21 +13,19 @@ def stage_colour(stage: int) -> str:
     return _COLOURS[stage % len(_COLOURS)]
 
 
-def count(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def layers_of(plan: Plan, stage: Stage) -> str:
-    return first_to_last([region.name for region in plan.regions], stage)
-
-
-def first_to_last(names: Sequence[str], stage: Stage) -> str:
+def layers_of(plan: Plan, stage: Stage, names: Sequence[str] = ()) -> str:
+    """Name a stage's layers, as in "fc1 to fc3". `names` replaces the regions' full names."""
+    names = names or [region.name for region in plan.regions]
     first, last = names[stage.first_region], names[stage.first_region + stage.num_regions - 1]
     return first if stage.num_regions == 1 else f"{first} to {last}"
 
 
 def short_names(plan: Plan) -> list[str]:
-    """Drop what every name starts with, such as "model.", but leave more than a layer's number."""
+    """The regions' names without their common prefix, such as "model.". None is cut to a bare number."""
     paths = [region.name.split(".") for region in plan.regions]
     while all(len(path) > 1 and path[0] == paths[0][0] and not path[1].isdigit() for path in paths):
         paths = [path[1:] for path in paths]

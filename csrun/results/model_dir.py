@@ -1,4 +1,4 @@
-"""Every path in a model_dir."""
+"""The layout of a model_dir, and helpers for writing its files."""
 
 import re
 import secrets
@@ -12,15 +12,17 @@ from csrun.errors import UserError
 from csrun.system import leftovers, locks
 
 _CHECKPOINT_NAME = re.compile(r"checkpoint_(\d+)((?:_\d+)*)\.mdl")
-_OTHER_MODEL_DIR = "Give --model_dir a folder that you may write to and that has room."
+_REMEDY = "Give --model_dir a folder that you may write to and that has room."
 
 
 @dataclass(frozen=True)
 class ModelDir:
+    """The paths inside a run's `--model_dir`. A `mode` is one of run.py's, such as "train"."""
+
     root: Path
 
     def folder(self, mode: str) -> Path:
-        """Where a mode keeps its events, log and params."""
+        """The folder that holds this mode's events, log and params."""
         return self.root / ("train" if mode.startswith("train") else "eval")
 
     def log(self, mode: str) -> Path:
@@ -48,13 +50,13 @@ class ModelDir:
         return self.root / ".lock"
 
     def clear_leftovers(self) -> None:
-        """Of the saves and other writes that were killed."""
+        """Delete the temporary files of processes that were killed while writing."""
         for pattern in (".saving-*.tmp", ".writing-*.tmp", "*/.writing-*.tmp"):
             with suppress(OSError):
                 leftovers.clear(self.root.glob(pattern))
 
     def checkpoints(self) -> list[Path]:
-        """All of them, oldest first: by step, then by the time in the name."""
+        """List the checkpoints, oldest first: by step, then by the time in the name."""
         found = {}
         for path in self.root.glob("checkpoint_*.mdl"):
             if match := _CHECKPOINT_NAME.fullmatch(path.name):
@@ -62,7 +64,7 @@ class ModelDir:
         return sorted(found, key=found.__getitem__)
 
     def new_checkpoint(self, step: int) -> Path:
-        """A name that is free and sorts after others of that step, so that no checkpoint is overwritten."""
+        """An unused path for a checkpoint. It sorts after any others of the same step."""
         path = self.root / f"checkpoint_{step}.mdl"
         if path.exists():
             path = path.with_stem(f"{path.stem}_{time.strftime('%Y%m%d_%H%M%S')}")
@@ -72,8 +74,8 @@ class ModelDir:
 
 
 @contextmanager
-def writing(path: Path, remedy: str = _OTHER_MODEL_DIR) -> Iterator[None]:
-    """Make the file's folder, and word any failure to write the file."""
+def writing(path: Path, remedy: str = _REMEDY) -> Iterator[None]:
+    """Create the file's folder, and turn an OSError inside the block into a UserError."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -81,15 +83,15 @@ def writing(path: Path, remedy: str = _OTHER_MODEL_DIR) -> Iterator[None]:
         raise UserError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from None
 
 
-def replace_text(path: Path, text: str, remedy: str = _OTHER_MODEL_DIR) -> None:
-    """Readers see the old text or the new, never a part."""
-    draft = path.with_name(f".writing-{secrets.token_hex(6)}.tmp")  # another job may be writing it too
+def replace_text(path: Path, text: str, remedy: str = _REMEDY) -> None:
+    """Write a file atomically: readers see either the old text or the new."""
+    temporary = path.with_name(f".writing-{secrets.token_hex(6)}.tmp")  # unique, as jobs may share the folder
     with writing(path, remedy):
         try:
-            with draft.open("x", encoding="utf-8") as file:
+            with temporary.open("x", encoding="utf-8") as file:
                 locks.hold(file.fileno())
                 file.write(text)
                 file.flush()
-                draft.replace(path)
+                temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)

@@ -8,12 +8,12 @@ from typing import Any
 from csrun.results.model_dir import ModelDir, replace_text
 
 VERSION = 1
-INPUT_BOUND_SHARE = 0.25  # of the running time spent waiting for batches, or for their programs
+BOTTLENECK_SHARE = 0.25  # a wait that takes this fraction of the time counts as a bottleneck
 
 
 @dataclass(frozen=True)
 class Performance:
-    """Times are seconds."""
+    """The content of performance.json. Times are in seconds."""
 
     mode: str
     device: str
@@ -25,8 +25,8 @@ class Performance:
     input_wait_time: float
     est_samples_per_sec: float | None
     details: dict[str, Any] = field(default_factory=dict)
-    checkpoint_time: float = 0.0  # the part of `total_time`
-    compile_wait_time: float = 0.0  # for new shapes of batch on the way; not part of `total_time`
+    checkpoint_time: float = 0.0  # included in `total_time`
+    compile_wait_time: float = 0.0  # spent waiting for new batch shapes to compile; not in `total_time`
 
     @property
     def samples_per_sec(self) -> float:
@@ -34,16 +34,17 @@ class Performance:
 
     @property
     def suspected_input_bottleneck(self) -> bool:
-        return self.input_wait_time > INPUT_BOUND_SHARE * self.total_time
+        return self.input_wait_time > BOTTLENECK_SHARE * self.total_time
 
     @property
     def compile_wait_share(self) -> float:
-        """Of the time from the first sample in to the last result out."""
-        return self.compile_wait_time and self.compile_wait_time / (self.total_time + self.compile_wait_time)
+        """The fraction of the time, from the first step to the last, spent waiting for the compiler."""
+        waited = self.compile_wait_time
+        return waited / (self.total_time + waited) if waited else 0.0
 
     @property
     def suspected_compile_bottleneck(self) -> bool:
-        return self.compile_wait_share > INPUT_BOUND_SHARE
+        return self.compile_wait_share > BOTTLENECK_SHARE
 
     @property
     def skipped_token_share(self) -> float:
@@ -51,12 +52,12 @@ class Performance:
 
     @property
     def busy_shares(self) -> tuple[float, ...]:
-        """Of each stage's time, if the stages have given their totals."""
+        """The fraction of the time that each stage worked. Empty until the stages report their totals."""
         times = [(stage["busy_time"], stage["waiting_time"]) for stage in self.details.get("stages", [])]
         return tuple(busy / (busy + waiting) if busy > 0 else 0.0 for busy, waiting in times)
 
     def write(self, model_dir: ModelDir) -> None:
-        """The mode's own folder gets a copy, so that evaluating does not erase the figures of training."""
+        """Write the file, and a copy in the mode's folder so that evaluation does not erase training's."""
         record = {"version": VERSION, **asdict(self)}
         record["samples_per_sec"] = self.samples_per_sec
         record["suspected_input_bottleneck"] = self.suspected_input_bottleneck
@@ -68,8 +69,8 @@ class Performance:
         replace_text(model_dir.folder(self.mode) / latest.name, text)
         link = model_dir.root / latest.name
         if not link.is_symlink():
-            replace_text(link, text)  # stays, on a file system without links
+            replace_text(link, text)  # this copy remains if the file system has no symlinks
             with suppress(OSError):
-                partial = link.with_name(f".{link.name}.link")
-                partial.symlink_to(latest.relative_to(model_dir.root))
-                partial.replace(link)
+                temporary = link.with_name(f".{link.name}.link")
+                temporary.symlink_to(latest.relative_to(model_dir.root))
+                temporary.replace(link)

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 
 from csrun.plan.plan import Plan
-from csrun.results.labels import count, escaped, first_to_last, short_names, stage_colour
+from csrun.results.labels import escaped, layers_of, plural, short_names, stage_colour
 from csrun.wafer.placement import PlacedRegion, Placement
 
 # One unit of the picture is one tile.
@@ -21,8 +21,8 @@ def draw_placement(plan: Plan, placement: Placement) -> str:
     width, height = fabric.width + _LEGEND_WIDTH + 3 * _MARGIN, fabric.height + _HEADER + _MARGIN
     subtitle = (
         f"{fabric.width} \N{MULTIPLICATION SIGN} {fabric.height} tiles · "
-        f"{count(len(plan.regions), 'region')} · "
-        f"{count(sum(region.parameters for region in plan.regions), 'parameter')} · {plan.mode}"
+        f"{plural(len(plan.regions), 'region')} · "
+        f"{plural(sum(region.parameters for region in plan.regions), 'parameter')} · {plan.mode}"
     )
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
@@ -40,7 +40,7 @@ def draw_placement(plan: Plan, placement: Placement) -> str:
 
 
 def draw_fabric(plan: Plan, placement: Placement) -> str:
-    """With no title or legend, for a page that has its own."""
+    """The picture without its title and legend, for the HTML report."""
     box = f"-1 -20 {placement.fabric.width + 2} {placement.fabric.height + 21}"
     return f'<svg viewBox="{box}" fill="{_INK}" role="img">{_fabric(plan, placement)}</svg>'
 
@@ -58,7 +58,7 @@ def _fabric(plan: Plan, placement: Placement) -> str:
         f'<rect width="{fabric.width}" height="{fabric.height}" fill="url(#grid)" stroke="{_INK}" '
         'stroke-width="2" pointer-events="none"/>',
         *(_label(region, name, sizes) for region, name in zip(shown, labels, strict=True)),
-        *_flow(shown),
+        *_arrows(shown),
         "</g>",
     ]
     return "\n".join(filter(None, parts))
@@ -74,24 +74,21 @@ def _box(region: PlacedRegion, stage: int) -> str:
 
 
 def _label(region: PlacedRegion, name: str, sizes: list[int]) -> str:
-    """As much of the name's end as fits, as large as fits, and turned only in a tall box."""
+    """Fit the name in its box: rotate it if the box is tall, then shrink it, then drop leading words."""
     words = re.findall(r"[^.]*\.|[^.]+", name)
-    choices = [(0, region.width, region.height)]
+    orientations = [(0, region.width, region.height)]  # the angle, and the room along and across the text
     if region.height > 1.5 * region.width:
-        choices.append((-90, region.height, region.width))
+        orientations.append((-90, region.height, region.width))
     for start in range(len(words)):
         shown = words if start == 0 else ["…" + words[start], *words[start + 1 :]]
-        for size in sizes:
-            for angle, along, across in choices:
-                letters = int((along - 2 * size) / (size * _LETTER_WIDTH))  # the rest is for the arrows
-                lines = _wrap(shown, letters)
-                if max(map(len, lines)) <= letters and (len(lines) * _LINE_HEIGHT + 1) * size <= across:
-                    top = size * (0.35 - (len(lines) - 1) * _LINE_HEIGHT / 2)
-                    texts = [
-                        _text(0, top + n * size * _LINE_HEIGHT, size, line) for n, line in enumerate(lines)
-                    ]
-                    x, y = region.x + region.width / 2, region.y + region.height / 2
-                    return f'<g transform="translate({x} {y}) rotate({angle})">{"".join(texts)}</g>'
+        for size, (angle, along, across) in product(sizes, orientations):
+            letters = int((along - 2 * size) / (size * _LETTER_WIDTH))  # leave room for the arrows
+            lines = _wrap(shown, letters)
+            if max(map(len, lines)) <= letters and (len(lines) * _LINE_HEIGHT + 1) * size <= across:
+                top = size * (0.35 - (len(lines) - 1) * _LINE_HEIGHT / 2)
+                texts = [_text(0, top + n * size * _LINE_HEIGHT, size, line) for n, line in enumerate(lines)]
+                x, y = region.x + region.width / 2, region.y + region.height / 2
+                return f'<g transform="translate({x} {y}) rotate({angle})">{"".join(texts)}</g>'
     return ""
 
 
@@ -105,7 +102,7 @@ def _wrap(words: list[str], letters: int) -> list[str]:
     return lines
 
 
-def _flow(regions: Sequence[PlacedRegion]) -> Iterator[str]:
+def _arrows(regions: Sequence[PlacedRegion]) -> Iterator[str]:
     """An arrow where the samples enter, and one on each edge that they cross."""
     entry = min(regions[0].width / 2, 60)
     yield _arrow(entry, -8, 90, 6)
@@ -122,18 +119,16 @@ def _flow(regions: Sequence[PlacedRegion]) -> Iterator[str]:
 
 def _legend(plan: Plan, placement: Placement, names: list[str]) -> Iterator[str]:
     faint = f'fill="{_FAINT_INK}"'
-    yield _text(0, 14, 16, f"{count(plan.num_stages, 'stage')} on this host", 'font-weight="bold"')
+    yield _text(0, 14, 16, f"{plural(plan.num_stages, 'stage')} on this host", 'font-weight="bold"')
     y = 32
     for number, stage in enumerate(plan.stages[:_MAX_LEGEND_STAGES]):
         yield f'<rect y="{y}" width="30" height="30" rx="4" fill="{stage_colour(number)}"/>'
-        yield _text(42, y + 12, 14, f"Stage {number} · {count(stage.num_regions, 'region')}")
+        yield _text(42, y + 12, 14, f"Stage {number} · {plural(stage.num_regions, 'region')}")
         limit = 34 if stage.num_regions == 1 else 16
-        yield _text(42, y + 28, 12, first_to_last([_ending(name, limit) for name in names], stage), faint)
+        yield _text(42, y + 28, 12, layers_of(plan, stage, [_shorten(name, limit) for name in names]), faint)
         y += 42
-    if plan.num_stages > _MAX_LEGEND_STAGES:
-        yield _text(
-            0, y + 10, 13, f"and {plan.num_stages - _MAX_LEGEND_STAGES:,} more; colours repeat", faint
-        )
+    if unlisted := plan.stages[_MAX_LEGEND_STAGES:]:
+        yield _text(0, y + 10, 13, f"and {len(unlisted):,} more; colours repeat", faint)
         y += 26
     yield _arrow(15, y + 18, 0, 7)
     yield _text(42, y + 23, 14, "Flow of samples")
@@ -143,7 +138,7 @@ def _legend(plan: Plan, placement: Placement, names: list[str]) -> Iterator[str]
     yield _text(0, y + 108, 22, f"{placement.simulated_samples_per_sec:,.0f} samples/s")
     notes = [
         f"Bound by {bound} in",
-        _ending(names[placement.regions.index(slowest)], 34),
+        _shorten(names[placement.regions.index(slowest)], 34),
         "",
         "Each region uses the whole wafer." if placement.takes_turns else "A region's area follows its work.",
         "The wafer is a model: no figure",
@@ -152,7 +147,7 @@ def _legend(plan: Plan, placement: Placement, names: list[str]) -> Iterator[str]
     yield from (_text(0, y + 132 + 18 * n, 13, note, faint) for n, note in enumerate(notes) if note)
 
 
-def _ending(name: str, letters: int) -> str:
+def _shorten(name: str, letters: int) -> str:
     return name if len(name) <= letters else "…" + name[1 - letters :]
 
 

@@ -1,11 +1,10 @@
-"""last_run.json: what the report needs to know of a mode's latest run. It outlives the compile_dir."""
+"""last_run.json: all that the report needs about a mode's latest run, so that it needs no compile_dir."""
 
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
-from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import TypeAdapter
 
@@ -27,6 +26,8 @@ Outcome = Literal["compiled", "running", "finished", "stopped", "failed", "unkno
 
 @dataclass(frozen=True)
 class Compiled:
+    """A run's plan, with its `cs_<hash>` folder and the name of the simulated fabric."""
+
     folder: str
     fabric: str
     plan: Plan
@@ -42,32 +43,36 @@ class RunRecord:
     time: float = 0.0  # when this was written
     error: str = ""
     summary_dir: str | None = None
-    step: int | None = None  # the model's, after the latest batch
+    step: int | None = None  # the global step after the latest batch
     performance: Performance | None = None
     compiled: Compiled | None = None
     timeline: Timeline | None = None
-    figures_are_older: bool = False  # the run has made no step, so those of the run before are kept
+    figures_are_older: bool = False  # this run has made no step, so the figures are the previous run's
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.compiled.plan if self.compiled else None
 
     def write(self, model_dir: ModelDir) -> None:
         replace_text(model_dir.last_run(self.mode), json.dumps({"version": VERSION, **asdict(self)}) + "\n")
 
 
 def read_run(model_dir: ModelDir, mode: str) -> RunRecord | None:
-    """Without a record that this release can read, the other files tell most of it."""
+    """Read last_run.json. If it is missing or unreadable, rebuild what the other files can tell."""
     with suppress(*_UNREADABLE):
         content = read_json(model_dir.last_run(mode))
         if content["version"] == VERSION:
-            return _adapter(RunRecord).validate_python(content)
-    return _pieced_together(model_dir, mode)
+            return TypeAdapter(RunRecord).validate_python(content)
+    return _from_other_files(model_dir, mode)
 
 
-def _pieced_together(model_dir: ModelDir, mode: str) -> RunRecord | None:
-    performance, settings = None, _settings(model_dir, mode)
+def _from_other_files(model_dir: ModelDir, mode: str) -> RunRecord | None:
+    performance, settings = None, _saved_runconfig(model_dir, mode)
     path = model_dir.folder(mode) / model_dir.performance.name
     with suppress(*_UNREADABLE):
         content = read_json(path)
         details = {key: content[key] for key in content.keys() - {own.name for own in fields(Performance)}}
-        performance = _adapter(Performance).validate_python({**content, "details": details})
+        performance = TypeAdapter(Performance).validate_python({**content, "details": details})
     compiled = _find_compiled(Path(settings.get("compile_dir", model_dir.root)), mode, performance)
     outcome: Outcome = "unknown"
     if not performance:
@@ -80,8 +85,8 @@ def _pieced_together(model_dir: ModelDir, mode: str) -> RunRecord | None:
     return RunRecord(mode, outcome, time, summary_dir=summary_dir, performance=performance, compiled=compiled)
 
 
-def _settings(model_dir: ModelDir, mode: str) -> dict[str, str]:
-    """Those of the saved params that are text."""
+def _saved_runconfig(model_dir: ModelDir, mode: str) -> dict[str, str]:
+    """The string values in `runconfig` of the newest saved params."""
     with suppress(*_UNREADABLE):
         newest = max(model_dir.folder(mode).glob("params_*.yaml"), key=lambda path: path.stat().st_mtime)
         settings = dict(read_yaml(newest)["runconfig"])
@@ -90,19 +95,14 @@ def _settings(model_dir: ModelDir, mode: str) -> dict[str, str]:
 
 
 def _find_compiled(compile_dir: Path, mode: str, performance: Performance | None) -> Compiled | None:
-    """A run's own is known by its prediction, which no two compiles share. With no run, take the newest."""
+    """Find a run's compile by its predicted throughput, which is unique. With no run, take the newest."""
     found = {}
     with suppress(OSError):
         for folder in compile_dir.glob("cs_*"):
             with suppress(*_UNREADABLE):
                 plan = Plan.from_record(read_json(folder / "plan.json"))
                 fabric = read_json(folder / "placement.json")["fabric"]["name"]
-                is_its_own = not performance or plan.est_samples_per_sec == performance.est_samples_per_sec
-                if plan.mode == mode and is_its_own:
+                matches = not performance or plan.est_samples_per_sec == performance.est_samples_per_sec
+                if plan.mode == mode and matches:
                     found[folder.stat().st_mtime] = Compiled(str(folder.absolute()), fabric, plan)
     return found[max(found)] if found else None
-
-
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)

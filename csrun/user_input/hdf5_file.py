@@ -65,10 +65,14 @@ class Chunks:
                 raise ValueError(f"the part of '{self._name}' at {list(start)} is missing or broken")
 
     def _has_right_size(self, skipped_mask: int, chunk: bytes) -> bool:
-        """HDF5 does not check this. It can be measured for uncompressed and gzip chunks; others pass."""
+        """HDF5 does not check this. The size is known for uncompressed, gzip and LZ4 chunks; others pass."""
         filters = [number for index, number in enumerate(self._filters) if not skipped_mask & (1 << index)]
         if filters[-1:] == [FILTER_FLETCHER32]:
             filters, chunk = filters[:-1], chunk[:-4]
-        if filters[-1:] == [FILTER_DEFLATE]:
-            filters, chunk = filters[:-1], zlib.decompressobj().decompress(chunk, self.nbytes + 1)
-        return filters not in ([], [FILTER_SHUFFLE]) or len(chunk) == self.nbytes
+        if filters[:1] == [FILTER_SHUFFLE]:
+            filters = filters[1:]
+        if filters == [FILTER_DEFLATE]:
+            return len(zlib.decompressobj().decompress(chunk, self.nbytes + 1)) == self.nbytes
+        if filters == [hdf5plugin.LZ4_ID]:
+            return int.from_bytes(chunk[:8]) == self.nbytes  # the filter checks the rest against this
+        return bool(filters) or len(chunk) == self.nbytes

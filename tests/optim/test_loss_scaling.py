@@ -64,7 +64,6 @@ def test_a_resume_is_exact_and_may_leave_out_the_scaler(tmp_path):
         ({"steps_per_increase": 10**90, "max_loss_scale": 1e90}, 2**15, 0),
         ({"loss_scaling_factor": 128, "steps_per_increase": 1}, 128, 0),
         ({"loss_scaling_factor": 2**30}, 2**30, 6),
-        ({"loss_scaling_factor": 1e90}, 2**127, 6),
         ({"initial_loss_scale": 2, "steps_per_increase": 1, "max_loss_scale": 16}, 16, 0),
         ({"initial_loss_scale": 2**32, "min_loss_scale": 2**30}, 2**30, 4),
     ],
@@ -78,7 +77,7 @@ def test_the_scale_keeps_its_bounds_and_says_when_it_is_stuck(tmp_path, capsys, 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"steps_per_increase": 0}, {"min_loss_scale": 4, "max_loss_scale": 2}],
+    [{"steps_per_increase": 0}, {"loss_scaling_factor": 1e90}, {"min_loss_scale": 4, "max_loss_scale": 2}],
 )
 def test_a_bad_setting_is_named(tmp_path, settings):
     with pytest.raises(UserError, match=f"optimizer.{next(iter(settings))}"):

@@ -58,7 +58,7 @@ def test_compressed_values_are_read(read, filters):
     assert read(lambda file: chunked(file, filters)) == VALUES.tolist()
 
 
-@pytest.mark.parametrize("name", ["none", "gzip"])
+@pytest.mark.parametrize("name", ["none", "gzip", "lz4"])
 @pytest.mark.parametrize("length", [16, 4096])
 def test_a_chunk_that_unpacks_to_another_size(read, name, length):
     def fill(file):

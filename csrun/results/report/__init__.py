@@ -1,1 +1,1 @@
-"""report.html: one page, with no script and nothing to fetch, on what the runs in a model_dir did."""
+"""report.html: a self-contained page, with no scripts, about the runs in a model_dir."""

@@ -1,4 +1,4 @@
-"""The curves and the timeline. Marks stretch with the page, while labels are HTML and keep their size."""
+"""Draws the line charts and the timeline. Labels are HTML, so they keep their size as a chart stretches."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,8 +11,8 @@ from csrun.results.report.markup import Markup, duration, joined, swatch, tag
 from csrun.results.timeline import INPUT, WAIT, Span, Timeline, share_of, with_waits
 
 MAX_POINTS, MAX_DOTS = 300, 40
-COLUMNS = 1500  # of a timeline: what is shorter than one may not be drawn
-LOG_RATIO = 30  # a loss that falls by more is drawn on a logarithmic axis
+COLUMNS = 1500  # the timeline's resolution; a span shorter than one column may not be drawn
+LOG_RATIO = 30  # a loss that falls by a larger factor gets a logarithmic axis
 
 
 class Axis(NamedTuple):
@@ -24,13 +24,13 @@ class Axis(NamedTuple):
         low, high, value = map(math.log if self.logarithmic else float, (self.low, self.high, value))
         return round(100 * (value - low) / (high - low), 2)
 
-    def ticks(self, least_gap: float = 0) -> list[float]:
+    def ticks(self, min_gap: float = 0) -> list[float]:
         if self.logarithmic:
             powers = range(math.floor(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
             factors = (1, 3) if len(powers) < 5 else (1,)
             ticks = (factor * 10.0**power for power in powers[:: len(powers) // 8 + 1] for factor in factors)
             return [tick for tick in ticks if self.low <= tick <= self.high]
-        rough = max((self.high - self.low) / 5, least_gap)
+        rough = max((self.high - self.low) / 5, min_gap)
         power = 10 ** math.floor(math.log10(rough))
         gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
         return [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
@@ -43,14 +43,14 @@ class Axis(NamedTuple):
 
 class Series(NamedTuple):
     name: str
-    style: str  # a class
+    style: str  # a CSS class
     points: Points
 
 
 def line_chart(
     lines: Sequence[Series], resumes: Sequence[int], *, from_zero: bool = False, level: Series | None = None
 ) -> Markup:
-    """`level` has one value, which is drawn right across."""
+    """Plot `lines` by step. `level` has a single value, which is drawn as a horizontal line."""
     finite = [{s: v for s, v in line.points.items() if math.isfinite(v)} for line in lines]
     steps = [step for line in lines for step in line.points]
     values = [value for points in finite for value in points.values()]
@@ -60,14 +60,17 @@ def line_chart(
     margin = 0.03 * (max(steps) - min(steps)) or 1
     x, y = Axis(min(steps) - margin, max(steps) + margin), _value_axis(values + levels, from_zero)
 
-    marks = [_rule("grid", y=100 - y.percent(tick)) for tick in y.ticks()]
-    marks += [_rule("resume", x=place) for place in sorted({round(x.percent(step), 1) for step in resumes})]
-    marks += [_rule("predicted", y=100 - y.percent(value)) for value in levels]
+    marks = [_straight_line("grid", y=100 - y.percent(tick)) for tick in y.ticks()]
+    marks += [
+        _straight_line("resume", x=place) for place in sorted({round(x.percent(step), 1) for step in resumes})
+    ]
+    marks += [_straight_line("predicted", y=100 - y.percent(value)) for value in levels]
     for line, points in zip(lines, finite, strict=True):
         marks += _curve(line.style, points, x, y)
     keys = [(line.style, line.name) for line in (*lines, level) if line and line.points]
-    keys += [("resume", "resumed")] * bool(resumes)
-    ruined = [step for line in lines for step, value in line.points.items() if not math.isfinite(value)]
+    if resumes:
+        keys.append(("resume", "resumed"))
+    non_finite = [step for line in lines for step, value in line.points.items() if not math.isfinite(value)]
     return joined(
         [
             tag("div.legend", *(tag("span", tag(f"i.key.{style}"), name) for style, name in keys)),
@@ -75,10 +78,10 @@ def line_chart(
                 "div.plot",
                 tag("svg", *marks, viewBox="0 0 100 100", preserveAspectRatio="none", role="img"),
                 *(tag("span.y", y.label(tick), style=f"bottom:{y.percent(tick)}%") for tick in y.ticks()),
-                *_x_labels(x, x.ticks(least_gap=1), x.label),
+                *_x_labels(x, x.ticks(min_gap=1), x.label),
             ),
-            tag("p.axis", "step" + " (the vertical axis is logarithmic)" * y.logarithmic),
-            tag("p.note", f"The value at step {min(ruined):,} is not finite.") if ruined else None,
+            tag("p.axis", "step (the vertical axis is logarithmic)" if y.logarithmic else "step"),
+            tag("p.note", f"The value at step {min(non_finite):,} is not finite.") if non_finite else None,
         ]
     )
 
@@ -94,24 +97,24 @@ def _value_axis(values: list[float], from_zero: bool) -> Axis:
 
 
 def _curve(style: str, points: Points, x: Axis, y: Axis) -> Iterator[Markup]:
-    """Too many points become their means, in a band that keeps the spikes."""
+    """Draw one line. Many points are averaged in groups, with a min-max band that shows any spikes."""
     width = 100 / MAX_POINTS if len(points) > MAX_POINTS else 0.01
     groups = [list(group) for _, group in groupby(points, lambda step: round(x.percent(step) / width))]
 
-    def places(pick: Callable[[list[float]], float]) -> list[str]:
-        pairs = ((fmean(steps), pick([points[step] for step in steps])) for steps in groups)
+    def coordinates(reduce: Callable[[list[float]], float]) -> list[str]:
+        pairs = ((fmean(steps), reduce([points[step] for step in steps])) for steps in groups)
         return [f"{x.percent(step)},{100 - y.percent(value):.2f}" for step, value in pairs]
 
     if len(groups) < len(points):
-        yield tag(f"polygon.band.{style}", points=" ".join([*places(max), *reversed(places(min))]))
-    yield tag(f"polyline.{style}", points=" ".join(places(fmean)))
+        yield tag(f"polygon.band.{style}", points=" ".join([*coordinates(max), *reversed(coordinates(min))]))
+    yield tag(f"polyline.{style}", points=" ".join(coordinates(fmean)))
     if len(groups) <= MAX_DOTS:
-        for steps, place in zip(groups, places(fmean), strict=True):
+        for steps, place in zip(groups, coordinates(fmean), strict=True):
             tip = f"step {steps[-1]:,}: {points[steps[-1]]:,.6g}"
             yield tag(f"path.dot.{style}", tag("title", tip), d=f"M{place}h0")
 
 
-def _rule(style: str, x: float | None = None, y: float = 0) -> Markup:
+def _straight_line(style: str, x: float | None = None, y: float = 0) -> Markup:
     return tag(f"path.{style}", d=f"M0 {y:.2f}H100" if x is None else f"M{x} 0V100")
 
 
@@ -129,10 +132,8 @@ def timeline_chart(timeline: Timeline) -> Markup:
         words = name.split()
         colour = swatch(int(words[1])) if words[0] == "stage" else None
         waits = tag("small", f"waits {share_of(row, {INPUT, WAIT}):.0%}")
-        cells += [
-            tag("div.process", colour, name, waits),
-            tag("div.track", *_bars(row, timeline.start, axis)),
-        ]
+        cells.append(tag("div.process", colour, name, waits))
+        cells.append(tag("div.track", *_bars(row, timeline.start, axis)))
     labels = _x_labels(axis, axis.ticks(), lambda seconds: duration(seconds, axis.high) if seconds else "0")
     return joined([tag("div.legend", *keys), tag("div.timeline", *cells, tag("div.ticks", *labels))])
 

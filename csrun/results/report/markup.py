@@ -1,11 +1,11 @@
-"""HTML in which a string is text unless it is marked as markup, and the ways that figures are written."""
+"""Builds HTML with all text escaped, and formats numbers and durations."""
 
 import math
 from collections.abc import Iterable, Sequence
 
 from csrun.results.labels import escaped, stage_colour
 
-_UNITS = {  # by the least time that is given in each
+_UNITS = {  # from this many seconds up: the unit's length and its name
     7200: (3600, "h"),
     300: (60, "min"),
     1: (1, "s"),
@@ -15,17 +15,15 @@ _UNITS = {  # by the least time that is given in each
 
 
 class Markup(str):
-    pass
+    """A string that is already HTML. Any other string is escaped."""
 
 
 def tag(name: str, *children: str | None, **attributes: object) -> Markup:
-    """`name` may have classes, as in "p.note". In an attribute's name, _ stands for -."""
+    """Build an element. `name` may include CSS classes, as in "p.note"."""
     name, *classes = name.split(".")
     if classes:
         attributes["class"] = " ".join(classes)
-    written = "".join(
-        f' {key.replace("_", "-")}="{escaped(str(value))}"' for key, value in attributes.items()
-    )
+    written = "".join(f' {key}="{escaped(str(value))}"' for key, value in attributes.items())
     return Markup(f"<{name}{written}>{joined(children)}</{name}>")
 
 
@@ -34,7 +32,7 @@ def joined(parts: Iterable[str | None]) -> Markup:
 
 
 def prose(text: str) -> Markup:
-    """With `backticks` as code."""
+    """Text in which `backticks` mark code."""
     return joined(tag("code", part) if n % 2 else part for n, part in enumerate(text.split("`")))
 
 
@@ -47,8 +45,8 @@ def swatch(stage: int) -> Markup:
     return tag("i.swatch", style=f"background:{stage_colour(stage)}")
 
 
-def dotted(name: str) -> Markup:
-    """A layer's name, which may break after its dots."""
+def layer_name(name: str) -> Markup:
+    """Let a long name wrap after its dots."""
     return Markup(escaped(name).replace(".", ".<wbr>"))
 
 

@@ -1,4 +1,4 @@
-"""Gathers what a model_dir holds, and writes the page and the traces."""
+"""Reads the results in a model_dir, and writes report.html and each mode's trace.json."""
 
 import time
 from collections.abc import Iterator
@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from csrun.errors import UserError
 from csrun.results.curves import Curves, read_curves
-from csrun.results.diagnosis import Figures, diagnose
-from csrun.results.labels import count
+from csrun.results.diagnosis import TimeBreakdown, diagnose
+from csrun.results.labels import plural
 from csrun.results.model_dir import ModelDir, replace_text
-from csrun.results.report import sections
+from csrun.results.report import cards
 from csrun.results.report.markup import Markup, number, prose, tag
 from csrun.results.run_record import MODES, RunRecord, read_run
-from csrun.results.trace import chrome_trace
+from csrun.results.timeline import chrome_trace
 
-# The policy is a second guard: even markup that got past the escaping could run and fetch nothing.
+# The security policy backs up the escaping: injected markup could neither run nor fetch anything.
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" '
@@ -33,19 +33,19 @@ _OUTCOMES = {
 }
 
 
-class _Run(NamedTuple):
+class _ModeResults(NamedTuple):
     record: RunRecord
     curves: Curves
-    figures: Figures | None
+    times: TimeBreakdown | None
 
 
 def report_on(folder: str, destination: str | None) -> Path:
-    """For `csctl report`."""
+    """Write the report for `csctl report`, in `destination` or else in `folder`. Return its path."""
     source, target = ModelDir(Path(folder)), ModelDir(Path(destination or folder))
     try:
         if not source.root.is_dir():
             raise UserError(f"{folder} is not a folder. Name a run's --model_dir.")
-        next(source.root.iterdir(), None)  # without permission it would only look empty
+        next(source.root.iterdir(), None)  # raises if unreadable, where glob would find nothing
         if not any(read_run(source, mode) for mode in MODES):
             logs = [*source.root.glob("*/train/run.log"), *source.root.absolute().glob("run.log")]
             hint = f"Did you mean {min(logs).parent.parent}?" if logs else "Name a run's --model_dir."
@@ -53,7 +53,7 @@ def report_on(folder: str, destination: str | None) -> Path:
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
     try:
-        contents = _contents(source, target)
+        contents = _render(source, target)
     except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
         raise UserError(
             f"The figures in {folder} do not fit together ({error!r}). If a last_run.json or "
@@ -65,28 +65,26 @@ def report_on(folder: str, destination: str | None) -> Path:
 
 
 def write_report(model_dir: ModelDir) -> None:
-    for path, text in _contents(model_dir, model_dir).items():
+    for path, text in _render(model_dir, model_dir).items():
         replace_text(path, text)
 
 
-def _contents(source: ModelDir, target: ModelDir) -> dict[Path, str]:
-    runs = {mode: _gather(source, record) for mode in MODES if (record := read_run(source, mode))}
+def _render(source: ModelDir, target: ModelDir) -> dict[Path, str]:
+    runs = {mode: _read_results(source, record) for mode in MODES if (record := read_run(source, mode))}
     contents = {target.report: _page(source.root.resolve(), runs)}
     for mode, (record, *_) in runs.items():
         if record.timeline:
-            plan = record.compiled.plan if record.compiled else None
-            contents[target.trace(mode)] = chrome_trace(record.timeline, plan)
+            contents[target.trace(mode)] = chrome_trace(record.timeline, record.plan)
     return contents
 
 
-def _gather(model_dir: ModelDir, record: RunRecord) -> _Run:
+def _read_results(model_dir: ModelDir, record: RunRecord) -> _ModeResults:
     events = ModelDir(Path(record.summary_dir or model_dir.root)).folder(record.mode)
-    plan = record.compiled.plan if record.compiled else None
-    figures = Figures.of(record.performance, plan, record.timeline) if record.performance else None
-    return _Run(record, read_curves(events, rewinds=record.mode == "train"), figures)
+    times = TimeBreakdown.of(record.performance, record.plan, record.timeline) if record.performance else None
+    return _ModeResults(record, read_curves(events, rewinds=record.mode == "train"), times)
 
 
-def _page(root: Path, runs: dict[str, _Run]) -> str:
+def _page(root: Path, runs: dict[str, _ModeResults]) -> str:
     title = "/".join(root.parts[1:][-2:])
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     header = tag("header", tag("p.brand", "csrun report"), tag("h1", title), tag("div.tiles", *_tiles(runs)))
@@ -94,56 +92,58 @@ def _page(root: Path, runs: dict[str, _Run]) -> str:
         "footer", prose(f"Written at {_clock(time.time())}. `csctl report` renews it from "), str(root)
     )
     head = tag("head", _HEAD, tag("title", f"{title} · csrun report"), tag("style", Markup(style)))
-    body = tag("body", header, *(tag("article", *_part(mode, runs), id=mode) for mode in runs), footer)
+    body = tag("body", header, *(tag("article", *_section(mode, runs), id=mode) for mode in runs), footer)
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _tiles(runs: dict[str, _Run]) -> Iterator[Markup]:
+def _tiles(runs: dict[str, _ModeResults]) -> Iterator[Markup]:
+    """The headline figures: each mode's last loss, and the speed of the first mode that has one."""
+
     def tile(label: str, value: str, detail: str, style: str = "figure") -> Markup:
         return tag(f"div.tile.{style}", tag("small", label), tag("b", value), tag("small", detail))
 
     for mode, run in runs.items():
         if losses := run.curves.by_tag.get("loss"):
-            label = f"{sections.ACTIVITY[mode].title()} loss"
+            label = f"{cards.ACTIVITY[mode].title()} loss"
             yield tile(label, number(losses[max(losses)]), f"at step {max(losses):,}")
-    for record, _, figures in [run for run in runs.values() if run.figures][:1]:
-        assert record.performance and figures
-        activity, first = sections.ACTIVITY[record.mode], diagnose(figures)[0]
-        yield tile("Measured rate", number(record.performance.samples_per_sec), f"samples/s in {activity}")
-        yield tile("Limited by", first.title, f"{first.share:.0%} of the time", "words")
+    for record, _, times in runs.values():
+        if record.performance and times:
+            throughput, limit = number(record.performance.samples_per_sec), diagnose(times)[0]
+            yield tile("Measured rate", throughput, f"samples/s in {cards.ACTIVITY[record.mode]}")
+            yield tile("Limited by", limit.title, f"{limit.share:.0%} of the time", "words")
+            return
 
 
-def _part(mode: str, runs: dict[str, _Run]) -> Iterator[str | None]:
-    record, curves, figures = runs[mode]
-    compiled, measured = record.compiled, record.performance
-    plan = compiled.plan if compiled else None
+def _section(mode: str, runs: dict[str, _ModeResults]) -> Iterator[str | None]:
+    record, curves, times = runs[mode]
+    compiled, plan, measured = record.compiled, record.plan, record.performance
     yield from _heading(record)
     for path in sorted(curves.faulty):
         yield tag("div.error", tag("p", f"{path} is damaged or cannot be read, so steps may be missing."))
     if record.summary_dir and not curves.by_tag and measured:
         yield tag("p.note", f"There are no curves, as {record.summary_dir} holds no logged step of this run.")
-    cards = [sections.limits(record, figures)] if figures else []
+    overview = [cards.limits(record, times)] if times else []
     if measured or plan:
-        cards.append(sections.rate(measured, plan, figures))
-    # The wafer is shown once, as evaluation's differs little from training's.
+        overview.append(cards.throughput(measured, plan, times))
+    # Show the wafer only once, since its placement differs little between training and evaluation.
     if compiled and mode == next(name for name in runs if runs[name].record.compiled):
-        cards = [tag("div", *cards), sections.wafer(compiled)]
-    parts = [tag("div.columns", *cards), sections.step(record)]
+        overview = [tag("div", *overview), cards.wafer(compiled)]
+    parts = [tag("div.columns", *overview), cards.one_step(record)]
     if mode == "train" and curves.by_tag:
         evaluated = runs["eval"].curves if "eval" in runs else Curves()
         predicted = measured.est_samples_per_sec if measured else None
-        parts.append(tag("div.columns", *sections.training_curves(curves, evaluated, predicted)))
+        parts.append(tag("div.columns", *cards.training_curves(curves, evaluated, predicted)))
     if compiled:
         parts.append(tag("p.note.folder", "Compiled in ", tag("code", compiled.folder)))
     if mode == "eval":
-        yield sections.metrics(curves)
-        if "train" in runs and cards:
+        yield cards.metrics(curves)
+        if "train" in runs and overview:
             parts = [tag("details", tag("summary", "The speed of evaluation"), *parts)]
     yield from parts
 
 
 def _heading(record: RunRecord) -> Iterator[Markup]:
-    activity = sections.ACTIVITY[record.mode].title()
+    activity = cards.ACTIVITY[record.mode].title()
     badge = None if record.outcome == "unknown" else tag(f"span.badge.{record.outcome}", record.outcome)
     yield tag("h2", activity, badge)
     status = f"It {_OUTCOMES[record.outcome].format(time=_clock(record.time))}."
@@ -160,15 +160,13 @@ def _facts(record: RunRecord) -> Iterator[str]:
         yield f"Step {record.step:,}"
     if record.performance and record.performance.device != "CSX":
         yield f"plain PyTorch on the {record.performance.device}"
-    if record.compiled:
-        plan = record.compiled.plan
-        yield count(sum(region.parameters for region in plan.regions), "parameter")
-        yield (
-            "weight streaming" if plan.streams_weights else f"a pipeline of {count(plan.num_stages, 'stage')}"
-        )
+    if plan := record.plan:
+        yield plural(sum(region.parameters for region in plan.regions), "parameter")
+        stages = plural(plan.num_stages, "stage")
+        yield "weight streaming" if plan.streams_weights else f"a pipeline of {stages}"
         if plan.num_systems > 1:
-            yield f"{plan.num_systems} systems on {count(plan.num_nodes, 'node')}"
-        parts = f" in {plan.num_micro_batches} micro-batches" * (plan.num_micro_batches > 1)
+            yield f"{plan.num_systems} systems on {plural(plan.num_nodes, 'node')}"
+        parts = f" in {plan.num_micro_batches} micro-batches" if plan.num_micro_batches > 1 else ""
         yield f"batches of {plan.batch_size:,}{parts}"
 
 

@@ -4,24 +4,24 @@ from collections.abc import Iterator
 
 from csrun.plan.plan import Plan
 from csrun.results.curves import Curves
-from csrun.results.diagnosis import Figures, diagnose
-from csrun.results.labels import count, first_to_last, short_names
+from csrun.results.diagnosis import TimeBreakdown, diagnose
+from csrun.results.labels import layers_of, plural, short_names
 from csrun.results.performance import Performance
 from csrun.results.placement_picture import draw_fabric
 from csrun.results.report.charts import Series, line_chart, timeline_chart
-from csrun.results.report.markup import Markup, dotted, duration, number, prose, swatch, table, tag
+from csrun.results.report.markup import Markup, duration, layer_name, number, prose, swatch, table, tag
 from csrun.results.run_record import Compiled, RunRecord
 
 ACTIVITY = {"train": "training", "eval": "evaluation"}
-SHORT_STEPS, SHORT_SECONDS = 10, 1.0
-GOOD_PREDICTION = 0.25
+SHORT_STEPS, SHORT_SECONDS = 10, 1.0  # a shorter run gets a caveat
+PREDICTION_TOLERANCE = 0.25  # so does a larger relative error in the predicted throughput
 
 
-def card(name: str, title: str, source: str, *content: str | None) -> Markup:
+def _card(name: str, title: str, source: str, *content: str | None) -> Markup:
     return tag(f"section.card.{name}", tag("h3", title, tag(f"span.badge.{source}", source)), *content)
 
 
-def limits(record: RunRecord, figures: Figures) -> Markup:
+def limits(record: RunRecord, times: TimeBreakdown) -> Markup:
     items = [
         tag(
             "li",
@@ -30,15 +30,15 @@ def limits(record: RunRecord, figures: Figures) -> Markup:
             tag("p", prose(cause)),
             tag("p.advice", prose(advice)),
         )
-        for title, share, cause, advice in diagnose(figures)
+        for title, share, cause, advice in diagnose(times)
     ]
     caveat, measured = None, record.performance
     if measured and (measured.total_steps < SHORT_STEPS or measured.total_time < SHORT_SECONDS):
         caveat = tag("p.note", "This run was short, so its first steps, which are slower, weigh heavily.")
-    return card("limits", f"What limits {ACTIVITY[record.mode]}", "measured", tag("ol", *items), caveat)
+    return _card("limits", f"What limits {ACTIVITY[record.mode]}", "measured", tag("ol", *items), caveat)
 
 
-def rate(measured: Performance | None, plan: Plan | None, figures: Figures | None) -> Markup:
+def throughput(measured: Performance | None, plan: Plan | None, times: TimeBreakdown | None) -> Markup:
     rates = {
         "measured": measured and measured.samples_per_sec,
         "predicted": plan and plan.est_samples_per_sec,
@@ -51,36 +51,34 @@ def rate(measured: Performance | None, plan: Plan | None, figures: Figures | Non
     if len(known) == 2:
         ratio = known["measured"] / known["predicted"]
         text = f"That is {ratio:.0%} of the rate that the compiler predicted for this host."
-        if abs(ratio - 1) > GOOD_PREDICTION:
+        if abs(ratio - 1) > PREDICTION_TOLERANCE:
             text += " It timed the kernels alone, on the machine as it was then."
         parts.append(tag("p", text))
-    if skipped := measured.skipped_token_share if measured else plan and plan.est_skipped_token_share:
+    skipped = measured.skipped_token_share if measured else plan and plan.est_skipped_token_share
+    if skipped:
         parts.append(tag("p", f"{skipped:.0%} of the arithmetic was on dead tokens, and was skipped."))
     if plan:
-        parts.append(_stage_table(plan, figures))
+        parts.append(_stage_table(plan, times))
     if measured:
-        times = {
-            f"{count(measured.total_samples, 'sample')} in": measured.total_time,
+        seconds = {
+            f"{plural(measured.total_samples, 'sample')} in": measured.total_time,
             "of which checkpoints took": measured.checkpoint_time,
             "after compiling for": measured.compile_time,
         }
-        sentence = ", ".join(f"{words} {duration(time)}" for words, time in times.items() if time)
+        sentence = ", ".join(f"{words} {duration(time)}" for words, time in seconds.items() if time)
         parts.append(tag("p.note", f"{sentence}."))
-    return card("rate", "Rate on this host", "measured" if measured else "predicted", *parts)
+    return _card("rate", "Rate on this host", "measured" if measured else "predicted", *parts)
 
 
-def _stage_table(plan: Plan, figures: Figures | None) -> Markup:
+def _stage_table(plan: Plan, times: TimeBreakdown | None) -> Markup:
     names = short_names(plan)
-    rows = [
-        [
-            tag("span", swatch(index), str(index)),
-            dotted(first_to_last(names, stage)),
-            str(stage.threads),
-            *([f"{figures.busy[index]:.0%}"] if figures else []),
-        ]
-        for index, stage in enumerate(plan.stages)
-    ]
-    return table(["Stage", "Layers", "Threads", *["Busy"] * bool(figures)], rows)
+    header, rows = ["Stage", "Layers", "Threads"], []
+    for index, stage in enumerate(plan.stages):
+        layers = layer_name(layers_of(plan, stage, names))
+        rows.append([tag("span", swatch(index), str(index)), layers, str(stage.threads)])
+        if times:
+            rows[-1].append(f"{times.busy[index]:.0%}")
+    return table([*header, "Busy"] if times else header, rows)
 
 
 def _bar(style: str, share: float) -> Markup:
@@ -90,9 +88,9 @@ def _bar(style: str, share: float) -> Markup:
 def wafer(compiled: Compiled) -> Markup:
     plan, placement = compiled.plan, compiled.placement()
     simulated = placement.simulated_samples_per_sec * plan.num_systems
-    systems = f" on {plan.num_systems} systems" * (plan.num_systems > 1)
+    systems = f" on {plan.num_systems} systems" if plan.num_systems > 1 else ""
     layout = "has the whole fabric in turn" if placement.takes_turns else "has an area that follows its work"
-    return card(
+    return _card(
         "wafer",
         f"On a simulated {placement.fabric.name}",
         "simulated",
@@ -107,7 +105,7 @@ def wafer(compiled: Compiled) -> Markup:
     )
 
 
-def step(record: RunRecord) -> Markup | None:
+def one_step(record: RunRecord) -> Markup | None:
     if not (timeline := record.timeline):
         return None
     text = "A hatched part is a wait. One step can differ from the average."
@@ -115,9 +113,9 @@ def step(record: RunRecord) -> Markup | None:
         text += (
             " Numbers are micro-batches. Where a row is blank, its process is on the step before or after."
         )
-    if record.compiled and record.compiled.plan.num_nodes > 1:
+    if record.plan and record.plan.num_nodes > 1:
         text += " These are the processes of node 0."
-    return card(
+    return _card(
         "step",
         f"One {'step' if record.mode == 'train' else 'batch'}: number {timeline.step:,}, "
         f"in {duration(timeline.seconds)}",
@@ -135,16 +133,16 @@ def training_curves(training: Curves, evaluation: Curves, predicted: float | Non
         Series("training", "measured", training.by_tag.get("loss", {})),
         Series("evaluation", "evaluated", evaluation.by_tag.get("loss", {})),
     ]
-    yield card("loss", "Loss", "measured", line_chart(losses, training.resumes), note)
+    yield _card("loss", "Loss", "measured", line_chart(losses, training.resumes), note)
     rates = [Series("measured", "measured", training.rates)]
     level = Series("predicted for the latest run", "predicted", {0: predicted}) if predicted else None
     chart = line_chart(rates, training.resumes, from_zero=True, level=level)
     note = tag("p.note", "By the clock, so checkpoints and evaluations show as dips.")
-    yield card("speed", "Samples a second", "measured", chart, note)
+    yield _card("speed", "Samples a second", "measured", chart, note)
 
 
 def metrics(evaluation: Curves) -> Markup | None:
-    """A column for each of the latest steps."""
+    """A table of the evaluation metrics at the last four evaluated steps."""
     if not (by_tag := evaluation.by_tag):
         return None
     steps = sorted({step for points in by_tag.values() for step in points})[-4:]
@@ -152,4 +150,4 @@ def metrics(evaluation: Curves) -> Markup | None:
         [name, *(number(points[step]) if step in points else "" for step in steps)]
         for name, points in sorted(by_tag.items())
     ]
-    return card("metrics", "Results", "measured", table(["Step", *(f"{step:,}" for step in steps)], rows))
+    return _card("metrics", "Results", "measured", table(["Step", *(f"{step:,}" for step in steps)], rows))
