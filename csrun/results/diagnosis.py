@@ -66,11 +66,8 @@ class TimeBreakdown:
             if not rows or (plan and len(rows) != plan.num_stages):
                 return None
             waited, busy = share_of(rows[0], {INPUT}), tuple(1 - share_of(row, {INPUT, WAIT}) for row in rows)
-        saving, compiling = (
-            performance.checkpoint_time / performance.total_time,
-            performance.compile_wait_share,
-        )
-        times = cls(performance.device, plan, busy, waited, saving, compiling=compiling)
+        saving = performance.checkpoint_time / performance.total_time
+        times = cls(performance.device, plan, busy, waited, saving, compiling=performance.compile_wait_share)
         if (other := performance.compile_time - performance.compile_wait_time) > BOTTLENECK_SHARE * running:
             times = replace(times, other_compile_seconds=other)
         if plan and performance.total_samples:
@@ -194,11 +191,9 @@ def _arithmetic(times: TimeBreakdown) -> Finding:
     advice = {
         "CPU": "This is plain PyTorch. Try `csrun_wse`, which compiles the model and runs it as a pipeline.",
         "GPU": "Try `model.mixed_precision`, a larger `batch_size`, or more GPUs under torchrun.",
-    }.get(
-        times.device,
-        "It shrinks with more cores or nodes, or with `model.mixed_precision` on a processor with bfloat16. "
-        "`compile_report.txt` has a forecast for larger machines.",
-    )
+        "CSX": "It shrinks with more cores or nodes, or with `model.mixed_precision` on a processor with "
+        "bfloat16. `compile_report.txt` has a forecast for larger machines.",
+    }[times.device]
     return Finding("Arithmetic", share, "This is the time spent on the model itself.", advice)
 
 

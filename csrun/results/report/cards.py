@@ -14,7 +14,7 @@ from csrun.results.run_record import Compiled, RunRecord
 
 ACTIVITY = {"train": "training", "eval": "evaluation"}
 SHORT_STEPS, SHORT_SECONDS = 10, 1.0  # a shorter run gets a caveat
-PREDICTION_TOLERANCE = 0.25  # so does a larger relative error in the predicted throughput
+PREDICTION_TOLERANCE = 0.25  # a larger relative error in the predicted throughput gets a caveat
 
 
 def _card(name: str, title: str, source: str, *content: str | None) -> Markup:
