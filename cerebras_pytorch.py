@@ -1,5 +1,5 @@
-"""An import path of the Cerebras Model Zoo. `modelzoo.common.aliases` says where it leads."""
+"""An import path of the Cerebras Model Zoo. `modelzoo.compat.aliases` maps it to csrun's modules."""
 
-from modelzoo.common.aliases import stand_in
+from modelzoo.compat.aliases import install_alias
 
-stand_in(__name__)
+install_alias(__name__)

@@ -1,1 +1,1 @@
-"""Models, and the import paths that Cerebras Model Zoo users know."""
+"""Reference models and their tools, under the import paths of the Cerebras Model Zoo."""

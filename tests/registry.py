@@ -11,8 +11,8 @@ from modelzoo.common.registry import registry as the_registry
 
 @pytest.fixture
 def registry(monkeypatch):
-    monkeypatch.setattr(the_registry, "_own", defaultdict(dict))
-    monkeypatch.setattr(the_registry, "_folders", discovery.Folders())
+    monkeypatch.setattr(the_registry, "_user", defaultdict(dict))
+    monkeypatch.setattr(the_registry, "_folders", discovery.UserFolders())
     monkeypatch.delenv(discovery.PATHS_VARIABLE, raising=False)
     yield the_registry
     for name in [name for name in sys.modules if name.startswith("_registered_")]:

@@ -1,1 +1,1 @@
-"""The Model Zoo's shared import paths."""
+"""What all models share: the registry, the bases of config classes, and the API of run.py and model.py."""

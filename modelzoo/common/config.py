@@ -1,7 +1,7 @@
-"""What a model's config class is made of.
+"""The building blocks of a model's config class.
 
     class MyModelConfig(ModelSection):
-        no_effect = frozenset({"old_key"})  # besides the hardware's and TensorFlow's, which the base has
+        no_effect = frozenset({"old_key"})  # accepted and ignored, in addition to the base's
 
         loss: LossName = Field("GPTLMHeadModelLoss", description="A registered loss")
         width: PositiveInt = Field(768, description="This text is the key's row in docs/params.md")
@@ -11,11 +11,11 @@
         train_input: Annotated[InputSection | None, ByProcessor("MyProcessor")] = None
         eval_input: Annotated[InputSection | None, ByProcessor("MyProcessor")] = None
 
-`MyConfig` hangs on the model class as `config_class`. A processor's own `config_class` is an `InputSection`.
+Set `config_class = MyConfig` on the model class. A data processor's `config_class` is an `InputSection`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, ConfigDict, Field, GetCoreSchemaHandler, PositiveInt
@@ -24,12 +24,13 @@ from pydantic_core import core_schema
 from csrun.user_input.ignored_keys import IGNORED_INPUT_KEYS, IGNORED_MODEL_KEYS
 from csrun.user_input.micro_batch_size import MicroBatchSize
 from csrun.user_input.validation import Section
+from modelzoo.common.dataclass_sections import as_section
 from modelzoo.common.registry import registry
 
 __all__ = ["ByProcessor", "InputSection", "LossName", "ModelSection", "Section"]
 
-LossName = Annotated[str, AfterValidator(lambda name: registry.spelling("loss", name))]
-ProcessorName = Annotated[str, AfterValidator(lambda name: registry.spelling("data processor", name))]
+LossName = Annotated[str, AfterValidator(lambda name: registry.resolve_name("loss", name))]
+ProcessorName = Annotated[str, AfterValidator(lambda name: registry.resolve_name("data processor", name))]
 
 
 class ModelSection(Section):
@@ -58,8 +59,8 @@ class InputSection(Section):
     )
 
 
-class _OpenInput(Section):
-    """For a processor without a config class: its keys are its own affair."""
+class _UncheckedInput(Section):
+    """The section of a processor that has no config class. Any key is accepted."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -68,19 +69,20 @@ class _OpenInput(Section):
 
 @dataclass(frozen=True)
 class ByProcessor:
-    """Check an input section with the `config_class` of the processor that it names, or of `default`.
+    """Validates an input section with the `config_class` of the data processor that the section names.
 
-    The checked section always has `data_processor`. A processor without a config class takes any key. With
-    `optional`, a section that names no processor is checked with the annotated class.
+    If the section names none, `default` is used and is filled in as `data_processor`. With `optional` and no
+    default, such a section is validated with the annotated class. A processor without a config class accepts
+    any key.
     """
 
     default: str | None = None
     optional: bool = False
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        as_it_is = core_schema.plain_serializer_function_ser_schema(lambda section: section)
+        unchanged = core_schema.plain_serializer_function_ser_schema(lambda section: section)
         return core_schema.no_info_wrap_validator_function(
-            self._check, handler(source), serialization=as_it_is
+            self._check, handler(source), serialization=unchanged
         )
 
     def _check(self, data: Any, check_as_annotated: Any) -> Any:
@@ -89,14 +91,11 @@ class ByProcessor:
         name = data.get("data_processor") or self.default
         if name is None and self.optional:
             return check_as_annotated(data)
-        name = _Choice.model_validate({"data_processor": name} if name else {}).data_processor
-        config_class = getattr(registry.get_datasetprocessor_class(name), "config_class", None) or _OpenInput
-        if is_dataclass(config_class):
-            from modelzoo.common.dataclass_config import as_section  # which imports this module
-
-            config_class = as_section(config_class)
-        return config_class.model_validate({**data, "data_processor": name})
+        name = _ProcessorChoice.model_validate({"data_processor": name} if name else {}).data_processor
+        processor = registry.get_datasetprocessor_class(name)
+        config_class = getattr(processor, "config_class", None) or _UncheckedInput
+        return as_section(config_class).model_validate({**data, "data_processor": name})
 
 
-class _Choice(Section):
+class _ProcessorChoice(Section):
     data_processor: ProcessorName

@@ -1,8 +1,6 @@
-"""Find and import the files that register things: the zoo's, and those in users' folders."""
+"""Where the registry finds definitions: a table of the zoo's own, and a search of users' folders."""
 
-import ast
 import fnmatch
-import functools
 import hashlib
 import importlib
 import os
@@ -23,24 +21,58 @@ from csrun.user_input.spelling import did_you_mean
 PATHS_VARIABLE = "CSRUN_REGISTRY_PATHS"
 KINDS = ("model_path", "loss_path", "dataloader_path", "datasetprocessor_path")
 
-_ZOO = Path(__file__).resolve().parents[1]
-_DECORATORS = {
-    "model": "register_model",
-    "loss": "register_loss",
-    "data processor": "register_datasetprocessor",
-    "dataset": "register_dataset",
-    "config": "register_config",
-    "scheduler": "register_lr_scheduler",
+_MODELS, _DATA = "modelzoo.transformers.pytorch", "modelzoo.transformers.data_processing"
+
+# The module that registers each of the zoo's names. With this table, listing names does not import torch.
+# A test compares it with the decorators.
+ZOO_MODULES = {
+    "model": {
+        "fc_mnist": "modelzoo.fc_mnist.pytorch.model",
+        "bert": f"{_MODELS}.bert.model",
+        "roberta": f"{_MODELS}.bert.model",
+        "bert/classifier": f"{_MODELS}.bert.fine_tuning.classifier.model",
+        "gpt2": f"{_MODELS}.gpt2.model",
+        "gpt3": f"{_MODELS}.gpt3.model",
+        "t5": f"{_MODELS}.t5.model",
+        "transformer": f"{_MODELS}.t5.model",
+    },
+    "loss": {
+        "BertPretrainModelLoss": "modelzoo.losses.bert",
+        "BertForSequenceClassificationLoss": "modelzoo.losses.bert",
+        "GPTLMHeadModelLoss": "modelzoo.losses.language_model",
+        "T5ForConditionalGenerationLoss": "modelzoo.losses.t5",
+    },
+    "data processor": {
+        "BertCSVDataProcessor": f"{_DATA}.bert_processors",
+        "BertCSVDynamicMaskDataProcessor": f"{_DATA}.bert_processors",
+        "SST2DataProcessor": f"{_DATA}.glue_processors",
+        "MNLIDataProcessor": f"{_DATA}.glue_processors",
+        "GptHDF5DataProcessor": f"{_DATA}.processors",
+        "GptHDF5MapDataProcessor": f"{_DATA}.processors",
+        "DummyDataProcessor": f"{_DATA}.processors",
+        "DummyIterableDataProcessor": f"{_DATA}.processors",
+        "T5DynamicDataProcessor": f"{_DATA}.t5_processors",
+        "TransformerDynamicDataProcessor": f"{_DATA}.t5_processors",
+    },
 }
 
-_neighbours: dict[Path, ModuleType] = {}  # what users' files have imported by bare name
+_ZOO = Path(__file__).resolve().parents[1]
+_DECORATORS = (  # register_dataset also matches register_datasetprocessor
+    "register_model",
+    "register_loss",
+    "register_dataset",
+    "register_config",
+    "register_lr_scheduler",
+)
+
+_sibling_modules: dict[Path, ModuleType] = {}  # modules that users' files imported by bare name
 
 
-class Folders:
-    """Users' folders. Each file is imported once, and only when a query needs it."""
+class UserFolders:
+    """The folders that users have registered. Each file in them is imported once, at the next query."""
 
     def __init__(self) -> None:
-        self._waiting: list[Path] = []
+        self._pending: list[Path] = []
         self._seen: set[Path] = set()
         self._importing = False  # a file may query the registry while it is imported
 
@@ -57,10 +89,10 @@ class Folders:
             return
         self._importing = True
         try:
-            while self._waiting:
-                for file in _python_files(self._waiting[0]):
-                    import_if_it_registers(file, self._waiting[0])
-                del self._waiting[0]  # only now, so that a broken file fails every query and not just one
+            while self._pending:
+                for file in _python_files(self._pending[0]):
+                    import_if_it_registers(file, self._pending[0])
+                del self._pending[0]  # after the imports, so that a broken file fails every query
         finally:
             self._importing = False
 
@@ -71,55 +103,28 @@ class Folders:
         if not folder.is_dir():
             raise UserError(f"{source}: {folder} is not a folder.{mount_hint(folder)}")
         self._seen.add(folder)
-        self._waiting.append(folder)
+        self._pending.append(folder)
 
 
-@functools.cache
-def zoo_files(kind: str) -> dict[str, list[Path]]:
-    """Where the zoo registers each name. Its source is only read, as importing it would load torch."""
-    files: dict[str, list[Path]] = {}
-    for file in _python_files(_ZOO):
-        with _naming_faults_of(file):
-            source = file.read_bytes()
-            if _DECORATORS[kind].encode() not in source:
-                continue
-            for call in ast.walk(ast.parse(source, file)):
-                if isinstance(call, ast.Call) and getattr(call.func, "attr", None) == _DECORATORS[kind]:
-                    for name in _names_in(call, file):
-                        files.setdefault(name, []).append(file)
-    return files
-
-
-def _names_in(call: ast.Call, file: Path) -> list[str]:
-    try:
-        names = ast.literal_eval(call.args[0])
-    except (ValueError, IndexError):  # only running the file can tell
-        import_from_zoo(file)
-        return []
-    return [names] if isinstance(names, str) else list(names)
-
-
-def import_from_zoo(file: Path) -> None:
-    import_if_it_registers(file, _ZOO)
-
-
-def import_if_it_registers(file: Path, root: Path, kinds: Iterable[str] = tuple(_DECORATORS)) -> None:
-    """Scripts and helpers that mention no decorator are never run."""
-    with _naming_faults_of(file):
+def import_if_it_registers(file: Path, root: Path, decorators: Iterable[str] = _DECORATORS) -> None:
+    """Import `file` if it mentions one of the decorators, so that unrelated scripts are never run."""
+    with _reporting_import_errors(file):
         content = file.read_bytes()
-        if not any(_DECORATORS[kind].encode() in content for kind in kinds) or _is_imported(file):
+        if not any(name.encode() in content for name in decorators) or _is_imported(file):
             return
-        if _is_the_zoos(file):
-            importlib.import_module(_dotted("modelzoo", file.relative_to(_ZOO)))
+        if _is_zoo_module(file):
+            importlib.import_module(_module_name("modelzoo", file.relative_to(_ZOO)))
         else:
             with _bare_imports_from([file.parent, root]):
-                if "." in "".join(file.parent.relative_to(root).parts):  # no dotted name reaches v1.2/
+                if "." in "".join(
+                    file.parent.relative_to(root).parts
+                ):  # a folder such as v1.2/ has no module name
                     root = file.parent
-                importlib.import_module(_dotted(_package_for(root), file.relative_to(root)))
+                importlib.import_module(_module_name(_package_for(root), file.relative_to(root)))
 
 
 @contextmanager
-def _naming_faults_of(file: Path) -> Iterator[None]:
+def _reporting_import_errors(file: Path) -> Iterator[None]:
     try:
         yield
     except UserError:
@@ -133,12 +138,12 @@ def _naming_faults_of(file: Path) -> Iterator[None]:
         ) from None
 
 
-def _is_the_zoos(file: Path) -> bool:
+def _is_zoo_module(file: Path) -> bool:
     return file.is_relative_to(_ZOO) and "." not in str(file.relative_to(_ZOO).with_suffix(""))
 
 
 def _python_files(root: Path) -> Iterator[Path]:
-    """Leave out hidden folders, and the Python environments and results that lie beside people's code."""
+    """Yield the Python files under `root`, skipping hidden folders, Python environments and model_dir."""
     for folder, folders, files in os.walk(root):
         folders[:] = sorted(name for name in folders if _may_hold_code(Path(folder, name)))
         yield from (Path(folder, name) for name in sorted(files) if fnmatch.fnmatch(name, "[!.]*.py"))
@@ -160,12 +165,12 @@ def _is_imported(file: Path) -> bool:
     return any((known := _file_of(name)) and known.resolve() == file.resolve() for name in names)
 
 
-def _dotted(package: str, file: Path) -> str:
+def _module_name(package: str, file: Path) -> str:
     return ".".join([package, *file.with_suffix("").parts]).removesuffix(".__init__")
 
 
 def _package_for(root: Path) -> str:
-    """A name under which the folder is a package, so that relative imports work and no two folders clash."""
+    """Make the folder a package with a unique name, so that its relative imports work. Return the name."""
     name = f"_registered_{hashlib.sha256(bytes(root)).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = ModuleSpec(name, None, is_package=True)
@@ -176,21 +181,21 @@ def _package_for(root: Path) -> str:
 
 @contextmanager
 def _bare_imports_from(folders: Sequence[Path]) -> Iterator[None]:
-    """Let `import config` mean this folder's file, though every model folder has one of that name."""
+    """Make bare imports such as `import config` find the files in `folders`.
+
+    Every model folder has its own config.py. So modules of the same name from other folders are taken out of
+    `sys.modules` meanwhile, and these folders' modules are moved to `_sibling_modules` afterwards.
+    """
     siblings = {file.stem: file for folder in reversed(folders) for file in folder.glob("*.py")}
-    hidden = {}
+    shadowed = {}
     for name in siblings.keys() & sys.modules.keys() - sys.stdlib_module_names - {"__main__"}:
         file = _file_of(name)
-        if file and file.name == f"{name}.py" and file.resolve() != siblings[name]:  # never a package
-            hidden[name] = sys.modules.pop(name)
+        if file and file.name == f"{name}.py" and file.resolve() != siblings[name]:  # packages stay visible
+            shadowed[name] = sys.modules.pop(name)
     before, added = set(sys.modules), [str(folder) for folder in folders]
-    sys.modules.update(
-        {
-            name: _neighbours[file]
-            for name, file in siblings.items()
-            if file in _neighbours and name not in before
-        }
-    )
+    for name, file in siblings.items():
+        if file in _sibling_modules and name not in before:
+            sys.modules[name] = _sibling_modules[file]
     already_visible = {Path(entry).resolve() for entry in sys.path}
     sys.path[:0] = added
     try:
@@ -200,6 +205,6 @@ def _bare_imports_from(folders: Sequence[Path]) -> Iterator[None]:
             sys.path.remove(entry)
         for name in siblings.keys() & sys.modules.keys() - before:
             is_sibling = _file_of(name) == siblings[name]
-            if is_sibling and (name in hidden or siblings[name].parent not in already_visible):
-                _neighbours[siblings[name]] = sys.modules.pop(name)
-        sys.modules.update(hidden)
+            if is_sibling and (name in shadowed or siblings[name].parent not in already_visible):
+                _sibling_modules[siblings[name]] = sys.modules.pop(name)
+        sys.modules.update(shadowed)

@@ -1,20 +1,16 @@
-"""Models, losses and data processors by name.
+"""The registry, which finds models, losses and data processors by name.
 
-    @registry.register_model("gpt2", datasetprocessor=["GptHDF5DataProcessor"])   # in a folder's model.py
+    @registry.register_model("gpt2", datasetprocessor=["GptHDF5DataProcessor"])
     class Gpt2Model(nn.Module):
         config_class = Gpt2Config
 
-    @registry.register_loss("GPTLMHeadModelLoss")                # in any file of modelzoo/losses/
-    class GPTLMHeadModelLoss(nn.Module): ...
+    registry.get_model_class("gpt2")
 
-    @registry.register_datasetprocessor("GptHDF5DataProcessor")  # in any file
-    class GptHDF5DataProcessor:
-        config_class = GptInputConfig
-
-A user's definition wins over the zoo's of the same name; any other repeated name is an error. A file of the
-zoo is imported only when one of its names is asked for.
+A user's definition overrides the zoo's of the same name. Any other duplicate name is an error. The zoo's own
+names are also listed in `discovery.ZOO_MODULES`, and a module is imported when one of its names is looked up.
 """
 
+import importlib
 import inspect
 import os
 from collections import defaultdict
@@ -33,7 +29,7 @@ T = TypeVar("T")
 
 
 class UnknownName(UserError, ValueError):
-    """Also a ValueError, so that a config class reports it with the file and the key."""
+    """A name is not registered. As a ValueError, pydantic reports it with the file and the key."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +43,11 @@ class _Entry:
 class Registry:
     def __init__(self) -> None:
         self._zoo: dict[str, dict[str, _Entry]] = defaultdict(dict)  # by kind, then by name
-        self._own: dict[str, dict[str, _Entry]] = defaultdict(dict)
-        self._folders = discovery.Folders()
+        self._user: dict[str, dict[str, _Entry]] = defaultdict(dict)
+        self._folders = discovery.UserFolders()
 
     def register_paths(self, kind: str, path: str | os.PathLike[str]) -> None:
-        """Have the next query import each file under `path` that uses one of the decorators."""
+        """Search `path` at the next query, and import each file there that uses a registry decorator."""
         self._folders.add(kind, Path(path))
 
     def register_model(
@@ -60,7 +56,7 @@ class Registry:
         datasetprocessor: Iterable[str] = (),
         dataset: Iterable[str] = (),
     ) -> Callable[[T], T]:
-        return self._decorator("model", model_name, _names(datasetprocessor), _names(dataset))
+        return self._decorator("model", model_name, _as_tuple(datasetprocessor), _as_tuple(dataset))
 
     def register_loss(self, name: str) -> Callable[[T], T]:
         return self._decorator("loss", name)
@@ -75,7 +71,7 @@ class Registry:
         return self._decorator("scheduler", name)
 
     def register_config(self, name: str) -> Callable[[T], T]:
-        """Give the model `name` this config class. A later one replaces it."""
+        """Set the config class of the model `name`. A later registration replaces an earlier one."""
         return self._decorator("config", name)
 
     def list_models(self) -> list[str]:
@@ -88,9 +84,9 @@ class Registry:
         return self._list("scheduler")
 
     def list_datasetprocessor(self, model_name: str | None = None) -> list[str]:
-        return (
-            sorted(self._find("model", model_name).processors) if model_name else self._list("data processor")
-        )
+        if model_name:
+            return sorted(self._find("model", model_name).processors)
+        return self._list("data processor")
 
     def list_dataset(self, model_name: str | None = None) -> list[str]:
         return sorted(self._find("model", model_name).datasets) if model_name else self._list("dataset")
@@ -105,7 +101,7 @@ class Registry:
         return self._find("data processor", name).value
 
     def get_config_class(self, name: str) -> Any:
-        """The class registered under this name, else the model's `config_class`, else None."""
+        """Return the class registered under this name, else the model's `config_class`, else None."""
         if name in self._list("config"):
             return self._find("config", name).value
         try:
@@ -114,44 +110,44 @@ class Registry:
             return None
 
     def config_for(self, model: Any, folder: Path) -> Any:
-        """The config class for a run of `model` from this folder. It never imports the zoo's other models."""
+        """Return the config class for running `model` from `folder`, without importing other zoo models."""
         self._folders.import_all()
         if (folder / "config.py").is_file():
-            discovery.import_if_it_registers(folder / "config.py", folder, ["config"])
-        entries = [*self._own["model"].items(), *self._zoo["model"].items()]
+            discovery.import_if_it_registers(folder / "config.py", folder, ["register_config"])
+        entries = [*self._user["model"].items(), *self._zoo["model"].items()]
         names = [name for name, entry in entries if entry.value is model]
         for name in [*names, folder.name]:
-            if entry := self._known("config").get(name):
+            if entry := self._entries("config").get(name):
                 return entry.value
         return getattr(model, "config_class", None)
 
     def get_run_path(self, name: str) -> str:
-        """The model's folder."""
+        """Return the model's folder."""
         return str(self._find("model", name).file.parent)
 
-    def spelling(self, kind: str, name: str) -> str:
-        """The registered name that `name` is, in any letter case."""
+    def resolve_name(self, kind: str, name: str) -> str:
+        """Return the registered name that matches `name` in any letter case, or raise UnknownName."""
         known = self._list(kind)
         if name in known:
             return name
-        if len(alike := [each for each in known if each.lower() == str(name).lower()]) == 1:
-            return alike[0]
+        matches = [each for each in known if each.lower() == str(name).lower()]
+        if len(matches) == 1:
+            return matches[0]
         hint = did_you_mean(str(name), known) or f" There are: {', '.join(known) or 'none'}."
         raise UnknownName(f"No {kind} is registered as {name}.{hint}")
 
     def _find(self, kind: str, name: str) -> _Entry:
-        name = self.spelling(kind, name)
-        if name not in self._own[kind]:
-            for file in discovery.zoo_files(kind).get(name, ()):
-                discovery.import_from_zoo(file)
-        return self._known(kind)[name]
+        name = self.resolve_name(kind, name)
+        if name not in self._user[kind] and name not in self._zoo[kind]:
+            importlib.import_module(discovery.ZOO_MODULES[kind][name])
+        return self._entries(kind)[name]
 
-    def _known(self, kind: str) -> dict[str, _Entry]:
-        return self._zoo[kind] | self._own[kind]
+    def _entries(self, kind: str) -> dict[str, _Entry]:
+        return self._zoo[kind] | self._user[kind]
 
     def _list(self, kind: str) -> list[str]:
         self._folders.import_all()
-        return sorted({*discovery.zoo_files(kind), *self._known(kind)})
+        return sorted({*discovery.ZOO_MODULES.get(kind, ()), *self._entries(kind)})
 
     def _decorator(self, kind: str, names: str | Iterable[str], *lists: tuple[str, ...]) -> Callable[[T], T]:
         if callable(names):
@@ -159,17 +155,21 @@ class Registry:
         caller = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
         assert caller
         file = Path(caller.f_code.co_filename).resolve()
-        is_zoos = caller.f_globals.get("__name__", "").startswith("modelzoo.")
-        table = (self._zoo if is_zoos else self._own)[kind]
+        is_in_zoo = caller.f_globals.get("__name__", "").startswith("modelzoo.")
+        table = (self._zoo if is_in_zoo else self._user)[kind]
 
         def register(value: T) -> T:
-            for name in _names(names):
-                first = table.get(name)
-                # One file may be imported twice, as a script and as a part of a package.
-                if first and kind != "config" and _place(first.value, first.file) != _place(value, file):
+            for name in _as_tuple(names):
+                earlier = table.get(name)
+                # One file may be imported twice, as a script and as part of a package. That is no clash.
+                if (
+                    earlier
+                    and kind != "config"
+                    and _describe(earlier.value, earlier.file) != _describe(value, file)
+                ):
                     raise UserError(
-                        f"The {kind} {name} is registered twice: by {_place(first.value, first.file)} and by "
-                        f"{_place(value, file)}. Give one of them another name."
+                        f"The {kind} {name} is registered twice: by {_describe(earlier.value, earlier.file)} and by "
+                        f"{_describe(value, file)}. Give one of them another name."
                     )
                 table[name] = _Entry(value, file, *lists)
             return value
@@ -177,11 +177,11 @@ class Registry:
         return register
 
 
-def _names(names: str | Iterable[str]) -> tuple[str, ...]:
+def _as_tuple(names: str | Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _place(value: Any, file: Path) -> str:
+def _describe(value: Any, file: Path) -> str:
     return f"{getattr(value, '__qualname__', value)} in {file}"
 
 

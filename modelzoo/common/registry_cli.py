@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 if not __package__ and sys.path[0] == str(Path(__file__).resolve().parent):
-    del sys.path[0]  # or this folder's config.py and registry.py would pass for a user's
+    del sys.path[0]  # otherwise a user's `import config` would find this folder's config.py
 
 from csrun.errors import UserError
 from csrun.user_input.flags import FlagParser
@@ -16,8 +16,10 @@ from modelzoo.common.registry import registry
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = FlagParser(description=__doc__, epilog=f"The folders in {PATHS_VARIABLE} are searched too.")
     parser.add_argument("--list_models", action="store_true", help="print the names of the models")
-    parser.add_argument("--list_losses", action="store_true", help="those of the losses")
-    parser.add_argument("--list_datasetprocessor", action="store_true", help="those of the data processors")
+    parser.add_argument("--list_losses", action="store_true", help="print the names of the losses")
+    parser.add_argument(
+        "--list_datasetprocessor", action="store_true", help="print the names of the data processors"
+    )
     parser.add_argument("--model", metavar="NAME", help="print its class, data processors and folder")
     for kind in KINDS:
         parser.add_argument(
@@ -36,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if options.list_datasetprocessor:
             answers.append(registry.list_datasetprocessor(options.model))
         elif options.model is not None:
-            answers.append(_describe(registry.spelling("model", options.model)))
+            answers.append(_describe(registry.resolve_name("model", options.model)))
     except UserError as error:
         sys.exit(f"error: {error}")
     print(*answers or [parser.format_help().rstrip()], sep="\n")

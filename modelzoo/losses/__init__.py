@@ -1,1 +1,1 @@
-"""The zoo's losses, which `model.loss` names. `modelzoo.common.parts.create_loss` says how one is called."""
+"""The losses that `model.loss` can name. `modelzoo.common.parts.create_loss` describes their interface."""

@@ -8,7 +8,7 @@ from modelzoo.common.registry import registry
 
 @registry.register_loss("BertPretrainModelLoss")
 class BertPretrainModelLoss(nn.Module):
-    """The masked tokens' cross-entropy per example, plus the mean cross-entropy of the next-sentence head."""
+    """The masked tokens' summed cross-entropy over the batch size, plus the mean next-sentence loss."""
 
     def __init__(self, mlm_loss_weight: float = 1.0, label_smoothing: float = 0.0) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class BertPretrainModelLoss(nn.Module):
         nsp_labels: Tensor | None = None,
         mlm_loss_scale: Tensor | None = None,
     ) -> Tensor:
-        """`mlm_loss_scale`, of shape [batch, 1], takes the place of `mlm_loss_weight`."""
+        """If given, `mlm_loss_scale` [batch, 1] replaces `mlm_loss_weight`. P is the predicted positions."""
         losses = F.cross_entropy(
             logits_BPV.flatten(0, 1),
             labels_BP.flatten(),
@@ -40,7 +40,7 @@ class BertPretrainModelLoss(nn.Module):
 
 @registry.register_loss("BertForSequenceClassificationLoss")
 class BertForSequenceClassificationLoss(nn.Module):
-    """Cross-entropy for one label an example, its binary form for several, or the mean squared error."""
+    """Cross-entropy, binary cross-entropy for multi-label problems, or mean squared error for regression."""
 
     def __init__(self, problem_type: str = "single_label_classification") -> None:
         super().__init__()

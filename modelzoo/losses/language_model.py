@@ -13,7 +13,10 @@ def summed_cross_entropy(logits_BSV: Tensor, labels_BS: Tensor, mask_BS: Tensor)
 
 @registry.register_loss("GPTLMHeadModelLoss")
 class GPTLMHeadModelLoss(nn.Module):
-    """The cross-entropy where the mask is 1: its mean, or its sum for an example times `loss_weight`."""
+    """The cross-entropy where the mask is 1, divided by the number of those tokens or by the batch size.
+
+    `loss_weight` applies only when dividing by the batch size.
+    """
 
     def __init__(self, loss_scaling: str = "num_tokens", loss_weight: float = 1.0) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The loss of an encoder and a decoder. In tensor names, B is the batch, T the target, V the vocabulary."""
+"""T5's loss. In tensor names, B is the batch, T the target sequence and V the vocabulary."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,7 +8,7 @@ from modelzoo.common.registry import registry
 
 @registry.register_loss("T5ForConditionalGenerationLoss")
 class T5ForConditionalGenerationLoss(nn.Module):
-    """The cross-entropy of the labels that count, added up and then scaled."""
+    """The cross-entropy summed where the mask is 1, then scaled as `mlm_loss_scaling` says."""
 
     def __init__(
         self, lm_loss_weight: float = 1.0, mlm_loss_scaling: str = "batch_size", label_smoothing: float = 0.0

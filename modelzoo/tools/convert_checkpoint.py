@@ -11,16 +11,22 @@ from csrun.system.sigterm import on_sigterm, terminate
 from csrun.trainer.exits import reported_exits
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
+from csrun.user_input.spelling import did_you_mean
 from modelzoo.tools.conversion import hugging_face
+from modelzoo.tools.conversion.base import Converter
+from modelzoo.tools.conversion.bert import Bert, BertClassifier, Roberta
 from modelzoo.tools.conversion.convert import Conversion
 from modelzoo.tools.conversion.diff import differences
-from modelzoo.tools.conversion.families import FAMILIES, find_family
+from modelzoo.tools.conversion.gpt2 import Gpt2
 from modelzoo.tools.conversion.releases import RELEASES
+from modelzoo.tools.conversion.t5 import T5
+
+CONVERTERS = (Gpt2(), Bert(), Roberta(), BertClassifier(), T5())
 
 
-def main(words: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None) -> int:
     with reported_exits(), on_sigterm(terminate):
-        flags = _parser().parse_args(words)
+        flags = _parser().parse_args(arguments)
         logging.getLogger("modelzoo.tools").setLevel(logging.DEBUG if flags.debug else logging.INFO)
         return flags.command(flags) or 0
 
@@ -30,7 +36,7 @@ def _convert(flags: argparse.Namespace) -> None:
         flags.checkpoint_file,
         flags.config,
         drop_unmatched=flags.drop_unmatched_keys,
-        layout=hugging_face.Layout(flags.hf_shard_size, flags.export_safetensors),
+        layout=hugging_face.ShardOptions(flags.hf_shard_size, flags.export_safetensors),
         force_hdf5=flags.export_h5_checkpoint,
     )
 
@@ -40,16 +46,24 @@ def _convert_config(flags: argparse.Namespace) -> None:
 
 
 def _conversion(flags: argparse.Namespace) -> Conversion:
-    return Conversion(find_family(flags.model), flags.src_fmt, flags.tgt_fmt, flags.output_dir)
+    return Conversion(_find_converter(flags.model), flags.src_fmt, flags.tgt_fmt, flags.output_dir)
+
+
+def _find_converter(model: str) -> Converter:
+    known = {name: converter for converter in CONVERTERS for name in converter.model_names}
+    if converter := known.get(model.lower().replace("_", "-")):
+        return converter
+    hint = did_you_mean(model, known)
+    raise UserError(f"There is no converter for the model {model}.{hint} There are {', '.join(known)}.")
 
 
 def _list(flags: argparse.Namespace) -> None:
     releases = ", ".join(RELEASES)
-    for family in FAMILIES if flags.model.lower() == "all" else [find_family(flags.model)]:
-        print(", ".join(family.titles))
+    for converter in CONVERTERS if flags.model.lower() == "all" else [_find_converter(flags.model)]:
+        print(", ".join(converter.model_names))
         print(f"  from: hf, {releases}, cs-auto\n  to:   hf, {releases}, cs-current")
         if not flags.hide_notes:
-            print(f"  {family.note}")
+            print(f"  {converter.note}")
 
 
 def _diff(flags: argparse.Namespace) -> int:

@@ -20,12 +20,12 @@ from csrun.user_input.flags import FlagParser
 from modelzoo.tools.harness.loading import load_model, params_beside, read_config
 from modelzoo.transformers.data_processing.preparing.tokenization import load_tokenizer
 
-VERSION = 1  # of the file of results
+VERSION = 1  # of the results file
 
 
-def main(words: Sequence[str] | None = None) -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     with reported_exits(), on_sigterm(terminate):
-        flags = _parser().parse_args(words)
+        flags = _parser().parse_args(arguments)
         if not find_spec("lm_eval"):
             raise UserError("The harness needs the package lm-eval. Install csrun's eval extra.")
         if flags.log_samples and not flags.output_path:
@@ -79,18 +79,19 @@ def _checkpoint(path: Path) -> Path:
 
 
 def _split(word: str) -> list[str]:
+    """Split a value of --tasks at commas and spaces, unless it is the name of a file."""
     return [word] if expanded(word).is_file() else word.replace(",", " ").split()
 
 
 def _output_file(path: Path) -> Path:
-    """Find out before hours of scoring, and not after them, whether the results can be written."""
+    """Return the results file, after checking that it can be written. Scoring may take hours."""
     file = path if path.suffix.lower() == ".json" else path / "results.json"
-    _write(_partial(file), "")
-    _partial(file).unlink()
+    _write(_temporary(file), "")
+    _temporary(file).unlink()
     return file
 
 
-def _partial(file: Path) -> Path:
+def _temporary(file: Path) -> Path:
     return file.with_name(f".{file.name}.{os.getpid()}.partial")
 
 
@@ -114,16 +115,17 @@ def _save(results: dict[str, Any], file: Path) -> None:
     from lm_eval.utils import handle_non_serializable
 
     _write(
-        _partial(file), json.dumps({"version": VERSION, **results}, indent=2, default=handle_non_serializable)
+        _temporary(file),
+        json.dumps({"version": VERSION, **results}, indent=2, default=handle_non_serializable),
     )
-    _partial(file).replace(file)
+    _temporary(file).replace(file)
     print(f"Wrote {file}")
 
 
-def _whole(least: int) -> Any:
+def _int_at_least(minimum: int) -> Any:
     def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, at least {least}")
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, at least {minimum}")
         return int(text)
 
     return parse
@@ -137,9 +139,13 @@ def _parser() -> FlagParser:
     add("--tokenizer", required=True, help="a Hugging Face name or folder, or bytes")
     add("--tasks", nargs="+", action="extend", required=True, help="lm-eval's names, or YAML task files")
     add("--include_path", type=expanded, action="append", default=[], help="a folder of tasks to use by name")
-    add("--num_fewshot", type=_whole(0), help="solved examples before each question; default: the task's")
-    add("--limit", type=_whole(1), help="score only this many examples of each task")
-    add("--batch_size", type=_whole(1), default=8, help="sequences scored together; default: 8")
+    add(
+        "--num_fewshot",
+        type=_int_at_least(0),
+        help="solved examples before each question; default: the task's",
+    )
+    add("--limit", type=_int_at_least(1), help="score only this many examples of each task")
+    add("--batch_size", type=_int_at_least(1), default=8, help="sequences scored together; default: 8")
     add("--output_path", type=expanded, help="a .json file for the results, or a folder for results.json")
     add("--log_samples", action="store_true", help="also write each example's prompt and answers there")
     return parser

@@ -1,4 +1,4 @@
-"""Where the zoo's model folders, and users' copies of them, find `any_case`."""
+"""Re-exports `any_case` for the model folders. Users' copies import it from here, so this path must stay."""
 
 from csrun.user_input.synonyms import any_case
 

@@ -38,4 +38,5 @@ class PyTorchBaseModel(nn.Module):
         self.mixed_precision = params.get("model", {}).get("mixed_precision", False)
 
     def forward(self, data: Any) -> torch.Tensor:
-        return self.model(data) if type(self).__call__ is nn.Module.__call__ else self(data)
+        overrides_call = type(self).__call__ is not nn.Module.__call__
+        return self(data) if overrides_call else self.model(data)

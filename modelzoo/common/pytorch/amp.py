@@ -1,4 +1,4 @@
-"""Mixed precision as a model sees it. `model.mixed_precision` in the params turns it on."""
+"""Mixed precision for a model's code. `model.mixed_precision` in the params turns it on."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +12,7 @@ __all__ = ["autocast", "get_half_dtype"]
 
 @contextmanager
 def autocast(enabled: bool = True, dtype: torch.dtype | None = None) -> Iterator[None]:
-    """`enabled=False` keeps a block in full precision; otherwise the params decide, also on the dtype."""
+    """With `enabled=False`, run a block in full precision. Otherwise do nothing: the params set autocast."""
     with ExitStack() as stack:
         for device in ("cpu", "cuda"):
             if not enabled and torch.is_autocast_enabled(device):

@@ -1,7 +1,7 @@
-"""Questions that 1.x models and loaders ask about their run.
+"""Functions that 1.x models and loaders call to learn about their run.
 
-csrun shares a loader's batches among its input workers and ranks itself. Every loader is therefore told
-that it is the only streamer, so that one which shards its own data does not leave any out.
+csrun itself shards a loader's batches among its input workers and ranks. Every loader is therefore told that
+it is the only streamer. Otherwise a loader that shards its own data would skip some of it.
 """
 
 import functools
@@ -42,7 +42,7 @@ def get_streaming_rank() -> int:
 
 
 def step_closure(function: Callable[..., object]) -> Callable[..., None]:
-    """Decorate a function that needs tensors' values. Called in `forward`, it runs for every batch."""
+    """Decorate a function that reads tensors' values. If `forward` calls it, it runs for every batch."""
 
     @functools.wraps(function)
     def deferred(*args: object, **kwargs: object) -> None:

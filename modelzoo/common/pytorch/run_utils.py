@@ -1,4 +1,4 @@
-"""What a model folder's run.py calls."""
+"""The entry points of a model folder's run.py. They read the params and start the Trainer."""
 
 import inspect
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from csrun.trainer.exits import reported_exits
 from csrun.trainer.recipe import DataFn, ModelFn, UserCode
 from csrun.trainer.submit import submit_if_asked
 from csrun.trainer.trainer import Trainer
-from modelzoo.common.dataclass_config import as_section
+from modelzoo.common.dataclass_sections import as_section
 from modelzoo.common.registry import registry
 from modelzoo.common.run_utils.cli_pytorch import get_params_from_args
 
@@ -25,10 +25,12 @@ def run(
     default_params_fn: Callable[[dict[str, Any]], dict[str, Any] | None] | None = None,
     extra_args_parser_fn: ExtraParsers | None = None,
 ) -> None:
-    """Read the command line and the params file, and do what they ask.
+    """Read the command line and the params file, then train, evaluate or compile the model.
 
-    `default_params_fn` may change the params or return new ones. `extra_args_parser_fn` returns argparse
-    parsers, whose values land in `runconfig`.
+        run(MNISTModel, get_train_dataloader, get_eval_dataloader)
+
+    `model_fn` and the data functions each take the params. `default_params_fn` may change the params or
+    return new ones. `extra_args_parser_fn` returns argparse parsers, whose values are added to `runconfig`.
     """
     params = get_params_from_args(Path(inspect.stack(0)[1].filename).parent, extra_args_parser_fn)
     if default_params_fn:
@@ -45,7 +47,7 @@ def main(
     script: str | None = None,
     extra_args_parser_fn: ExtraParsers | None = None,
 ) -> None:
-    """Do what `params` asks. `script` is accepted for the Model Zoo's sake and is not needed."""
+    """Like `run`, for params that are already read. `script` is accepted for compatibility and ignored."""
     with reported_exits():
         config_class = as_section(registry.config_for(model_fn, _callers_folder()))
         submit_if_asked(params, config_class, extra_args_parser_fn)

@@ -15,7 +15,7 @@ __all__ = ["get_params_from_args"]
 def get_params_from_args(
     run_dir: str | os.PathLike[str] | None = None, extra_args_parser_fn: ExtraParsers | None = None
 ) -> dict[str, Any]:
-    """Return the params with the flags laid over `runconfig`. `run_dir` is the caller's folder by default."""
+    """Return the params, with the flags merged into `runconfig`. By default `run_dir` is the caller's."""
     folder = Path(run_dir) if run_dir else Path(inspect.stack(0)[1].filename).parent
     with reported_exits():
         return read_params(folder, extra_args_parser_fn)

@@ -2,11 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, model_validator
 
 from modelzoo.common.config import ByProcessor, InputSection, LossName, ModelSection, Section
-
-_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+from modelzoo.transformers.spelling import any_case
 
 
 class ModelConfig(ModelSection):
@@ -15,19 +14,17 @@ class ModelConfig(ModelSection):
     hidden_size: PositiveInt | None = Field(
         None, description="With `depth`, in place of `hidden_sizes`: the width of every hidden layer"
     )
-    depth: Annotated[int, Field(ge=0, le=10_000)] | None = Field(None, description="How many such layers")
-    activation_fn: Annotated[Literal["relu", "gelu", "silu", "tanh", "sigmoid"], _AnyCase] = Field(
-        "relu", description="What follows each hidden layer"
+    depth: Annotated[int, Field(ge=0, le=10_000)] | None = Field(None, description="The number of layers")
+    activation_fn: Annotated[Literal["relu", "gelu", "silu", "tanh", "sigmoid"], any_case()] = Field(
+        "relu", description="The activation after each hidden layer"
     )
-    dropout: float = Field(
-        0.0, ge=0, lt=1, description="The share of each hidden layer's outputs that training drops"
-    )
+    dropout: float = Field(0.0, ge=0, lt=1, description="The dropout probability after each hidden layer")
     use_bias: bool = Field(True, description="Give every layer a bias")
     compute_eval_metrics: bool = Field(True, description="Report `accuracy`")
     to_float16: bool = Field(False, description="Only false. Use `mixed_precision`")
     loss: LossName | None = Field(
         None,
-        description="A registered loss, called with the logits and the labels. Unset, the mean cross-entropy",
+        description="A registered loss, called with the logits and the labels. If unset, the mean cross-entropy",
     )
 
     @model_validator(mode="after")
@@ -48,14 +45,14 @@ class ModelConfig(ModelSection):
 
 class InputConfig(InputSection):
     data_dir: str = Field("./data", description="The folder with MNIST's four files")
-    shuffle: bool = Field(True, description="Take the images in a new order in each epoch")
+    shuffle: bool = Field(True, description="Shuffle anew in each epoch")
     drop_last_batch: bool | None = Field(
         None,
         validation_alias=AliasChoices("drop_last_batch", "drop_last"),
-        description="Drop a short last batch. Unset, training drops it and evaluation keeps it",
+        description="Drop a short last batch. If unset, training drops it and evaluation keeps it",
     )
     num_workers: NonNegativeInt = Field(0, description="Processes of the DataLoader")
-    use_fake_data: bool = Field(False, description="Take seeded noise, and read no files")
+    use_fake_data: bool = Field(False, description="Use random images, and read no files")
 
 
 class MNISTConfig(Section):

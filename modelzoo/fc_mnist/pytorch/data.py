@@ -26,7 +26,7 @@ Batch = tuple[Tensor, Tensor]
 
 
 class Images(Dataset[Batch]):
-    """Held as bytes, a quarter the size of floats, and normalised a whole batch at a time."""
+    """A dataset that stores pixels as bytes to save memory, and normalises a whole batch at a time."""
 
     def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
         self.images = images[:, None]
@@ -60,7 +60,7 @@ def _loader(params: dict[str, Any], section: str, split: str) -> DataLoader[Batc
         return create_processor(params, section).create_dataloader()
     config = validate(InputConfig, params.get(section), section)
     if config.use_fake_data:
-        dataset = _noise(60_000 if split == "train" else 10_000)
+        dataset = _random_images(60_000 if split == "train" else 10_000)
     else:
         dataset = Images(*read_split(expanded(config.data_dir), split))
     drop_last = split == "train" if config.drop_last_batch is None else config.drop_last_batch
@@ -83,6 +83,6 @@ def _already_a_batch(batch: Any) -> Batch:
     return batch
 
 
-def _noise(count: int) -> Images:
-    random = np.random.default_rng(count)
-    return Images(random.integers(256, size=(count, 28, 28), dtype=np.uint8), random.integers(10, size=count))
+def _random_images(count: int) -> Images:
+    rng = np.random.default_rng(count)
+    return Images(rng.integers(256, size=(count, 28, 28), dtype=np.uint8), rng.integers(10, size=count))

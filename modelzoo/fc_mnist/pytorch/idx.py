@@ -13,14 +13,14 @@ from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.user_input.files import regular
 
-MAX_COMPRESSION = 100  # past _SMALL_FILE. MNIST reaches 5 to 1
+MAX_COMPRESSION = 100  # the ratio allowed for content over _SMALL_FILE; MNIST's is 5
 _SMALL_FILE = 64 << 20
 _UNSIGNED_BYTES = b"\0\0\x08"
 _REMEDY = "Copy or download it again."
 
 
 def file_names(split: str) -> tuple[str, str]:
-    """The images and the labels of the split "train" or "t10k"."""
+    """Return the names of the image file and the label file of the split "train" or "t10k"."""
     return f"{split}-images-idx3-ubyte", f"{split}-labels-idx1-ubyte"
 
 
@@ -46,7 +46,7 @@ def encode(values: np.ndarray) -> bytes:
 
 
 def copies_of(name: str, folder: Path) -> list[Path]:
-    """The file under every spelling in use, uncompressed first. Some archives have `.idx` for `-idx`."""
+    """Find the file under all its usual spellings, uncompressed first. Some archives use `.idx` for `-idx`."""
 
     def standard(path: Path) -> str:
         return path.name.lower().removesuffix(".gz").replace(".idx", "-idx")
@@ -102,12 +102,13 @@ def _read(path: Path, item_shape: tuple[int, ...]) -> np.ndarray:
             if shape[1:] != item_shape or not shape[0]:
                 raise UserError(f"{path} has the shape {list(shape)}; this model needs one or more {wanted}.")
             size, content = math.prod(shape), bytearray()
-            if size > max(_SMALL_FILE, path.stat().st_size * (1 if file is raw else MAX_COMPRESSION)):
+            max_ratio = 1 if file is raw else MAX_COMPRESSION
+            if size > max(_SMALL_FILE, path.stat().st_size * max_ratio):
                 limit = "" if file is raw else f", or is compressed past the limit of {MAX_COMPRESSION} to 1"
                 raise UserError(f"{path} is truncated{limit}: it declares {shape[0]} {wanted}. {_REMEDY}")
-            # In pieces, so that neither a false header nor endless content decides the memory taken.
-            while len(content) <= size and (piece := file.read(1 << 20)):
-                content += piece
+            # Read in chunks, so that a wrong header or endless content cannot exhaust memory.
+            while len(content) <= size and (chunk := file.read(1 << 20)):
+                content += chunk
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{path} is truncated or damaged ({error}). {_REMEDY}") from None
     except OSError as error:

@@ -1,4 +1,4 @@
-"""784 pixels -> [linear, activation, dropout] ... -> 10 classes."""
+"""A fully connected classifier: 784 pixels -> [linear, activation, dropout] ... -> 10 classes."""
 
 from itertools import pairwise
 from typing import Any
@@ -56,7 +56,7 @@ class MNISTModel(nn.Module):
 
     @staticmethod
     def example_batch(params: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """A batch like the loader's, so that the model can be compiled without its data."""
+        """Return a batch with the loader's shapes, so that the model can be compiled without its data."""
         mode = params.get("runconfig", {}).get("mode") or "train"
         section = "eval_input" if mode.startswith("eval") else "train_input"
         if (params.get(section) or {}).get("data_processor"):

@@ -1,1 +1,5 @@
-"""The parts of convert_checkpoint.py. They are internal."""
+"""The internals of convert_checkpoint.py.
+
+`convert` runs one conversion. `bert`, `gpt2` and `t5` each describe a model, as a subclass of
+`base.Converter`. In names, "zoo" is the Model Zoo's side and "hf" is Hugging Face's.
+"""

@@ -1,4 +1,4 @@
-"""BERT's and RoBERTa's pre-training, and BERT's classifier."""
+"""The converters of BERT and RoBERTa for pre-training, and of BERT's classifier."""
 
 import re
 from collections.abc import Mapping
@@ -7,29 +7,31 @@ from typing import Any
 import torch
 
 from csrun.errors import UserError
-from modelzoo.tools.conversion.family import ACTIVATIONS, Config, Family, Setting, require_ours
-from modelzoo.tools.conversion.names import Name, Weights
+from modelzoo.tools.conversion.base import ACTIVATIONS, Config, ConfigKey, Converter, require_value
+from modelzoo.tools.conversion.weight_names import WeightName, Weights
 
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _MLM = "bert_mlm_head"
 
 
-def _encoder_names(ours: str, theirs: str) -> tuple[Name, ...]:
-    our_layer, their_layer = f"{ours}.transformer_encoder.layers.*", f"{theirs}.encoder.layer.*"
+def _encoder_names(zoo: str, hf: str) -> tuple[WeightName, ...]:
+    zoo_layer, hf_layer = f"{zoo}.transformer_encoder.layers.*", f"{hf}.encoder.layer.*"
     return (
-        Name(f"{ours}.embedding_layer.word_embeddings", f"{theirs}.embeddings.word_embeddings"),
-        Name(f"{ours}.embedding_layer.position_embeddings.embed", f"{theirs}.embeddings.position_embeddings"),
-        Name(f"{ours}.embedding_layer.segment_embeddings", f"{theirs}.embeddings.token_type_embeddings"),
-        Name(f"{ours}.embed_ln_f", f"{theirs}.embeddings.LayerNorm"),
-        Name(f"{our_layer}.self_attn.proj_q_dense_layer", f"{their_layer}.attention.self.query"),
-        Name(f"{our_layer}.self_attn.proj_k_dense_layer", f"{their_layer}.attention.self.key"),
-        Name(f"{our_layer}.self_attn.proj_v_dense_layer", f"{their_layer}.attention.self.value"),
-        Name(f"{our_layer}.self_attn.proj_output_dense_layer", f"{their_layer}.attention.output.dense"),
-        Name(f"{our_layer}.norm1", f"{their_layer}.attention.output.LayerNorm"),
-        Name(f"{our_layer}.ffn.ffn.0.linear_layer", f"{their_layer}.intermediate.dense"),
-        Name(f"{our_layer}.ffn.ffn.1.linear_layer", f"{their_layer}.output.dense"),
-        Name(f"{our_layer}.norm2", f"{their_layer}.output.LayerNorm"),
-        Name(f"{ours}.pooler.pooler.ffn.0.linear_layer", f"{theirs}.pooler.dense"),
+        WeightName(f"{zoo}.embedding_layer.word_embeddings", f"{hf}.embeddings.word_embeddings"),
+        WeightName(
+            f"{zoo}.embedding_layer.position_embeddings.embed", f"{hf}.embeddings.position_embeddings"
+        ),
+        WeightName(f"{zoo}.embedding_layer.segment_embeddings", f"{hf}.embeddings.token_type_embeddings"),
+        WeightName(f"{zoo}.embed_ln_f", f"{hf}.embeddings.LayerNorm"),
+        WeightName(f"{zoo_layer}.self_attn.proj_q_dense_layer", f"{hf_layer}.attention.self.query"),
+        WeightName(f"{zoo_layer}.self_attn.proj_k_dense_layer", f"{hf_layer}.attention.self.key"),
+        WeightName(f"{zoo_layer}.self_attn.proj_v_dense_layer", f"{hf_layer}.attention.self.value"),
+        WeightName(f"{zoo_layer}.self_attn.proj_output_dense_layer", f"{hf_layer}.attention.output.dense"),
+        WeightName(f"{zoo_layer}.norm1", f"{hf_layer}.attention.output.LayerNorm"),
+        WeightName(f"{zoo_layer}.ffn.ffn.0.linear_layer", f"{hf_layer}.intermediate.dense"),
+        WeightName(f"{zoo_layer}.ffn.ffn.1.linear_layer", f"{hf_layer}.output.dense"),
+        WeightName(f"{zoo_layer}.norm2", f"{hf_layer}.output.LayerNorm"),
+        WeightName(f"{zoo}.pooler.pooler.ffn.0.linear_layer", f"{hf}.pooler.dense"),
     )
 
 
@@ -48,45 +50,43 @@ def _inputs(processor: str, folder: str, **keys: Any) -> Mapping[str, Config]:
     }
 
 
-class _Encoder(Family):
+class _Encoder(Converter):
     model_type = "bert"
-    their_unused = r".*\.embeddings\.(position_ids|token_type_ids)"
-    their_fixed = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
-    settings: tuple[Setting, ...] = (
-        Setting("vocab_size", "vocab_size", 30522),
-        Setting("max_position_embeddings", "max_position_embeddings", 512),
-        Setting("num_segments", "type_vocab_size", 2),
-        Setting("pad_token_id", "pad_token_id", 0),
-        Setting("hidden_size", "hidden_size", 768),
-        Setting("filter_size", "intermediate_size", 3072),
-        Setting("num_hidden_layers", "num_hidden_layers", 12),
-        Setting("num_heads", "num_attention_heads", 12),
-        Setting("encoder_nonlinearity", "hidden_act", "gelu", ACTIVATIONS),
-        Setting("layer_norm_epsilon", "layer_norm_eps", 1e-12),
-        Setting("dropout_rate", "hidden_dropout_prob", 0.1),
-        Setting("attention_dropout_rate", "attention_probs_dropout_prob", 0.1),
-        Setting("initializer_range", "initializer_range", 0.02),
+    hf_unused = r".*\.embeddings\.(position_ids|token_type_ids)"
+    hf_fixed = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
+    config_keys: tuple[ConfigKey, ...] = (
+        ConfigKey("vocab_size", "vocab_size", 30522),
+        ConfigKey("max_position_embeddings", "max_position_embeddings", 512),
+        ConfigKey("num_segments", "type_vocab_size", 2),
+        ConfigKey("pad_token_id", "pad_token_id", 0),
+        ConfigKey("hidden_size", "hidden_size", 768),
+        ConfigKey("filter_size", "intermediate_size", 3072),
+        ConfigKey("num_hidden_layers", "num_hidden_layers", 12),
+        ConfigKey("num_heads", "num_attention_heads", 12),
+        ConfigKey("encoder_nonlinearity", "hidden_act", "gelu", ACTIVATIONS),
+        ConfigKey("layer_norm_epsilon", "layer_norm_eps", 1e-12),
+        ConfigKey("dropout_rate", "hidden_dropout_prob", 0.1),
+        ConfigKey("attention_dropout_rate", "attention_probs_dropout_prob", 0.1),
+        ConfigKey("initializer_range", "initializer_range", 0.02),
     )
-    handled = "pooler_nonlinearity embedding_dropout_rate"
+    handled_keys = "pooler_nonlinearity embedding_dropout_rate"
 
-    def to_ours(self, theirs: Config, weights: Weights | None) -> Config:
-        return super().to_ours(theirs, weights) | {"pooler_nonlinearity": "tanh"}
+    def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
+        return super().config_from_hf(hf, weights) | {"pooler_nonlinearity": "tanh"}
 
-    def to_theirs(self, ours: Any) -> Config:
-        theirs = super().to_theirs(ours)
-        require_ours(
-            "embedding_dropout_rate", ours.dropout_or(ours.embedding_dropout_rate), ours.dropout_rate
-        )
-        if not getattr(ours, "disable_nsp", False):
-            require_ours("pooler_nonlinearity", ours.pooler_nonlinearity or ours.encoder_nonlinearity, "tanh")
-        theirs["attention_probs_dropout_prob"] = ours.dropout_or(ours.attention_dropout_rate)
-        return theirs | {"type_vocab_size": ours.segments or 1}
+    def config_to_hf(self, zoo: Any) -> Config:
+        hf = super().config_to_hf(zoo)
+        require_value("embedding_dropout_rate", zoo.dropout_or(zoo.embedding_dropout_rate), zoo.dropout_rate)
+        if not getattr(zoo, "disable_nsp", False):
+            require_value("pooler_nonlinearity", zoo.pooler_nonlinearity or zoo.encoder_nonlinearity, "tanh")
+        hf["attention_probs_dropout_prob"] = zoo.dropout_or(zoo.attention_dropout_rate)
+        return hf | {"type_vocab_size": zoo.segments or 1}
 
-    def their_padding(self, ours: Any) -> Weights:
+    def hf_zero_weights(self, zoo: Any) -> Weights:
         name = f"{self.model_type}.embeddings.token_type_embeddings.weight"
-        return {} if ours.segments else {name: torch.zeros(1, ours.hidden_size)}
+        return {} if zoo.segments else {name: torch.zeros(1, zoo.hidden_size)}
 
-    def their_name(self, stored: str) -> str:
+    def normalize_hf_name(self, stored: str) -> str:
         for old, new in _OLD_NORM_NAMES.items():
             stored = stored.replace(old, new)
         return re.sub(r"^(?=(embeddings|encoder|pooler)\.)", f"{self.model_type}.", stored)
@@ -94,97 +94,97 @@ class _Encoder(Family):
 
 class _Pretraining(_Encoder):
     model_class = "modelzoo.transformers.pytorch.bert.model:BertForPreTrainingModel"
-    settings = (*_Encoder.settings, Setting("share_embedding_weights", "tie_word_embeddings", True))
-    handled = f"{_Encoder.handled} disable_nsp mlm_nonlinearity mlm_loss_weight"
+    config_keys = (*_Encoder.config_keys, ConfigKey("share_embedding_weights", "tie_word_embeddings", True))
+    handled_keys = f"{_Encoder.handled_keys} disable_nsp mlm_nonlinearity mlm_loss_weight"
     inputs = _inputs(
         "BertCSVDynamicMaskDataProcessor", "./data/{mode}", max_predictions_per_seq=20, dynamic_mlm_scale=True
     )
 
 
 class Bert(_Pretraining):
-    titles = ("bert",)
+    model_names = ("bert",)
     note = "BertForPreTraining, whose pooler must have tanh, or with disable_nsp BertForMaskedLM."
     architecture = "BertForPreTraining"
-    names = (
+    weight_names = (
         *_encoder_names("bert_encoder", "bert"),
-        Name("bert_cls_head.classifier.ffn.0.linear_layer", "cls.seq_relationship"),
-        Name(f"{_MLM}.mlm_transform.ffn.ffn.0.linear_layer", "cls.predictions.transform.dense"),
-        Name(f"{_MLM}.mlm_transform.ln", "cls.predictions.transform.LayerNorm"),
-        Name(
+        WeightName("bert_cls_head.classifier.ffn.0.linear_layer", "cls.seq_relationship"),
+        WeightName(f"{_MLM}.mlm_transform.ffn.ffn.0.linear_layer", "cls.predictions.transform.dense"),
+        WeightName(f"{_MLM}.mlm_transform.ln", "cls.predictions.transform.LayerNorm"),
+        WeightName(
             f"{_MLM}.classifier.ffn.0.linear_layer.bias", "cls.predictions.bias cls.predictions.decoder.bias"
         ),
-        Name(f"{_MLM}.classifier.ffn.0.linear_layer", "cls.predictions.decoder"),
+        WeightName(f"{_MLM}.classifier.ffn.0.linear_layer", "cls.predictions.decoder"),
     )
-    heads = r"bert_(cls|mlm)_head\.|\.pooler\."
+    head_pattern = r"bert_(cls|mlm)_head\.|\.pooler\."
 
-    def to_ours(self, theirs: Config, weights: Weights | None) -> Config:
+    def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
         has_pooler = weights is None or "bert.pooler.dense.weight" in weights
-        return super().to_ours(theirs, weights) | {"disable_nsp": not has_pooler}
+        return super().config_from_hf(hf, weights) | {"disable_nsp": not has_pooler}
 
-    def to_theirs(self, ours: Any) -> Config:
-        theirs = super().to_theirs(ours)
-        require_ours(
-            "mlm_nonlinearity", ours.mlm_nonlinearity or ours.encoder_nonlinearity, ours.encoder_nonlinearity
+    def config_to_hf(self, zoo: Any) -> Config:
+        hf = super().config_to_hf(zoo)
+        require_value(
+            "mlm_nonlinearity", zoo.mlm_nonlinearity or zoo.encoder_nonlinearity, zoo.encoder_nonlinearity
         )
-        return theirs | ({"architectures": ["BertForMaskedLM"]} if ours.disable_nsp else {})
+        return hf | ({"architectures": ["BertForMaskedLM"]} if zoo.disable_nsp else {})
 
 
 class Roberta(_Pretraining):
-    titles = ("roberta",)
+    model_names = ("roberta",)
     note = "RobertaForMaskedLM. It needs disable_nsp and mask_padding_in_positional_embed."
     model_type = "roberta"
     architecture = "RobertaForMaskedLM"
-    names = (
+    weight_names = (
         *_encoder_names("bert_encoder", "roberta"),
-        Name(f"{_MLM}.mlm_transform.ffn.ffn.0.linear_layer", "lm_head.dense"),
-        Name(f"{_MLM}.mlm_transform.ln", "lm_head.layer_norm"),
-        Name(f"{_MLM}.classifier.ffn.0.linear_layer.bias", "lm_head.bias lm_head.decoder.bias"),
-        Name(f"{_MLM}.classifier.ffn.0.linear_layer", "lm_head.decoder"),
+        WeightName(f"{_MLM}.mlm_transform.ffn.ffn.0.linear_layer", "lm_head.dense"),
+        WeightName(f"{_MLM}.mlm_transform.ln", "lm_head.layer_norm"),
+        WeightName(f"{_MLM}.classifier.ffn.0.linear_layer.bias", "lm_head.bias lm_head.decoder.bias"),
+        WeightName(f"{_MLM}.classifier.ffn.0.linear_layer", "lm_head.decoder"),
     )
-    heads = rf"{_MLM}\.|\.pooler\."
-    handled = f"{_Pretraining.handled} mask_padding_in_positional_embed"
+    head_pattern = rf"{_MLM}\.|\.pooler\."
+    handled_keys = f"{_Pretraining.handled_keys} mask_padding_in_positional_embed"
 
-    # Their max_position_embeddings counts the rows up to the padding's, and ours does not.
-    def to_ours(self, theirs: Config, weights: Weights | None) -> Config:
-        ours = super().to_ours({"vocab_size": 50265, "pad_token_id": 1, **theirs}, weights)
+    # Hugging Face's max_position_embeddings includes the first pad_token_id + 1 rows, and the zoo's does not.
+    def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
+        zoo = super().config_from_hf({"vocab_size": 50265, "pad_token_id": 1, **hf}, weights)
         for key in ("max_position_embeddings", "pad_token_id"):
-            if not isinstance(ours[key], int):
-                raise UserError(f"{key} is {ours[key]!r}, but it should be a whole number.")
-        ours["max_position_embeddings"] -= ours["pad_token_id"] + 1
-        return ours | {
+            if not isinstance(zoo[key], int):
+                raise UserError(f"{key} is {zoo[key]!r}, but it should be a whole number.")
+        zoo["max_position_embeddings"] -= zoo["pad_token_id"] + 1
+        return zoo | {
             "mask_padding_in_positional_embed": True,
             "disable_nsp": True,
             "mlm_nonlinearity": "gelu",
         }
 
-    def to_theirs(self, ours: Any) -> Config:
-        require_ours("disable_nsp", ours.disable_nsp, True)
-        require_ours("mask_padding_in_positional_embed", ours.mask_padding_in_positional_embed, True)
-        require_ours("mlm_nonlinearity", ours.mlm_nonlinearity or ours.encoder_nonlinearity, "gelu")
-        rows = ours.max_position_embeddings + ours.pad_token_id + 1
-        return super().to_theirs(ours) | {"max_position_embeddings": rows}
+    def config_to_hf(self, zoo: Any) -> Config:
+        require_value("disable_nsp", zoo.disable_nsp, True)
+        require_value("mask_padding_in_positional_embed", zoo.mask_padding_in_positional_embed, True)
+        require_value("mlm_nonlinearity", zoo.mlm_nonlinearity or zoo.encoder_nonlinearity, "gelu")
+        rows = zoo.max_position_embeddings + zoo.pad_token_id + 1
+        return super().config_to_hf(zoo) | {"max_position_embeddings": rows}
 
 
 class BertClassifier(_Encoder):
-    titles = ("bert-sequence-classifier", "bert/classifier", "bert-classifier")
+    model_names = ("bert-sequence-classifier", "bert/classifier", "bert-classifier")
     note = "BertForSequenceClassification, whose pooler must have tanh. From a pre-trained BERT, the encoder."
     model_class = (
         "modelzoo.transformers.pytorch.bert.fine_tuning.classifier.model:BertForSequenceClassificationModel"
     )
     architecture = "BertForSequenceClassification"
-    names = (*_encoder_names("bert", "bert"), Name("classifier", "classifier"))
-    heads = r"^model\.classifier\.|^cls\.|\.pooler\."
-    settings = (
-        *_Encoder.settings,
-        Setting("task_dropout", "classifier_dropout", None),
-        Setting("problem_type", "problem_type", None),
-        Setting("num_labels", "num_labels", 2),
+    weight_names = (*_encoder_names("bert", "bert"), WeightName("classifier", "classifier"))
+    head_pattern = r"^model\.classifier\.|^cls\.|\.pooler\."
+    config_keys = (
+        *_Encoder.config_keys,
+        ConfigKey("task_dropout", "classifier_dropout", None),
+        ConfigKey("problem_type", "problem_type", None),
+        ConfigKey("num_labels", "num_labels", 2),
     )
     inputs = _inputs("SST2DataProcessor", "./data")
 
-    def to_ours(self, theirs: Config, weights: Weights | None) -> Config:
-        ours = super().to_ours(theirs, weights)
-        if "num_labels" not in theirs and isinstance(theirs.get("id2label"), dict):
-            ours["num_labels"] = len(theirs["id2label"])
-        usual = "regression" if ours["num_labels"] == 1 else "single_label_classification"
-        return ours | {"problem_type": ours["problem_type"] or usual}
+    def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
+        zoo = super().config_from_hf(hf, weights)
+        if "num_labels" not in hf and isinstance(hf.get("id2label"), dict):
+            zoo["num_labels"] = len(hf["id2label"])
+        usual = "regression" if zoo["num_labels"] == 1 else "single_label_classification"
+        return zoo | {"problem_type": zoo["problem_type"] or usual}

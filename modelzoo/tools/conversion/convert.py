@@ -3,8 +3,10 @@
 import logging
 import os
 import re
+import secrets
+import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,10 +21,9 @@ from csrun.errors import UserError
 from csrun.user_input.files import read_json
 from csrun.user_input.yaml_file import Dumper, read_yaml
 from modelzoo.tools.conversion import hugging_face, releases
-from modelzoo.tools.conversion.family import Config, Family
-from modelzoo.tools.conversion.fitting import CheckedConfig, fit
-from modelzoo.tools.conversion.names import Weights, to_theirs
-from modelzoo.tools.conversion.outputs import refuse_existing, write_new
+from modelzoo.tools.conversion.base import Config, Converter
+from modelzoo.tools.conversion.matching import CheckedConfig, match_to_model
+from modelzoo.tools.conversion.weight_names import Weights, weights_to_hf
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,9 @@ _PARAMS_HEADER = "# Converted from Hugging Face. Put your data in train_input an
 
 @dataclass(frozen=True)
 class Conversion:
-    family: Family
+    """Converts from the format `source` to `target`. Each is "hf" or a release such as "cs-2.2"."""
+
+    converter: Converter
     source: str
     target: str
     output_dir: Path | None
@@ -42,11 +45,12 @@ class Conversion:
         releases.check_formats(self.source, self.target)
 
     def config(self, given: Path) -> None:
+        """Convert only a config file."""
         output = self._output(given, ".json" if self.target == "hf" else ".yaml")
-        refuse_existing(output)
+        _refuse_existing(output)
         config = self._read_config(self._config_file(given), None)
-        if config.theirs:
-            _write({output: partial(hugging_face.write_json, content=config.theirs)})
+        if config.hf:
+            _write({output: partial(hugging_face.write_json, content=config.hf)})
         else:
             _write({output: partial(self._write_params, config.params)})
 
@@ -56,32 +60,35 @@ class Conversion:
         given_config: Path | None,
         *,
         drop_unmatched: bool,
-        layout: hugging_face.Layout,
+        layout: hugging_face.ShardOptions,
         force_hdf5: bool,
     ) -> None:
+        """Convert a checkpoint together with its config."""
         output = self._output(given, "" if self.target == "hf" else ".mdl")
         params_output = self._output(given_config or given, ".yaml")
-        refuse_existing(*([output] if self.target == "hf" else [output, params_output]))
+        _refuse_existing(*([output] if self.target == "hf" else [output, params_output]))
         path = self._fetch(given, with_weights=True)
         saved, rest = self._read_checkpoint(path)
         config_path = self._config_beside(path) if given_config is None else self._config_file(given_config)
         config = self._read_config(config_path, saved)
-        with _about(f"{given}, as --model {self.family.titles[0]} with {config_path}"):
-            weights, is_whole = fit(self.family, config, saved, self.source == "hf", drop_unmatched)
+        with _errors_prefixed(f"{given}, as --model {self.converter.model_names[0]} with {config_path}"):
+            weights, is_complete = match_to_model(
+                self.converter, config, saved, self.source == "hf", drop_unmatched
+            )
 
-        if config.theirs:
-            ordered = {name: weights[name] for name in config.wanted if name in weights}
-            theirs = to_theirs(self.family.names_for(config.model), ordered)
-            theirs |= self.family.their_padding(config.model)
-            _write({output: lambda folder: hugging_face.write_folder(folder, config.theirs, theirs, layout)})
+        if config.hf:
+            ordered = {name: weights[name] for name in config.expected if name in weights}
+            hf = weights_to_hf(self.converter.weight_names_for(config.model), ordered)
+            hf |= self.converter.hf_zero_weights(config.model)
+            _write({output: lambda folder: hugging_face.write_folder(folder, config.hf, hf, layout)})
             return
-        if not is_whole and rest.pop("optimizer", None):
+        if not is_complete and rest.pop("optimizer", None):
             log.warning(
                 "The optimizer's state is left out: it goes by position, and the weights have changed."
             )
         state = {"model": {releases.name_in(self.target, name): weights[name] for name in weights}, **rest}
         as_hdf5 = force_hdf5 or not releases.is_before(self.target, "cs-2.0")
-        save = checkpoint.save if as_hdf5 else lambda state, to: hugging_face.write_torch(read_all(state), to)
+        save = checkpoint.save if as_hdf5 else _save_with_torch
         _write({output: partial(save, state), params_output: partial(self._write_params, config.params)})
         if self.source == "hf":
             log.info(
@@ -92,12 +99,12 @@ class Conversion:
             )
 
     def _read_checkpoint(self, path: Path) -> tuple[Weights, dict[str, Any]]:
-        """The weights, under today's names of their side, and whatever else the file holds."""
+        """Return the weights, with outdated names updated, and the file's other entries."""
         if self.source == "hf":
             stored = hugging_face.read_weights(path)
-            weights = {self.family.their_name(name): tensor for name, tensor in stored.items()}
-            return {n: t for n, t in weights.items() if not re.fullmatch(self.family.their_unused, n)}, {}
-        if hugging_face.holds_weights(path):
+            weights = {self.converter.normalize_hf_name(name): tensor for name, tensor in stored.items()}
+            return {n: t for n, t in weights.items() if not re.fullmatch(self.converter.hf_unused, n)}, {}
+        if hugging_face.is_hf_only(path):
             raise UserError(
                 f"{path} is not a .mdl file. Name one, or give --src-fmt hf if it is Hugging Face's."
             )
@@ -109,21 +116,22 @@ class Conversion:
 
     def _read_config(self, path: Path, weights: Weights | None) -> CheckedConfig:
         content = read_json(path) if self.source == "hf" else read_yaml(path)
-        with _about(path):
+        with _errors_prefixed(path):
             if self.source == "hf":
-                content = self.family.params(self.family.to_ours(content, weights))
+                content = self.converter.params(self.converter.config_from_hf(content, weights))
             elif not isinstance(content.get("model"), dict):
                 raise UserError("it has no `model` section, so it is not a params file. Check --src-fmt.")
             else:
                 content = releases.current_params(self.source, content)
-            model, wanted = self.family.check(content)
-            theirs = self.family.to_theirs(model) if self.target == "hf" else {}
-        return CheckedConfig(content, model, wanted, theirs)
+            model, expected = self.converter.check(content)
+            hf = self.converter.config_to_hf(model) if self.target == "hf" else {}
+        return CheckedConfig(content, model, expected, hf)
 
     def _write_params(self, params: Config, path: Path) -> None:
         respelled = releases.params_for(self.target, params)
         text = yaml.dump(respelled, Dumper=Dumper, sort_keys=False, allow_unicode=True)
-        path.write_text(_PARAMS_HEADER * (self.source == "hf") + text, encoding="utf-8")
+        header = _PARAMS_HEADER if self.source == "hf" else ""
+        path.write_text(header + text, encoding="utf-8")
 
     def _fetch(self, given: Path, *, with_weights: bool) -> Path:
         if self.source == "hf" and hugging_face.is_hub_name(given):
@@ -138,9 +146,11 @@ class Conversion:
 
     def _config_beside(self, path: Path) -> Path:
         folder = path if path.is_dir() else path.parent
-        usual = ["train/params_train.yaml", "train/params_train_and_eval.yaml", f"{path.stem}.yaml"]
-        found = [folder / name for name in ([hugging_face.CONFIG] if self.source == "hf" else usual)]
-        if len(found := [each for each in found if each.exists()]) != 1:
+        names = ["train/params_train.yaml", "train/params_train_and_eval.yaml", f"{path.stem}.yaml"]
+        if self.source == "hf":
+            names = [hugging_face.CONFIG]
+        found = [folder / name for name in names if (folder / name).exists()]
+        if len(found) != 1:
             raise UserError(f"Give the config of {path} with --config: there is no single one beside it.")
         return found[0]
 
@@ -152,15 +162,45 @@ class Conversion:
         return folder / f"{_SUFFIXES.sub('', given.name)}_to_{self.target}{suffix}"
 
 
-def _write(writers: Mapping[Path, Writer]) -> None:
-    write_new(writers)
-    for path in writers:
-        log.info("Wrote %s", path)
+def _save_with_torch(state: Any, path: Path) -> None:
+    hugging_face.write_torch(read_all(state), path)
 
 
 @contextmanager
-def _about(subject: object) -> Iterator[None]:
+def _errors_prefixed(subject: object) -> Iterator[None]:
     try:
         yield
     except UserError as error:
         raise UserError(f"{subject}: {error}") from None
+
+
+def _refuse_existing(*targets: Path) -> None:
+    for target in targets:
+        if os.path.lexists(target):
+            raise UserError(
+                f"{target} exists, and is not overwritten. Move it, or give another --output-dir."
+            )
+
+
+def _write(writers: Mapping[Path, Writer]) -> None:
+    """Write each file or folder under a temporary name, then rename them, so none appears half written."""
+    drafts = {target: target.with_name(f".converting-{secrets.token_hex(6)}.tmp") for target in writers}
+    try:
+        for target, write in writers.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            write(drafts[target])
+        _refuse_existing(*writers)
+        for target, draft in drafts.items():
+            draft.rename(target)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {target}: {error.strerror or error}. "
+            "Give an --output-dir that you can write to and that has room."
+        ) from None
+    finally:
+        for draft in drafts.values():
+            shutil.rmtree(draft, ignore_errors=True)
+            with suppress(OSError):
+                draft.unlink()
+    for target in writers:
+        log.info("Wrote %s", target)

@@ -1,4 +1,4 @@
-"""Where two checkpoints differ. Two tensors are in memory at a time."""
+"""Compares two checkpoints, with only two tensors in memory at a time."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,13 +20,15 @@ def differences(left: Path, right: Path, *, exact: bool) -> Iterator[str]:
             yield f"{key}: only in {left if key in first else right}"
         elif _describe(first[key]) != _describe(second[key]):
             yield f"{key}: {_describe(first[key])} and {_describe(second[key])}"
-        elif isinstance(first[key], AnyTensor) and (gap := _gap(read(first[key]), read(second[key]), exact)):
-            yield f"{key}: {gap}"
+        elif isinstance(first[key], AnyTensor) and (
+            difference := _value_difference(read(first[key]), read(second[key]), exact)
+        ):
+            yield f"{key}: {difference}"
 
 
 def _entries(path: Path) -> dict[str, Any]:
     content = (
-        hugging_face.read_weights(path) if hugging_face.holds_weights(path) else checkpoint.load_lazily(path)
+        hugging_face.read_weights(path) if hugging_face.is_hf_only(path) else checkpoint.load_lazily(path)
     )
     try:
         return dict(flatten(content)[1])
@@ -38,15 +40,15 @@ def _describe(value: Any) -> str:
     return f"{value.dtype} {list(value.shape)}" if isinstance(value, AnyTensor) else repr(value)
 
 
-def _gap(first: torch.Tensor, second: torch.Tensor, exact: bool) -> str | None:
+def _value_difference(first: torch.Tensor, second: torch.Tensor, exact: bool) -> str | None:
     first, second = (each.detach().to_dense() for each in (first, second))
     if first.dtype.itemsize == 1:  # torch cannot compare float8
         first, second = first.float(), second.float()
-    alike = (first == second) | (first.isnan() & second.isnan())
+    equal = (first == second) | (first.isnan() & second.isnan())
     if not exact and (first.is_floating_point() or first.is_complex()):
-        alike |= torch.isclose(first, second)
-    if alike.all():
+        equal |= torch.isclose(first, second)
+    if equal.all():
         return None
     wide = torch.complex128 if first.is_complex() else torch.float64
-    gaps = (first[~alike].to(wide) - second[~alike].to(wide)).abs()
+    gaps = (first[~equal].to(wide) - second[~equal].to(wide)).abs()
     return f"{len(gaps)} of {first.numel()} values differ, by up to {gaps.max():.3g}"

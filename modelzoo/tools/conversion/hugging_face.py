@@ -1,4 +1,4 @@
-"""Hugging Face's files: config.json, and weights in safetensors or torch files, whole or in shards."""
+"""Reads and writes Hugging Face's files: config.json, and safetensors or torch weights, sharded or not."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from csrun.checkpoint.lazy import AnyTensor, identity, read
 from csrun.checkpoint.tree import cause_of
 from csrun.errors import UserError
 from csrun.user_input.files import read_json, regular
-from modelzoo.tools.conversion.names import Weights
+from modelzoo.tools.conversion.weight_names import Weights
 
 CONFIG = "config.json"
 _WEIGHT_FILES = (
@@ -30,7 +30,7 @@ _FILE_SUFFIXES = (".safetensors", ".bin", ".json", ".mdl", ".pt", ".pth", ".yaml
 
 
 @dataclass(frozen=True)
-class Layout:
+class ShardOptions:
     shard_bytes: int
     safetensors: bool
 
@@ -39,18 +39,20 @@ def parse_size(text: str) -> int:
     found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])(I?))?B?", text.strip().upper())
     if not found or not float(found[1]):
         raise UserError(f"--hf-shard-size is {text}, but it should be a size such as 10GB or 500MiB.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
+    number, prefix, is_binary = found.groups()
+    exponent = "KMGT".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if is_binary else 1000) ** exponent)
 
 
 def is_hub_name(path: Path) -> bool:
-    """A mistyped path within a folder that exists is not sent to the hub."""
+    """Whether `path` names a model on the hub. A mistyped path in an existing folder does not."""
     is_local = os.path.lexists(path) or (len(path.parts) > 1 and os.path.lexists(path.parent))
     return not is_local and bool(_HUB_NAME.fullmatch(str(path))) and path.suffix not in _FILE_SUFFIXES
 
 
 def download(name: Path, *, with_weights: bool) -> Path:
-    """The model's folder in the hub's cache, with the first kind of weights that it has."""
-    hub = _extra("huggingface_hub")
+    """Download the config and the first kind of weight file found. Return the folder in the hub's cache."""
+    hub = _import_optional("huggingface_hub")
     try:
         folder = Path(hub.hf_hub_download(str(name), CONFIG)).parent
         for file in _WEIGHT_FILES if with_weights else ():
@@ -58,31 +60,31 @@ def download(name: Path, *, with_weights: bool) -> Path:
                 path = Path(hub.hf_hub_download(str(name), file))
             except hub.errors.EntryNotFoundError:
                 continue
-            for shard in _shards(path):
+            for shard in _shard_files(path):
                 hub.hf_hub_download(str(name), shard.name)
             break
     except UserError:
         raise
-    except Exception as error:  # the kinds depend on the client's version and its HTTP library
+    except Exception as error:  # the exception types depend on the client's version and HTTP library
         cause = str(error).partition("\n")[0]
         raise UserError(f"{name} is no file or folder here, and the hub did not give it: {cause}") from None
     return folder
 
 
-def holds_weights(path: Path) -> bool:
-    """Whether only this module can read it."""
+def is_hf_only(path: Path) -> bool:
+    """Whether `path` is a folder, an index or a safetensors file, which `csrun.checkpoint` cannot read."""
     return path.is_dir() or path.suffix in (".json", ".safetensors")
 
 
 def read_weights(path: Path) -> Weights:
-    """From a folder, an index or one file. No values are read yet."""
+    """Open the weights in a folder, an index or a single file. Their values are read lazily."""
     if path.is_dir():
         files = [path / name for name in _WEIGHT_FILES if (path / name).exists()]
         if not files:
             raise UserError(f"{path} holds no weights: it has none of {', '.join(_WEIGHT_FILES)}.")
         path = files[0]
     weights: Weights = {}
-    for shard in _shards(path):
+    for shard in _shard_files(path):
         content = (
             _read_safetensors(shard) if shard.suffix == ".safetensors" else checkpoint.load_lazily(shard)
         )
@@ -94,20 +96,21 @@ def read_weights(path: Path) -> Weights:
     return weights
 
 
-def write_folder(folder: Path, config: dict[str, Any], weights: Weights, layout: Layout) -> None:
-    """One shard is in memory at a time."""
+def write_folder(folder: Path, config: dict[str, Any], weights: Weights, layout: ShardOptions) -> None:
+    """Write a folder that `from_pretrained` can load, with one shard in memory at a time."""
     folder.mkdir()
     stem, suffix = ("model", "safetensors") if layout.safetensors else ("pytorch_model", "bin")
-    shards = _cut(weights, layout.shard_bytes)
-    places: dict[str, str] = {}
+    shards = _split_into_shards(weights, layout.shard_bytes)
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"{stem}-{number:05}-of-{len(shards):05}.{suffix}" if len(shards) > 1 else f"{stem}.{suffix}"
-        places |= dict.fromkeys(shard, file)
+        weight_map |= dict.fromkeys(shard, file)
         _write_shard(folder / file, shard)
     if len(shards) > 1:
-        size = sum(weights[name].nbytes for name in places)
+        size = sum(weights[name].nbytes for name in weight_map)
         write_json(
-            folder / f"{stem}.{suffix}.index.json", {"metadata": {"total_size": size}, "weight_map": places}
+            folder / f"{stem}.{suffix}.index.json",
+            {"metadata": {"total_size": size}, "weight_map": weight_map},
         )
     write_json(folder / CONFIG, config)
 
@@ -116,8 +119,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def _cut(weights: Weights, limit: int) -> list[Weights]:
-    """A tied matrix is kept under its first name only, and transformers ties it again."""
+def _split_into_shards(weights: Weights, limit: int) -> list[Weights]:
+    """Split into shards of `limit` bytes. A tied matrix is stored once, and transformers ties it again."""
     shards: list[Weights] = [{}]
     seen, size = set(), 0
     for name, tensor in weights.items():
@@ -139,8 +142,8 @@ def _write_shard(path: Path, shard: Weights) -> None:
     }
     if path.suffix == ".safetensors":
         try:
-            _extra("safetensors.torch").save_file(tensors, path, {"format": "pt"})
-        except _extra("safetensors").SafetensorError as error:
+            _import_optional("safetensors.torch").save_file(tensors, path, {"format": "pt"})
+        except _import_optional("safetensors").SafetensorError as error:
             raise OSError(str(error)) from None
     else:
         write_torch(tensors, path)
@@ -153,36 +156,42 @@ def write_torch(state: Any, path: Path) -> None:
         raise OSError("a write failed") from None
 
 
-def _shards(path: Path) -> list[Path]:
+def _shard_files(path: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]
-    places = read_json(path).get("weight_map")
-    if not isinstance(places, dict):
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict):
         raise UserError(
             f"{path} has no weight_map, so it is not an index of weights. Name the folder instead."
         )
-    for file in places.values():
+    for file in weight_map.values():
         if not isinstance(file, str) or Path(file).name != file or not file.isprintable():
             raise UserError(f"{path} names the shard {file!r}, which is not a file beside it.")
-    return [path.parent / file for file in dict.fromkeys(places.values())]
+    return [path.parent / file for file in dict.fromkeys(weight_map.values())]
 
 
 def _read_safetensors(path: Path) -> Weights:
-    """The tensors are views of the mapped file."""
+    """Return the tensors as views of the memory-mapped file."""
     try:
-        return _extra("safetensors.torch").load_file(regular(path))
+        return _import_optional("safetensors.torch").load_file(regular(path))
     except OSError as error:
         raise UserError(
             f"Cannot read the checkpoint {path}: {error.strerror or error}. Check the path."
         ) from None
-    except (_extra("safetensors").SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except (
+        _import_optional("safetensors").SafetensorError,
+        KeyError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise UserError(
             f"Cannot load {path}: it is truncated, a Git LFS pointer, or not safetensors "
             f"({cause_of(error)}). Download it again."
         ) from None
 
 
-def _extra(module: str) -> ModuleType:
+def _import_optional(module: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError:

@@ -1,4 +1,4 @@
-"""What the Model Zoo's releases call the same weight or setting."""
+"""The names of weights and params keys that differ between the Model Zoo's releases."""
 
 import copy
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from csrun.errors import UserError
 RELEASES = ("cs-1.7", "cs-1.8", "cs-1.9", "cs-2.0", "cs-2.1", "cs-2.2")
 
 _BIAS = "relative_attention_bias.weight"
-# The ends of weights' names before release 2.1, and from it on.
+# The suffix of a weight's name before release 2.1 -> the suffix since then.
 _RENAMED_IN_2_1 = {
     "position_embeddings.weight": "position_embeddings.embed.weight",
     "position_embeddings": "position_embeddings.fpe",
@@ -41,21 +41,22 @@ def is_before(target: str, release: str) -> bool:
 
 
 def current_name(name: str) -> str:
-    """No old name has another meaning today, so the release that wrote it need not be known."""
+    """Update a weight's name from any release. This is safe because no old name has been reused."""
     for old, new in _RENAMED_IN_2_1.items():
-        name = _with_end(name, old, new)
+        name = _replace_suffix(name, old, new)
     return name
 
 
 def name_in(target: str, name: str) -> str:
+    """Return the name that the release `target` gives to a weight."""
     if is_before(target, "cs-2.1"):
         for old, new in _RENAMED_IN_2_1.items():
-            name = _with_end(name, new, old)
+            name = _replace_suffix(name, new, old)
     return name.removeprefix("model.") if is_before(target, "cs-1.8") else name
 
 
 def current_params(source: str, params: Mapping[str, Any]) -> dict[str, Any]:
-    """The same settings, where that release gave a key another meaning or default than it has today."""
+    """Update the keys that had another meaning or default in the release `source`."""
     params = copy.deepcopy(dict(params))
     if source == "cs-1.7":
         _invert_norm_order(params["model"])
@@ -67,7 +68,7 @@ def current_params(source: str, params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def params_for(target: str, params: Mapping[str, Any]) -> dict[str, Any]:
-    """The same settings, with the keys of releases 1.x respelled for a later one."""
+    """Adapt params to the release `target`. For 2.0 and later, the keys of releases 1.x are renamed."""
     params = copy.deepcopy(dict(params))
     if target == "cs-1.7":
         _invert_norm_order(params["model"])
@@ -79,28 +80,29 @@ def params_for(target: str, params: Mapping[str, Any]) -> dict[str, Any]:
     if (rms := model.pop("use_t5_layer_norm", None)) is not None:
         model.setdefault("norm_type", "rmsnorm" if rms else "layernorm")
     if isinstance(optimizer, dict):
-        _respell(optimizer, _OPTIMIZER_KEYS)
+        _rename_keys(optimizer, _OPTIMIZER_KEYS)
         for key, halves in _PAIRS.items():
             if key not in optimizer and all(half in optimizer for half in halves):
                 optimizer[key] = [optimizer.pop(half) for half in halves]
-        rate = optimizer.get("learning_rate")
-        for phase in rate if isinstance(rate, list) else [rate]:
+        lr = optimizer.get("learning_rate")
+        for phase in lr if isinstance(lr, list) else [lr]:
             if isinstance(phase, dict):
-                _respell(phase, _SCHEDULER_KEYS)
+                _rename_keys(phase, _SCHEDULER_KEYS)
     return params
 
 
 def _invert_norm_order(model: dict[str, Any]) -> None:
     """Release 1.7 puts T5's norms first when this key is false. Its default is the opposite too."""
-    if isinstance(value := model.get(key := "use_pre_encoder_decoder_layer_norm"), bool):
-        model[key] = not value
+    key = "use_pre_encoder_decoder_layer_norm"
+    if isinstance(model.get(key), bool):
+        model[key] = not model[key]
 
 
-def _with_end(name: str, end: str, other: str) -> str:
+def _replace_suffix(name: str, end: str, other: str) -> str:
     return name.removesuffix(end) + other if name.endswith(end) else name
 
 
-def _respell(section: dict[str, Any], keys: Mapping[str, str]) -> None:
+def _rename_keys(section: dict[str, Any], keys: Mapping[str, str]) -> None:
     for old, new in keys.items():
         if old in section and new not in section:
             section[new] = section.pop(old)

@@ -1,1 +1,1 @@
-"""The parts of eval_harness.py. They need the `eval` extra."""
+"""The internals of eval_harness.py. They need the `eval` extra."""

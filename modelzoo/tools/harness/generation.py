@@ -1,4 +1,4 @@
-"""A GPT's next tokens, one at a time."""
+"""Generates text with a GPT, one token at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from modelzoo.transformers.pytorch.gpt2.model import GPT2LMHeadModel
 
 @dataclass(frozen=True)
 class Sampling:
-    """The defaults are those of Hugging Face's `generate`, except that temperature 0 takes the best token."""
+    """How to pick the next token. Temperature 0 is greedy. The other defaults are Hugging Face's."""
 
     temperature: float = 0.0
     top_k: int = 50
@@ -22,9 +22,9 @@ class Sampling:
         if not self.temperature:
             return int(logits_V.argmax())
         best, tokens = logits_V.topk(min(self.top_k or len(logits_V), len(logits_V)))
-        chances = (best / self.temperature).softmax(0)
-        chances[1:] *= chances.cumsum(0)[:-1] < self.top_p
-        return int(tokens[chances.multinomial(1)])
+        probabilities = (best / self.temperature).softmax(0)
+        probabilities[1:] *= probabilities.cumsum(0)[:-1] < self.top_p
+        return int(tokens[probabilities.multinomial(1)])
 
 
 def generate(
@@ -34,24 +34,25 @@ def generate(
     vocab_size: int,
     is_done: Callable[[list[int]], bool],
 ) -> list[int]:
-    """`vocab_size` is the tokenizer's, which may be less than the model's."""
-    made: list[int] = []
-    with torch.inference_mode(), _new_positions_only(model.transformer_decoder):
-        while not is_done(made):
-            ids_BS = torch.tensor([[*context, *made]], device=model.lm_head.weight.device)
-            made.append(sampling.pick(model.logits(model.decode(ids_BS)[0, -1])[:vocab_size]))
-    return made
+    """Return the tokens that follow `context`. `vocab_size` is the tokenizer's; the model's may be larger."""
+    generated: list[int] = []
+    with torch.inference_mode(), _caching_linear_outputs(model.transformer_decoder):
+        while not is_done(generated):
+            ids_BS = torch.tensor([[*context, *generated]], device=model.lm_head.weight.device)
+            generated.append(sampling.pick(model.logits(model.decode(ids_BS)[0, -1])[:vocab_size]))
+    return generated
 
 
 @contextmanager
-def _new_positions_only(decoder: nn.Module) -> Iterator[None]:
-    """A later token changes nothing at an earlier position, so each linear layer keeps what it computed.
+def _caching_linear_outputs(decoder: nn.Module) -> Iterator[None]:
+    """Make each linear layer cache its outputs and compute only the new positions.
 
-    That saves most of what a cache of keys and values would, and the model needs no code for it.
+    Attention is causal, so a new token changes nothing at earlier positions. This saves most of what a
+    key-value cache would, and needs no code in the model.
     """
     linears = [module for module in decoder.modules() if isinstance(module, nn.Linear)]
     for layer in linears:
-        vars(layer)["forward"] = _remembering(layer.forward)
+        vars(layer)["forward"] = _cached(layer.forward)
     try:
         yield
     finally:
@@ -59,15 +60,15 @@ def _new_positions_only(decoder: nn.Module) -> Iterator[None]:
             del vars(layer)["forward"]
 
 
-def _remembering(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    known: Tensor | None = None
+def _cached(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    cache: Tensor | None = None
 
     def extend(hidden_BSH: Tensor) -> Tensor:
-        nonlocal known
-        if known is None:
-            known = forward(hidden_BSH)
+        nonlocal cache
+        if cache is None:
+            cache = forward(hidden_BSH)
         else:
-            known = torch.cat([known, forward(hidden_BSH[:, known.shape[1] :])], 1)
-        return known
+            cache = torch.cat([cache, forward(hidden_BSH[:, cache.shape[1] :])], 1)
+        return cache
 
     return extend

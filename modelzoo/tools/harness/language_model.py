@@ -1,4 +1,4 @@
-"""A GPT as lm-eval wants one. Text is cut and scored as lm-eval does for a Hugging Face model."""
+"""Adapts a GPT to lm-eval's interface. Text is split and scored as lm-eval does for a Hugging Face model."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ from modelzoo.tools.harness.generation import Sampling, generate
 from modelzoo.transformers.data_processing.preparing.tokenization import Tokenizer
 from modelzoo.transformers.pytorch.gpt2.model import GPT2LMHeadModel
 
-Pair = tuple[list[int], list[int]]  # a context and its continuation
+ScoreRequest = tuple[list[int], list[int]]  # a context and its continuation
 Score = tuple[float, bool]  # the continuation's log-likelihood, and whether greedy decoding gives it
 
-# What a task may say about generating, as long as it asks for nothing.
-_NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1, "min_p": 0}
+# Generation settings that are not implemented. A task may set them only to these values, which do nothing.
+_NO_OP_SETTINGS = {"num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1, "min_p": 0}
 
 
 class GptLM(TemplateLM):
@@ -53,54 +53,61 @@ class GptLM(TemplateLM):
             for request in tqdm(requests, "Generating", disable=None)
         ]
 
-    def _windows(self, text: str) -> list[Pair]:
+    def _windows(self, text: str) -> list[ScoreRequest]:
         windows = get_rolling_token_windows(self.tok_encode(text), self.eot_token_id, self.max_length, 1)
         return list(map(make_disjoint_window, windows))
 
     @torch.inference_mode()
-    def _score(self, pairs: Sequence[Pair]) -> list[Score]:
+    def _score(self, pairs: Sequence[ScoreRequest]) -> list[Score]:
         scores = [(0.0, True)] * len(pairs)
-        askers = defaultdict(list)  # choices of one token each share a pass through the model
-        for number, (context, continuation) in enumerate(pairs):
+        requests_by_input = defaultdict(list)  # one-token choices have the same input, so one forward pass
+        for index, (context, continuation) in enumerate(pairs):
             if len(continuation) > self.max_length:
                 raise UserError(
                     f"A task has an answer of {len(continuation)} tokens, but model.max_position_embeddings "
                     f"is {self.max_length}. Choose a task with shorter answers."
                 )
             if continuation:
-                askers[tuple((context + continuation)[-self.max_length - 1 : -1])].append(number)
-        rows = sorted(askers, key=len, reverse=True)
+                requests_by_input[tuple((context + continuation)[-self.max_length - 1 : -1])].append(index)
+        rows = sorted(requests_by_input, key=len, reverse=True)
         device = self._model.lm_head.weight.device
         for start in tqdm(range(0, len(rows), self._batch_size), "Scoring", disable=None):
             batch = rows[start : start + self._batch_size]
             ids_BS = pad_sequence([torch.tensor(row, device=device) for row in batch], batch_first=True)
             for row, hidden_SH in zip(batch, self._model.decode(ids_BS), strict=True):
-                for number in askers[row]:
-                    wanted_S = torch.tensor(pairs[number][1], device=device)
-                    logits_SV = self._model.logits(hidden_SH[len(row) - len(wanted_S) : len(row)])
-                    total = logits_SV.log_softmax(-1).gather(1, wanted_S[:, None]).sum()
-                    scores[number] = float(total), logits_SV.argmax(-1).equal(wanted_S)
+                for index in requests_by_input[row]:
+                    targets_S = torch.tensor(pairs[index][1], device=device)
+                    logits_SV = self._model.logits(hidden_SH[len(row) - len(targets_S) : len(row)])
+                    total = logits_SV.log_softmax(-1).gather(1, targets_S[:, None]).sum()
+                    scores[index] = float(total), logits_SV.argmax(-1).equal(targets_S)
         return scores
 
     def _generate(self, task: str | None, prompt: str, given: dict[str, Any]) -> str:
         settings: dict[str, Any] = dict(normalize_gen_kwargs(given))
-        stops, most = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
-        temperature = settings.pop("temperature", 1.0) * settings.pop("do_sample")
+        stops, max_tokens = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
+        temperature = settings.pop("temperature", 1.0)
+        if not settings.pop("do_sample"):
+            temperature = 0.0
         sampling = Sampling(
             temperature, **{key: settings.pop(key) for key in ("top_k", "top_p") if key in settings}
         )
-        if unknown := [key for key, value in settings.items() if value not in (None, _NEUTRAL.get(key))]:
+        unknown = [key for key, value in settings.items() if value not in (None, _NO_OP_SETTINGS.get(key))]
+        if unknown:
             raise UserError(f"The task {task} sets generation_kwargs.{unknown[0]}, which is not implemented.")
-        if most >= self.max_length:
+        if max_tokens >= self.max_length:
             raise UserError(
-                f"The task {task} generates up to {most} tokens, but model.max_position_embeddings is "
+                f"The task {task} generates up to {max_tokens} tokens, but model.max_position_embeddings is "
                 f"{self.max_length}. Lower its generation_kwargs.max_gen_toks."
             )
 
-        def is_done(made: list[int]) -> bool:
-            text = self._tokenizer.decode(made)
-            return len(made) >= most or self.eot_token_id in made or any(stop in text for stop in stops)
+        def is_done(generated: list[int]) -> bool:
+            text = self._tokenizer.decode(generated)
+            return (
+                len(generated) >= max_tokens
+                or self.eot_token_id in generated
+                or any(stop in text for stop in stops)
+            )
 
-        context = self.tok_encode(prompt)[most - self.max_length :] or [self.eot_token_id]
-        made = generate(self._model, context, sampling, self._tokenizer.vocab_size, is_done)
-        return postprocess_generated_text(self._tokenizer.decode(made), stops, None)
+        context = self.tok_encode(prompt)[max_tokens - self.max_length :] or [self.eot_token_id]
+        generated = generate(self._model, context, sampling, self._tokenizer.vocab_size, is_done)
+        return postprocess_generated_text(self._tokenizer.decode(generated), stops, None)

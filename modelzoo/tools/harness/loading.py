@@ -1,4 +1,4 @@
-"""A GPT from its checkpoint and its params file."""
+"""Loads a GPT from its checkpoint and its params file."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ class _Params(Section):
 
 
 def params_beside(checkpoint: Path) -> Path:
-    """Those that a conversion wrote with it, or else those of its model_dir."""
+    """Find a checkpoint's params file: the one that the converter wrote, or else its model_dir's."""
     trained = [ModelDir(checkpoint.parent).params(mode) for mode in ("train", "train_and_eval")]
     if (converted := checkpoint.with_suffix(".yaml")).is_file():
         return converted
@@ -32,7 +32,7 @@ def params_beside(checkpoint: Path) -> Path:
 def read_config(params: Path) -> ModelConfig:
     section = read_yaml(params).get("model")
     if isinstance(section, dict):
-        section.pop("loss", None)  # it plays no part, and may be one that only its owner has registered
+        section.pop("loss", None)  # not needed here, and it may be a user's loss that is not registered
     return validate(_Params, {"model": section}, str(params)).model
 
 
@@ -41,8 +41,8 @@ def load_model(config: ModelConfig, checkpoint: Path) -> GPT2LMHeadModel:
     saved = read_checkpoint(checkpoint)
     try:
         saved.restore(TrainingState(holder, None, 0), {"model"}, strict=True)
-    except UserError as error:  # its last line is a remedy for run.py
-        misfit = str(error).rsplit("\n", 1)[0]
-        raise UserError(f"{misfit}\nGive the params that it was trained with as --params.") from None
+    except UserError as error:  # replace its last line, which is advice for run.py
+        mismatch = str(error).rsplit("\n", 1)[0]
+        raise UserError(f"{mismatch}\nGive the params that it was trained with as --params.") from None
     assert isinstance(holder.model, GPT2LMHeadModel)
     return holder.model

@@ -1,4 +1,4 @@
-"""lm-eval's tasks, by name or by file."""
+"""Loads lm-eval's tasks by name or from YAML files."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,19 +13,19 @@ from csrun.user_input.spelling import did_you_mean
 
 
 def load_tasks(wanted: Sequence[str], folders: Sequence[Path]) -> tuple[TaskManager, list[Any]]:
-    """The tasks and groups, with their data. `folders` hold more tasks to choose from by name."""
+    """Load the tasks and groups with their data. `folders` are searched for further task names."""
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"--include_path {folder}: there is no such folder.{mount_hint(folder)}")
     manager = TaskManager(include_path=list(folders), include_defaults=False)
-    if not all(word in manager.all_subtasks or _is_lone_task(word) for word in wanted):
+    if not all(word in manager.all_subtasks or _is_single_task_file(word) for word in wanted):
         manager = TaskManager(include_path=list(folders))  # listing lm-eval's own tasks is slow
     found: dict[str, Any] = {}
     members: set[str] = set()
     for name in dict.fromkeys(match for word in wanted for match in _matches(word, manager)):
         try:
             loaded = manager.load([name])
-        except Exception as error:  # YAML, templates, data sets and the hub each raise their own kinds
+        except Exception as error:  # YAML, templates, data sets and the hub each raise their own errors
             cause = " ".join(str(error.__cause__ or error).split())
             raise UserError(
                 f"Cannot load the task {name} ({type(error).__name__}: {cause})\nCheck its keys, and that "
@@ -41,7 +41,7 @@ def load_tasks(wanted: Sequence[str], folders: Sequence[Path]) -> tuple[TaskMana
     return manager, [task for name, task in found.items() if name not in members]
 
 
-def _is_lone_task(word: str) -> bool:
+def _is_single_task_file(word: str) -> bool:
     try:
         return b"group" not in expanded(word).read_bytes()
     except OSError:

@@ -1,4 +1,4 @@
-"""BERT's pre-training data: folders of CSV files that are listed in meta.dat."""
+"""The data processors for BERT's pre-training. They read folders of CSV files that meta.dat lists."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -23,20 +23,27 @@ from modelzoo.transformers.data_processing.example_processor import (
 )
 from modelzoo.transformers.data_processing.reading.masking import UNKNOWN, Masker
 from modelzoo.transformers.data_processing.reading.meta_file import index_rows, read_meta
-from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Header, Row, Table
+from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Table, TableHeader, TableRow
 from modelzoo.transformers.data_processing.reading.text_lines import read_lines
-from modelzoo.transformers.data_processing.reading.vocabulary import Lookup
+from modelzoo.transformers.data_processing.reading.vocabulary import TokenLookup
 
 log = logging.getLogger(__name__)
 
 MASKED_COLUMNS = ("input_ids", "attention_mask", "labels", "masked_lm_positions", "masked_lm_weights")
-MASKED_NSP_COLUMNS = ("token_type_ids", "next_sentence_label")
-TOKEN_COLUMNS = ("tokens",)
-TOKEN_NSP_COLUMNS = ("segment_ids", "is_random_next")
 _COLUMNS_HINT = (
     " BertCSVDynamicMaskDataProcessor reads tokens, and BertCSVDataProcessor reads input_ids. Data without "
     "pairs of segments needs disable_nsp: true in the model section."
 )
+
+
+def masked_columns(has_nsp: bool) -> tuple[str, ...]:
+    """The columns that BertCSVDataProcessor reads. NSP is next-sentence prediction."""
+    return (*MASKED_COLUMNS, "token_type_ids", "next_sentence_label") if has_nsp else MASKED_COLUMNS
+
+
+def token_columns(has_nsp: bool) -> tuple[str, ...]:
+    """The columns that BertCSVDynamicMaskDataProcessor reads."""
+    return ("tokens", "segment_ids", "is_random_next") if has_nsp else ("tokens",)
 
 
 class PretrainingInputConfig(ExampleInputConfig):
@@ -45,7 +52,7 @@ class PretrainingInputConfig(ExampleInputConfig):
     dynamic_mlm_scale: bool = Field(
         False, description="Average the loss over a batch's masked tokens, in place of `mlm_loss_weight`"
     )
-    disable_nsp: bool = Field(False, description="For a processor used alone. In a run, the model's counts")
+    disable_nsp: bool = Field(False, description="Overridden by `model.disable_nsp` in a run")
     attn_mask_pad_id: Literal[0] = Field(0, description="The attention mask's value for padding")
 
 
@@ -67,7 +74,7 @@ class BertCSVDynamicMaskConfig(PretrainingInputConfig):
     max_predictions_per_seq: PositiveInt = Field(
         le=1 << 20, description="The most masked tokens in an example"
     )
-    masked_lm_prob: float = Field(0.15, gt=0, le=1, description="The share of an example's tokens to mask")
+    masked_lm_prob: float = Field(0.15, gt=0, le=1, description="The fraction of the tokens to mask")
     mask_whole_word: bool = Field(
         False,
         validation_alias=AliasChoices("mask_whole_word", "whole_word_masking"),
@@ -101,7 +108,7 @@ class PretrainingProcessor(EncoderProcessor):
     def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         batch = super().collate(examples)
         if self.config.dynamic_mlm_scale:
-            # Every row carries the whole batch's scale, so that the batch can be split.
+            # Every row carries the whole batch's scale, so that micro-batches give the same loss.
             scale = len(examples) / batch["masked_lm_mask"].sum().clamp(min=1)
             batch["mlm_loss_scale"] = scale.repeat(len(examples), 1)
         return batch
@@ -121,38 +128,39 @@ class PretrainingProcessor(EncoderProcessor):
 
 @registry.register_datasetprocessor("BertCSVDataProcessor")
 class BertCSVDataProcessor(PretrainingProcessor):
-    """Examples that were masked when the files were made."""
+    """Reads examples that were masked when the files were written."""
 
     config_class = BertCSVConfig
 
     def open(self) -> tuple[Table, MakeExample]:
-        table = self._table(MASKED_COLUMNS + MASKED_NSP_COLUMNS * self.has_nsp)
+        table = self._table(masked_columns(self.has_nsp))
         make = partial(self._example, *self._shape(table[0]))
-        for row in table.rows(per_file=1):
+        for row in table.rows(per_file=1):  # report a malformed file before training starts
             make(row, None)
         return table, make
 
     def blank_example(self) -> Example:
         length = self.config.max_sequence_length or self.positions or 128
         shape = length, self.config.max_predictions_per_seq or round(0.15 * length) or 1
-        with suppress(UserError, StopIteration):  # where the data is at hand, compile for what a run sees
+        with suppress(UserError, StopIteration):  # if the data exists, compile for its real shapes
             path = next(iter(read_meta(self.config.folders[0])))
             line = next(islice(read_lines(path, EMPTY_ROW), 1, None))
-            shape = self._shape(Header.read(path, MASKED_COLUMNS).parse(line))
+            shape = self._shape(TableHeader.read(path, MASKED_COLUMNS).parse(line))
         return self._blank(*shape)
 
-    def _shape(self, row: Row) -> tuple[int, int]:
+    def _shape(self, row: TableRow) -> tuple[int, int]:
+        """Return the sequence length and the number of masked positions in a row."""
         length, predictions = len(row.floats("input_ids")), len(row.floats("masked_lm_positions"))
         if not length or not predictions:
             raise row.fault("masked_lm_positions" if length else "input_ids", "not be empty")
-        if length > (self.positions or length):
+        if self.positions and length > self.positions:
             raise UserError(
                 f"{row.line.where} has {length} tokens, but model.max_position_embeddings is "
                 f"{self.positions}. Raise it, or make the data with a lower --max_sequence_length."
             )
         return length, predictions
 
-    def _example(self, length: int, predictions: int, row: Row, _: object) -> Example:
+    def _example(self, length: int, predictions: int, row: TableRow, _: object) -> Example:
         ids = partial(row.integers, limit=self.vocab_size or 2**31, hint=" (see model.vocab_size)")
         example = {
             "input_ids": ids("input_ids", count=length),
@@ -169,20 +177,20 @@ class BertCSVDataProcessor(PretrainingProcessor):
 
 @registry.register_datasetprocessor("BertCSVDynamicMaskDataProcessor")
 class BertCSVDynamicMaskDataProcessor(PretrainingProcessor):
-    """Word pieces, masked anew in each epoch."""
+    """Reads WordPiece tokens, and masks them differently in each epoch."""
 
     config_class = BertCSVDynamicMaskConfig
 
     def open(self) -> tuple[Table, MakeExample]:
         config: BertCSVDynamicMaskConfig = self.config
-        table = self._table(TOKEN_COLUMNS + TOKEN_NSP_COLUMNS * self.has_nsp)
+        table = self._table(token_columns(self.has_nsp))
         vocabulary = self.read_vocabulary()
         if config.input_pad_id is not None:
             self.pad_id = config.input_pad_id
         if self.pad_id >= (self.vocab_size or 2**31):
             raise UserError(f"{self.section}.input_pad_id is {self.pad_id}. It should be below vocab_size.")
-        unknown = vocabulary.special(*([config.oov_token] if config.oov_token else UNKNOWN))
-        lookup = Lookup(vocabulary, unknown, config.do_lower)
+        unknown = vocabulary.special_id(*([config.oov_token] if config.oov_token else UNKNOWN))
+        lookup = TokenLookup(vocabulary, unknown, config.do_lower)
         masker = Masker(
             vocabulary,
             config.masked_lm_prob,
@@ -191,15 +199,17 @@ class BertCSVDynamicMaskDataProcessor(PretrainingProcessor):
             mask_token=config.mask_token,
             excluded=config.exclude_from_masking,
         )
-        make, strangers, seen = partial(self._example, lookup, masker), 0, 0
-        for row in table.rows(per_file=1):
+        make = partial(self._example, lookup, masker)
+        num_unknown = num_tokens = 0
+        for row in table.rows(per_file=1):  # report a malformed file before training starts
             make(row, np.random.default_rng(0))
             ids = lookup(row.strings("tokens"))
-            strangers, seen = strangers + ids.count(unknown), seen + len(ids)
-        if strangers > seen / 10:
+            num_unknown += ids.count(unknown)
+            num_tokens += len(ids)
+        if num_unknown > num_tokens / 10:
             log.warning(
                 "%d of the data's first %d tokens are not in %s. Check %s.vocab_file and do_lower.",
-                *(strangers, seen, vocabulary.source, self.section),
+                *(num_unknown, num_tokens, vocabulary.source, self.section),
             )
         return table, make
 
@@ -208,15 +218,17 @@ class BertCSVDynamicMaskDataProcessor(PretrainingProcessor):
         predictions = config.max_predictions_per_seq if config.gather_mlm_labels else None
         return self._blank(config.max_sequence_length, predictions)
 
-    def _example(self, lookup: Lookup, masker: Masker, row: Row, random: np.random.Generator) -> Example:
+    def _example(
+        self, lookup: TokenLookup, masker: Masker, row: TableRow, rng: np.random.Generator
+    ) -> Example:
         tokens, length = row.strings("tokens"), self.config.max_sequence_length
-        if self.has_nsp and len(tokens) > length:  # cutting it short could lose the second segment
+        if self.has_nsp and len(tokens) > length:  # truncating could remove the second segment
             raise UserError(
                 f"{row.line.where} has {len(tokens)} tokens, but {self.section}.max_sequence_length is "
                 f"{length}. Raise it, or make the data with a lower --max_sequence_length."
             )
         ids = np.array(lookup(tokens[:length]), np.int32)
-        example = masker.example(ids, length, self.pad_id, random, self.config.gather_mlm_labels)
+        example = masker.example(ids, length, self.pad_id, rng, self.config.gather_mlm_labels)
         if self.has_nsp:
             example["token_type_ids"] = padded(row.integers("segment_ids", 2, len(tokens)), length)
             example["next_sentence_label"] = row.integers("is_random_next", 2, 1)

@@ -1,4 +1,4 @@
-"""The three functions of a model folder's data.py, for a model whose data comes from a processor."""
+"""Builds the three functions of a model folder's data.py from a function that makes a data processor."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,12 +7,12 @@ from typing import Any
 from modelzoo.transformers.data_processing.example_processor import batch_like
 from modelzoo.transformers.data_processing.loading import section_of
 
-MakeProcessor = Callable[[dict[str, Any], str], Any]  # from the params and the name of an input section
+MakeProcessor = Callable[[dict[str, Any], str], Any]  # takes the params and an input section's name
 DataFunction = Callable[[dict[str, Any]], Any]
 
 
 def data_functions(make: MakeProcessor) -> tuple[DataFunction, DataFunction, DataFunction]:
-    """Those that give training's loader, evaluation's loader, and a batch to compile with."""
+    """Return `train_input_dataloader`, `eval_input_dataloader` and `example_batch`."""
     return (
         partial(_dataloader, make, "train_input"),
         partial(_dataloader, make, "eval_input"),

@@ -13,16 +13,16 @@ from csrun.data.batch_source import seed_generators
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES
+from modelzoo.transformers.data_processing.preparing.command_line import progress_bar
 from modelzoo.transformers.data_processing.preparing.hdf5_writer import (
     SAMPLES_PER_FILE,
-    Compressed,
+    CompressedExample,
     compress,
     write_data_set,
 )
-from modelzoo.transformers.data_processing.preparing.progress import progress_bar
-from modelzoo.transformers.data_processing.preparing.workers import Workers
+from modelzoo.transformers.data_processing.preparing.workers import ForkedPool
 
-_BLOCK = 64
+_EXAMPLES_PER_TASK = 64
 
 
 def convert_dataset_to_HDF5(
@@ -35,29 +35,33 @@ def convert_dataset_to_HDF5(
 ) -> int:
     """Write a map-style or iterable dataset to `output_dir`, and return the number of examples.
 
-    An item is a dict of `input_ids`, `labels` (each position's next token) and, if not every position counts,
-    `attention_mask`; or those three as the rows of an array, with the mask in the middle.
+    An item is a dict of `input_ids`, `labels` (each position's next token) and optionally `attention_mask`,
+    which is 0 where a position is left out of the loss. It may also be an array with the three rows
+    `input_ids`, `attention_mask` and `labels`.
     """
     if samples_per_file < 1 or (num_workers or 0) < 0:
         raise UserError("samples_per_file should be at least 1, and num_workers at least 0.")
     size = len(dataset) if isinstance(dataset, Sized) else None
     seed = torch.initial_seed()
 
-    def load(indices: range) -> list[Compressed]:
+    def load(indices: range) -> list[CompressedExample]:
         torch.set_num_threads(1)
-        seed_generators(seed, indices.start)  # or every worker would draw the same random numbers
-        return _compressed([_rows(dataset[index], index) for index in indices])
+        seed_generators(seed, indices.start)  # otherwise all workers would draw the same numbers
+        return _compressed([_checked_rows(dataset[index], index) for index in indices])
 
     processes = len(os.sched_getaffinity(0)) if num_workers is None else max(num_workers, 1)
-    with Workers(processes, load, _compressed) as workers, progress_bar(size) as advance:
+    with ForkedPool(processes, load, _compressed) as workers, progress_bar(size) as advance:
         if size is None or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-            rows = (_rows(item, index) for index, item in enumerate(dataset))
-            blocks = workers.map(_compressed, iter(lambda: list(itertools.islice(rows, _BLOCK)), []))
+            rows = (_checked_rows(item, index) for index, item in enumerate(dataset))
+            blocks = workers.map(
+                _compressed, iter(lambda: list(itertools.islice(rows, _EXAMPLES_PER_TASK)), [])
+            )
         else:
-            blocks = workers.map(load, (range(size)[at : at + _BLOCK] for at in range(0, size, _BLOCK)))
+            starts = range(0, size, _EXAMPLES_PER_TASK)
+            blocks = workers.map(load, (range(at, min(at + _EXAMPLES_PER_TASK, size)) for at in starts))
 
-        def counted() -> Iterator[list[Compressed]]:
-            for block in _of_one_length(blocks):
+        def counted() -> Iterator[list[CompressedExample]]:
+            for block in _check_lengths(blocks):
                 yield block
                 advance(len(block))
 
@@ -65,7 +69,8 @@ def convert_dataset_to_HDF5(
         return write_data_set(counted(), folder, {}, samples_per_file=samples_per_file, force=force)[folder]
 
 
-def _rows(item: Any, index: int) -> np.ndarray:
+def _checked_rows(item: Any, index: int) -> np.ndarray:
+    """Validate one item of the dataset, and return it as an int32 array [3, length]."""
     where = f"Item {index} of the dataset"
     if isinstance(item, Mapping):
         if {*item, "attention_mask"} != {*FEATURES}:
@@ -89,15 +94,16 @@ def _rows(item: Any, index: int) -> np.ndarray:
     return np.stack(rows).astype(np.int32)
 
 
-def _compressed(examples: list[np.ndarray]) -> list[Compressed]:
+def _compressed(examples: list[np.ndarray]) -> list[CompressedExample]:
     return [compress(rows[None])[0] for rows in examples]
 
 
-def _of_one_length(blocks: Iterable[list[Compressed]]) -> Iterator[list[Compressed]]:
+def _check_lengths(blocks: Iterable[list[CompressedExample]]) -> Iterator[list[CompressedExample]]:
     index = length = 0
     for block in blocks:
         for example in block:
-            if example.length != (length := length or example.length):
+            length = length or example.length
+            if example.length != length:
                 raise UserError(
                     f"Item {index} of the dataset has {example.length} tokens, but item 0 has {length}. "
                     "Pad them to one length, with an attention_mask of 0."

@@ -1,4 +1,4 @@
-"""The base of the processors that make each example from one row of text: BERT's, GLUE's and T5's."""
+"""The base classes of the processors that build each example from a row of text: BERT's, GLUE's and T5's."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -18,12 +18,12 @@ from modelzoo.transformers.data_processing.reading.sampling import EpochSampler
 from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary, read_vocabulary
 
 Example = dict[str, np.ndarray]
-MakeExample = Callable[[Any, np.random.Generator], Example]  # from a row
+MakeExample = Callable[[Any, np.random.Generator], Example]  # takes a row and an RNG
 Length = Annotated[int, Field(ge=3, le=1 << 20)]
 
 
 class ExampleInputConfig(LoaderConfig):
-    # The model has the vocabulary's size, and nothing attends to padding.
+    # vocab_size comes from the model section. The padding ids do not matter, because padding is masked.
     no_effect = frozenset({"vocab_size", "labels_pad_id", "segment_pad_id"})
 
     data_dir: Folders = Field(description="A folder or a list of them, relative to the working directory")
@@ -34,8 +34,8 @@ class ExampleInputConfig(LoaderConfig):
 
 
 @dataclass(frozen=True)
-class Examples(Dataset[Example]):
-    """An example follows from the seed, the epoch and its index."""
+class ExampleDataset(Dataset[Example]):
+    """Builds examples from rows. Random masking depends only on the seed, the epoch and the index."""
 
     rows: Any
     make: MakeExample
@@ -46,24 +46,25 @@ class Examples(Dataset[Example]):
 
     def __getitem__(self, key: int | tuple[int, int]) -> Example:
         epoch, index = key if isinstance(key, tuple) else (0, key)
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # checks the bounds, and resolves a negative index
         return self.make(self.rows[index], np.random.default_rng([derive_seed(self.seed), epoch, index]))
 
 
 class ExampleProcessor(Processor):
     @abstractmethod
     def open(self) -> tuple[Any, MakeExample]:
-        """The rows by number, and what makes an example of one."""
+        """Read the data. Return a sequence of rows, and the function that turns a row into an example."""
 
     @abstractmethod
-    def blank_example(self) -> Example: ...
+    def blank_example(self) -> Example:
+        """Return an example of the right shapes, for compiling without the data."""
 
     @property
     def seed(self) -> int:
-        return self.config.order_seed
+        return self.config.effective_seed
 
-    def dataset_and_sampler(self) -> tuple[Examples, EpochSampler]:
-        dataset = Examples(*self.open(), self.seed)
+    def dataset_and_sampler(self) -> tuple[ExampleDataset, EpochSampler]:
+        dataset = ExampleDataset(*self.open(), self.seed)
         return dataset, EpochSampler(len(dataset), self.config.shuffle, dataset.seed)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
@@ -74,7 +75,7 @@ class ExampleProcessor(Processor):
 
 
 class EncoderProcessor(ExampleProcessor):
-    """For BERT and its classifier. The arguments after `section` are the model's."""
+    """The base of BERT's and its classifier's processors. `positions` is the model's longest sequence."""
 
     def __init__(
         self,
@@ -98,7 +99,7 @@ def padded(values: Sequence[int] | np.ndarray, length: int, filler: int = 0) -> 
 
 
 def batch_like(processor: Any) -> Any:
-    """A batch with the shapes of any processor's. One that makes its own loader needs its data for that."""
+    """Return a batch with the shapes that `processor` yields. A user's own loader must read its data for it."""
     if getattr(type(processor), "create_dataloader", None) is Processor.create_dataloader:
         return processor.blank_batch()
     return next(iter(processor.create_dataloader()))

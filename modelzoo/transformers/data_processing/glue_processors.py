@@ -1,4 +1,4 @@
-"""A classifier's data: TSV files of labelled text, in the layouts of GLUE's SST-2 and MNLI."""
+"""The data processors for BERT's classifier. They read TSV files in the layouts of GLUE's SST-2 and MNLI."""
 
 import logging
 from collections.abc import Mapping
@@ -19,15 +19,15 @@ from modelzoo.transformers.data_processing.example_processor import (
     MakeExample,
     padded,
 )
-from modelzoo.transformers.data_processing.reading.description import check_version
 from modelzoo.transformers.data_processing.reading.masking import END, START, UNKNOWN
-from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Row, Table
+from modelzoo.transformers.data_processing.reading.meta_file import check_version
+from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Table, TableRow
 from modelzoo.transformers.data_processing.reading.text_lines import IndexedLines
 from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-ONE_CLASS = "single_label_classification"
+SINGLE_LABEL = "single_label_classification"
 MNLI_LABELS = ("entailment", "neutral", "contradiction")
 
 
@@ -56,7 +56,7 @@ class ClassifierProcessor(EncoderProcessor):
         positions: int | None = None,
         pad_token_id: int = 0,
         num_labels: int = 2**31,
-        problem_type: str = ONE_CLASS,
+        problem_type: str = SINGLE_LABEL,
     ) -> None:
         super().__init__(params, section, vocab_size, positions, pad_token_id)
         self.num_labels, self.problem_type = num_labels, problem_type
@@ -78,35 +78,37 @@ class ClassifierProcessor(EncoderProcessor):
         if 0 in lines.counts:
             raise UserError(f"{paths[lines.counts.index(0)]} has a header but no rows. Copy it again.")
         without_text = None
-        for row in table.rows():  # these files are small, so a bad row is found now and not hours into a run
+        for row in table.rows():  # the files are small, so check every row before training starts
             self._labels(row)
-            without_text = without_text or (None if all(row.cells.values()) else row)
+            if without_text is None and not all(row.cells.values()):
+                without_text = row
         if without_text:
             log.warning("%s has a label but no text.", without_text.line.where)
         vocabulary = self.read_vocabulary()
-        start, end, unknown = (vocabulary.special(*names) for names in (START, END, UNKNOWN))
+        start, end, unknown = (vocabulary.special_id(*names) for names in (START, END, UNKNOWN))
         return table, partial(self._example, vocabulary, start, end, unknown)
 
     def blank_example(self) -> Example:
         row = padded([], self.config.max_sequence_length)
-        is_choice = self.problem_type == ONE_CLASS
-        labels = np.zeros((), np.int32) if is_choice else np.zeros(self.num_labels, np.float32)
+        is_single_label = self.problem_type == SINGLE_LABEL
+        labels = np.zeros((), np.int32) if is_single_label else np.zeros(self.num_labels, np.float32)
         return {"input_ids": row, "attention_mask": row, "token_type_ids": row, "labels": labels}
 
     def _example(
-        self, vocabulary: Vocabulary, start: int, end: int, unknown: int, row: Row, _: object
+        self, vocabulary: Vocabulary, start: int, end: int, unknown: int, row: TableRow, _: object
     ) -> Example:
         length = self.config.max_sequence_length
         texts = [
             vocabulary.word_pieces(row.cells[column], self.config.do_lower, vocabulary.tokens[unknown])
             for column in self.text_columns
         ]
-        for _ in range(sum(map(len, texts)) + len(texts) + 1 - length):
-            max(reversed(texts), key=len).pop()
+        total = 1 + sum(len(text) + 1 for text in texts)  # with the start token and each end token
+        for _ in range(total - length):
+            max(reversed(texts), key=len).pop()  # truncate the longest text, or the last in a tie
         ids, segments = [start], [0]
-        for segment, pieces in enumerate(texts):
-            ids += [*map(vocabulary.ids.__getitem__, pieces), end]
-            segments += [segment] * (len(pieces) + 1)
+        for segment, tokens in enumerate(texts):
+            ids += [*map(vocabulary.ids.__getitem__, tokens), end]
+            segments += [segment] * (len(tokens) + 1)
         return {
             "input_ids": padded(ids, length, self.pad_id),
             "attention_mask": padded([1] * len(ids), length),
@@ -114,9 +116,9 @@ class ClassifierProcessor(EncoderProcessor):
             **self._labels(row),
         }
 
-    def _labels(self, row: Row) -> Example:
+    def _labels(self, row: TableRow) -> Example:
         column = self.label_column
-        if self.problem_type == ONE_CLASS:
+        if self.problem_type == SINGLE_LABEL:
             return {"labels": row.integers(column, self.num_labels, 1, " (see model.num_labels)").reshape(())}
         values = row.floats(column) if self.problem_type == "regression" else row.integers(column, 2)
         if len(values) != self.num_labels:
@@ -126,34 +128,36 @@ class ClassifierProcessor(EncoderProcessor):
 
 @registry.register_datasetprocessor("SST2DataProcessor")
 class SST2DataProcessor(ClassifierProcessor):
-    """One text an example, with a label of any problem type."""
+    """Reads one text per example, with a label of any problem type."""
 
     text_columns, label_column, dev_files = ("sentence",), "label", ("dev.tsv",)
 
 
 @registry.register_datasetprocessor("MNLIDataProcessor")
 class MNLIDataProcessor(ClassifierProcessor):
-    """Two texts an example. In evaluation, a batch also says which dev file each example is from."""
+    """Reads two texts per example. An evaluation batch also marks which dev file each example is from."""
 
     text_columns, label_column = ("sentence1", "sentence2"), "gold_label"
     dev_files = ("dev_matched.tsv", "dev_mismatched.tsv")
 
     def blank_example(self) -> Example:
-        self._check_the_model()
-        return super().blank_example() | self._origin(is_matched=True)
+        self._check_model_config()
+        return super().blank_example() | self._dev_file_flags(is_matched=True)
 
-    def _labels(self, row: Row) -> Example:
-        self._check_the_model()
+    def _labels(self, row: TableRow) -> Example:
+        self._check_model_config()
         name = row.cells[self.label_column].lower()
         if name not in MNLI_LABELS:
             raise row.fault(self.label_column, f"be one of {', '.join(MNLI_LABELS)}")
-        origin = self._origin(is_matched=row.line.path.name == self.dev_files[0])
-        return {"labels": np.array(MNLI_LABELS.index(name), np.int32), **origin}
+        flags = self._dev_file_flags(is_matched=row.line.path.name == self.dev_files[0])
+        return {"labels": np.array(MNLI_LABELS.index(name), np.int32), **flags}
 
-    def _origin(self, is_matched: bool) -> Example:
+    def _dev_file_flags(self, is_matched: bool) -> Example:
         flags = {} if self.is_training else {"is_matched": is_matched, "is_mismatched": not is_matched}
         return {name: np.array(flag, np.int32) for name, flag in flags.items()}
 
-    def _check_the_model(self) -> None:
-        if self.num_labels < len(MNLI_LABELS) or self.problem_type != ONE_CLASS:
-            raise UserError(f"MNLI has three classes. Set model.num_labels: 3 and problem_type: {ONE_CLASS}.")
+    def _check_model_config(self) -> None:
+        if self.num_labels < len(MNLI_LABELS) or self.problem_type != SINGLE_LABEL:
+            raise UserError(
+                f"MNLI has three classes. Set model.num_labels: 3 and problem_type: {SINGLE_LABEL}."
+            )

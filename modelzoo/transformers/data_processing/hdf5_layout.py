@@ -25,7 +25,7 @@ class FileRecord(BaseModel):
 
 
 class DataParams(BaseModel):
-    """What a reader needs of data_params.json. Other tools write none of these keys but `features`."""
+    """The keys of data_params.json that reading needs. Other tools write only the lists of features."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -36,7 +36,7 @@ class DataParams(BaseModel):
     data_0_features: list[str] | None = None
 
     def rows(self, default: Sequence[str]) -> dict[str, list[str]]:
-        """The names of the rows of each HDF5 dataset."""
+        """Map the name of each HDF5 dataset to the features in its rows."""
         if self.features or not self.data_0_features:
             return {"data": self.features or list(default)}
         rows: dict[str, list[str]] = {}
@@ -46,11 +46,12 @@ class DataParams(BaseModel):
 
 
 def data_files(folder: Path) -> list[Path]:
-    """Hidden files are left out: macOS puts a "._" twin beside each file that it copies."""
+    """List the *.h5 files. Hidden ones are skipped, since macOS adds a "._" file beside each that it copies."""
     return sorted(path for path in folder.iterdir() if path.suffix.lower() == ".h5" and path.name[0] != ".")
 
 
 def read_folder(folder: Path, features: Sequence[str] = FEATURES) -> tuple[list[Path], DataParams]:
+    """Return a folder's data files and its data_params.json, after checking that they agree."""
     try:
         paths = data_files(folder)
     except FileNotFoundError:
@@ -66,8 +67,8 @@ def read_folder(folder: Path, features: Sequence[str] = FEATURES) -> tuple[list[
     params = _read_params(folder / PARAMS_FILE, features)
     if not params.complete:
         raise UserError(f"The writing of {folder} was interrupted. Make the data set again, with --force.")
-    if params.files is not None and (strays := params.files.keys() ^ {path.name for path in paths}):
-        name = min(strays)
+    if params.files is not None and (mismatched := params.files.keys() ^ {path.name for path in paths}):
+        name = min(mismatched)
         fault = "is missing" if name in params.files else "is not part of the data set in its folder"
         raise UserError(
             f"{folder / name} {fault}. Make the data set again or, if you changed it on purpose, "

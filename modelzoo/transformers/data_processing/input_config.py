@@ -11,7 +11,7 @@ from modelzoo.transformers.data_processing.loading import Folders, LoaderConfig
 
 
 def parse_subset(text: str) -> list[tuple[Fraction, Fraction]]:
-    """Read "0.0-0.5,0.9-1.0" exactly, so that two subsets that meet share no example and lose none."""
+    """Parse "0.0-0.5,0.9-1.0" into exact fractions, so that adjacent subsets have no overlap and no gap."""
     try:
         pairs = [[Fraction(str(float(end))) for end in span.split("-")] for span in text.split(",")]
         spans = sorted((start, stop) for start, stop in pairs)
@@ -36,14 +36,16 @@ _DATA_DIR = "A folder of HDF5 files or a list of them, relative to the working d
 _DATA_SUBSET = "Fractions of the examples to use, such as `0.0-0.5,0.9-1.0`"
 
 
-class Source(Section):
+class MixtureSource(Section):
+    """One entry of `mixture`."""
+
     data_dir: Folders = Field(description=_DATA_DIR)
-    weight: float = Field(gt=0, allow_inf_nan=False, description="Its share of the examples drawn")
+    weight: float = Field(gt=0, allow_inf_nan=False, description="Its relative sampling weight")
     data_subset: Subset | None = Field(None, description=_DATA_SUBSET)
 
 
 class TokensConfig(LoaderConfig):
-    shuffle: bool = Field(False, description="A new order in each epoch")
+    shuffle: bool = Field(False, description="Shuffle anew in each epoch")
     pad_last: bool = Field(False, description="Fill a short last batch with examples whose mask is 0")
 
     def drops_last(self, section: str) -> bool:
@@ -57,19 +59,19 @@ class TokensConfig(LoaderConfig):
 
 
 class GptInputConfig(TokensConfig):
-    """Data in the GPT HDF5 layout."""
+    """The keys for data in the GPT HDF5 layout."""
 
     no_effect = frozenset({"vocab_size", "sort_files"})
 
     data_processor: ProcessorName = Field("GptHDF5DataProcessor", description="A registered data processor")
     data_dir: Folders | None = Field(None, description=_DATA_DIR)
-    mixture: Annotated[list[Source], Field(min_length=1)] | None = Field(
+    mixture: Annotated[list[MixtureSource], Field(min_length=1)] | None = Field(
         None, description="In place of `data_dir`: several sources, each with a weight"
     )
     data_subset: Subset | None = Field(None, description=_DATA_SUBSET)
     num_samples: Count | None = Field(
         None,
-        description="Examples in an epoch; all if unset. The next epoch goes on with those not yet drawn",
+        description="Examples in an epoch; all if unset. The next epoch continues with those not yet drawn",
     )
     max_sequence_length: PositiveInt | None = Field(
         None, description="Cuts token streams into examples. Other files keep their own length"
@@ -89,20 +91,22 @@ class GptInputConfig(TokensConfig):
         return self
 
     @property
-    def sources(self) -> list[Source]:
-        return self.mixture or [Source(data_dir=self.data_dir or "", weight=1, data_subset=self.data_subset)]
+    def sources(self) -> list[MixtureSource]:
+        return self.mixture or [
+            MixtureSource(data_dir=self.data_dir or "", weight=1, data_subset=self.data_subset)
+        ]
 
 
 class DummyInputConfig(TokensConfig):
-    """Random tokens."""
+    """The keys for random tokens."""
 
-    no_effect = frozenset({"data_dir"})  # so that changing data_processor is enough to try a real file
+    no_effect = frozenset({"data_dir"})  # so a real params file needs only another data_processor
 
     num_samples: Count = Field(10_000, description="Examples in the data set")
     max_sequence_length: PositiveInt | None = Field(
         None, description="Tokens in an example; the model's `max_position_embeddings` if unset"
     )
     vocab_size: Annotated[int, Field(gt=0, le=2**31)] | None = Field(
-        None, description="Tokens are drawn evenly from below this; the model's `vocab_size` if unset"
+        None, description="Token ids are uniform below this; the model's `vocab_size` if unset"
     )
-    seed: NonNegativeInt = Field(0, description="Decides the tokens. The same seed gives the same examples")
+    seed: NonNegativeInt = Field(0, description="Seeds the random tokens")

@@ -1,4 +1,4 @@
-"""What every data processor shares: the keys that turn examples into batches, and the DataLoader."""
+"""The base class of all data processors, and the keys that configure their DataLoader."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -21,19 +21,20 @@ Folders = str | Annotated[list[str], Field(min_length=1)]
 class LoaderConfig(InputSection):
     no_effect = frozenset({"shuffle_buffer", "repeat"})  # all the data is shuffled, and training repeats it
 
-    shuffle: bool = Field(default=True, description="A new order in each epoch")
+    shuffle: bool = Field(default=True, description="Shuffle anew in each epoch")
     shuffle_seed: int | None = Field(
-        default=None, description="Seeds the order, and any masks. Unset, the run's seed"
+        default=None, description="Seeds the order, and any masks. If unset, the run's seed"
     )
     drop_last: bool | None = Field(
-        default=None, description="Leave out a short last batch. Unset, training does and evaluation does not"
+        default=None,
+        description="Drop a short last batch. If unset, training drops it and evaluation keeps it",
     )
     num_workers: NonNegativeInt = Field(default=0, description="Processes that load batches")
     prefetch_factor: PositiveInt | None = Field(default=10, description="Batches that a worker loads ahead")
     persistent_workers: bool = Field(default=True, description="Keep the workers from one epoch to the next")
 
     @property
-    def order_seed(self) -> int:
+    def effective_seed(self) -> int:
         return torch.initial_seed() if self.shuffle_seed is None else self.shuffle_seed
 
     def drops_last(self, section: str) -> bool:
@@ -43,7 +44,8 @@ class LoaderConfig(InputSection):
 class Processor(ABC):
     """The base of the zoo's data processors. No file is read until `create_dataloader`.
 
-    A subclass's keyword arguments after `section` are the model's settings, which `create_processor` passes.
+    A subclass's keyword arguments after `section` are settings of the model, such as `vocab_size`. The
+    model's data.py passes them through `create_processor`.
     """
 
     config_class: ClassVar[type[LoaderConfig]]
@@ -54,14 +56,14 @@ class Processor(ABC):
 
     @abstractmethod
     def dataset_and_sampler(self) -> tuple[Any, Any]:
-        """A map-style dataset, and the sampler that orders it."""
+        """Return a map-style dataset and its sampler."""
 
     @abstractmethod
     def collate(self, examples: Any) -> dict[str, Tensor]: ...
 
     @abstractmethod
     def blank_batch(self) -> dict[str, Tensor]:
-        """A batch of the right shapes, made without the data if there is none."""
+        """Return a batch of the right shapes to compile for, even if the data does not exist yet."""
 
     def create_dataloader(self) -> DataLoader[Any]:
         config, (dataset, sampler) = self.config, self.dataset_and_sampler()
@@ -88,6 +90,6 @@ def paths(folders: Folders | None) -> list[Path]:
 
 
 def section_of(params: Mapping[str, Any]) -> str:
-    """The input that the run's mode reads."""
+    """Return the name of the input section that the run's mode reads."""
     mode = params.get("runconfig", {}).get("mode") or "train"
     return "eval_input" if mode.startswith("eval") else "train_input"

@@ -1,15 +1,18 @@
-"""GPT's data: folders of HDF5 files, or random tokens."""
+"""The data processors for GPT. They read folders of HDF5 files, or draw random tokens."""
 
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.data import Dataset
 
 from csrun.errors import UserError
 from modelzoo.common.registry import registry
@@ -17,35 +20,34 @@ from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, VSL_FEAT
 from modelzoo.transformers.data_processing.input_config import (
     DummyInputConfig,
     GptInputConfig,
-    Source,
+    MixtureSource,
     parse_subset,
 )
 from modelzoo.transformers.data_processing.loading import Processor, paths
 from modelzoo.transformers.data_processing.reading.hdf5_dataset import HDF5Dataset
-from modelzoo.transformers.data_processing.reading.random_tokens import RandomTokens
-from modelzoo.transformers.data_processing.reading.sampling import MixtureSampler, Pool
+from modelzoo.transformers.data_processing.reading.sampling import ExamplePool, MixtureSampler
 
 log = logging.getLogger(__name__)
 
 
 class _TokensProcessor(Processor):
-    """Batches from a dataset whose `__getitems__` gives a dict of int32 [batch, sequence] tensors."""
+    """The base for datasets whose `__getitems__` returns a whole batch of int32 [batch, sequence] tensors."""
 
     dataset: Any
 
     @abstractmethod
-    def _pools(self) -> Sequence[Pool]: ...
+    def _pools(self) -> Sequence[ExamplePool]: ...
 
     @cached_property
     def sampler(self) -> MixtureSampler:
         config = self.config
-        return MixtureSampler(self._pools(), config.num_samples, config.shuffle, config.order_seed)
+        return MixtureSampler(self._pools(), config.num_samples, config.shuffle, config.effective_seed)
 
     def dataset_and_sampler(self) -> tuple[Any, MixtureSampler]:
         return self.dataset, self.sampler
 
     def collate(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """`pad_last` adds examples of zeros, whose mask leaves them out of the loss."""
+        """With `pad_last`, fill a short batch with zeros. Their mask is 0, so the loss ignores them."""
         if self.config.pad_last and (missing := self.config.batch_size - len(batch["input_ids"])):
             return {name: F.pad(rows, (0, 0, 0, missing)) for name, rows in batch.items()}
         return batch
@@ -53,9 +55,10 @@ class _TokensProcessor(Processor):
 
 @registry.register_datasetprocessor("GptHDF5MapDataProcessor")
 class GptHDF5MapDataProcessor(_TokensProcessor):
-    """Batches from folders of HDF5 files, checked against the model's `vocab_size` and `positions`.
+    """Reads folders of HDF5 files, and checks them against the model's `vocab_size` and `positions`.
 
-    `use_vsl` is refused unless the model says that it `reads_spans`. `default_length` is for a blank batch.
+    `positions` is the model's longest sequence. `reads_spans` says that the model supports `use_vsl`.
+    `default_length` is the sequence length to compile for when there is no data.
     """
 
     config_class = GptInputConfig
@@ -78,20 +81,21 @@ class GptHDF5MapDataProcessor(_TokensProcessor):
 
     @cached_property
     def dataset(self) -> HDF5Dataset:
-        return self._pooled[0]
+        return self._dataset_and_pools[0]
 
-    def _pools(self) -> list[Pool]:
-        return self._pooled[1]
+    def _pools(self) -> list[ExamplePool]:
+        return self._dataset_and_pools[1]
 
     @cached_property
-    def _pooled(self) -> tuple[HDF5Dataset, list[Pool]]:
+    def _dataset_and_pools(self) -> tuple[HDF5Dataset, list[ExamplePool]]:
         dataset = HDF5Dataset(
             self.config.max_sequence_length, self._vocab_size, self._positions, self._features
         )
         return dataset, [_pool(dataset, source, self.section) for source in self.config.sources]
 
     def dataset_and_sampler(self) -> tuple[HDF5Dataset, MixtureSampler]:
-        if self.config.max_sequence_length not in (None, length := self.dataset.sequence_length):
+        length = self.dataset.sequence_length
+        if self.config.max_sequence_length not in (None, length):
             log.warning(
                 "The data has sequences of %d tokens; %s.max_sequence_length is ignored.",
                 length,
@@ -101,7 +105,7 @@ class GptHDF5MapDataProcessor(_TokensProcessor):
 
     def blank_batch(self) -> dict[str, Tensor]:
         length = self.config.max_sequence_length or self._default_length
-        with suppress(UserError):  # where the data is at hand, compile for the length that a run will see
+        with suppress(UserError):  # if the data exists, compile for its real length
             length = self.dataset.sequence_length
         return {
             name: torch.ones(self.config.batch_size, length, dtype=torch.int32) for name in self._features
@@ -110,12 +114,36 @@ class GptHDF5MapDataProcessor(_TokensProcessor):
 
 @registry.register_datasetprocessor("GptHDF5DataProcessor")
 class GptHDF5DataProcessor(GptHDF5MapDataProcessor):
-    """The name in older params files. Reading by index serves those too, and resumes without rereading."""
+    """The same processor, under the name that older params files use."""
+
+
+@dataclass(frozen=True)
+class RandomTokens(Dataset[dict[str, Tensor]]):
+    """A dataset of random tokens. Each example depends only on the seed and its index."""
+
+    size: int
+    sequence_length: int
+    vocab_size: int
+    seed: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        return {name: rows[0] for name, rows in self.__getitems__([range(self.size)[index]]).items()}
+
+    def __getitems__(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        generators = (np.random.default_rng([self.seed, index]) for index in indices)
+        tokens = np.stack(
+            [g.integers(self.vocab_size, size=self.sequence_length + 1, dtype=np.int32) for g in generators]
+        )
+        ids, labels = torch.from_numpy(tokens[:, :-1].copy()), torch.from_numpy(tokens[:, 1:].copy())
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
 
 
 @registry.register_datasetprocessor("DummyDataProcessor")
 class DummyDataProcessor(_TokensProcessor):
-    """Batches of random tokens. `vocab_size` and `default_length` serve where the section has none."""
+    """Draws random tokens. `vocab_size` and `default_length` are used if the section does not set them."""
 
     config_class = DummyInputConfig
 
@@ -138,8 +166,8 @@ class DummyDataProcessor(_TokensProcessor):
             config.num_samples, config.max_sequence_length or default_length, tokens, config.seed
         )
 
-    def _pools(self) -> list[Pool]:
-        return [Pool([range(len(self.dataset))])]
+    def _pools(self) -> list[ExamplePool]:
+        return [ExamplePool([range(len(self.dataset))])]
 
     def blank_batch(self) -> dict[str, Tensor]:
         return next(iter(self.create_dataloader()))
@@ -147,10 +175,10 @@ class DummyDataProcessor(_TokensProcessor):
 
 @registry.register_datasetprocessor("DummyIterableDataProcessor")
 class DummyIterableDataProcessor(DummyDataProcessor):
-    """Another name in real params files."""
+    """The same processor, under another name that the Model Zoo's params files use."""
 
 
-def _pool(dataset: HDF5Dataset, source: Source, section: str) -> Pool:
+def _pool(dataset: HDF5Dataset, source: MixtureSource, section: str) -> ExamplePool:
     folders = paths(source.data_dir)
     examples = dataset.add(folders)
     count = len(examples)
@@ -160,4 +188,4 @@ def _pool(dataset: HDF5Dataset, source: Source, section: str) -> Pool:
             f"{section}: data_subset {source.data_subset} takes none of the {count} examples in "
             f"{', '.join(map(str, folders))}. Widen it."
         )
-    return Pool(spans, source.weight)
+    return ExamplePool(spans, source.weight)

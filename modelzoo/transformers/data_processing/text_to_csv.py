@@ -1,46 +1,51 @@
 """Turn text or JSON Lines files, plain or gzipped, into CSV files for pre-training BERT or RoBERTa."""
 
 import argparse
+import csv
 import math
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
-from modelzoo.transformers.data_processing import bert_processors as layout
+from modelzoo.transformers.data_processing.bert_processors import (
+    MASKED_COLUMNS,
+    masked_columns,
+    token_columns,
+)
 from modelzoo.transformers.data_processing.example_processor import padded
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
 from modelzoo.transformers.data_processing.preparing import sentence_pairs
-from modelzoo.transformers.data_processing.preparing.csv_writer import CSVWriter
-from modelzoo.transformers.data_processing.preparing.documents import DocumentReader, Piece
+from modelzoo.transformers.data_processing.preparing.command_line import (
+    add_corpus_flags,
+    count,
+    find_input_files,
+    fraction,
+    group_chunks,
+    progress_bar,
+    run_tool,
+)
+from modelzoo.transformers.data_processing.preparing.documents import DocumentReader, TextChunk
 from modelzoo.transformers.data_processing.preparing.output_dir import (
     VOCABULARY_FILE,
     in_every_split,
-    is_held_out,
     replacing,
+    split_index,
     split_names,
 )
-from modelzoo.transformers.data_processing.preparing.progress import progress_bar
 from modelzoo.transformers.data_processing.preparing.sentence_pairs import Sentence
-from modelzoo.transformers.data_processing.preparing.text_tool import (
-    add_corpus_flags,
-    count,
-    find_inputs,
-    fraction,
-    in_groups,
-    run_tool,
-)
-from modelzoo.transformers.data_processing.preparing.workers import Workers
+from modelzoo.transformers.data_processing.preparing.workers import ForkedPool
 from modelzoo.transformers.data_processing.reading.masking import END, MASK, PAD, START, UNKNOWN, Masker
-from modelzoo.transformers.data_processing.reading.meta_file import META_FILE
+from modelzoo.transformers.data_processing.reading.meta_file import META_FILE, write_data_params, write_meta
 from modelzoo.transformers.data_processing.reading.vocabulary import (
     Vocabulary,
     build_vocabulary,
@@ -49,7 +54,8 @@ from modelzoo.transformers.data_processing.reading.vocabulary import (
 
 SPECIAL = [names[0] for names in (PAD, UNKNOWN, START, END, MASK)]
 MIN_LENGTH, MAX_LENGTH = 8, 1 << 16
-_WRITTEN = in_every_split(META_FILE, "examples_*.csv", PARAMS_FILE)
+ROWS_PER_FILE = 50_000
+_OUTPUT_FILES = in_every_split(META_FILE, "examples_*.csv", PARAMS_FILE)
 _EMPTY_LINE = re.compile(r"\n\s*\n")
 
 
@@ -58,28 +64,31 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _convert(options: argparse.Namespace) -> None:
-    files, size = find_inputs(options.inputs)
+    files, size = find_input_files(options.inputs)
     reader = DocumentReader(options.format, options.jsonl_key, options.encoding, keep_empty_lines=True)
     output_dir = expanded(options.output_dir)
     splits = split_names(options.eval_fraction)
 
-    def text(advance: Callable[[int], None]) -> Iterator[Piece]:
-        return (piece for path in files for piece in reader.pieces(path, advance))
+    def text(advance: Callable[[int], None]) -> Iterator[TextChunk]:
+        return (chunk for path in files for chunk in reader.chunks(path, advance))
 
     given = read_vocabulary(options.vocab_file) if options.vocab_file else None
-    written = _WRITTEN if given else [*_WRITTEN, VOCABULARY_FILE]
-    with replacing(output_dir, written, options.force) as hidden, ExitStack() as stack:
+    written = _OUTPUT_FILES if given else [*_OUTPUT_FILES, VOCABULARY_FILE]
+    with replacing(output_dir, written, options.force) as staging, ExitStack() as stack:
         if (vocabulary := given) is None:
             with progress_bar(size) as advance:
-                pieces = filter(None, text(advance))
-                vocabulary = build_vocabulary(pieces, options.vocab_size, options.do_lower, SPECIAL)
-            vocabulary.save(hidden / VOCABULARY_FILE)
-        rows = _Rows(vocabulary, options)
-        workers = stack.enter_context(Workers(options.processes, cut := rows.sentences))
-        groups = workers.map(cut, in_groups(text(stack.enter_context(progress_bar(size)))))
-        writers = [stack.enter_context(closing(CSVWriter(hidden / name, rows.columns))) for name in splits]
-        for number, cells in enumerate(rows.of(one for group in groups for one in group), start=1):
-            writers[is_held_out(number, options.eval_fraction)].add(cells)
+                chunks = filter(None, text(advance))
+                vocabulary = build_vocabulary(chunks, options.vocab_size, options.do_lower, SPECIAL)
+            vocabulary.save(staging / VOCABULARY_FILE)
+        builder = _RowBuilder(vocabulary, options)
+        workers = stack.enter_context(ForkedPool(options.processes, builder.sentences))
+        advance = stack.enter_context(progress_bar(size))
+        groups = workers.map(builder.sentences, group_chunks(text(advance)))
+        writers = [
+            stack.enter_context(closing(_CSVWriter(staging / name, builder.columns))) for name in splits
+        ]
+        for number, cells in enumerate(builder.rows(chain.from_iterable(groups)), start=1):
+            writers[split_index(number, options.eval_fraction)].add(cells)
         for name, writer in zip(splits, writers, strict=True):
             if not writer.size:
                 raise UserError(
@@ -93,33 +102,35 @@ def _convert(options: argparse.Namespace) -> None:
     print(f"The vocabulary is {options.vocab_file or output_dir / VOCABULARY_FILE}")
 
 
-class _Rows:
+class _RowBuilder:
+    """Turns text into sentences of tokens, and sentences into the rows of the CSV files."""
+
     def __init__(self, vocabulary: Vocabulary, options: argparse.Namespace) -> None:
         self.vocabulary, self.options = vocabulary, options
         self.start, self.end, self.unknown = (
-            vocabulary.tokens[vocabulary.special(*names)] for names in (START, END, UNKNOWN)
+            vocabulary.tokens[vocabulary.special_id(*names)] for names in (START, END, UNKNOWN)
         )
         self.has_nsp = not options.disable_nsp
-        self.room = options.max_sequence_length - 2 - self.has_nsp
-        self.columns: tuple[str, ...] = layout.TOKEN_COLUMNS + layout.TOKEN_NSP_COLUMNS * self.has_nsp
-        if options.static_masking:
-            self.columns = layout.MASKED_COLUMNS + layout.MASKED_NSP_COLUMNS * self.has_nsp
+        num_special = 3 if self.has_nsp else 2  # [CLS], and a [SEP] after each segment
+        self.max_tokens = options.max_sequence_length - num_special
+        self.columns = masked_columns(self.has_nsp) if options.static_masking else token_columns(self.has_nsp)
 
-    def sentences(self, pieces: Sequence[Piece]) -> list[Sentence | None]:
+    def sentences(self, chunks: Sequence[TextChunk]) -> list[Sentence | None]:
+        """Tokenize the text and split it into sentences. None marks the end of a document."""
         found: list[Sentence | None] = []
-        for piece in pieces:
-            if piece is None:
+        for chunk in chunks:
+            if chunk is None:
                 found.append(None)
                 continue
-            for number, part in enumerate(_EMPTY_LINE.split(piece)):
+            for number, part in enumerate(_EMPTY_LINE.split(chunk)):
                 if number and self.options.split_at_empty_lines:
                     found.append(None)
                 for line in part.splitlines():
                     tokens = self.vocabulary.word_pieces(line, self.options.do_lower, self.unknown)
-                    found += sentence_pairs.cut_sentences(tokens, self.room // 2)
+                    found += sentence_pairs.cut_sentences(tokens, self.max_tokens // 2)
         return found
 
-    def of(self, sentences: Iterable[Sentence | None]) -> Iterator[list[Any]]:
+    def rows(self, sentences: Iterable[Sentence | None]) -> Iterator[list[Any]]:
         rows, options = self._token_rows(sentences), self.options
         if not options.static_masking:
             return rows
@@ -129,26 +140,57 @@ class _Rows:
             options.max_predictions_per_seq,
             whole_words=options.mask_whole_word,
         )
-        dice = np.random.default_rng(abs(options.seed))
-        return map(partial(self._masked, masker, self.vocabulary.special(*PAD), dice), rows)
+        rng = np.random.default_rng(abs(options.seed))
+        return map(partial(self._masked, masker, self.vocabulary.special_id(*PAD), rng), rows)
 
     def _token_rows(self, sentences: Iterable[Sentence | None]) -> Iterator[list[Any]]:
-        dice = random.Random(self.options.seed)
+        rng = random.Random(self.options.seed)
         for block in sentence_pairs.in_blocks(sentences):
             if not self.has_nsp:
-                for tokens in sentence_pairs.single_segments(block, self.room):
+                for tokens in sentence_pairs.single_segments(block, self.max_tokens):
                     yield [[self.start, *tokens, self.end]]
                 continue
-            for first, second, is_random in sentence_pairs.pairs(block, self.room, dice):
+            for first, second, is_random in sentence_pairs.pairs(block, self.max_tokens, rng):
                 segments = [0] * (len(first) + 2) + [1] * (len(second) + 1)
                 yield [[self.start, *first, self.end, *second, self.end], segments, int(is_random)]
 
-    def _masked(self, masker: Masker, pad_id: int, dice: np.random.Generator, row: list[Any]) -> list[Any]:
+    def _masked(self, masker: Masker, pad_id: int, rng: np.random.Generator, row: list[Any]) -> list[Any]:
         length = self.options.max_sequence_length
-        example = masker.example(np.array([self.vocabulary.ids[t] for t in row[0]]), length, pad_id, dice)
+        example = masker.example(np.array([self.vocabulary.ids[t] for t in row[0]]), length, pad_id, rng)
         example["masked_lm_weights"] = example["masked_lm_mask"]
-        cells = [example[column].tolist() for column in layout.MASKED_COLUMNS]
+        cells = [example[column].tolist() for column in MASKED_COLUMNS]
         return [*cells, padded(row[1], length).tolist(), [row[2]]] if self.has_nsp else cells
+
+
+class _CSVWriter:
+    """Writes rows to a folder of numbered CSV files, and lists them in meta.dat."""
+
+    def __init__(self, folder: Path, columns: Sequence[str]) -> None:
+        folder.mkdir(exist_ok=True)
+        self._folder, self._columns = folder, columns
+        self._rows: dict[str, int] = {}
+        self._file: TextIO | None = None
+        self.size = 0
+
+    def add(self, cells: Sequence[Any]) -> None:
+        name = f"examples_{self.size // ROWS_PER_FILE:06}.csv"
+        if name not in self._rows:
+            self.close()
+            self._file = (self._folder / name).open("w", encoding="utf-8", newline="")
+            self._writer = csv.writer(self._file, lineterminator="\n")
+            self._writer.writerow(self._columns)
+        self._writer.writerow(cells)
+        self._rows[name] = self._rows.get(name, 0) + 1
+        self.size += 1
+
+    def finish(self, **fields: Any) -> None:
+        self.close()
+        write_data_params(self._folder, n_examples=self.size, **fields)
+        write_meta(self._folder, self._rows)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -180,6 +222,6 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         raise UserError("--max_predictions_per_seq should be at most --max_sequence_length.")
     options.vocab_size = options.vocab_size or 30522
     options.masked_lm_prob = options.masked_lm_prob or 0.15
-    most = math.ceil(options.masked_lm_prob * options.max_sequence_length)
-    options.max_predictions_per_seq = options.max_predictions_per_seq or most
+    default_predictions = math.ceil(options.masked_lm_prob * options.max_sequence_length)
+    options.max_predictions_per_seq = options.max_predictions_per_seq or default_predictions
     return options

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
+from modelzoo.transformers.data_processing.preparing.command_line import (
+    add_corpus_flags,
+    count,
+    find_input_files,
+    group_chunks,
+    progress_bar,
+    run_tool,
+)
 from modelzoo.transformers.data_processing.preparing.documents import DocumentReader
 from modelzoo.transformers.data_processing.preparing.hdf5_writer import (
     SAMPLES_PER_FILE,
     compress,
     write_data_set,
 )
-from modelzoo.transformers.data_processing.preparing.progress import progress_bar
-from modelzoo.transformers.data_processing.preparing.text_tool import (
-    add_corpus_flags,
-    count,
-    find_inputs,
-    in_groups,
-    run_tool,
-)
 from modelzoo.transformers.data_processing.preparing.tokenization import load_tokenizer, pack
-from modelzoo.transformers.data_processing.preparing.workers import Workers
+from modelzoo.transformers.data_processing.preparing.workers import ForkedPool
 
 MAX_SEQUENCE_LENGTH = 1 << 22
 
@@ -31,12 +31,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _convert(options: argparse.Namespace) -> None:
-    files, size = find_inputs(options.inputs)
+    files, size = find_input_files(options.inputs)
     reader = DocumentReader(options.format, options.jsonl_key, options.encoding, options.keep_empty_lines)
     tokenizer = load_tokenizer(options.tokenizer)
-    with Workers(options.processes, tokenizer, compress) as workers, progress_bar(size) as advance:
-        pieces = (piece for path in files for piece in reader.pieces(path, advance))
-        tokens = workers.map(tokenizer, in_groups(pieces))
+    with ForkedPool(options.processes, tokenizer, compress) as workers, progress_bar(size) as advance:
+        chunks = (chunk for path in files for chunk in reader.chunks(path, advance))
+        tokens = workers.map(tokenizer, group_chunks(chunks))
         blocks = workers.map(compress, pack(tokens, options.max_sequence_length, tokenizer.eos_id))
         counts = write_data_set(
             blocks,

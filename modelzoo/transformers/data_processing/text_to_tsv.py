@@ -12,18 +12,18 @@ from csrun.errors import UserError
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
 from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
-from modelzoo.transformers.data_processing.preparing.documents import DocumentReader
-from modelzoo.transformers.data_processing.preparing.output_dir import is_held_out, replacing
-from modelzoo.transformers.data_processing.preparing.text_tool import (
+from modelzoo.transformers.data_processing.preparing.command_line import (
     add_text_flags,
-    find_inputs,
+    find_input_files,
     fraction,
     run_tool,
 )
-from modelzoo.transformers.data_processing.reading.description import describe
+from modelzoo.transformers.data_processing.preparing.documents import DocumentReader
+from modelzoo.transformers.data_processing.preparing.output_dir import replacing, split_index
+from modelzoo.transformers.data_processing.reading.meta_file import write_data_params
 
 FILES = ("train.tsv", "dev.tsv")
-MAX_EXAMPLE = 1 << 17  # characters; far more than a model reads
+MAX_EXAMPLE_LENGTH = 1 << 17  # characters; far more than a model reads
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -32,44 +32,49 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _convert(options: argparse.Namespace) -> None:
     reader = DocumentReader(options.format, options.jsonl_key, options.encoding)
-    classes = [find_inputs([path])[0] for path in options.classes]
+    classes = [find_input_files([path])[0] for path in options.classes]
     counts = [[0, 0] for _ in classes]
     with (
-        replacing(expanded(options.output_dir), [*FILES, PARAMS_FILE], options.force) as hidden,
+        replacing(expanded(options.output_dir), [*FILES, PARAMS_FILE], options.force) as staging,
         ExitStack() as stack,
     ):
-        tables = [stack.enter_context((hidden / name).open("w", encoding="utf-8")) for name in FILES]
+        tables = [stack.enter_context((staging / name).open("w", encoding="utf-8")) for name in FILES]
         for table in tables:
             table.write("sentence\tlabel\n")
         for label, files in enumerate(classes):
-            for number, text in enumerate(
-                (one for path in files for one in _examples(reader, path)), start=1
-            ):
-                side = is_held_out(number, options.eval_fraction)
-                tables[side].write(f"{_cell(text)}\t{label}\n")
-                counts[label][side] += 1
+            texts = (text for path in files for text in _examples(reader, path))
+            for number, text in enumerate(texts, start=1):
+                split = split_index(number, options.eval_fraction)
+                tables[split].write(f"{_cell(text)}\t{label}\n")
+                counts[label][split] += 1
             if 0 in counts[label]:
                 raise UserError(
                     f"{options.classes[label]} has too few examples for both {' and '.join(FILES)}: "
                     f"{sum(counts[label])}. Give more, or change --eval_fraction."
                 )
-        describe(hidden, labels=[str(path) for path in options.classes])
+        write_data_params(staging, labels=[str(path) for path in options.classes])
     for label, (path, (train, dev)) in enumerate(zip(options.classes, counts, strict=True)):
         print(f"Label {label} is {path}: {train:,} examples in {FILES[0]} and {dev:,} in {FILES[1]}")
     print(f"The model needs num_labels: {len(classes)}")
 
 
 def _examples(reader: DocumentReader, path: Path) -> Iterator[str]:
-    held, has_records = "", reader.has_records(path)
-    for piece in reader.pieces(path, lambda _: None):
-        parts = ["", ""] if piece is None else [piece] if has_records else piece.split("\n")
-        parts[0] = (held + parts[0])[:MAX_EXAMPLE]
-        *whole, held = parts
-        yield from (" ".join(text.split()) for text in whole if text.strip())
+    """Yield each line or JSON record, with its whitespace collapsed. An example may span several chunks."""
+    unfinished, is_jsonl = "", reader.is_jsonl(path)
+    for chunk in reader.chunks(path, lambda _: None):
+        if chunk is None:  # the end of a document also ends an example
+            parts = ["", ""]
+        elif is_jsonl:
+            parts = [chunk]
+        else:
+            parts = chunk.split("\n")
+        parts[0] = (unfinished + parts[0])[:MAX_EXAMPLE_LENGTH]
+        *finished, unfinished = parts
+        yield from (" ".join(text.split()) for text in finished if text.strip())
 
 
 def _cell(text: str) -> str:
-    """Text that starts with a quotation mark could be taken for a quoted cell, and a NUL for UTF-16."""
+    """Quote text that would be misread as a quoted cell, and drop NULs, which the reader takes for UTF-16."""
     text = text.replace("\0", "")
     return '"{}"'.format(text.replace('"', '""')) if text.startswith('"') else text
 

@@ -1,4 +1,4 @@
-"""How a weight starts: the `{name, mean, std, a, b}` entries of a params file."""
+"""Weight initializers, which a params file gives as `{name, mean, std, a, b}`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from csrun.user_input.validation import Section
 from modelzoo.transformers.spelling import any_case
 
-_CUT_OFF_STD = 0.8796256610342398  # what is left of a normal's deviation when it is cut off at twice that
+_TRUNCATED_STD = 0.8796256610342398  # the standard deviation of a unit normal that is truncated at ±2
 
 
 def _variance_scaling(weight: Tensor, scale: float, mode: str, distribution: str) -> None:
@@ -21,15 +21,15 @@ def _variance_scaling(weight: Tensor, scale: float, mode: str, distribution: str
     elif distribution == "normal":
         nn.init.normal_(weight, std=std)
     else:
-        std /= _CUT_OFF_STD
+        std /= _TRUNCATED_STD
         nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
 
 
 _lecun = partial(_variance_scaling, scale=1.0, mode="fan_in")
 _KAIMING = {"a": 0.0, "mode": "fan_in", "nonlinearity": "leaky_relu"}
 
-# Each distribution, and the settings that it takes with their defaults.
-_KINDS: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
+# Each distribution's function, and its settings with their defaults.
+_DISTRIBUTIONS: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
     "truncated_normal": (nn.init.trunc_normal_, {"mean": 0.0, "std": 0.05, "a": None, "b": None}),
     "normal": (nn.init.normal_, {"mean": 0.0, "std": 0.05}),
     "uniform": (nn.init.uniform_, {"a": -0.05, "b": 0.05}),
@@ -52,8 +52,8 @@ _KINDS: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
 }
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-_Name = Annotated[Literal[*_KINDS], any_case()]  # type: ignore[valid-type]
-_Follower = Annotated[Literal["linear", "sigmoid", "tanh", "relu", "leaky_relu"], any_case()]
+_Name = Annotated[Literal[*_DISTRIBUTIONS], any_case()]  # type: ignore[valid-type]
+_GainActivation = Annotated[Literal["linear", "sigmoid", "tanh", "relu", "leaky_relu"], any_case()]
 
 
 class Initializer(Section):
@@ -74,7 +74,7 @@ class Initializer(Section):
     b: FiniteFloat | None = Field(
         default=None, description="The upper bound of `truncated_normal` (mean + 2 std) or `uniform` (0.05)"
     )
-    gain: _Positive | _Follower | None = Field(
+    gain: _Positive | _GainActivation | None = Field(
         default=None,
         description="A factor for `xavier_*` and `glorot_*` (1), or the activation that it should suit",
     )
@@ -87,7 +87,7 @@ class Initializer(Section):
     distribution: Annotated[Literal["truncated_normal", "normal", "uniform"], any_case()] | None = Field(
         default=None, description="The shape of `variance_scaling` (`truncated_normal`)"
     )
-    nonlinearity: _Follower | None = Field(
+    nonlinearity: _GainActivation | None = Field(
         default=None, description="The activation that `kaiming_*` should suit (`leaky_relu`)"
     )
     val: FiniteFloat | None = Field(default=None, description="The value of `constant` (0)")
@@ -100,7 +100,7 @@ class Initializer(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         arguments = self._arguments()
-        if unused := arguments.keys() - _KINDS[self.name][1].keys():
+        if unused := arguments.keys() - _DISTRIBUTIONS[self.name][1].keys():
             raise ValueError(f"{self.name} has no use for {' and '.join(sorted(unused))}")
         if "b" in arguments and arguments["a"] >= arguments["b"]:
             raise ValueError("the lower bound a should be less than the upper bound b")
@@ -110,7 +110,7 @@ class Initializer(Section):
 
     def _arguments(self) -> dict[str, Any]:
         given = self.model_dump(include=set(Initializer.model_fields) - {"name"}, exclude_none=True)
-        arguments = _KINDS[self.name][1] | given
+        arguments = _DISTRIBUTIONS[self.name][1] | given
         if self.name == "truncated_normal":
             mean, std = arguments["mean"], arguments["std"]
             arguments |= {"a": mean - 2 * std, "b": mean + 2 * std} | given
@@ -120,4 +120,4 @@ class Initializer(Section):
 
     def fill(self, weight: Tensor) -> None:
         if not weight.is_meta:  # a model that is only being checked has no values
-            _KINDS[self.name][0](weight, **self._arguments())
+            _DISTRIBUTIONS[self.name][0](weight, **self._arguments())

@@ -1,4 +1,5 @@
 import ast
+import importlib
 import shutil
 import sys
 from pathlib import Path
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from csrun.errors import UserError
-from modelzoo.common.discovery import KINDS, PATHS_VARIABLE
+from modelzoo.common.discovery import KINDS, PATHS_VARIABLE, ZOO_MODULES
 from modelzoo.common.parts import create_loss, create_processor
 from modelzoo.common.registry_cli import main
 from modelzoo.fc_mnist.pytorch import model as fc_mnist
@@ -18,6 +19,19 @@ def write(path, decorator, first_lines=""):
     path.parent.mkdir(parents=True, exist_ok=True)
     head = "from modelzoo.common.registry import registry"
     path.write_text(f"{head}\n{first_lines}\n@registry.{decorator}\nclass Mine:\n    names = globals()\n")
+
+
+def test_the_table_of_the_zoo_matches_its_decorators(registry):
+    root = ZOO_FOLDER.parents[2]
+    for file in root.glob("modelzoo/**/*.py"):
+        if "\n@registry.register_" in file.read_text():
+            importlib.import_module(".".join(file.relative_to(root).with_suffix("").parts))
+    registered = {
+        kind: {name: entry.value.__module__ for name, entry in entries.items()}
+        for kind, entries in registry._zoo.items()
+        if entries
+    }
+    assert registered == ZOO_MODULES, "Update ZOO_MODULES in modelzoo/common/discovery.py."
 
 
 @pytest.mark.parametrize("kind", KINDS)

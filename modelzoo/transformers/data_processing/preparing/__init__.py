@@ -1,1 +1,1 @@
-"""From text to a data set's files, before a run. These modules are internal."""
+"""The internals of the prepare_data.py commands, which turn text into a data set's files."""

@@ -1,4 +1,4 @@
-"""Text and JSON Lines files as a stream of short pieces of documents."""
+"""Reads text and JSON Lines files as a stream of text chunks, so that memory use is bounded."""
 
 import gzip
 import io
@@ -20,17 +20,18 @@ from modelzoo.transformers.data_processing.preparing.output_dir import VOCABULAR
 
 log = logging.getLogger(__name__)
 
-PIECE_LENGTH = 1 << 16
+CHUNK_LENGTH = 1 << 16
 MAX_JSON_LINE = 1 << 26
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".txt", ".md", ".rst", *JSON_SUFFIXES)
 
 _UNDECODED = re.compile("[\0\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# Tokenizers start a new token at the space before a word, so a cut there changes nothing.
-_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
+# Where to end a chunk, best first. Tokenizers start a new token at the space before a word, so a cut there
+# does not change the tokens.
+_CUT_POINTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
 
-Piece = str | None  # None ends a document
+TextChunk = str | None  # None marks the end of a document
 
 
 def find_files(inputs: Sequence[Path]) -> list[Path]:
@@ -50,7 +51,7 @@ def _files_in(folder: Path) -> list[Path]:
         path
         for path in sorted(folder.rglob("*"))
         if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not (_is_searched(path) or path.name == PARAMS_FILE or path.suffix == ".h5")
+        and not (_is_searchable_folder(path) or path.name == PARAMS_FILE or path.suffix == ".h5")
     ]
     if not (files := list(filter(_is_text, visible))):
         raise UserError(f"{folder} has no {', '.join(_SUFFIXES)} files. Name other files one by one.")
@@ -63,12 +64,12 @@ def _files_in(folder: Path) -> list[Path]:
     return files
 
 
-def _is_searched(path: Path) -> bool:
+def _is_searchable_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK)
 
 
 def _is_text(path: Path) -> bool:
-    """An earlier run may have written a vocabulary among the inputs."""
+    """Whether to read this file. A vocabulary that an earlier run wrote among the inputs is skipped."""
     return _suffix(path) in _SUFFIXES and path.name != VOCABULARY_FILE and not path.is_dir()
 
 
@@ -78,38 +79,38 @@ def _suffix(path: Path) -> str:
 
 @dataclass(frozen=True)
 class DocumentReader:
-    """A text file is one document, and a JSON Lines file has one a line."""
+    """Reads documents. A text file is one document, and a JSON Lines file has one on each line."""
 
     format: str | None = None
     jsonl_key: str = "text"
     encoding: str = "utf-8"
     keep_empty_lines: bool = False
 
-    def has_records(self, path: Path) -> bool:
+    def is_jsonl(self, path: Path) -> bool:
         return self.format == "jsonl" if self.format else _suffix(path) in JSON_SUFFIXES
 
-    def pieces(self, path: Path, on_read: Callable[[int], None]) -> Iterator[Piece]:
-        """`on_read` is told now and then how many more of the file's bytes have been read."""
-        if self.has_records(path):
+    def chunks(self, path: Path, on_read: Callable[[int], None]) -> Iterator[TextChunk]:
+        """Yield the file's text in chunks. `on_read` is called with the number of newly read bytes."""
+        if self.is_jsonl(path):
             lines = self._lines(path, MAX_JSON_LINE, on_read)
             documents: Iterable[Iterable[str]] = (
                 [self._text_of(line, f"{path}, line {number}")] for number, line in lines if line.strip()
             )
         else:
-            documents = [self._plain_text(self._lines(path, PIECE_LENGTH, on_read))]
+            documents = [self._plain_text(self._lines(path, CHUNK_LENGTH, on_read))]
         count = 0
         for document in documents:
             before = count
-            for piece in _in_pieces(document):
+            for chunk in _rechunk(document):
                 count += 1
-                yield piece
+                yield chunk
             if count > before:
                 yield None
         if not count:
             log.warning("%s holds no text.", path)
 
     def _lines(self, path: Path, limit: int, on_read: Callable[[int], None]) -> Iterator[tuple[int, str]]:
-        """Numbered lines. One longer than `limit` comes in several parts."""
+        """Yield each line with its number. A line longer than `limit` is yielded in several parts."""
         number, reported, unreported = 1, 0, 0
         try:
             with regular(path).open("rb") as raw:
@@ -119,8 +120,10 @@ class DocumentReader:
                         if bad := _UNDECODED.search(line):
                             raise UnicodeError(f"it has the byte {ord(bad[0]) % 256:#04x}")
                         yield number, line.removeprefix("\ufeff")
-                        number += line[-1] == "\n"
-                        if (unreported := unreported + len(line)) >= PIECE_LENGTH:
+                        if line.endswith("\n"):
+                            number += 1
+                        unreported += len(line)
+                        if unreported >= CHUNK_LENGTH:
                             on_read(raw.tell() - reported)
                             reported, unreported = raw.tell(), 0
                     on_read(raw.tell() - reported)
@@ -137,7 +140,7 @@ class DocumentReader:
     def _plain_text(self, lines: Iterable[tuple[int, str]]) -> Iterator[str]:
         inside_line = False
         for _, part in lines:
-            if part and (inside_line or self.keep_empty_lines or part.strip() or len(part) == PIECE_LENGTH):
+            if part and (inside_line or self.keep_empty_lines or part.strip() or len(part) == CHUNK_LENGTH):
                 inside_line = part[-1] != "\n"
                 yield part
         if inside_line:
@@ -169,19 +172,20 @@ class DocumentReader:
         return text
 
 
-def _in_pieces(parts: Iterable[str]) -> Iterator[str]:
-    """The same text, cut between words into pieces of at most PIECE_LENGTH."""
-    held: list[str] = []
+def _rechunk(parts: Iterable[str]) -> Iterator[str]:
+    """Join `parts`, and cut the text between words into chunks of at most CHUNK_LENGTH characters."""
+    pending: list[str] = []
     length = 0
     for part in parts:
-        held.append(part)
-        if (length := length + len(part)) > PIECE_LENGTH:
-            text, start = "".join(held), 0
-            while len(text) - start > PIECE_LENGTH:
-                cuts = (cut.match(text, start, start + PIECE_LENGTH) for cut in _CUTS)
-                end = next((cut.end() for cut in cuts if cut), start + PIECE_LENGTH)
+        pending.append(part)
+        length += len(part)
+        if length > CHUNK_LENGTH:
+            text, start = "".join(pending), 0
+            while len(text) - start > CHUNK_LENGTH:
+                cuts = (cut.match(text, start, start + CHUNK_LENGTH) for cut in _CUT_POINTS)
+                end = next((cut.end() for cut in cuts if cut), start + CHUNK_LENGTH)
                 yield text[start:end]
                 start = end
-            held, length = [text[start:]], len(text) - start
+            pending, length = [text[start:]], len(text) - start
     if length:
-        yield "".join(held)
+        yield "".join(pending)

@@ -1,4 +1,4 @@
-"""Writes blocks of examples, int32 [examples, 3, length], as a data set that is whole or is refused."""
+"""Writes a data set in the GPT HDF5 layout. If writing is interrupted, readers refuse the folder."""
 
 import json
 import os
@@ -17,33 +17,34 @@ import numpy as np
 from csrun.errors import UserError
 from csrun.system import interrupts
 from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, PARAMS_FILE, VERSION, data_files
-from modelzoo.transformers.data_processing.preparing.output_dir import SPLITS, flush, is_held_out, split_names
+from modelzoo.transformers.data_processing.preparing.output_dir import SPLITS, flush, split_index, split_names
 
 SAMPLES_PER_FILE = 50_000
 MAX_FILE_BYTES = 64 << 20  # a file is gathered in memory
 _CHECKSUMMED = ("v110", "v110")  # HDF5's first layout with checksums on both the shape and the chunk index
 
 
-class Compressed(NamedTuple):
-    """One example."""
+class CompressedExample(NamedTuple):
+    """One example, ready to be written as an HDF5 chunk."""
 
     chunk: bytes  # as HDF5's gzip filter would store it
     length: int
-    tokens: int
+    num_tokens: int
     max_token_id: int
 
 
-def compress(block: np.ndarray) -> list[Compressed]:
-    """Most of the work of writing, kept apart so that other processes can do it."""
-    figures = zip(block[:, 1].sum(1).tolist(), block[:, ::2].max((1, 2)).tolist(), strict=True)
+def compress(block: np.ndarray) -> list[CompressedExample]:
+    """Compress int32 [examples, 3, length]. This is the slow part of writing, so worker processes do it."""
+    num_tokens = block[:, 1].sum(1).tolist()  # row 1 is the mask
+    max_ids = block[:, ::2].max((1, 2)).tolist()  # rows 0 and 2 are the inputs and the labels
     return [
-        Compressed(zlib.compress(rows.tobytes(), 4), block.shape[2], *numbers)
-        for rows, numbers in zip(block.astype("<i4", copy=False), figures, strict=True)
+        CompressedExample(zlib.compress(rows.tobytes(), 4), block.shape[2], num_tokens[index], max_ids[index])
+        for index, rows in enumerate(block.astype("<i4", copy=False))
     ]
 
 
 def write_data_set(
-    blocks: Iterable[list[Compressed]],
+    blocks: Iterable[list[CompressedExample]],
     output_dir: Path,
     description: Mapping[str, Any],
     *,
@@ -51,30 +52,32 @@ def write_data_set(
     samples_per_file: int = SAMPLES_PER_FILE,
     force: bool = False,
 ) -> dict[Path, int]:
-    """Return the number of examples in each folder. Older data is replaced only once all is written."""
+    """Write the examples, and return how many each folder got. Old data is replaced only at the end."""
     try:
         _refuse_older_data(output_dir, force)
         output_dir.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             folders = [output_dir / name for name in split_names(eval_fraction)]
-            drafts = [stack.enter_context(closing(_Draft(path, samples_per_file))) for path in folders]
+            writers = [
+                stack.enter_context(closing(_FolderWriter(path, samples_per_file))) for path in folders
+            ]
             for count, example in enumerate((one for block in blocks for one in block), start=1):
-                drafts[is_held_out(count, eval_fraction)].add(example)
-            if empty := [draft.folder for draft in drafts if not draft.size]:
+                writers[split_index(count, eval_fraction)].add(example)
+            if empty := [writer.folder for writer in writers if not writer.size]:
                 raise UserError(
                     f"There is too little data: {empty[0]} would get no example. Give more"
                     f"{', or change eval_fraction' if eval_fraction else ''}."
                 )
-            for draft in drafts:
-                draft.end_file()
+            for writer in writers:
+                writer.end_file()
             _refuse_older_data(output_dir, force)  # another run may have finished meanwhile
             _remove_older_data(output_dir, folders)
-            for draft in drafts:
-                draft.publish(description)
+            for writer in writers:
+                writer.publish(description)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise UserError(f"Cannot write to {output_dir}: {cause}.") from None
-    return {draft.folder: draft.size for draft in drafts}
+    return {writer.folder: writer.size for writer in writers}
 
 
 def _older_data(output_dir: Path) -> list[Path]:
@@ -92,7 +95,7 @@ def _refuse_older_data(output_dir: Path, force: bool) -> None:
 
 
 def _remove_older_data(output_dir: Path, new_folders: list[Path]) -> None:
-    """Folders are marked first, so that a reader refuses whatever a crash leaves in them."""
+    """Delete the old files. The folders are marked incomplete first, in case the process dies meanwhile."""
     older = _older_data(output_dir)
     folders = {*new_folders, *(path.parent for path in older)}
     for folder in folders:
@@ -111,29 +114,31 @@ def _write_params(folder: Path, content: Mapping[str, Any]) -> None:
     partial.replace(folder / PARAMS_FILE)
 
 
-class _Draft:
-    """The files of one folder, kept in a hidden folder inside it until they are published."""
+class _FolderWriter:
+    """Writes one folder's files into a hidden subfolder, until `publish` moves them into place."""
 
     def __init__(self, folder: Path, samples_per_file: int) -> None:
         folder.mkdir(exist_ok=True)
         self.folder, self._samples_per_file = folder, samples_per_file
-        self._hidden = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder))
+        self._staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder))
         self._files: dict[str, dict[str, int]] = {}
-        self._waiting: list[Compressed] = []
-        self.size = self._tokens = self._length = self._waiting_bytes = 0
+        self._pending: list[CompressedExample] = []
+        self.size = self._num_tokens = self._length = self._pending_bytes = 0
 
-    def add(self, example: Compressed) -> None:
-        self._waiting.append(example)
-        self._waiting_bytes += len(example.chunk)
-        self.size, self._tokens, self._length = self.size + 1, self._tokens + example.tokens, example.length
-        if len(self._waiting) == self._samples_per_file or self._waiting_bytes >= MAX_FILE_BYTES:
+    def add(self, example: CompressedExample) -> None:
+        self._pending.append(example)
+        self._pending_bytes += len(example.chunk)
+        self.size += 1
+        self._num_tokens += example.num_tokens
+        self._length = example.length
+        if len(self._pending) == self._samples_per_file or self._pending_bytes >= MAX_FILE_BYTES:
             self.end_file()
 
     def end_file(self) -> None:
-        examples, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        examples, self._pending, self._pending_bytes = self._pending, [], 0
         if not examples:
             return
-        path = self._hidden / f"examples_{len(self._files):06}.h5"  # padded, because readers sort the names
+        path = self._staging / f"examples_{len(self._files):06}.h5"  # padded, because readers sort the names
         shape = (len(FEATURES), self._length)
         # Through a Python file, a full disk is an ordinary OSError and no file lock is needed.
         with interrupts.deferred(), path.open("w+b") as raw, h5py.File(raw, "w", libver=_CHECKSUMMED) as file:
@@ -149,12 +154,12 @@ class _Draft:
 
     def publish(self, description: Mapping[str, Any]) -> None:
         for name in self._files:
-            (self._hidden / name).rename(self.folder / name)
-        sizes = {"max_sequence_length": self._length, "n_examples": self.size, "n_tokens": self._tokens}
+            (self._staging / name).rename(self.folder / name)
+        sizes = {"max_sequence_length": self._length, "n_examples": self.size, "n_tokens": self._num_tokens}
         _write_params(self.folder, {"features": FEATURES, **sizes, **description, "files": self._files})
 
     def close(self) -> None:
-        shutil.rmtree(self._hidden, ignore_errors=True)
-        with suppress(OSError):  # only an empty folder goes
+        shutil.rmtree(self._staging, ignore_errors=True)
+        with suppress(OSError):  # rmdir removes only an empty folder
             if self.folder.name in SPLITS:
                 self.folder.rmdir()

@@ -1,4 +1,4 @@
-"""The folder that a data set is written to: its split, and the replacing of older text files."""
+"""The folder that a data set is written to: its train and eval splits, and replacing its old files."""
 
 import os
 import tempfile
@@ -14,7 +14,7 @@ VOCABULARY_FILE = "vocab.txt"
 
 
 def split_names(eval_fraction: Fraction) -> Sequence[str]:
-    """The folders to fill, within the output folder."""
+    """Return the subfolders to write. Without an eval split, "" stands for the output folder itself."""
     return SPLITS if eval_fraction else [""]
 
 
@@ -22,9 +22,10 @@ def in_every_split(*patterns: str) -> list[str]:
     return [str(Path(folder, pattern)) for pattern in patterns for folder in ("", *SPLITS)]
 
 
-def is_held_out(count: int, fraction: Fraction) -> bool:
-    """True for that fraction of the numbers from 1 on, evenly spaced."""
-    return count * fraction.numerator % fraction.denominator < fraction.numerator
+def split_index(number: int, eval_fraction: Fraction) -> int:
+    """Return 1 (eval) for an evenly spaced `eval_fraction` of the numbers from 1, and otherwise 0 (train)."""
+    is_eval = number * eval_fraction.numerator % eval_fraction.denominator < eval_fraction.numerator
+    return 1 if is_eval else 0
 
 
 def flush(path: Path) -> None:
@@ -34,10 +35,10 @@ def flush(path: Path) -> None:
 
 @contextmanager
 def replacing(output_dir: Path, patterns: Sequence[str], force: bool) -> Iterator[Path]:
-    """Yield a hidden folder, whose files then replace those in `output_dir` that match `patterns`.
+    """Yield a staging folder. On success, its files replace those in `output_dir` that match `patterns`.
 
-    Old files go in the order of the patterns and new ones come in the reverse, so a file that marks a
-    complete data set should be named first.
+    Old files are deleted in the order of the patterns, and new ones are moved in the reverse order. So list
+    first the file that marks a data set as complete.
     """
 
     def matching(folder: Path) -> list[Path]:
@@ -54,14 +55,14 @@ def replacing(output_dir: Path, patterns: Sequence[str], force: bool) -> Iterato
     try:
         older()
         output_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=output_dir) as hidden:
-            yield Path(hidden)
-            for path in (new := matching(Path(hidden))):
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=output_dir) as staging:
+            yield Path(staging)
+            for path in (new := matching(Path(staging))):
                 flush(path)
             for path in older():  # again, as another run may have finished meanwhile
                 path.unlink()
             for path in reversed(new):
-                (target := output_dir / path.relative_to(hidden)).parent.mkdir(exist_ok=True)
+                (target := output_dir / path.relative_to(staging)).parent.mkdir(exist_ok=True)
                 path.replace(target)
     except OSError as error:
         raise UserError(f"Cannot write to {output_dir}: {error.strerror}.") from None

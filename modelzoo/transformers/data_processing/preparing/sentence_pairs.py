@@ -1,84 +1,94 @@
-"""Sentences of word pieces -> BERT's sequences, of one segment or of two."""
+"""Packs tokenized sentences into BERT's sequences: single segments, or pairs for next-sentence prediction."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-BLOCK_TOKENS = 1 << 19  # held in memory; a random second segment comes from among them
+BLOCK_TOKENS = 1 << 19  # tokens held in memory; a random second segment is drawn from the same block
 SENTENCE_ENDS = frozenset(".!?\u3002")
 
 Sentence = list[str]
 Document = list[Sentence]
 
 
-class Pair(NamedTuple):
+class SegmentPair(NamedTuple):
     first: list[str]
     second: list[str]
     is_random: bool
 
 
-def cut_sentences(pieces: Sequence[str], limit: int) -> Iterator[Sentence]:
-    """A sentence ends with its full stop, or when it has `limit` pieces."""
+def cut_sentences(tokens: Sequence[str], limit: int) -> Iterator[Sentence]:
+    """Split tokens into sentences. A sentence ends at its full stop, or after `limit` tokens."""
     start = 0
-    for end, piece in enumerate(pieces, start=1):
-        if piece in SENTENCE_ENDS or end - start == limit or end == len(pieces):
-            yield list(pieces[start:end])
+    for end, token in enumerate(tokens, start=1):
+        if token in SENTENCE_ENDS or end - start == limit or end == len(tokens):
+            yield list(tokens[start:end])
             start = end
 
 
 def in_blocks(sentences: Iterable[Sentence | None]) -> Iterator[list[Document]]:
-    """None ends a document. So does the end of a block."""
+    """Group sentences into documents, and documents into blocks. None, or a full block, ends a document."""
     block: list[Document] = [[]]
     size = 0
     for sentence in sentences:
         if sentence is None:
-            block += [[]] if block[-1] else []
+            if block[-1]:
+                block.append([])
             continue
         block[-1].append(sentence)
-        if (size := size + len(sentence)) >= BLOCK_TOKENS:
+        size += len(sentence)
+        if size >= BLOCK_TOKENS:
             yield block
             block, size = [[]], 0
     if size:
         yield [document for document in block if document]
 
 
-def single_segments(block: list[Document], room: int) -> Iterator[list[str]]:
+def single_segments(block: list[Document], max_tokens: int) -> Iterator[list[str]]:
     for document in block:
         start = 0
-        while taken := _fitting(document, start, room):
+        while taken := _sentences_that_fit(document, start, max_tokens):
             yield list(chain(*taken))
             start += len(taken)
 
 
-def pairs(block: list[Document], room: int, dice: random.Random) -> Iterator[Pair]:
-    """No sentence may take more than half the room. The text that a random segment displaces is used next."""
-    places = [(number, at) for number, document in enumerate(block) for at in range(len(document))]
+def pairs(block: list[Document], max_tokens: int, rng: random.Random) -> Iterator[SegmentPair]:
+    """Yield pairs of segments. In about half of them, the second segment is random.
+
+    No sentence may be longer than half of `max_tokens`. The sentences that a random segment replaces start
+    the next pair, so no text is lost.
+    """
+    locations = [(number, at) for number, document in enumerate(block) for at in range(len(document))]
     offset = 0
     for document in block:
         start = 0
-        while taken := _fitting(document, start, room):
-            cut = dice.randint(1, max(len(taken) - 1, 1))
+        while taken := _sentences_that_fit(document, start, max_tokens):
+            cut = rng.randint(1, max(len(taken) - 1, 1))
             first = list(chain(*taken[:cut]))
-            # From another document if there is one, and else from outside what was taken.
-            own = (
-                range(offset, offset + len(document)) if len(block) > 1 else range(start, start + len(taken))
-            )
-            if len(own) < len(places) and (len(taken) == 1 or dice.random() < 0.5):
-                draw = dice.randrange(len(places) - len(own))
-                number, at = places[draw if draw < own.start else draw + len(own)]
-                second = _fitting(block[number], at, room - len(first)) or [block[number][at]]
-                yield Pair(first, list(chain(*second))[: room - len(first)], True)
+            # A random segment comes from another document or, if there is none, from other sentences.
+            if len(block) > 1:
+                excluded = range(offset, offset + len(document))
+            else:
+                excluded = range(start, start + len(taken))
+            if len(excluded) < len(locations) and (len(taken) == 1 or rng.random() < 0.5):
+                draw = rng.randrange(len(locations) - len(excluded))
+                number, at = locations[draw if draw < excluded.start else draw + len(excluded)]
+                second = _sentences_that_fit(block[number], at, max_tokens - len(first)) or [
+                    block[number][at]
+                ]
+                yield SegmentPair(first, list(chain(*second))[: max_tokens - len(first)], True)
                 start += cut
             else:
                 if len(taken) > 1:
-                    yield Pair(first, list(chain(*taken[cut:])), False)
+                    yield SegmentPair(first, list(chain(*taken[cut:])), False)
                 start += len(taken)
         offset += len(document)
 
 
-def _fitting(document: Document, start: int, room: int) -> list[Sentence]:
+def _sentences_that_fit(document: Document, start: int, max_tokens: int) -> list[Sentence]:
     end = start
-    while end < len(document) and (room := room - len(document[end])) >= 0:
+    while end < len(document) and len(document[end]) <= max_tokens:
+        max_tokens -= len(document[end])
         end += 1
     return document[start:end]

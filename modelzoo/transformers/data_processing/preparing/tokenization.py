@@ -1,4 +1,4 @@
-"""Pieces of text -> token ids -> blocks of examples."""
+"""Tokenizes text, and packs the token ids into GPT's examples."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
-from modelzoo.transformers.data_processing.preparing.documents import Piece
+from modelzoo.transformers.data_processing.preparing.documents import TextChunk
 
 
 @dataclass(frozen=True)
@@ -16,10 +16,10 @@ class Tokenizer:
     decode: Callable[[Sequence[int]], str]  # leaves out special tokens
     vocab_size: int
     eos_id: int
-    tokens: dict[int, str] | None = None  # by id; bytes have no names
+    tokens: dict[int, str] | None = None  # each id's string; None for the byte tokenizer
 
-    def __call__(self, pieces: Sequence[Piece]) -> np.ndarray:
-        ids = [[self.eos_id] if piece is None else self.encode(piece) for piece in pieces]
+    def __call__(self, chunks: Sequence[TextChunk]) -> np.ndarray:
+        ids = [[self.eos_id] if chunk is None else self.encode(chunk) for chunk in chunks]
         return np.concatenate([np.asarray(part, np.int32) for part in ids])
 
 
@@ -39,7 +39,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         ) from None
     try:
         loaded = AutoTokenizer.from_pretrained(str(expanded(name)), trust_remote_code=False)
-    except Exception as error:  # the hub client and each tokenizer's library raise their own kinds
+    except Exception as error:  # the hub client and the tokenizer libraries raise many exception types
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"Cannot load the tokenizer {name}: {cause}\nGive a name on the Hugging Face hub, a folder "
@@ -60,11 +60,11 @@ def load_tokenizer(name: str) -> Tokenizer:
     )
 
 
-def pack(runs: Iterable[np.ndarray], length: int, pad_id: int) -> Iterator[np.ndarray]:
-    """Cut the joined tokens into examples, so that every token but the first is a label exactly once."""
+def pack(id_arrays: Iterable[np.ndarray], length: int, pad_id: int) -> Iterator[np.ndarray]:
+    """Join the ids and cut them into examples, so that every token but the first is a label exactly once."""
     tokens = np.empty(0, np.int32)
-    for run in runs:
-        tokens = np.concatenate([tokens, run])
+    for ids in id_arrays:
+        tokens = np.concatenate([tokens, ids])
         if len(tokens) > length:
             end = (len(tokens) - 1) // length * length
             yield _examples(tokens[: end + 1], end, length)
@@ -74,6 +74,6 @@ def pack(runs: Iterable[np.ndarray], length: int, pad_id: int) -> Iterator[np.nd
         yield _examples(padded, len(tokens) - 1, length)
 
 
-def _examples(tokens: np.ndarray, counted: int, length: int) -> np.ndarray:
-    mask = np.arange(len(tokens) - 1) < counted
+def _examples(tokens: np.ndarray, num_real: int, length: int) -> np.ndarray:
+    mask = np.arange(len(tokens) - 1) < num_real
     return np.stack([row.reshape(-1, length) for row in (tokens[:-1], mask, tokens[1:])], axis=1)

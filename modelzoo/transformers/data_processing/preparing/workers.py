@@ -1,4 +1,4 @@
-"""Worker processes whose results come back in order, with a bounded amount of work in flight."""
+"""A process pool that returns results in order and bounds the number of tasks in flight."""
 
 import multiprocessing
 import os
@@ -16,8 +16,8 @@ from csrun.system import interrupts
 _inherited: tuple[Callable[[Any], Any], ...] = ()
 
 
-class Workers:
-    """The processes are forked and inherit `functions`, so those need not be picklable."""
+class ForkedPool:
+    """A pool of forked workers. They inherit `functions`, so the functions need not be picklable."""
 
     def __init__(self, count: int, *functions: Callable[[Any], Any]) -> None:
         self._window, self._functions = 2 * count, functions
@@ -43,7 +43,7 @@ class Workers:
             yield pending.popleft().result()
 
     def _submit(self, *call: Any) -> Future[Any]:
-        with interrupts.deferred():  # a pool that is cut short here can no longer end its workers
+        with interrupts.deferred():  # an interrupt in here would leave the pool unable to stop its workers
             return self._pool.submit(*call)
 
 

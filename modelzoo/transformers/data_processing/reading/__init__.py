@@ -1,1 +1,1 @@
-"""From a data set's files to examples, during a run. These modules are internal."""
+"""The internals of the data processors, which turn a data set's files into examples during a run."""

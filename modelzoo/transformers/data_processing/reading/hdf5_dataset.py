@@ -31,6 +31,8 @@ MAX_LENGTH = CEILINGS["max_sequence_length"]
 
 @dataclass(frozen=True, slots=True)
 class Shard:
+    """One HDF5 file, with `size` examples of `length` tokens."""
+
     path: Path
     rows: dict[str, list[str]]
     size: int
@@ -39,7 +41,11 @@ class Shard:
 
 
 class HDF5Dataset(Dataset[dict[str, Tensor]]):
-    """`stream_length` cuts 1-D token streams into examples. `vocab_size` and `positions` are the model's."""
+    """A dataset of the HDF5 files in the folders given to `add`.
+
+    A file that holds one flat stream of tokens is cut into examples of `stream_length`. Token ids are checked
+    against the model's `vocab_size`, and lengths against its longest sequence, `positions`.
+    """
 
     def __init__(
         self,
@@ -60,7 +66,8 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
         for folder in folders:
             paths, params = read_folder(folder, self._features)
             for path in paths:
-                self._shards.append(shard := self._inspect(path, params))
+                shard = self._inspect(path, params)
+                self._shards.append(shard)
                 self._starts.append(len(self) + shard.size)
                 self._check_length(shard)
         return range(first, len(self))
@@ -77,9 +84,9 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
 
     def __getitems__(self, indices: Sequence[int]) -> dict[str, Tensor]:
         batch = np.empty((len(self._features), len(indices), self.sequence_length), np.int32)
-        for place in np.argsort(indices):  # in the order of the files, so that each is opened once
-            number = bisect_right(self._starts, indices[place]) - 1
-            batch[:, place] = self._read(self._shards[number], indices[place] - self._starts[number])
+        for row in np.argsort(indices):  # in the order of the files, so that each is opened once
+            number = bisect_right(self._starts, indices[row]) - 1
+            batch[:, row] = self._read(self._shards[number], indices[row] - self._starts[number])
         return {name: torch.tensor(rows) for name, rows in zip(self._features, batch, strict=True)}
 
     def _read(self, shard: Shard, index: int) -> list[np.ndarray]:
@@ -113,14 +120,16 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
     def _inspect(self, path: Path, params: DataParams) -> Shard:
         rows = params.rows(self._features)
         shapes, declared = read_header(path, rows)
-        if is_stream := len(shapes) == 1 and len(shapes[0]) == 1:
+        is_stream = len(shapes) == 1 and len(shapes[0]) == 1
+        if is_stream:
             size, length = self._cut_stream(path, shapes[0][0])
         else:
-            size, length = _measure(path, shapes, rows)
+            size, length = _size_and_length(path, shapes, rows)
             if params.files:
                 declared.append(params.files[path.name].n_examples)
                 self._check_token(params.files[path.name].max_token_id, str(path))
-                if length != (written := getattr(params, "max_sequence_length", length)):
+                written = getattr(params, "max_sequence_length", length)
+                if length != written:
                     raise UserError(
                         f"{path} should have sequences of {written!r:.20} tokens, not {length}. {REMEDY}"
                     )
@@ -168,7 +177,7 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
 
 
 class _OpenFiles:
-    """The most recently read files. A handle is of no use to another process, which opens its own."""
+    """An LRU cache of open files. Handles cannot be shared, so a forked or unpickled copy starts empty."""
 
     def __init__(self) -> None:
         self._owner = os.getpid()
@@ -190,7 +199,9 @@ class _OpenFiles:
         return self._tables[shard.path][1]
 
 
-def _measure(path: Path, shapes: list[tuple[int, ...]], rows: dict[str, list[str]]) -> tuple[int, int]:
+def _size_and_length(
+    path: Path, shapes: list[tuple[int, ...]], rows: dict[str, list[str]]
+) -> tuple[int, int]:
     for shape, (name, features) in zip(shapes, rows.items(), strict=True):
         if len(shape) != 3 or shape != (shapes[0][0], len(features), shapes[0][-1]):
             raise UserError(

@@ -1,11 +1,11 @@
-"""Which tokens BERT has to guess, and what it is shown in their place."""
+"""BERT's masking: chooses the tokens to predict, and replaces them in the input."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from modelzoo.transformers.data_processing.example_processor import Example, padded
-from modelzoo.transformers.data_processing.reading.vocabulary import CONTINUES, Vocabulary
+from modelzoo.transformers.data_processing.reading.vocabulary import CONTINUATION_PREFIX, Vocabulary
 
 # BERT's names, then RoBERTa's.
 UNKNOWN, MASK, START, END = ("[UNK]", "<unk>"), ("[MASK]", "<mask>"), ("[CLS]", "<s>"), ("[SEP]", "</s>")
@@ -18,49 +18,55 @@ class Masker:
     def __init__(
         self,
         vocabulary: Vocabulary,
-        share: float,
+        probability: float,
         max_predictions: int,
         *,
         whole_words: bool = False,
         mask_token: str | None = None,
         excluded: Sequence[str] | None = None,
     ) -> None:
-        self.share, self.max_predictions = share, max_predictions
-        self.mask_id = vocabulary.special(mask_token) if mask_token else vocabulary.special(*MASK)
+        self.probability, self.max_predictions = probability, max_predictions
+        self.mask_id = vocabulary.special_id(mask_token) if mask_token else vocabulary.special_id(*MASK)
         names = {name.lower() for name in ((*MASK, *START, *END, *PAD) if excluded is None else excluded)}
-        self.can_hide = np.array([token.lower() not in names for token in vocabulary.tokens])
-        self.replacements = np.flatnonzero(self.can_hide)
+        self.can_mask = np.array([token.lower() not in names for token in vocabulary.tokens])
+        self.replacements = np.flatnonzero(self.can_mask)
         self.starts_word = np.array(
-            [not (whole_words and t.startswith(CONTINUES)) for t in vocabulary.tokens]
+            [not (whole_words and t.startswith(CONTINUATION_PREFIX)) for t in vocabulary.tokens]
         )
 
     def example(
-        self, ids: np.ndarray, length: int, pad_id: int, random: np.random.Generator, gather: bool = True
+        self, ids: np.ndarray, length: int, pad_id: int, rng: np.random.Generator, gather: bool = True
     ) -> Example:
-        """With `gather` the labels are listed with their positions. Without, each lies at its position."""
-        places = self._choose(ids, random)
-        shown, draws = ids.copy(), random.random(len(places))
-        shown[places[draws < 0.8]] = self.mask_id
-        shown[places[draws >= 0.9]] = random.choice(self.replacements, (draws >= 0.9).sum())
+        """Mask one sequence of ids, and pad it to `length`.
+
+        With `gather`, the labels are a short list that goes with `masked_lm_positions`. Otherwise they are as
+        long as the sequence.
+        """
+        positions = self._choose(ids, rng)
+        inputs, draws = ids.copy(), rng.random(len(positions))
+        inputs[positions[draws < 0.8]] = self.mask_id
+        inputs[positions[draws >= 0.9]] = rng.choice(self.replacements, (draws >= 0.9).sum())
         example = {
-            "input_ids": padded(shown, length, pad_id),
+            "input_ids": padded(inputs, length, pad_id),
             "attention_mask": padded([1] * len(ids), length),
         }
         if gather:
-            listed = {"labels": ids[places], "masked_lm_mask": places >= 0, "masked_lm_positions": places}
+            mask = np.ones_like(positions)
+            listed = {"labels": ids[positions], "masked_lm_mask": mask, "masked_lm_positions": positions}
             return example | {name: padded(values, self.max_predictions) for name, values in listed.items()}
-        chosen = np.isin(np.arange(len(ids)), places)
+        chosen = np.isin(np.arange(len(ids)), positions)
         return example | {"labels": padded(ids * chosen, length), "masked_lm_mask": padded(chosen, length)}
 
-    def _choose(self, ids: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        wanted = min(max(round(len(ids) * self.share), 1), self.max_predictions)
-        places = np.flatnonzero(self.can_hide[ids])
-        starts = np.flatnonzero(self.starts_word[ids[places]] | (np.diff(places, prepend=-2) > 1))
-        ends = [*starts[1:], len(places)]
+    def _choose(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return the sorted positions to mask. With whole-word masking, a word's tokens are chosen together."""
+        num_to_mask = min(max(round(len(ids) * self.probability), 1), self.max_predictions)
+        positions = np.flatnonzero(self.can_mask[ids])
+        starts = np.flatnonzero(self.starts_word[ids[positions]] | (np.diff(positions, prepend=-2) > 1))
+        ends = [*starts[1:], len(positions)]
         chosen: list[int] = []
-        for word in random.permutation(len(starts)):
-            if len(chosen) + ends[word] - starts[word] <= wanted:
-                chosen += places[starts[word] : ends[word]].tolist()
-            if len(chosen) == wanted:
+        for word in rng.permutation(len(starts)):
+            if len(chosen) + ends[word] - starts[word] <= num_to_mask:
+                chosen += positions[starts[word] : ends[word]].tolist()
+            if len(chosen) == num_to_mask:
                 break
         return np.array(sorted(chosen), np.int64)

@@ -1,25 +1,33 @@
-"""A folder of text files listed in meta.dat, which has a file's name and its number of rows on each line."""
+"""The two files that describe a folder of text data, for BERT, its classifier and T5.
 
+Each line of meta.dat has a data file's name and its number of rows. data_params.json is optional, and has the
+version of the format.
+"""
+
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
-from modelzoo.transformers.data_processing.reading.description import check_version
+from csrun.user_input.files import read_json
+from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
 from modelzoo.transformers.data_processing.reading.text_lines import (
     BLANK,
     IndexedLines,
-    Line,
+    TextLine,
     count_lines,
     read_lines,
 )
 
 META_FILE = "meta.dat"
+VERSION = 1
 
 
-def read_meta(folder: Path) -> dict[Path, tuple[int, Line]]:
-    """Each listed file, with its number of rows and the line that says so."""
+def read_meta(folder: Path) -> dict[Path, tuple[int, TextLine]]:
+    """Map each listed file to its number of rows and its line in meta.dat."""
     check_version(folder)
     if not os.path.lexists(meta := folder / META_FILE):
         inner = sorted(path.parent for path in folder.glob(f"[!.]*/{META_FILE}"))
@@ -27,7 +35,7 @@ def read_meta(folder: Path) -> dict[Path, tuple[int, Line]]:
             f"There is no {META_FILE} in {folder.absolute()}.{mount_hint(folder)} Name a folder that has one"
             f"{f', such as {inner[-1]}' if inner else ''}, or make one with the model's prepare_data.py."
         )
-    files: dict[Path, tuple[int, Line]] = {}
+    files: dict[Path, tuple[int, TextLine]] = {}
     for line in read_lines(meta):
         *name, rows = line.text.strip().rsplit(maxsplit=1) or [""]
         if not name or not rows.isdecimal() or len(rows) > 18:
@@ -41,18 +49,19 @@ def read_meta(folder: Path) -> dict[Path, tuple[int, Line]]:
 
 
 def index_rows(folders: Sequence[Path], header: bool = False, blank: str = BLANK) -> IndexedLines:
-    """The rows of all the listed files. Each file is read once here, and checked against its count."""
+    """Index the rows of all listed files. This reads each file once, and checks its number of rows."""
     listed = [item for folder in folders for item in read_meta(folder).items()]
-    lines = IndexedLines([path for path, _ in listed], int(header), blank)
+    header_lines = 1 if header else 0
+    lines = IndexedLines([path for path, _ in listed], header_lines, blank)
     for (path, (rows, entry)), found in zip(listed, lines.counts, strict=True):
-        if rows != found and rows != count_lines(path) - header:
-            raise miscounted(entry, path, rows, found)
+        if rows != found and rows != count_lines(path) - header_lines:  # the count may include blank lines
+            raise row_count_error(entry, path, rows, found)
     if not lines:
         raise UserError(f"The files in {', '.join(map(str, folders))} have no rows. Make the data set again.")
     return lines
 
 
-def miscounted(entry: Line, path: Path, rows: int, found: int) -> UserError:
+def row_count_error(entry: TextLine, path: Path, rows: int, found: int) -> UserError:
     return UserError(
         f"{entry.where} gives {path.name} {rows} rows, but it has {found}. Copy the file again or, if you "
         "changed it on purpose, correct the number."
@@ -60,7 +69,23 @@ def miscounted(entry: Line, path: Path, rows: int, found: int) -> UserError:
 
 
 def write_meta(folder: Path, rows: Mapping[str, int]) -> None:
-    """Write it after the files that it lists: a folder without it is not taken for a data set."""
+    """Write meta.dat. Call this last, because meta.dat marks the folder as a complete data set."""
     partial = folder / f".{META_FILE}.partial"
     partial.write_text("".join(f"{name} {count}\n" for name, count in rows.items()), encoding="utf-8")
     partial.replace(folder / META_FILE)
+
+
+def write_data_params(folder: Path, **fields: Any) -> None:
+    (folder / PARAMS_FILE).write_text(json.dumps({"version": VERSION, **fields}, indent=2) + "\n")
+
+
+def check_version(folder: Path) -> None:
+    """Refuse data of another version. A missing or unreadable file passes, as other tools write none."""
+    try:
+        version = read_json(folder / PARAMS_FILE).get("version", VERSION)
+    except UserError:
+        return
+    if version != VERSION:
+        raise UserError(
+            f"{folder} has data of version {version!r:.20}, but this csrun reads {VERSION}. Upgrade it."
+        )

@@ -1,4 +1,4 @@
-"""The order of the examples, computed as it is needed: a billion examples take no more memory than ten."""
+"""Samplers that compute the shuffled order on demand, so their memory does not grow with the data set."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,27 +8,28 @@ from torch.utils.data import Sampler
 
 from csrun.data.batch_source import derive_seed
 
-_BLOCK = 8192
-_ROUNDS = 6
+_INDICES_PER_BLOCK = 8192
+_FEISTEL_ROUNDS = 6
 
 
-def permute(places: np.ndarray, size: int, seed: int | np.ndarray) -> np.ndarray:
-    """Where a seeded shuffle of range(size) sends each of `places`, which may each have their own seed.
+def permute(indices: np.ndarray, size: int, seed: int | np.ndarray) -> np.ndarray:
+    """Map `indices` through a seeded permutation of range(size). Each index may have its own seed.
 
-    A Feistel network shuffles the numbers below a power of two; those that land past `size` go round again.
+    A Feistel network permutes the numbers below a power of two. A result that is not below `size` is permuted
+    again until it is (cycle walking).
     """
     bits = max((size - 1).bit_length(), 6)  # a narrower network shuffles unevenly
-    values = places.astype(np.uint64)
+    values = indices.astype(np.uint64)
     keys = _scramble(np.broadcast_to(seed, values.shape).astype(np.uint64))
-    todo = np.arange(len(values))
-    while len(todo):
-        moved, key, low = values[todo], keys[todo], bits // 2
-        for number in range(_ROUNDS):
+    remaining = np.arange(len(values))
+    while len(remaining):
+        moved, key, low = values[remaining], keys[remaining], bits // 2
+        for number in range(_FEISTEL_ROUNDS):
             left, right = moved >> low, moved & (2**low - 1)
             low = bits - low
             moved = right << low | (left ^ _scramble(key + (right << 3) + number)) & (2**low - 1)
-        values[todo] = moved
-        todo = todo[moved >= size]
+        values[remaining] = moved
+        remaining = remaining[moved >= size]
     return values.astype(np.int64)
 
 
@@ -40,8 +41,8 @@ def _scramble(values: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Pool:
-    """Some of a dataset's examples, and their weight in a mixture."""
+class ExamplePool:
+    """The ranges of a dataset's indices that belong to one source of a mixture, and that source's weight."""
 
     spans: Sequence[range]
     weight: float = 1.0
@@ -49,19 +50,22 @@ class Pool:
     def __len__(self) -> int:
         return sum(map(len, self.spans))
 
-    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         ends = np.cumsum([len(span) for span in self.spans])
         shifts = np.array([span.stop for span in self.spans]) - ends
-        return places + shifts[np.searchsorted(ends, places, side="right")]
+        return indices + shifts[np.searchsorted(ends, indices, side="right")]
 
 
 class MixtureSampler(Sampler[int]):
     """Draws from each pool in proportion to its weight.
 
-    A pool goes on where the last epoch left it, and starts a new lap only when all its examples are drawn.
+    An epoch continues each pool where the previous epoch stopped. A pool repeats an example only after all
+    its examples have been drawn.
     """
 
-    def __init__(self, pools: Sequence[Pool], num_samples: int | None, shuffle: bool, seed: int) -> None:
+    def __init__(
+        self, pools: Sequence[ExamplePool], num_samples: int | None, shuffle: bool, seed: int
+    ) -> None:
         self._pools, self._shuffle, self._seed = pools, shuffle, seed if shuffle else 0
         self._size = num_samples or sum(map(len, pools))
         weights = np.cumsum([0.0, *(pool.weight for pool in pools)])
@@ -76,28 +80,29 @@ class MixtureSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         epoch = self._epoch
-        for start in range(0, self._size, _BLOCK):
-            yield from self._examples(np.arange(start, min(start + _BLOCK, self._size)), epoch).tolist()
+        for start in range(0, self._size, _INDICES_PER_BLOCK):
+            slots = np.arange(start, min(start + _INDICES_PER_BLOCK, self._size))
+            yield from self._examples(slots, epoch).tolist()
 
     def _examples(self, slots: np.ndarray, epoch: int) -> np.ndarray:
-        if len(self._pools) > 1:  # each pool owns a run of slots, and this interleaves them
+        if len(self._pools) > 1:  # each pool has a contiguous range of slots, so interleave them
             slots = permute(slots, self._size, derive_seed(self._seed, epoch))
         examples = np.empty_like(slots)
         for number, pool in enumerate(self._pools):
             first, end = self._bounds[number : number + 2]
-            own = (first <= slots) & (slots < end)
-            laps, places = np.divmod(epoch * (end - first) + slots[own] - first, len(pool))
+            in_pool = (first <= slots) & (slots < end)
+            passes, indices = np.divmod(epoch * (end - first) + slots[in_pool] - first, len(pool))
             if self._shuffle:
-                places = permute(places, len(pool), (derive_seed(self._seed, number, 0) << 30) + laps)
-            examples[own] = pool[places]
+                indices = permute(indices, len(pool), (derive_seed(self._seed, number, 0) << 30) + passes)
+            examples[in_pool] = pool[indices]
         return examples
 
 
 class EpochSampler(Sampler[tuple[int, int]]):
-    """Gives the epoch with each index, because a loader's workers would not hear of `set_epoch`."""
+    """Yields (epoch, index), because `set_epoch` does not reach the dataset in a loader's workers."""
 
     def __init__(self, size: int, shuffle: bool, seed: int) -> None:
-        self._order = MixtureSampler([Pool([range(size)])], None, shuffle, seed)
+        self._order = MixtureSampler([ExamplePool([range(size)])], None, shuffle, seed)
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:

@@ -1,4 +1,4 @@
-"""T5's objective: spans of a text give way to sentinels, and the target says what each one stands for.
+"""T5's objective: sentinels replace random spans of a text, and the target lists what each one replaced.
 
 text     the wafer is simulated and the training is real
 source   the wafer X and the training Y
@@ -15,19 +15,19 @@ MEAN_SPAN_LENGTH = 3
 
 
 def noise_counts(length: int) -> tuple[int, int]:
-    """How many of a text's tokens are hidden, and in how many spans."""
+    """Return how many tokens of a text are masked, and in how many spans."""
     hidden = max(round(length * NOISE_DENSITY), 1)
     return hidden, max(round(hidden / MEAN_SPAN_LENGTH), 1)
 
 
 def corrupted_lengths(length: int) -> tuple[int, int]:
-    """The lengths of a text's source and target."""
+    """Return the lengths of the source and the target made from a text of `length` tokens."""
     hidden, spans = noise_counts(length)
     return length - hidden + spans, hidden + spans
 
 
 def longest_text(source_length: int, target_length: int, sentinels: int) -> int:
-    """The most tokens that a text can have if it is to fit these limits; 0 if none does."""
+    """Return the length of the longest text that fits these limits after corruption, or 0 if none does."""
 
     def is_too_long(length: int) -> bool:
         source, target = corrupted_lengths(length)
@@ -37,12 +37,12 @@ def longest_text(source_length: int, target_length: int, sentinels: int) -> int:
 
 
 def corrupt(
-    tokens: Sequence[int], first_sentinel: int, generator: np.random.Generator
+    tokens: Sequence[int], first_sentinel: int, rng: np.random.Generator
 ) -> tuple[list[int], list[int]]:
-    """The source and the target. Kept and hidden spans alternate, and sentinels count down."""
+    """Return the source and the target. Kept and masked spans alternate, and sentinel ids count down."""
     hidden, spans = noise_counts(len(tokens))
-    kept_lengths = _random_parts(len(tokens) - hidden, spans, generator)
-    hidden_lengths = _random_parts(hidden, spans, generator)
+    kept_lengths = _random_partition(len(tokens) - hidden, spans, rng)
+    hidden_lengths = _random_partition(hidden, spans, rng)
     source: list[int] = []
     target: list[int] = []
     end = 0
@@ -53,7 +53,7 @@ def corrupt(
     return source, target
 
 
-def _random_parts(total: int, parts: int, generator: np.random.Generator) -> list[int]:
-    """Numbers that add up to `total`, positive unless it is 0. Every such list is as likely."""
-    cuts = np.sort(generator.permutation(np.arange(1, total))[: parts - 1])
+def _random_partition(total: int, parts: int, rng: np.random.Generator) -> list[int]:
+    """Split `total` into `parts` positive numbers, uniformly at random. A total of 0 gives [0]."""
+    cuts = np.sort(rng.permutation(np.arange(1, total))[: parts - 1])
     return np.diff([0, *cuts, total]).tolist()

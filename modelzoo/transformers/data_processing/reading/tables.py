@@ -1,4 +1,4 @@
-"""CSV and TSV files with a header, read a row at a time. A cell is parsed, never evaluated."""
+"""Reads CSV and TSV files with a header, one row at a time. A cell is parsed, never evaluated."""
 
 import ast
 import csv
@@ -14,11 +14,11 @@ from csrun.errors import UserError
 from modelzoo.transformers.data_processing.reading.text_lines import (
     MAX_LINE_BYTES,
     IndexedLines,
-    Line,
+    TextLine,
     read_lines,
 )
 
-EMPTY_ROW = ' \t,;"'  # all that a spreadsheet writes for a row without values
+EMPTY_ROW = ' \t,;"'  # the characters that a spreadsheet writes for an empty row
 
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _STRINGS = re.compile(rf"[\[(]\s*+(?:{_STRING}\s*+,?+\s*+)*+[\])]")
@@ -26,15 +26,15 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 @dataclass(frozen=True)
-class Row:
-    line: Line
+class TableRow:
+    line: TextLine
     cells: dict[str, str]
 
     def fault(self, column: str, rule: str) -> UserError:
         return UserError(f"{self.line.where}: {column} is {self.cells[column]!r:.60}, but it should {rule}.")
 
     def floats(self, column: str) -> np.ndarray:
-        """One number, or a list of them."""
+        """Parse a cell that holds one number or a list of numbers."""
         text = self.cells[column]
         is_list = text[:1] + text[-1:] in ("[]", "()")
         try:
@@ -46,12 +46,14 @@ class Row:
         raise self.fault(column, "be a number, or a list such as [1, 0]")
 
     def integers(self, column: str, limit: int, count: int | None = None, hint: str = "") -> np.ndarray:
-        """`count` whole numbers from 0 to below `limit`."""
-        truth = {"false": 0.0, "true": 1.0}.get(self.cells[column].lower())
-        values = self.floats(column) if truth is None else np.array([truth])
+        """Parse a cell that holds `count` integers in range(limit). "true" and "false" are 1 and 0."""
+        boolean = {"false": 0.0, "true": 1.0}.get(self.cells[column].lower())
+        values = self.floats(column) if boolean is None else np.array([boolean])
         if count is not None and len(values) != count:
-            raise self.fault(column, f"have {count} value{'s' * (count != 1)}, not {len(values)}")
-        if (wrong := values[(values < 0) | (values >= limit) | (values % 1 != 0)]).size:
+            noun = "value" if count == 1 else "values"
+            raise self.fault(column, f"have {count} {noun}, not {len(values)}")
+        wrong = values[(values < 0) | (values >= limit) | (values % 1 != 0)]
+        if wrong.size:
             raise self.fault(column, f"hold whole numbers from 0 to {limit - 1}{hint}, not {wrong[0]:.10g}")
         return values.astype(np.int32)
 
@@ -66,15 +68,17 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
+    """The layout of one file, as its first line gives it. It parses the file's other lines."""
+
     delimiter: str
     is_quoted: bool
     width: int
-    places: dict[str, int]
+    column_indices: dict[str, int]
 
     @classmethod
-    def read(cls, path: Path, columns: Sequence[str], hint: str = "") -> "Header":
-        """Commas, tabs or semicolons set the columns apart. Their names may have any letter case."""
+    def read(cls, path: Path, columns: Sequence[str], hint: str = "") -> "TableHeader":
+        """Read the header. The delimiter is a comma, a tab or a semicolon. Names may be in any case."""
         if (line := next(read_lines(path, EMPTY_ROW), None)) is None:
             raise UserError(f"{path} is empty. It should start with the header {', '.join(columns)}.")
         delimiter = max(",\t;", key=line.text.count)
@@ -85,31 +89,32 @@ class Header:
                     f"{line.where} should be a header with one column named {column}, but it is "
                     f"{line.text!r:.100}.{hint}"
                 )
-        places = {column: names.index(column) for column in columns}
-        return cls(delimiter, line.text.startswith('"'), len(names), places)
+        column_indices = {column: names.index(column) for column in columns}
+        return cls(delimiter, line.text.startswith('"'), len(names), column_indices)
 
-    def parse(self, line: Line) -> Row:
+    def parse(self, line: TextLine) -> TableRow:
         cells = self._split(line)
-        if len(cells) < self.width or self._spills(cells):
+        if len(cells) < self.width or self._has_extra_cells(cells):
             raise UserError(
                 f"{line.where} has {len(cells)} cells, but the header has {self.width}. Keep each row on one "
                 f"line, and put quotes around a cell that holds {self.delimiter!r}."
             )
-        return Row(line, {column: cells[place].strip() for column, place in self.places.items()})
+        return TableRow(line, {column: cells[index].strip() for column, index in self.column_indices.items()})
 
-    def _spills(self, cells: list[str]) -> bool:
+    def _has_extra_cells(self, cells: list[str]) -> bool:
         return any(map(str.strip, cells[self.width :]))
 
-    def _split(self, line: Line) -> list[str]:
+    def _split(self, line: TextLine) -> list[str]:
         cells = line.text.split("\t")
-        if self.delimiter == "\t" and not self.is_quoted and not self._spills(cells):
-            # In GLUE's files a quotation mark is text. Only a spreadsheet's doubles those inside a cell.
+        if self.delimiter == "\t" and not self.is_quoted and not self._has_extra_cells(cells):
+            # GLUE's files do not quote cells. So unquote only a cell with doubled quotation marks inside,
+            # which is how a spreadsheet writes one.
             return [
                 cell[1:-1].replace('""', '"') if '""' in cell and _QUOTED.fullmatch(cell) else cell
                 for cell in cells
             ]
         csv.field_size_limit(MAX_LINE_BYTES)
-        # A quote that is still open at the end of the line takes the second one in.
+        # Parse a dummy second line too. If it is swallowed, the first line ended inside quotes.
         cells, *rest = csv.reader([line.text, "-"], delimiter=self.delimiter, skipinitialspace=True)
         if not rest:
             raise UserError(f"{line.where} ends inside quotes. Keep each row whole, and on one line.")
@@ -117,19 +122,20 @@ class Header:
 
 
 class Table:
-    """The rows of several files, by number."""
+    """The rows of several files as one sequence."""
 
     def __init__(self, lines: IndexedLines, columns: Sequence[str], hint: str = "") -> None:
         self._lines = lines
-        self._headers = {path: Header.read(path, columns, hint) for path in lines.paths}
+        self._headers = {path: TableHeader.read(path, columns, hint) for path in lines.paths}
 
     def __len__(self) -> int:
         return len(self._lines)
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> TableRow:
         line = self._lines[index]
         return self._headers[line.path].parse(line)
 
-    def rows(self, per_file: int | None = None) -> Iterator[Row]:
+    def rows(self, per_file: int | None = None) -> Iterator[TableRow]:
+        stop = None if per_file is None else per_file + 1
         for path, header in self._headers.items():
-            yield from map(header.parse, islice(read_lines(path, EMPTY_ROW), 1, per_file and per_file + 1))
+            yield from map(header.parse, islice(read_lines(path, EMPTY_ROW), 1, stop))

@@ -1,4 +1,4 @@
-"""Vocabulary files, with one token a line, and the cutting of text into their word pieces."""
+"""Vocabulary files, which have one token per line, and BERT's WordPiece tokenizer."""
 
 import logging
 import string
@@ -14,7 +14,7 @@ from modelzoo.transformers.data_processing.reading.text_lines import read_lines
 
 log = logging.getLogger(__name__)
 
-CONTINUES = "##"  # starts a piece that is not the first of its word
+CONTINUATION_PREFIX = "##"  # marks a token that continues a word
 MAX_WORD_LENGTH = 100
 MAX_COUNTED_WORDS = 1 << 20
 _IDEOGRAPHS = (
@@ -28,7 +28,7 @@ _IDEOGRAPHS = (
 
 
 class Vocabulary:
-    """A token's id is its place in `tokens`. `source` names the vocabulary in messages."""
+    """A list of tokens, in which a token's id is its index. `source` names the vocabulary in messages."""
 
     def __init__(self, tokens: Sequence[str], source: str = "The vocabulary") -> None:
         self.tokens, self.source = list(tokens), source
@@ -37,23 +37,23 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def special(self, *names: str) -> int:
-        """The id of a token that must be there, under one of `names` in either letter case."""
+    def special_id(self, *names: str) -> int:
+        """Return the id of the first of `names` that is present, in upper or lower case, or raise."""
         for name in (*names, *map(str.swapcase, names)):
             if name in self.ids:
                 return self.ids[name]
         raise UserError(f"{self.source} has no line {' or '.join(names)}. It should list one token a line.")
 
     def word_pieces(self, text: str, lower: bool, unknown: str = "[UNK]") -> list[str]:
-        return [piece for word in split_words(text, lower) for piece in self._cut(word) or [unknown]]
+        return [piece for word in split_words(text, lower) for piece in self._split_word(word) or [unknown]]
 
-    def _cut(self, word: str) -> list[str] | None:
-        """Take the longest piece that fits, again and again."""
+    def _split_word(self, word: str) -> list[str] | None:
+        """Split a word by greedy longest match. Return None if the vocabulary cannot spell it."""
         if len(word) > MAX_WORD_LENGTH:
             return None
         pieces: list[str] = []
         while word:
-            prefix = CONTINUES if pieces else ""
+            prefix = CONTINUATION_PREFIX if pieces else ""
             end = next((end for end in range(len(word), 0, -1) if prefix + word[:end] in self.ids), None)
             if end is None:
                 return None
@@ -65,8 +65,8 @@ class Vocabulary:
         path.write_text("".join(f"{token}\n" for token in self.tokens), encoding="utf-8")
 
 
-class Lookup:
-    """Tokens to ids. With `lower`, a token's lower case stands for it wherever the vocabulary has that."""
+class TokenLookup:
+    """Maps tokens to ids. With `lower`, the match ignores case and prefers a lower-case entry."""
 
     def __init__(self, vocabulary: Vocabulary, unknown: int, lower: bool) -> None:
         lowered = {token.lower(): number for token, number in vocabulary.ids.items() if lower}
@@ -77,7 +77,7 @@ class Lookup:
 
 
 def read_vocabulary(file: str | Path, model_size: int | None = None) -> Vocabulary:
-    """What follows a tab on a line, such as SentencePiece's score, is left out."""
+    """Read a vocabulary file. Text after a tab, such as SentencePiece's score, is ignored."""
     path = expanded(file)
     tokens: list[str] = []
     for line in read_lines(path):
@@ -105,7 +105,7 @@ def read_vocabulary(file: str | Path, model_size: int | None = None) -> Vocabula
 
 
 def build_vocabulary(texts: Iterable[str], size: int, lower: bool, special: Sequence[str]) -> Vocabulary:
-    """At most `size` tokens: `special`, the characters to spell any word, and the commonest words."""
+    """Build a vocabulary of at most `size` tokens: `special`, single characters, then frequent words."""
     words: Counter[str] = Counter()
     for text in texts:
         words.update(word for word in split_words(text, lower) if len(word) <= MAX_WORD_LENGTH)
@@ -113,21 +113,22 @@ def build_vocabulary(texts: Iterable[str], size: int, lower: bool, special: Sequ
             words = Counter(dict(words.most_common(MAX_COUNTED_WORDS // 2)))
     letters: Counter[str] = Counter()
     for word, count in words.items():
-        for place, letter in enumerate(word):
-            letters[CONTINUES + letter if place else letter] += count
+        for position, letter in enumerate(word):
+            letters[CONTINUATION_PREFIX + letter if position else letter] += count
     ranked = [token for token, _ in (*letters.most_common(size // 2), *words.most_common())]
     return Vocabulary(list(dict.fromkeys([*special, *ranked]))[:size])
 
 
 def split_words(text: str, lower: bool) -> list[str]:
-    """Words, punctuation marks and Chinese characters, as BERT has them. `lower` also removes accents."""
+    """Split into words, punctuation marks and Chinese characters, as BERT does. `lower` removes accents."""
     if lower:
         text = unicodedata.normalize("NFD", text)
-    return "".join(_spaced(character, lower) for character in text).split()
+    return "".join(_normalize_character(character, lower) for character in text).split()
 
 
 @cache
-def _spaced(character: str, lower: bool) -> str:
+def _normalize_character(character: str, lower: bool) -> str:
+    """Drop a control character, and put spaces around a character that is a word by itself."""
     category = unicodedata.category(character)
     if character in "\t\n\r":
         return " "

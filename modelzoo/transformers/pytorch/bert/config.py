@@ -15,7 +15,7 @@ DEFAULT_PROCESSOR = "BertCSVDynamicMaskDataProcessor"
 
 
 class EncoderConfig(ModelSection):
-    """What pre-training and fine-tuning share."""
+    """The keys of the encoder, which pre-training and fine-tuning share."""
 
     no_effect = frozenset({"to_float16"})
 
@@ -44,13 +44,13 @@ class EncoderConfig(ModelSection):
     pad_token_id: NonNegativeInt = Field(0, description="The id that fills a short sequence")
     num_relative_attention_buckets: int = Field(32, ge=4, le=256, description="For `relative` positions")
     rotary_dim: Annotated[int, Field(gt=0, multiple_of=2)] | None = Field(
-        None, description="The part of a head that `rotary` positions turn. A quarter if unset"
+        None, description="How many of a head's dimensions `rotary` rotates. A quarter if unset"
     )
-    rope_theta: Factor = Field(10_000.0, description="The base of the rates of `rotary` positions")
+    rope_theta: Factor = Field(10_000.0, description="The base of the `rotary` frequencies")
     alibi_trainable_slopes: bool = Field(False, description="Learn the slopes of `alibi` positions")
     pos_scaling_factor: Factor = Field(1.0, description="Divides `rotary` and `alibi` distances")
     num_segments: NonNegativeInt | None = Field(
-        None, description="Rows of the segment table. If unset, 2, or none with `disable_nsp`"
+        None, description="Segment embeddings. If unset, 2, or none with `disable_nsp`"
     )
 
     attention_module: Literal["aiayn_attention"] = Field(
@@ -67,12 +67,13 @@ class EncoderConfig(ModelSection):
     attention_dropout_rate: Rate | None = Field(None, description="`dropout_rate` if unset")
     embedding_dropout_rate: Rate | None = Field(None, description="`dropout_rate` if unset")
     initializer_range: Factor = Field(
-        0.02, description="The deviation of the initial weights, a normal cut off at twice that"
+        0.02, description="The initial weights' standard deviation. They are truncated at twice that"
     )
     compute_eval_metrics: bool = Field(True, description="Report the model's metrics in evaluation")
 
     @classmethod
     def of(cls, params: Mapping[str, Any]) -> Self:
+        """Validate the `model` section of `params`."""
         return validate(cls, _with_positions(params).get("model"), "model")
 
     @model_validator(mode="after")
@@ -103,11 +104,12 @@ class EncoderConfig(ModelSection):
 
     @property
     def positions(self) -> int | None:
-        """The longest sequence that the model can take, or None if it has no table of positions."""
+        """The longest sequence that the model can take, or None if it has no position embeddings."""
         return self.max_position_embeddings if self.position_type in ("learned", "fixed") else None
 
     @property
     def segments(self) -> int:
+        """The number of segment embeddings."""
         return 2 if self.num_segments is None else self.num_segments
 
     def dropout_or(self, rate: float | None) -> float:
@@ -139,6 +141,8 @@ class ModelConfig(EncoderConfig):
 
 
 class EncoderSections(Section):
+    """The base of the config classes of BERT and its classifier. It checks the inputs against the model."""
+
     model: EncoderConfig
 
     @model_validator(mode="before")
@@ -150,7 +154,7 @@ class EncoderSections(Section):
     def _check_lengths(self) -> Self:
         for name in INPUTS:
             length = getattr(getattr(self, name, None), "max_sequence_length", None)
-            if isinstance(length, int) and length > (self.model.positions or length):
+            if isinstance(length, int) and self.model.positions and length > self.model.positions:
                 raise ValueError(
                     f"{name}.max_sequence_length is {length}, but model.max_position_embeddings is only "
                     f"{self.model.positions}"
@@ -165,6 +169,7 @@ class BertConfig(EncoderSections):
 
 
 def _with_positions(params: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the params with `max_position_embeddings` defaulted to the input's `max_sequence_length`."""
     model = params.get("model")
     if not isinstance(model, Mapping) or model.get("max_position_embeddings") is not None:
         return params

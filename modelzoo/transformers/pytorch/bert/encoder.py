@@ -1,4 +1,4 @@
-"""Token ids -> embeddings -> [attention, feed-forward] ... -> a vector for each token.
+"""BERT's encoder: token ids -> embeddings -> [attention, feed-forward] ... -> a vector for each token.
 
 In tensor names, B is the batch, S the sequence, H the hidden size and N the heads.
 """
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def activation(config: "EncoderConfig", name: str | None) -> nn.Module:
-    """The named one, or else the encoder's own without its gate."""
+    """Build the activation `name`, which defaults to the encoder's. A gated one is used without its gate."""
     name = name or config.encoder_nonlinearity
     return layers.ACTIVATIONS[layers.GATES.get(name, name)]()
 
@@ -61,7 +61,7 @@ def position_bias(config: "EncoderConfig", initializer: Initializer) -> nn.Modul
 
 
 class Pooler(nn.Module):
-    """One vector for the whole sequence, made from its first token's."""
+    """Turns the first token's hidden state into one vector for the whole sequence."""
 
     def __init__(self, config: "EncoderConfig", initializer: Initializer) -> None:
         super().__init__()
@@ -77,12 +77,12 @@ class BertEncoder(nn.Module):
         super().__init__()
         initializer = Initializer(std=config.initializer_range)
         self.pad_id = config.pad_token_id if config.mask_padding_in_positional_embed else None
-        self.tells_segments_apart = config.segments > 1
-        spare_positions = 0 if self.pad_id is None else self.pad_id + 1
+        self.uses_segment_ids = config.segments > 1
+        unused_rows = 0 if self.pad_id is None else self.pad_id + 1
         self.embedding_layer = layers.EmbeddingLayer(
             config.vocab_size,
             config.hidden_size,
-            config.positions and config.positions + spare_positions,
+            config.positions + unused_rows if config.positions else None,
             initializer,
             fixed_positions=config.position_type == "fixed",
             segments=config.segments,
@@ -100,7 +100,7 @@ class BertEncoder(nn.Module):
         """No token attends to a position at which the mask is 0."""
         pad = self.pad_id
         positions_BS = None if pad is None else layers.padded_positions(ids_BS, pad, offset=pad)
-        segments_BS = segments_BS if self.tells_segments_apart else None
+        segments_BS = segments_BS if self.uses_segment_ids else None
         hidden_BSH = self.dropout(self.embed_ln_f(self.embedding_layer(ids_BS, positions_BS, segments_BS)))
         bias_BNSS = layers.padding_bias(mask_BS)
         if (distance_bias := self.embedding_layer.position_embed_helper) is not None:

@@ -1,4 +1,4 @@
-"""BERT's pre-training: guess the masked tokens, and whether the second segment follows the first.
+"""BERT's pre-training: predict the masked tokens, and whether the second segment follows the first.
 
 In tensor names, B is the batch, S the sequence, P the predicted positions, H the hidden size and V the
 vocabulary.
@@ -70,13 +70,13 @@ class BertPretrainModel(nn.Module):
         token_type_ids: Tensor | None = None,
         masked_lm_positions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Scores for the tokens at `masked_lm_positions` (by default all), and for the next sentence."""
+        """Return the token logits at `masked_lm_positions` (default: all), and the next-sentence logits."""
         hidden_BSH = self.bert_encoder(input_ids, attention_mask, token_type_ids)
         nsp_logits = self.bert_cls_head(self.bert_encoder.pooler(hidden_BSH)) if self.bert_cls_head else None
         if masked_lm_positions is None:
             return self.bert_mlm_head(hidden_BSH), nsp_logits
-        places_BPH = masked_lm_positions.long()[:, :, None].expand(-1, -1, hidden_BSH.shape[2])
-        return self.bert_mlm_head(hidden_BSH.gather(1, places_BPH)), nsp_logits
+        indices_BPH = masked_lm_positions.long()[:, :, None].expand(-1, -1, hidden_BSH.shape[2])
+        return self.bert_mlm_head(hidden_BSH.gather(1, indices_BPH)), nsp_logits
 
 
 @registry.register_model(

@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 
 
 class SparseAttention(Section):
-    """A token sees the earlier ones in its own block, and a band of columns in every earlier block."""
+    """GPT-3's sparse pattern: a token attends to its own block, and to a band of each earlier block."""
 
     local_attn_ctx: PositiveInt = Field(16, description="Tokens in a block")
     vert_size: PositiveInt = Field(16, description="Columns in a band. The first band ends the block")
-    num_verts: PositiveInt = Field(64, description="Bands that the heads take in turn, if they differ")
+    num_verts: PositiveInt = Field(64, description="Bands that the heads cycle through, if they differ")
     different_layout_per_head: bool = Field(False, description="If false, every head has the first band")
 
     @property
@@ -48,13 +48,13 @@ class ModelConfig(ModelSection):
     no_effect = frozenset({"pad_rope"})
 
     name: str = Field("gpt2", description="A label")
-    vocab_size: PositiveInt = Field(description="Tokens that the tokenizer has")
+    vocab_size: PositiveInt = Field(description="The size of the tokenizer's vocabulary")
     hidden_size: PositiveInt = Field(768, description="The width of the hidden state")
     num_hidden_layers: Depth = Field(12, description="Transformer layers")
     num_heads: PositiveInt = Field(12, description="Attention heads, which share the hidden size")
     filter_size: PositiveInt = Field(3072, description="The inner width of the feed-forward network")
     nonlinearity: Nonlinearity = Field(
-        "gelu", description="Its activation. `gelu_new` is the tanh form, which OpenAI's weights use"
+        "gelu", description="The activation. `gelu_new` is the tanh form, which OpenAI's weights use"
     )
     norm_type: NormType = Field("layernorm", description="The kind of every norm")
     layer_norm_epsilon: Factor = Field(1e-5, description="Added to the variance in a norm")
@@ -70,7 +70,7 @@ class ModelConfig(ModelSection):
         1024, description="The longest sequence. Only `learned` and `fixed` positions refuse a longer one"
     )
     position_embedding_type: PositionType | None = Field(
-        "learned", description="How the model knows where a token is; null for not at all"
+        "learned", description="The position encoding; null for none"
     )
     use_position_embedding: bool = Field(True, description="False is `position_embedding_type: null`")
     position_embedding_offset: NonNegativeInt = Field(
@@ -78,7 +78,7 @@ class ModelConfig(ModelSection):
     )
     num_relative_attention_buckets: int = Field(32, ge=2, lt=256, description="For `relative` positions")
     rotary_dim: Annotated[int, Field(gt=0, multiple_of=2)] | None = Field(
-        None, description="How many of a head's values `rotary` positions turn; a quarter if unset"
+        None, description="How many of a head's dimensions `rotary` rotates; a quarter if unset"
     )
     rope_theta: Factor = Field(10_000.0, description="The base of the `rotary` wavelengths")
     alibi_trainable_slopes: bool = Field(False, description="The slopes of `alibi` start at random and learn")
@@ -90,7 +90,7 @@ class ModelConfig(ModelSection):
     scale_qk_dot_by_d: bool | None = Field(False, description="muP: divide by the size, not by its root")
     scale_qk_dot_by_layer_idx: bool = Field(False, description="Also divide by the layer's number, from 1")
     attention_sliding_window_length: PositiveInt | None = Field(
-        None, description="A token sees only this many, itself included"
+        None, description="A token attends to only this many tokens, itself included"
     )
     fixed_sparse_attention: SparseAttention | None = Field(
         None, description="GPT-3's pattern, for every second layer"
@@ -105,7 +105,7 @@ class ModelConfig(ModelSection):
     use_ffn_bias: bool = Field(True, description="Biases in the feed-forward network")
     use_bias_in_output: bool = Field(False, description="A bias for the logits")
 
-    dropout_rate: Rate = Field(0.1, description="On what attention and feed-forward add to the hidden state")
+    dropout_rate: Rate = Field(0.1, description="On the outputs of attention and feed-forward")
     embedding_dropout_rate: Rate | None = Field(
         None, description="On the embeddings; `dropout_rate` if unset"
     )
@@ -114,7 +114,7 @@ class ModelConfig(ModelSection):
     )
 
     initializer_range: Factor = Field(
-        0.02, description="The deviation of the default initializer, a normal cut off at twice that"
+        0.02, description="The default initializer's standard deviation. It is truncated at twice that"
     )
     initializer: Initializer | None = Field(None, description="For linear layers")
     embedding_initializer: Initializer | None = Field(None, description="For words and learned positions")
@@ -124,7 +124,7 @@ class ModelConfig(ModelSection):
 
     loss: LossName = Field("GPTLMHeadModelLoss", description="A registered loss")
     loss_scaling: Annotated[Literal["num_tokens", "batch_size"], any_case()] = Field(
-        "num_tokens", description="Divide the summed loss by the tokens that count, or by the examples"
+        "num_tokens", description="Divide the summed loss by the unmasked tokens, or by the batch size"
     )
     loss_weight: Factor = Field(
         1.0, description="A factor for `batch_size` scaling, which it selects if `loss_scaling` is unset"
@@ -133,8 +133,8 @@ class ModelConfig(ModelSection):
 
     @model_validator(mode="before")
     @classmethod
-    def _settle_loss_weight(cls, data: Any) -> Any:
-        """Release 1.7 has no loss_scaling key, and always divides by the batch size."""
+    def _infer_loss_scaling(cls, data: Any) -> Any:
+        """A `loss_weight` implies `loss_scaling: batch_size`, since release 1.7 knows no other scaling."""
         if not isinstance(data, Mapping) or data.get("loss_weight", 1) == 1:
             return data
         if str(data.get("loss_scaling")).lower() == "num_tokens":
@@ -173,7 +173,7 @@ class ModelConfig(ModelSection):
 
     @property
     def positions(self) -> int | None:
-        """The longest sequence that the model can take, or None if it has no table of positions."""
+        """The longest sequence that the model can take, or None if it has no position embeddings."""
         return self.max_position_embeddings if self.position_type in ("learned", "fixed") else None
 
     @property

@@ -1,4 +1,4 @@
-"""Token ids -> embeddings -> [attention, feed-forward] ... -> a score for each possible next token.
+"""GPT-2: token ids -> embeddings -> [attention, feed-forward] ... -> logits for the next token.
 
 In tensor names, B is the batch, S the sequence, H the hidden size, N the heads and V the vocabulary.
 """
@@ -33,7 +33,7 @@ def norm(config: ModelConfig) -> nn.Module:
 
 def decoder_layer(config: ModelConfig, index: int) -> layers.TransformerLayer:
     initializer = config.initializer or Initializer(std=config.initializer_range)
-    # Two outputs a layer are added to the hidden state, so they start smaller in a deeper model.
+    # Each layer adds two outputs to the residual stream, so their weights start smaller in a deeper model.
     output_initializer = config.output_layer_initializer or Initializer(
         std=config.initializer_range / (2 * config.num_hidden_layers) ** 0.5
     )
@@ -96,7 +96,7 @@ class GPT2LMHeadModel(nn.Module):
         self.embedding_layer = layers.EmbeddingLayer(
             config.vocab_size,
             width,
-            config.positions and config.positions + config.position_embedding_offset,
+            config.positions + config.position_embedding_offset if config.positions else None,
             config.embedding_initializer or default,
             fixed_positions=config.position_type == "fixed",
             position_bias=position_bias(config),
@@ -114,7 +114,11 @@ class GPT2LMHeadModel(nn.Module):
     def forward(
         self, ids_BS: Tensor, positions_BS: Tensor | None = None, spans_BS: Tensor | None = None
     ) -> Tensor:
-        """With documents packed in a row, a token's span is the number of later tokens in its document."""
+        """Return the logits.
+
+        When several documents are packed into a row, `spans_BS` gives for each token the number of later
+        tokens in its document.
+        """
         return self.logits(self.decode(ids_BS, positions_BS, spans_BS))
 
     def decode(
@@ -132,7 +136,7 @@ class GPT2LMHeadModel(nn.Module):
         return _scaled(self.lm_head(hidden_BSH), self.config.output_logits_scale)
 
     def _biases(self, ids_BS: Tensor, spans_BS: Tensor | None) -> list[Tensor | None]:
-        """Those that the layers take in turn. None leaves plain causal attention, which is the fastest."""
+        """Return the attention biases that the layers cycle through. None is plain causal attention."""
         length, device, parts = ids_BS.shape[1], ids_BS.device, []
         if relative := self.embedding_layer.position_embed_helper:
             parts.append(relative(length))
@@ -141,11 +145,11 @@ class GPT2LMHeadModel(nn.Module):
         if spans_BS is not None:
             parts.append(layers.span_bias(spans_BS))
         dense = sum(parts[1:], parts[0]) if parts else None
-        if not (pattern := self.config.fixed_sparse_attention):
+        pattern = self.config.fixed_sparse_attention
+        if not pattern:
             return [dense]
-        bands_N = (
-            torch.arange(self.config.num_heads if pattern.bands > 1 else 1, device=device) % pattern.bands
-        )
+        num_patterns = self.config.num_heads if pattern.bands > 1 else 1
+        bands_N = torch.arange(num_patterns, device=device) % pattern.bands
         sparse = layers.sparse_bias(length, pattern.local_attn_ctx, pattern.vert_size, bands_N)
         return [dense, sparse if dense is None else dense + sparse]
 
@@ -171,7 +175,7 @@ class Gpt2Model(nn.Module):
             self.accuracy = AccuracyMetric(name="eval/accuracy")
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        """`labels` holds each position's next token, and `attention_mask` is 1 where that counts."""
+        """`labels` holds each position's next token, and `attention_mask` is 1 where it is in the loss."""
         logits_BSV = self.model(batch["input_ids"], batch.get("position_ids"), batch.get("attention_span"))
         labels_BS, mask_BS = batch["labels"].long(), batch["attention_mask"].float()
         if self.config.compute_eval_metrics and not self.training:

@@ -1,4 +1,4 @@
-"""`run.py CSX` with the same flags, and with weight streaming unless they or the params name a strategy."""
+"""Runs `run.py CSX` with the same flags. The execution strategy defaults to weight streaming."""
 
 from pathlib import Path
 

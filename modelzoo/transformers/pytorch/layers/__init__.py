@@ -1,4 +1,4 @@
-"""The parts that the transformers share. Their attributes are the names in a checkpoint.
+"""The layers that the transformers share. Their attribute names appear in checkpoints, so do not rename them.
 
 In tensor names, B is the batch, S the sequence, T the sequence attended to, H the hidden size, N the heads
 and D a head's size.

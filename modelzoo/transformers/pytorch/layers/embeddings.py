@@ -1,4 +1,4 @@
-"""Token ids to vectors, with a vector added for each token's position and segment."""
+"""Token, position and segment embeddings."""
 
 import torch
 from torch import Tensor, nn
@@ -19,15 +19,15 @@ class LearnedPositions(nn.Module):
 
 
 class FixedPositions(nn.Module):
-    """Pairs of a sine and a cosine, whose rates fall from 1 to 1/10,000 radians a position."""
+    """Sinusoidal position embeddings: sine and cosine pairs with frequencies from 1 down to 1/10,000."""
 
     fpe: Tensor
 
     def __init__(self, positions: int, width: int) -> None:
         super().__init__()
-        places = torch.arange(positions)
-        # Once transformers has loaded a model, linspace may ignore `with torch.device(...)` for good.
-        angles = places[:, None] * 1e4 ** -torch.linspace(0, 1, width // 2, device=places.device)
+        indices = torch.arange(positions)
+        # Pass the device: after transformers has loaded a model, linspace may ignore `with torch.device`.
+        angles = indices[:, None] * 1e4 ** -torch.linspace(0, 1, width // 2, device=indices.device)
         pairs = torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
         self.register_buffer("fpe", F.pad(pairs, (0, width % 2)))
 
@@ -36,19 +36,19 @@ class FixedPositions(nn.Module):
 
 
 def padded_positions(ids_BS: Tensor, pad_id: int, offset: int) -> Tensor:
-    """RoBERTa's: padding has the position `offset`, and the other tokens count on from there.
+    """Return RoBERTa's position ids: `offset` for padding, and offset + 1, offset + 2, ... for tokens.
 
-    The table needs offset + 1 more rows than the longest sequence has tokens.
+    The embedding table therefore needs offset + 1 more rows than the longest sequence has tokens.
     """
     is_token_BS = (ids_BS != pad_id).long()
     return is_token_BS.cumsum(1) * is_token_BS + offset
 
 
 class EmbeddingLayer(nn.Module):
-    """`positions` is the size of the table of positions, or None for no table.
+    """The sum of the token, position and segment embeddings.
 
-    `position_bias` is only kept here, where checkpoints have it. The model hands its result to attention.
-    `scale` is for released copies of gpt2, which pass it.
+    `positions` is the number of position embeddings, or None for none. `position_bias` is stored here because
+    checkpoints have it here, but this layer does not call it: the model passes its result to attention.
     """
 
     def __init__(
@@ -57,7 +57,6 @@ class EmbeddingLayer(nn.Module):
         width: int,
         positions: int | None,
         initializer: Initializer,
-        scale: float = 1.0,
         *,
         fixed_positions: bool = False,
         segments: int | None = None,
@@ -72,7 +71,6 @@ class EmbeddingLayer(nn.Module):
             self.position_embeddings = LearnedPositions(positions, width, initializer)
         self.position_embed_helper = position_bias
         self.segment_embeddings = embedding(segments, width, initializer) if segments else None
-        self.scale = scale
 
     def forward(
         self, ids_BS: Tensor, positions_BS: Tensor | None = None, segments_BS: Tensor | None = None
@@ -83,4 +81,4 @@ class EmbeddingLayer(nn.Module):
             hidden_BSH = hidden_BSH + self.position_embeddings(ids_BS.shape[1], positions_BS)
         if (table := self.segment_embeddings) is not None:
             hidden_BSH = hidden_BSH + (table.weight[0] if segments_BS is None else table(segments_BS))
-        return hidden_BSH if self.scale == 1 else hidden_BSH * self.scale
+        return hidden_BSH

@@ -1,4 +1,4 @@
-"""Linear layers with activations between them, applied to each position alone."""
+"""Feed-forward networks and their activations."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -86,7 +86,7 @@ def feed_forward(
     output_initializer: Initializer,
     inner_dropout_rate: float = 0.0,
 ) -> FeedForward:
-    """That of a transformer layer: out to `inner_width`, through the nonlinearity, and back."""
+    """Build a transformer layer's feed-forward network: width -> `inner_width` -> nonlinearity -> width."""
     widen = partial(linear, width, inner_width, bias, initializer)
     activation = ACTIVATIONS[GATES.get(nonlinearity, nonlinearity)]()
     if nonlinearity in GATES:

@@ -1,4 +1,4 @@
-"""Ways to tell attention how far apart two tokens are. Called with a length, a bias gives [1, N, S, S]."""
+"""Relative position encodings: T5's bias, ALiBi and rotary. A bias module maps a length to [1, N, S, S]."""
 
 import math
 from dataclasses import dataclass
@@ -12,15 +12,15 @@ from .basics import embedding
 
 
 def _offsets(length: int, device: torch.device) -> Tensor:
-    """How far each key lies after each query."""
-    places = torch.arange(length, device=device)
-    return places - places[:, None]
+    """Return the key's position minus the query's, as [queries, keys]."""
+    positions = torch.arange(length, device=device)
+    return positions - positions[:, None]
 
 
 class RelativePositionBias(nn.Module):
-    """T5's: each head learns a score for each bucket of distances.
+    """T5's position bias: each head learns a score for each bucket of distances.
 
-    Half the buckets hold one distance each, and the rest grow geometrically up to `max_distance`.
+    Half of the buckets hold one distance each. The others grow geometrically up to `max_distance`.
     """
 
     def __init__(
@@ -47,49 +47,53 @@ class RelativePositionBias(nn.Module):
 
     def _bucket(self, distances: Tensor) -> Tensor:
         exact = self.buckets_each_way // 2
-        share = (distances.clamp(min=exact) / exact).log() / math.log(self.max_distance / exact)
-        far = exact + (share * (self.buckets_each_way - exact)).long()
+        log_fraction = (distances.clamp(min=exact) / exact).log() / math.log(self.max_distance / exact)
+        far = exact + (log_fraction * (self.buckets_each_way - exact)).long()
         return torch.where(distances < exact, distances, far.clamp(max=self.buckets_each_way - 1))
 
 
 class AlibiBias(nn.Module):
-    """ALiBi: a score falls with distance, at each head's own slope. With an initializer the slopes learn."""
+    """ALiBi: a penalty on distance, with one slope per head. With an `initializer`, the slopes are learned."""
 
     slopes: Tensor
 
-    def __init__(self, num_heads: int, stretch: float = 1.0, initializer: Initializer | None = None) -> None:
+    def __init__(
+        self, num_heads: int, scaling_factor: float = 1.0, initializer: Initializer | None = None
+    ) -> None:
         super().__init__()
-        self.stretch = stretch
+        self.scaling_factor = scaling_factor
         if initializer:
             self.slopes = nn.Parameter(torch.empty(num_heads, 1))
             initializer.fill(self.slopes)
         else:
-            # A power of two of heads spreads evenly down to 2^-8. Further heads fall between those.
-            even = 2 ** int(math.log2(num_heads))
-            steps = torch.cat([torch.arange(even) + 1.0, torch.arange(num_heads - even) + 0.5])
-            self.register_buffer("slopes", 2 ** (-8 / even * steps[:, None]))
+            # The first 2^k heads get a geometric series down to 2^-8. Any others get slopes in between.
+            power_of_two = 2 ** int(math.log2(num_heads))
+            steps = torch.cat(
+                [torch.arange(power_of_two) + 1.0, torch.arange(num_heads - power_of_two) + 0.5]
+            )
+            self.register_buffer("slopes", 2 ** (-8 / power_of_two * steps[:, None]))
 
     def forward(self, length: int) -> Tensor:
-        return self.slopes[None, :, :, None] / -self.stretch * _offsets(length, self.slopes.device).abs()
+        return (
+            self.slopes[None, :, :, None] / -self.scaling_factor * _offsets(length, self.slopes.device).abs()
+        )
 
 
 @dataclass(frozen=True)
 class Rotary:
-    """Turns neighbouring pairs among a head's first `size` values, by angles that grow with the position."""
+    """Rotary positions (RoPE): rotates adjacent pairs of a head's first `size` dimensions by position."""
 
     size: int
     theta: float = 10_000.0
-    stretch: float = 1.0
+    scaling_factor: float = 1.0
 
     def __call__(self, heads_BNSD: Tensor) -> Tensor:
         length, device = heads_BNSD.shape[2], heads_BNSD.device
-        rates = self.theta ** (torch.arange(0, self.size, 2, device=device) / -self.size)
-        angles = torch.arange(length, device=device)[:, None] / self.stretch * rates
+        frequencies = self.theta ** (torch.arange(0, self.size, 2, device=device) / -self.size)
+        angles = torch.arange(length, device=device)[:, None] / self.scaling_factor * frequencies
         sin, cos = angles.sin(), angles.cos()
         x, y = heads_BNSD[..., : self.size].unflatten(-1, (-1, 2)).unbind(-1)
-        turned = torch.stack([x * cos - y * sin, y * cos + x * sin], -1).flatten(-2).to(heads_BNSD.dtype)
-        return (
-            turned
-            if self.size == heads_BNSD.shape[-1]
-            else torch.cat([turned, heads_BNSD[..., self.size :]], -1)
-        )
+        rotated = torch.stack([x * cos - y * sin, y * cos + x * sin], -1).flatten(-2).to(heads_BNSD.dtype)
+        if self.size == heads_BNSD.shape[-1]:
+            return rotated
+        return torch.cat([rotated, heads_BNSD[..., self.size :]], -1)

@@ -9,10 +9,11 @@ from .basics import dropout
 
 
 class TransformerLayer(nn.Module):
-    """Self-attention, attention to a memory if there is `cross_attn`, and a feed-forward network.
+    """Self-attention, optional cross-attention to an encoder's output, and a feed-forward network.
 
-    Each adds to the hidden state, with a norm before it (`norm_first`) or after the sum. A decoder, which is
-    a layer with causal attention, numbers these norms 1, 2 and 3. An encoder has 1 and 2.
+    Each is a residual branch, with a norm before it (`norm_first`) or after the sum. The norms' names follow
+    the Model Zoo's checkpoints: a decoder layer (one with causal attention) has norm1, norm2 for
+    cross-attention, and norm3. An encoder layer has norm1 and norm2.
     """
 
     def __init__(
@@ -28,7 +29,7 @@ class TransformerLayer(nn.Module):
         super().__init__()
         self.norm_first = norm_first
         self.dropout = dropout(dropout_rate)
-        # A checkpoint numbers the optimizer's state in the order of these attributes.
+        # Keep the order of these attributes: checkpoints store optimizer state by parameter index.
         self.self_attn = self_attn
         if self_attn.is_causal:
             self.norm1, self.norm3 = make_norm(), make_norm()
@@ -46,23 +47,25 @@ class TransformerLayer(nn.Module):
         memory_BTH: Tensor | None = None,
         memory_bias_BNST: Tensor | None = None,
     ) -> Tensor:
-        hidden_BSH = self._add(hidden_BSH, self.norm1, lambda x: self.dropout(self.self_attn(x, bias_BNSS)))
+        hidden_BSH = self._residual(
+            hidden_BSH, self.norm1, lambda x: self.dropout(self.self_attn(x, bias_BNSS))
+        )
         if memory_BTH is not None:
-            hidden_BSH = self._add(
+            hidden_BSH = self._residual(
                 hidden_BSH,
                 self.norm2,
                 lambda x: self.dropout(self.multihead_attn(x, memory_bias_BNST, memory_BTH)),
             )
-        return self._add(hidden_BSH, self.norm3 if self.self_attn.is_causal else self.norm2, self.ffn)
+        return self._residual(hidden_BSH, self.norm3 if self.self_attn.is_causal else self.norm2, self.ffn)
 
-    def _add(self, hidden_BSH: Tensor, norm: nn.Module, branch: Callable[[Tensor], Tensor]) -> Tensor:
+    def _residual(self, hidden_BSH: Tensor, norm: nn.Module, branch: Callable[[Tensor], Tensor]) -> Tensor:
         if self.norm_first:
             return hidden_BSH + branch(norm(hidden_BSH))
         return norm(hidden_BSH + branch(hidden_BSH))
 
 
 class TransformerStack(nn.Module):
-    """Layers in a row, and then `norm` if there is one. It is called as a layer is."""
+    """A sequence of layers, followed by `norm` if given. It takes the same arguments as one layer."""
 
     def __init__(self, layers: Iterable[TransformerLayer], norm: nn.Module | None = None) -> None:
         super().__init__()

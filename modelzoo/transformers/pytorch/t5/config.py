@@ -41,18 +41,18 @@ class ModelConfig(ModelSection):
 
     name: str = Field("t5", description="A label for the model")
     src_vocab_size: PositiveInt = Field(description="Tokens of the encoder, without `extra_ids`")
-    tgt_vocab_size: PositiveInt | None = Field(None, description="Those of the decoder. Unset, the same")
+    tgt_vocab_size: PositiveInt | None = Field(None, description="The decoder's. If unset, the same")
     extra_ids: NonNegativeInt = Field(0, description="Sentinels, which are added to both vocabularies")
     d_model: PositiveInt = Field(512, description="The width of the hidden state")
     d_kv: PositiveInt = Field(64, description="The width of an attention head")
     d_ff: PositiveInt = Field(2048, description="The inner width of a feed-forward network")
     num_heads: PositiveInt = Field(8, description="Attention heads in a layer")
     encoder_num_hidden_layers: Depth = Field(6, description="Layers of the encoder")
-    decoder_num_hidden_layers: Depth | None = Field(None, description="Those of the decoder. Unset, as many")
+    decoder_num_hidden_layers: Depth | None = Field(None, description="If unset, the encoder's")
     encoder_nonlinearity: Nonlinearity = Field(
         "relu", description="The feed-forward activation. T5 1.1 has `geglu_new`, also spelled `gated-gelu`"
     )
-    decoder_nonlinearity: Nonlinearity | None = Field(None, description="Unset, the encoder's")
+    decoder_nonlinearity: Nonlinearity | None = Field(None, description="If unset, the encoder's")
 
     norm_type: layers.NormType = Field("rmsnorm", description="The kind of normalisation")
     use_t5_layer_norm: bool | None = Field(
@@ -66,19 +66,19 @@ class ModelConfig(ModelSection):
     )
 
     position_embedding_type: Positions | None = Field(
-        "relative", description="How the model tells positions apart; null for not at all"
+        "relative", description="The position encoding; null for none"
     )
-    relative_attention_num_buckets: int = Field(32, ge=4, description="Groups of distances for `relative`")
-    relative_attention_max_distance: PositiveInt = Field(128, description="Distances past this share a group")
+    relative_attention_num_buckets: int = Field(32, ge=4, description="Distance buckets for `relative`")
+    relative_attention_max_distance: PositiveInt = Field(128, description="Longer distances share a bucket")
     src_max_position_embeddings: PositiveInt = Field(
         512,
-        description="The encoder's longest sequence with `fixed` or `learned_absolute`. Unset, the input's "
+        description="The encoder's longest sequence with `fixed` or `learned_absolute`. If unset, the input's "
         "`src_max_sequence_length`",
     )
     tgt_max_position_embeddings: PositiveInt = Field(512, description="The same for the decoder")
-    share_encoder_decoder_embedding: bool = Field(True, description="Both sides use one table of tokens")
+    share_encoder_decoder_embedding: bool = Field(True, description="Both sides share token embeddings")
     share_embedding_weights: bool = Field(
-        True, description="The head is the decoder's table of tokens, and its input is divided by √`d_model`"
+        True, description="Tie the head to the decoder's embeddings, and divide its input by √`d_model`"
     )
     use_projection_bias_in_attention: bool = Field(False, description="Biases on queries, keys and values")
     use_ffn_bias: bool = Field(False, description="Biases in the feed-forward networks")
@@ -87,7 +87,9 @@ class ModelConfig(ModelSection):
     )
 
     dropout_rate: Rate = Field(0.1, description="Dropout on embeddings, attention weights and each branch")
-    relu_dropout_rate: Rate | None = Field(None, description="That after an activation. Unset, the same")
+    relu_dropout_rate: Rate | None = Field(
+        None, description="Dropout after the feed-forward activation. If unset, `dropout_rate`"
+    )
     use_pre_encoder_decoder_dropout: bool = Field(False, description="A second dropout on the embeddings")
     use_dropout_outside_residual_path: bool = Field(True, description="Dropout after each side's last norm")
 
@@ -98,9 +100,7 @@ class ModelConfig(ModelSection):
         "model (`num_masked`) or the loader (`precomputed_num_masked`) counts them",
     )
     lm_loss_weight: Factor = Field(1.0, description="Multiplies a loss that is divided by the batch size")
-    label_smoothing: Rate = Field(
-        0.0, description="The share of a label that training spreads over all tokens"
-    )
+    label_smoothing: Rate = Field(0.0, description="Label smoothing, in training only")
     compute_eval_metrics: bool = Field(True, description="Report `eval/accuracy_lm` and `eval/perplexity_lm`")
 
     @model_validator(mode="after")
@@ -147,26 +147,29 @@ class T5Config(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _positions_follow_the_input(cls, data: Any) -> Any:
+    def _default_positions_to_input_lengths(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
         model, inputs = data.get("model"), data.get("train_input") or data.get("eval_input")
         if not (isinstance(model, Mapping) and isinstance(inputs, Mapping)):
             return data
-        lengths = {
-            f"{side}_max_position_embeddings": int(length)
-            for side in ("src", "tgt")
-            if model.get(f"{side}_max_position_embeddings") is None
-            and (length := str(inputs.get(f"{side}_max_sequence_length")).lstrip("0")).isdecimal()
-        }
+        lengths = {}
+        for side in ("src", "tgt"):
+            key = f"{side}_max_position_embeddings"
+            length = str(inputs.get(f"{side}_max_sequence_length")).lstrip("0")  # not validated yet
+            if model.get(key) is None and length.isdecimal():
+                lengths[key] = int(length)
         return {**data, "model": {**model, **lengths}}
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        for name in ("train_input", "eval_input") if self.model.embeds_positions else ():
+        if not self.model.embeds_positions:
+            return self
+        for name in ("train_input", "eval_input"):
             for side in ("src", "tgt"):
                 length = getattr(getattr(self, name), f"{side}_max_sequence_length", 0)
-                if length > (positions := getattr(self.model, f"{side}_max_position_embeddings")):
+                positions = getattr(self.model, f"{side}_max_position_embeddings")
+                if length > positions:
                     raise ValueError(
                         f"{name}.{side}_max_sequence_length is {length}, but "
                         f"model.{side}_max_position_embeddings is only {positions}"

@@ -1,4 +1,4 @@
-"""Source tokens -> encoder -> memory. Target tokens so far, and the memory -> decoder -> the next token.
+"""T5: an encoder turns the source into a memory, and a decoder attends to it to predict the target's tokens.
 
 In tensor names, B is the batch, S the source, T the target, H the hidden size and V the vocabulary.
 """
@@ -56,7 +56,7 @@ def embeddings(config: ModelConfig, is_decoder: bool) -> layers.EmbeddingLayer:
 
 
 def attention(config: ModelConfig, is_causal: bool) -> layers.MultiheadAttention:
-    """T5 does not scale its scores. Its queries start smaller instead."""
+    """Build an attention layer. T5 does not scale the scores, but starts with smaller query weights."""
     width, head, uniform = config.d_model, config.d_kv, config.use_transformer_initialization
     return layers.MultiheadAttention(
         width,
@@ -75,10 +75,13 @@ def attention(config: ModelConfig, is_causal: bool) -> layers.MultiheadAttention
 
 def feed_forward(config: ModelConfig, is_decoder: bool) -> layers.FeedForward:
     uniform, inner_rate = config.use_transformer_initialization, config.relu_dropout_rate
+    nonlinearity = config.encoder_nonlinearity
+    if is_decoder and config.decoder_nonlinearity:
+        nonlinearity = config.decoder_nonlinearity
     return layers.feed_forward(
         config.d_model,
         config.d_ff,
-        (is_decoder and config.decoder_nonlinearity) or config.encoder_nonlinearity,
+        nonlinearity,
         bias=config.use_ffn_bias,
         dropout_rate=config.dropout_rate,
         inner_dropout_rate=config.dropout_rate if inner_rate is None else inner_rate,
@@ -89,7 +92,9 @@ def feed_forward(config: ModelConfig, is_decoder: bool) -> layers.FeedForward:
 
 def stack(config: ModelConfig, is_decoder: bool) -> layers.TransformerStack:
     norm = partial(layers.norm, config.norm_type, config.d_model, config.layer_norm_epsilon)
-    depth = (is_decoder and config.decoder_num_hidden_layers) or config.encoder_num_hidden_layers
+    depth = config.encoder_num_hidden_layers
+    if is_decoder and config.decoder_num_hidden_layers:
+        depth = config.decoder_num_hidden_layers
     return layers.TransformerStack(
         (
             layers.TransformerLayer(
@@ -118,15 +123,15 @@ class T5ForConditionalGeneration(nn.Module):
             self.decoder_embeddings.word_embeddings.weight = self.encoder_embeddings.word_embeddings.weight
         if config.share_embedding_weights:
             self.lm_head.weight = self.decoder_embeddings.word_embeddings.weight
-        # Embeddings are larger than the weights of a head should be.
+        # Embeddings start much larger than a head's weights would, so a tied head's input is scaled down.
         self.head_scale = config.d_model**-0.5 if config.share_embedding_weights else None
         rate = config.dropout_rate
-        twice = 1 - (1 - rate) ** 2  # two dropouts in a row are one at this rate
+        twice = 1 - (1 - rate) ** 2  # two dropouts in a row equal one with this probability
         self.input_dropout = layers.dropout(twice if config.use_pre_encoder_decoder_dropout else rate)
         self.output_dropout = layers.dropout(rate if config.use_dropout_outside_residual_path else 0)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, decoder_input_ids: Tensor) -> Tensor:
-        """The logits. Padding ends a target, so the decoder's causal attention keeps it out of sight."""
+        """Return the logits. The target needs no mask: its padding comes last, and attention is causal."""
         padding = layers.padding_bias(attention_mask)
         source_BSH, bias = self._embed(self.encoder_embeddings, input_ids)
         memory_BSH = self.output_dropout(
@@ -137,7 +142,7 @@ class T5ForConditionalGeneration(nn.Module):
         return self.lm_head(hidden_BTH * self.head_scale if self.head_scale else hidden_BTH)
 
     def _embed(self, table: layers.EmbeddingLayer, ids: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The tokens' vectors, and what their positions add to the scores of every layer's self-attention."""
+        """Return the embeddings, and the position bias that every layer's self-attention uses."""
         position_bias = table.position_embed_helper
         return self.input_dropout(table(ids)), position_bias(ids.shape[1]) if position_bias else None
 
@@ -159,7 +164,7 @@ class T5ForConditionalGenerationModel(nn.Module):
             self.perplexity = PerplexityMetric(name="eval/perplexity_lm")
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        """`labels` holds each target position's next token, and the decoder's mask is 1 where that counts."""
+        """`labels` holds each position's next token. The decoder's mask is 1 where it is in the loss."""
         logits_BTV = self.model(batch["input_ids"], batch["attention_mask"], batch["decoder_input_ids"])
         labels_BT, mask_BT = batch["labels"].long(), batch["decoder_attention_mask"].float()
         if self.config.compute_eval_metrics and not self.training:

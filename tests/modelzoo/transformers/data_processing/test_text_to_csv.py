@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from modelzoo.transformers.data_processing import text_to_csv
 from modelzoo.transformers.data_processing.bert_processors import BertCSVDataProcessor
-from modelzoo.transformers.data_processing.preparing import csv_writer
 from modelzoo.transformers.data_processing.reading.vocabulary import read_vocabulary
 from modelzoo.transformers.data_processing.text_to_csv import main
 from tests.modelzoo.transformers.data_processing.test_bert_processors import processor, unmasked
@@ -34,7 +34,7 @@ def everything(folder, **keys):
 
 
 def test_both_processors_read_the_same_examples(prepare, monkeypatch):
-    monkeypatch.setattr(csv_writer, "ROWS_PER_FILE", 7)
+    monkeypatch.setattr(text_to_csv, "ROWS_PER_FILE", 7)
     dynamic = everything(folder := prepare("dynamic", "--do_lower"))
     flags = "--do_lower", "--static_masking", f"--vocab_file={folder / 'vocab.txt'}"
     static = everything(prepare("static", *flags), kind=BertCSVDataProcessor)

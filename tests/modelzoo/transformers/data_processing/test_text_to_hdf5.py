@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.preparing.documents import PIECE_LENGTH, DocumentReader
+from modelzoo.transformers.data_processing.preparing.documents import CHUNK_LENGTH, DocumentReader
 from modelzoo.transformers.data_processing.reading.hdf5_dataset import HDF5Dataset
 from modelzoo.transformers.data_processing.text_to_hdf5 import main
 
@@ -91,14 +91,14 @@ def test_a_tokenizer_from_a_folder_gives_the_ids_of_the_uncut_text():
 
 
 def test_one_huge_line_takes_little_memory():
-    Path("a.txt").write_text("x" * (200 * PIECE_LENGTH))
+    Path("a.txt").write_text("x" * (200 * CHUNK_LENGTH))
     progress = []
     tracemalloc.start()
-    total = sum(len(piece or "") for piece in DocumentReader().pieces(Path("a.txt"), progress.append))
+    total = sum(len(piece or "") for piece in DocumentReader().chunks(Path("a.txt"), progress.append))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert total - 1 == sum(progress) == 200 * PIECE_LENGTH
-    assert peak < 20 * PIECE_LENGTH
+    assert total - 1 == sum(progress) == 200 * CHUNK_LENGTH
+    assert peak < 20 * CHUNK_LENGTH
 
 
 def test_the_split_shares_out_every_example():

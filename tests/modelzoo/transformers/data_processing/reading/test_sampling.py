@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from modelzoo.transformers.data_processing.reading.sampling import MixtureSampler, Pool, permute
+from modelzoo.transformers.data_processing.reading.sampling import ExamplePool, MixtureSampler, permute
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 63, 64, 65, 129, 1000, 20_000])
@@ -20,14 +20,16 @@ def test_every_order_is_about_as_likely():
 
 
 def test_a_trillion_examples_need_no_table():
-    first = list(itertools.islice(MixtureSampler([Pool([range(10**12)])], None, True, 1), 10_000))
+    first = list(itertools.islice(MixtureSampler([ExamplePool([range(10**12)])], None, True, 1), 10_000))
     assert len(set(first)) == 10_000
     assert np.histogram(first, 10, (0, 10**12))[0].min() > 900
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_a_mixture_keeps_its_weights_and_uses_every_example_before_any_again(shuffle):
-    sampler = MixtureSampler([Pool([range(10)], 3), Pool([range(10, 30), range(50, 70)], 1)], 80, shuffle, 1)
+    sampler = MixtureSampler(
+        [ExamplePool([range(10)], 3), ExamplePool([range(10, 30), range(50, 70)], 1)], 80, shuffle, 1
+    )
     first = list(sampler)
     sampler.set_epoch(1)
     expected = dict.fromkeys(range(10), 12) | dict.fromkeys([*range(10, 30), *range(50, 70)], 1)

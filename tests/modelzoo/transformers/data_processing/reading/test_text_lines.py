@@ -7,7 +7,7 @@ from modelzoo.transformers.data_processing.reading.text_lines import IndexedLine
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_lines_are_found_by_number_with_a_bounded_index(tmp_path, monkeypatch, end):
-    monkeypatch.setattr(text_lines, "MAX_MARKS", 8)
+    monkeypatch.setattr(text_lines, "MAX_INDEX_ENTRIES", 8)
     files = {tmp_path / f"{size}": [f"é\u2028{size} {n}" for n in range(size)] for size in (5, 0, 70, 33)}
     for path, rows in files.items():
         path.write_text("\ufeff" + f"{end} {end}".join(["header", *rows]), newline="")
@@ -15,7 +15,7 @@ def test_lines_are_found_by_number_with_a_bounded_index(tmp_path, monkeypatch, e
     assert [(line.path, line.number, line.text) for line in lines] == [
         (path, 2 * n + 3, row) for path, rows in files.items() for n, row in enumerate(rows)
     ]
-    assert sum(len(offsets) for offsets, _ in lines._marks) <= 8 + len(files)
+    assert sum(len(offsets) for offsets, _ in lines._index) <= 8 + len(files)
 
 
 @pytest.mark.parametrize(

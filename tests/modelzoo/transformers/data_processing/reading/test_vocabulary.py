@@ -21,9 +21,9 @@ def test_an_untidy_file_gives_the_same_ids(tmp_path):
     (tmp_path / "v").write_text("\ufeff[unk] \r\n\u2028\r\n ##b\t-1.5\r\n\r\n")
     vocabulary = read_vocabulary(tmp_path / "v")
     assert vocabulary.ids == {"[unk]": 0, "\u2028": 1, "##b": 2}
-    assert vocabulary.special("<unk>", "[UNK]") == 0
+    assert vocabulary.special_id("<unk>", "[UNK]") == 0
     with pytest.raises(UserError, match=r"v has no line \[MASK\]"):
-        vocabulary.special("[MASK]")
+        vocabulary.special_id("[MASK]")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ ProblemType = Literal["single_label_classification", "multi_label_classification
 
 
 class ModelConfig(EncoderConfig):
-    no_effect = frozenset({"is_mnli_dataset"})  # the batches say so
+    no_effect = frozenset({"is_mnli_dataset"})  # MNLI is recognised by the keys of its batches
 
     name: str = Field("bert/classifier", description="The model's name")
     num_labels: PositiveInt = Field(description="The number of classes, or of values to predict")
@@ -28,7 +28,7 @@ class ModelConfig(EncoderConfig):
     loss: LossName = Field("BertForSequenceClassificationLoss", description="A registered loss")
 
     @model_validator(mode="after")
-    def _check_there_is_a_choice(self) -> Self:
+    def _check_num_labels(self) -> Self:
         if self.problem_type == "single_label_classification" and self.num_labels < 2:
             raise ValueError("num_labels should be at least 2. For one value, set problem_type: regression")
         return self

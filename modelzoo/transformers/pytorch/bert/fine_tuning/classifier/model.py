@@ -1,4 +1,4 @@
-"""BERT's encoder -> the first token's vector -> a score for each label.
+"""BERT as a classifier: encoder -> the first token's vector -> a logit for each label.
 
 In tensor names, B is the batch, S the sequence, H the hidden size and L the labels.
 """
@@ -61,26 +61,28 @@ class BertForSequenceClassificationModel(nn.Module):
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         logits_BL = self.model(batch["input_ids"], batch["attention_mask"], batch.get("token_type_ids"))
-        is_choice = self.config.problem_type == "single_label_classification"
-        labels = batch["labels"].flatten().long() if is_choice else batch["labels"].float().view_as(logits_BL)
-        if (
-            self.config.compute_eval_metrics
-            and not self.training
-            and self.config.problem_type != "regression"
-        ):
-            predictions = logits_BL.argmax(-1) if is_choice else (logits_BL > 0).float()
-            self.accuracy(labels=labels, predictions=predictions)
-            if self.config.num_labels == 2 or not is_choice:
-                self.f1_score(labels=labels, predictions=predictions)
-            if "is_matched" in batch:
-                self.matched_accuracy(labels=labels, predictions=predictions, weights=batch["is_matched"])
-                self.mismatched_accuracy(
-                    labels=labels, predictions=predictions, weights=batch["is_mismatched"]
-                )
+        if self.config.problem_type == "single_label_classification":
+            labels = batch["labels"].flatten().long()
+        else:
+            labels = batch["labels"].float().view_as(logits_BL)
+        if self.config.compute_eval_metrics and not self.training:
+            self._update_metrics(batch, logits_BL, labels)
         return self.loss(logits_BL, labels)
 
+    def _update_metrics(self, batch: dict[str, Tensor], logits_BL: Tensor, labels: Tensor) -> None:
+        if self.config.problem_type == "regression":
+            return
+        is_multi_label = self.config.problem_type == "multi_label_classification"
+        predictions = (logits_BL > 0).float() if is_multi_label else logits_BL.argmax(-1)
+        self.accuracy(labels=labels, predictions=predictions)
+        if self.config.num_labels == 2 or is_multi_label:
+            self.f1_score(labels=labels, predictions=predictions)
+        if "is_matched" in batch:
+            self.matched_accuracy(labels=labels, predictions=predictions, weights=batch["is_matched"])
+            self.mismatched_accuracy(labels=labels, predictions=predictions, weights=batch["is_mismatched"])
+
     def _adapt_pretrained(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Take the encoder of a pre-training checkpoint, and keep our own of what it cannot have."""
+        """Map a pre-training checkpoint's encoder to this model. Weights that it lacks stay as they are."""
         encoder = {
             PRETRAINED_ENCODER.sub("model.bert.", name): weight
             for name, weight in saved.items()
@@ -88,6 +90,6 @@ class BertForSequenceClassificationModel(nn.Module):
         }
         if not encoder:
             return saved
-        # Without next-sentence prediction there is neither a pooler nor a table of segments.
+        # A model pre-trained without next-sentence prediction has no pooler and no segment embeddings.
         new = ("model.classifier.", "model.bert.pooler.", "model.bert.embedding_layer.segment_embeddings.")
         return {name: weight for name, weight in self.state_dict().items() if name.startswith(new)} | encoder

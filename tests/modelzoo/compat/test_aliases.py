@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from modelzoo.common.aliases import ALIASES
+from modelzoo.compat import dataclass_config
+from modelzoo.compat.aliases import ALIASES
 from tests.modelzoo.common.neighbour import import_beside_another_distribution
 
 BASE = "cerebras.modelzoo.config_manager.config_classes.base"
@@ -18,8 +19,7 @@ BASE = "cerebras.modelzoo.config_manager.config_classes.base"
             "cerebras.modelzoo.common.utils.run.cli_pytorch:get_params_from_args",
             "run_utils.cli_pytorch:get_params_from_args",
         ),
-        (f"{BASE}.base_config:required", "dataclass_config:required"),
-        (f"{BASE}.run_config:RunConfig", "dataclass_config:RunConfig"),
+        (f"{BASE}.base_config:required", "dataclass_sections:required"),
         ("cerebras.pytorch:load", "pytorch.cbtorch:load"),
         ("cerebras.pytorch:use_cs", "pytorch.cb_model:use_cs"),
         ("cerebras.pytorch:summarize_scalar", "pytorch.summaries:scalar_summary"),
@@ -35,6 +35,10 @@ def test_a_later_path_gives_the_same_object(theirs, ours):
         return getattr(importlib.import_module(module), name)
 
     assert find(theirs) is find(f"modelzoo.common.{ours}")
+
+
+def test_the_dataclass_bases_have_their_later_path():
+    assert importlib.import_module(f"{BASE}.run_config").RunConfig is dataclass_config.RunConfig
 
 
 def test_aliases_leave_our_own_modules_as_they_were():

@@ -1,7 +1,7 @@
-"""The import paths of later Model Zoo releases, which lead to the same objects as ours.
+"""Maps the import paths of later Model Zoo releases to csrun's modules.
 
-csrun installs three small files, cerebras/modelzoo.py, cerebras/pytorch.py and cerebras_pytorch.py, which
-call `stand_in`. It has no cerebras/__init__.py, so other distributions keep their part of that name.
+csrun installs three small files that call `install_alias`: cerebras/modelzoo.py, cerebras/pytorch.py and
+cerebras_pytorch.py. It installs no cerebras/__init__.py, so other distributions can share that namespace.
 """
 
 import importlib
@@ -12,34 +12,43 @@ from types import ModuleType
 from typing import Any
 
 _CONFIGS = "cerebras.modelzoo.config_manager.config_classes.base"
+_CSTORCH = {
+    "": "modelzoo.compat.cstorch",
+    ".amp": "modelzoo.common.pytorch.amp",
+    ".metrics": "modelzoo.common.pytorch.metrics",
+}
 
-# An entry also covers what lies below it, unless a longer one does.
+# An entry also covers its submodules. The longest matching entry wins.
 ALIASES = {
     "cerebras.modelzoo": "modelzoo",
     "cerebras.modelzoo.common.run_utils": "modelzoo.common.pytorch.run_utils",
     "cerebras.modelzoo.common.utils.run.cli_pytorch": "modelzoo.common.run_utils.cli_pytorch",
     "cerebras.modelzoo.models.nlp": "modelzoo.transformers.pytorch",
     **{
-        f"{_CONFIGS}.{kind}_config": "modelzoo.common.dataclass_config"
+        f"{_CONFIGS}.{kind}_config": "modelzoo.compat.dataclass_config"
         for kind in ("base", "data", "model", "optimizer", "run", "sparsity")
     },
     **{
-        f"{root}{path}": f"modelzoo.common.{target}"
+        root + submodule: target
         for root in ("cerebras.pytorch", "cerebras_pytorch", "cerebras_pytorch.experimental")
-        for path, target in (("", "cstorch"), (".amp", "pytorch.amp"), (".metrics", "pytorch.metrics"))
+        for submodule, target in _CSTORCH.items()
     },
 }
 
 
-def stand_in(name: str) -> None:
+def install_alias(name: str) -> None:
     """Replace the module that is being imported as `name` with its alias."""
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
-    sys.modules[name] = _Package(name)
+    sys.modules[name] = _AliasPackage(name)
 
 
-class _Package(ModuleType):
-    """Not the target itself, on which Python would overwrite each child that has another meaning here."""
+class _AliasPackage(ModuleType):
+    """A package that forwards attribute look-ups to its target.
+
+    The target package cannot serve as its own alias. Python sets each imported submodule as an attribute of
+    its parent, which would overwrite a submodule such as `run_utils` that has another meaning in csrun.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -55,10 +64,12 @@ class _Package(ModuleType):
         raise AttributeError(f"module {self.__name__!r} has no attribute {attribute!r}")
 
 
-class _Finder:
+class _AliasFinder:
+    """The import hook that finds and loads the modules below an `_AliasPackage`."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        is_ours = isinstance(sys.modules.get(name.rpartition(".")[0]), _Package)
-        if is_ours and (_has_aliases_below(name) or _target_of(name)):
+        parent_is_alias = isinstance(sys.modules.get(name.rpartition(".")[0]), _AliasPackage)
+        if parent_is_alias and (_has_aliases_below(name) or _target_of(name)):
             return ModuleSpec(name, self)  # type: ignore[arg-type]
         return None
 
@@ -69,7 +80,7 @@ class _Finder:
         name = module.__name__
         target = _target_of(name)
         if target is None or target.submodule_search_locations or _has_aliases_below(name):
-            sys.modules[name] = _Package(name)
+            sys.modules[name] = _AliasPackage(name)
         else:
             sys.modules[name] = importlib.import_module(target.name)
 
@@ -86,4 +97,4 @@ def _has_aliases_below(name: str) -> bool:
     return any(alias.startswith(f"{name}.") for alias in ALIASES)
 
 
-_FINDER = _Finder()
+_FINDER = _AliasFinder()

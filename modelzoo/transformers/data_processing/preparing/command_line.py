@@ -1,21 +1,27 @@
-"""What the commands that turn text into data sets share."""
+"""What the prepare_data.py commands share: flags, error handling and the progress bar."""
 
 import argparse
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
 
 from csrun.errors import UserError
 from csrun.system import interrupts
 from csrun.user_input.files import expanded
-from modelzoo.transformers.data_processing.preparing.documents import PIECE_LENGTH, Piece, find_files
+from modelzoo.transformers.data_processing.preparing.documents import CHUNK_LENGTH, TextChunk, find_files
 
 
 def run_tool(work: Callable[[], None]) -> None:
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to tidy up
+    """Run a command. A UserError, Ctrl-C or SIGTERM ends it without a traceback."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so cleanup runs
     try:
         with interrupts.never_lost():
             work()
@@ -37,7 +43,7 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
-    """For a tool that makes one pre-training set of all its inputs."""
+    """Add the flags of a command that makes one pre-training data set from all its inputs."""
     flag, cores = parser.add_argument, len(os.sched_getaffinity(0))
     flag("inputs", nargs="+", type=Path, metavar="INPUT", help="files, or folders to search for them")
     add_text_flags(parser)
@@ -51,8 +57,8 @@ def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def find_inputs(inputs: Sequence[Path]) -> tuple[list[Path], int]:
-    """The files, and their size in all."""
+def find_input_files(inputs: Sequence[Path]) -> tuple[list[Path], int]:
+    """Return the input files and their total size in bytes."""
     try:
         files = find_files([expanded(path) for path in inputs])
         return files, sum(path.stat().st_size for path in files)
@@ -60,13 +66,14 @@ def find_inputs(inputs: Sequence[Path]) -> tuple[list[Path], int]:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
-def in_groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """Enough text at a time to be worth sending to another process."""
-    group: list[Piece] = []
+def group_chunks(chunks: Iterable[TextChunk]) -> Iterator[list[TextChunk]]:
+    """Group chunks, so that each group has enough text to be worth sending to a worker process."""
+    group: list[TextChunk] = []
     length = 0
-    for piece in pieces:
-        group.append(piece)
-        if (length := length + len(piece or " ")) >= 2 * PIECE_LENGTH:
+    for chunk in chunks:
+        group.append(chunk)
+        length += len(chunk or " ")
+        if length >= 2 * CHUNK_LENGTH:
             yield group
             group, length = [], 0
     if group:
@@ -94,3 +101,11 @@ def _encoding(name: str) -> str:
     except LookupError:
         raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding that Python knows") from None
     return name
+
+
+@contextmanager
+def progress_bar(total: int | None) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances the bar. Nothing is drawn unless stderr is a terminal."""
+    console = Console(stderr=True)
+    with Progress(console=console, disable=not console.is_terminal) as bar:
+        yield partial(bar.advance, bar.add_task("Converting", total=total))

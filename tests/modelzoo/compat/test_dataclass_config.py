@@ -4,14 +4,14 @@ import pytest
 
 from csrun.config.schema import check_params
 from csrun.errors import UserError
-from modelzoo.common.dataclass_config import (
+from modelzoo.common.dataclass_sections import as_section
+from modelzoo.compat.dataclass_config import (
     BaseConfig,
     DataConfig,
     ModelConfig,
     OptimizerConfig,
     RunConfig,
     SparsityConfig,
-    as_section,
     config_field,
     required,
 )

@@ -1,4 +1,7 @@
-"""Text files of word pieces, with a document on each line, as numbered passages of limited length."""
+"""Finds T5's examples in tokenized text files, and indexes them by their byte ranges.
+
+A file has one document on each line, with spaces between its tokens.
+"""
 
 import logging
 import os
@@ -15,53 +18,53 @@ import numpy as np
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.user_input.files import regular
-from modelzoo.transformers.data_processing.reading.meta_file import miscounted, read_meta
-from modelzoo.transformers.data_processing.reading.text_lines import Line, count_lines, read_lines
+from modelzoo.transformers.data_processing.reading.meta_file import read_meta, row_count_error
+from modelzoo.transformers.data_processing.reading.text_lines import TextLine, count_lines, read_lines
 
 log = logging.getLogger(__name__)
 
 _PART_BYTES = 1 << 14
 
 
-class Passage(NamedTuple):
-    """A range of a file's bytes."""
+class ByteRange(NamedTuple):
+    """Where one text lies in a file."""
 
     path: Path
     start: int
     stop: int
 
 
-class Document(NamedTuple):
-    number: int  # of its line
-    stop: int  # the place in the file where `text` ends
+class DocumentLine(NamedTuple):
+    number: int  # the line number
+    stop: int  # the byte offset at which `text` ends
     text: bytes
 
 
-class PassageIndex:
-    """Examples of `width` passages each. Their places lie in a temporary file, and not in memory."""
+class ExampleIndex:
+    """The byte ranges of all examples. They are kept in a memory-mapped temporary file to save memory."""
 
-    def __init__(self, examples: Iterable[Sequence[Passage]], width: int) -> None:
+    def __init__(self, examples: Iterable[Sequence[ByteRange]], ranges_per_example: int) -> None:
         numbers: dict[Path, int] = {}
         try:
             with tempfile.TemporaryFile() as table:
                 for path, start, stop in chain.from_iterable(examples):
                     table.write(struct.pack("3q", numbers.setdefault(path, len(numbers)), start, stop))
                 table.flush()
-                places = np.memmap(table, np.int64, "r") if numbers else np.empty(0, np.int64)
+                ranges = np.memmap(table, np.int64, "r") if numbers else np.empty(0, np.int64)
         except OSError as error:
             raise UserError(
                 f"Cannot write the data's index to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to "
                 "a folder with more room."
             ) from None
-        self._places = places.reshape(-1, width, 3)
+        self._ranges = ranges.reshape(-1, ranges_per_example, 3)
         self._files = [(path.absolute(), path.stat().st_size) for path in numbers]
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._ranges)
 
     def __getitem__(self, index: int) -> list[list[str]]:
-        """The word pieces of each of the example's passages."""
-        return [self._read(*place) for place in self._places[index].tolist()]
+        """Read the tokens in each of the example's ranges."""
+        return [self._read(*entry) for entry in self._ranges[index].tolist()]
 
     def _read(self, number: int, start: int, stop: int) -> list[str]:
         path, size = self._files[number]
@@ -72,38 +75,40 @@ class PassageIndex:
                 text = os.pread(file.fileno(), stop - start, start)
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-        return [piece.decode(errors="replace") for piece in _without_marks(text).split()]
+        return [token.decode(errors="replace") for token in _blank_out_boms(text).split()]
 
 
-def cut_documents(folders: Sequence[Path], length: int, joined: int) -> Iterator[tuple[Passage]]:
-    """Join each `joined` documents of a file, and cut them into passages of `length` pieces and a rest."""
+def cut_documents(folders: Sequence[Path], length: int, group_size: int) -> Iterator[tuple[ByteRange]]:
+    """Join every `group_size` documents of a file, and cut them into texts of at most `length` tokens."""
     for folder in folders:
         for path, (rows, entry) in read_meta(folder).items():
             documents = enumerate(_documents(path, rows, entry))
-            for _, group in groupby(documents, lambda item: item[0] // joined):
-                for start, stop in _ranges((document for _, document in group), length):
-                    yield (Passage(path, start, stop),)
+            for _, group in groupby(documents, lambda item: item[0] // group_size):
+                for start, stop in _cut_by_tokens((document for _, document in group), length):
+                    yield (ByteRange(path, start, stop),)
 
 
-def _ranges(documents: Iterable[Document], length: int) -> Iterator[tuple[int, int]]:
-    start, stop, room = None, 0, length
+def _cut_by_tokens(documents: Iterable[DocumentLine], length: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and stop offsets of each run of `length` tokens, and of the shorter last run."""
+    start, stop, remaining = None, 0, length
     for _, stop, text in documents:
-        place = stop - len(text)
-        for part in _parts(text):
-            start = place if start is None else start
-            place += len(part)
+        offset = stop - len(text)
+        for part in _split_at_spaces(text):
+            start = offset if start is None else start
+            offset += len(part)
             count = len(part.split())
-            while count > room:
-                part, count, room = part.split(None, room)[-1], count - room, length
-                yield start, place - len(part)
-                start = place - len(part)
-            room -= count
-    if start is not None and room < length:
+            while count > remaining:
+                part = part.split(None, remaining)[-1]  # what follows the tokens that fill this range
+                count, remaining = count - remaining, length
+                yield start, offset - len(part)
+                start = offset - len(part)
+            remaining -= count
+    if start is not None and remaining < length:
         yield start, stop
 
 
-def _parts(text: bytes) -> Iterator[bytes]:
-    """The text in parts that end at a space, so that cutting a long line takes linear time."""
+def _split_at_spaces(text: bytes) -> Iterator[bytes]:
+    """Split a long line into parts, so that cutting it takes linear time."""
     start = 0
     while (end := text.find(b" ", start + _PART_BYTES)) != -1:
         yield text[start:end]
@@ -113,8 +118,8 @@ def _parts(text: bytes) -> Iterator[bytes]:
 
 def pair_documents(
     folders: Sequence[Path], target_folders: Sequence[Path], source_length: int, target_length: int
-) -> Iterator[tuple[Passage, Passage]]:
-    """The lines of the same number in two files. A pair is left out if a side is empty or too long."""
+) -> Iterator[tuple[ByteRange, ByteRange]]:
+    """Pair the lines of source and target files by number. Skip a pair with an empty or overlong side."""
     listed = kept = 0
     for folder in folders:
         for rows, entry in read_meta(folder).values():
@@ -123,7 +128,7 @@ def pair_documents(
             for source, target in _aligned(source_file, target_file, rows, entry):
                 if _fits(source, source_length) and _fits(target, target_length):
                     kept += 1
-                    yield _whole(source_file, source), _whole(target_file, target)
+                    yield _range_of(source_file, source), _range_of(target_file, target)
     if kept < listed:
         log.warning(
             "Left out %d of %d pairs in %s, where a side is empty or past the longest sequence.",
@@ -131,7 +136,7 @@ def pair_documents(
         )
 
 
-def _paired_files(entry: Line, folder: Path, target_folders: Sequence[Path]) -> tuple[Path, Path]:
+def _paired_files(entry: TextLine, folder: Path, target_folders: Sequence[Path]) -> tuple[Path, Path]:
     names = entry.text.split()[:-1]
     if len(names) == 1 and target_folders and folder not in target_folders:
         return folder / names[0], _find(names[0], target_folders, entry)
@@ -143,7 +148,7 @@ def _paired_files(entry: Line, folder: Path, target_folders: Sequence[Path]) -> 
     return _find(names[0], [folder, Path()], entry), _find(names[1], [*target_folders, folder, Path()], entry)
 
 
-def _find(name: str, folders: Sequence[Path], entry: Line) -> Path:
+def _find(name: str, folders: Sequence[Path], entry: TextLine) -> Path:
     if found := next((folder / name for folder in folders if (folder / name).exists()), None):
         return found
     raise UserError(
@@ -152,7 +157,9 @@ def _find(name: str, folders: Sequence[Path], entry: Line) -> Path:
     )
 
 
-def _aligned(source_file: Path, target_file: Path, rows: int, entry: Line) -> Iterator[tuple[Document, ...]]:
+def _aligned(
+    source_file: Path, target_file: Path, rows: int, entry: TextLine
+) -> Iterator[tuple[DocumentLine, ...]]:
     sources, targets = _documents(source_file, rows, entry), _documents(target_file, rows, entry)
     source, target = next(sources, None), next(targets, None)
     while source and target:
@@ -169,30 +176,32 @@ def _aligned(source_file: Path, target_file: Path, rows: int, entry: Line) -> It
         )
 
 
-def _fits(document: Document, length: int) -> bool:
+def _fits(document: DocumentLine, length: int) -> bool:
     return 0 < len(document.text.split(None, length)) <= length
 
 
-def _whole(path: Path, document: Document) -> Passage:
-    return Passage(path, document.stop - len(document.text), document.stop)
+def _range_of(path: Path, document: DocumentLine) -> ByteRange:
+    return ByteRange(path, document.stop - len(document.text), document.stop)
 
 
-def _documents(path: Path, rows: int, entry: Line) -> Iterator[Document]:
-    """The lines that are not empty. The count in meta.dat may include the empty ones."""
+def _documents(path: Path, rows: int, entry: TextLine) -> Iterator[DocumentLine]:
+    """Yield the non-empty lines, and check their number. The count in meta.dat may include empty lines."""
     found = 0
     try:
         with regular(path).open("rb") as file:
             for line in read_lines(path):
                 found += 1
-                has_mark = os.pread(file.fileno(), len(BOM_UTF8), line.offset) == BOM_UTF8
-                text = _without_marks(line.text.encode())
-                yield Document(line.number, line.offset + has_mark * len(BOM_UTF8) + len(text), text)
+                start = line.offset
+                if os.pread(file.fileno(), len(BOM_UTF8), start) == BOM_UTF8:  # read_lines dropped it
+                    start += len(BOM_UTF8)
+                text = _blank_out_boms(line.text.encode())
+                yield DocumentLine(line.number, start + len(text), text)
         if rows != found and not found < rows <= count_lines(path):
-            raise miscounted(entry, path, rows, found)
+            raise row_count_error(entry, path, rows, found)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.{mount_hint(path)}") from None
 
 
-def _without_marks(text: bytes) -> bytes:
-    """Byte order marks become as many bytes of space, so that places in the file still hold."""
+def _blank_out_boms(text: bytes) -> bytes:
+    """Replace byte order marks with spaces of the same length, so that byte offsets stay valid."""
     return text.replace(BOM_UTF8, b" " * len(BOM_UTF8))

@@ -1,4 +1,4 @@
-"""What releases from 1.9 import as `cstorch`."""
+"""The module that releases 1.9 and later import as `cstorch`."""
 
 from modelzoo.common.pytorch import amp, metrics
 from modelzoo.common.pytorch.cb_model import step_closure, use_cs
