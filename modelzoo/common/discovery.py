@@ -4,9 +4,10 @@ import fnmatch
 import hashlib
 import importlib
 import os
+import re
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -57,13 +58,7 @@ ZOO_MODULES = {
 }
 
 _ZOO = Path(__file__).resolve().parents[1]
-_DECORATORS = (  # register_dataset also matches register_datasetprocessor
-    "register_model",
-    "register_loss",
-    "register_dataset",
-    "register_config",
-    "register_lr_scheduler",
-)
+_DECORATORS = re.compile(rb"register_(model|loss|dataset|datasetprocessor|config|lr_scheduler)")
 
 _sibling_modules: dict[Path, ModuleType] = {}  # modules that users' files imported by bare name
 
@@ -91,7 +86,7 @@ class UserFolders:
         try:
             while self._pending:
                 for file in _python_files(self._pending[0]):
-                    import_if_it_registers(file, self._pending[0])
+                    _import_if_it_registers(file, self._pending[0])
                 del self._pending[0]  # after the imports, so that a broken file fails every query
         finally:
             self._importing = False
@@ -106,21 +101,24 @@ class UserFolders:
         self._pending.append(folder)
 
 
-def import_if_it_registers(file: Path, root: Path, decorators: Iterable[str] = _DECORATORS) -> None:
+def import_config_in(folder: Path) -> None:
+    """Import a model folder's config.py, if it registers a config class."""
+    if (folder / "config.py").is_file():
+        _import_if_it_registers(folder / "config.py", folder, re.compile(b"register_config"))
+
+
+def _import_if_it_registers(file: Path, root: Path, decorators: re.Pattern[bytes] = _DECORATORS) -> None:
     """Import `file` if it mentions one of the decorators, so that unrelated scripts are never run."""
     with _reporting_import_errors(file):
-        content = file.read_bytes()
-        if not any(name.encode() in content for name in decorators) or _is_imported(file):
+        if not decorators.search(file.read_bytes()) or _is_imported(file):
             return
         if _is_zoo_module(file):
             importlib.import_module(_module_name("modelzoo", file.relative_to(_ZOO)))
-        else:
-            with _bare_imports_from([file.parent, root]):
-                if "." in "".join(
-                    file.parent.relative_to(root).parts
-                ):  # a folder such as v1.2/ has no module name
-                    root = file.parent
-                importlib.import_module(_module_name(_package_for(root), file.relative_to(root)))
+            return
+        with _bare_imports_from([file.parent, root]):
+            if "." in "".join(file.parent.relative_to(root).parts):  # a folder like v1.2 has no module name
+                root = file.parent
+            importlib.import_module(_module_name(_package_for(root), file.relative_to(root)))
 
 
 @contextmanager

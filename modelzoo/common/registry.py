@@ -39,8 +39,13 @@ class _Entry:
     processors: tuple[str, ...] = ()
     datasets: tuple[str, ...] = ()
 
+    def __str__(self) -> str:
+        return f"{getattr(self.value, '__qualname__', self.value)} in {self.file}"
+
 
 class Registry:
+    """Tables of registered classes, by kind and name. Use the one instance, `registry`."""
+
     def __init__(self) -> None:
         self._zoo: dict[str, dict[str, _Entry]] = defaultdict(dict)  # by kind, then by name
         self._user: dict[str, dict[str, _Entry]] = defaultdict(dict)
@@ -112,8 +117,7 @@ class Registry:
     def config_for(self, model: Any, folder: Path) -> Any:
         """Return the config class for running `model` from `folder`, without importing other zoo models."""
         self._folders.import_all()
-        if (folder / "config.py").is_file():
-            discovery.import_if_it_registers(folder / "config.py", folder, ["register_config"])
+        discovery.import_config_in(folder)
         entries = [*self._user["model"].items(), *self._zoo["model"].items()]
         names = [name for name, entry in entries if entry.value is model]
         for name in [*names, folder.name]:
@@ -159,19 +163,15 @@ class Registry:
         table = (self._zoo if is_in_zoo else self._user)[kind]
 
         def register(value: T) -> T:
+            entry = _Entry(value, file, *lists)
             for name in _as_tuple(names):
-                earlier = table.get(name)
-                # One file may be imported twice, as a script and as part of a package. That is no clash.
-                if (
-                    earlier
-                    and kind != "config"
-                    and _describe(earlier.value, earlier.file) != _describe(value, file)
-                ):
+                # Compare as text, because one file may be imported twice: as a script and in a package.
+                if kind != "config" and str(table.get(name, entry)) != str(entry):
                     raise UserError(
-                        f"The {kind} {name} is registered twice: by {_describe(earlier.value, earlier.file)} and by "
-                        f"{_describe(value, file)}. Give one of them another name."
+                        f"The {kind} {name} is registered twice: by {table[name]} and by {entry}. "
+                        "Give one of them another name."
                     )
-                table[name] = _Entry(value, file, *lists)
+                table[name] = entry
             return value
 
         return register
@@ -179,10 +179,6 @@ class Registry:
 
 def _as_tuple(names: str | Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
-
-
-def _describe(value: Any, file: Path) -> str:
-    return f"{getattr(value, '__qualname__', value)} in {file}"
 
 
 registry = Registry()

@@ -15,16 +15,13 @@ from modelzoo.common.registry import registry
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = FlagParser(description=__doc__, epilog=f"The folders in {PATHS_VARIABLE} are searched too.")
-    parser.add_argument("--list_models", action="store_true", help="print the names of the models")
-    parser.add_argument("--list_losses", action="store_true", help="print the names of the losses")
-    parser.add_argument(
-        "--list_datasetprocessor", action="store_true", help="print the names of the data processors"
-    )
-    parser.add_argument("--model", metavar="NAME", help="print its class, data processors and folder")
+    flag = parser.add_argument
+    flag("--list_models", action="store_true", help="print the names of the models")
+    flag("--list_losses", action="store_true", help="print the names of the losses")
+    flag("--list_datasetprocessor", action="store_true", help="print the names of the data processors")
+    flag("--model", metavar="NAME", help="print its class, data processors and folder")
     for kind in KINDS:
-        parser.add_argument(
-            f"--{kind}", metavar="DIR", action="append", default=[], help="also search this folder"
-        )
+        flag(f"--{kind}", metavar="DIR", action="append", default=[], help="also search this folder")
     try:
         options = parser.parse_args(arguments)
         for kind in KINDS:
@@ -45,14 +42,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _describe(name: str) -> str:
-    return "\n\t".join(
-        [
-            f"Model: {name}",
-            f"class: {registry.get_model_class(name)}",
-            f"dataset processor: {registry.list_datasetprocessor(name)}",
-            f"dataset: {registry.list_dataset(name)}",
-            f"Run Path: {registry.get_run_path(name)}",
-        ]
+    return (
+        f"Model: {name}\n"
+        f"\tclass: {registry.get_model_class(name)}\n"
+        f"\tdataset processor: {registry.list_datasetprocessor(name)}\n"
+        f"\tdataset: {registry.list_dataset(name)}\n"
+        f"\tRun Path: {registry.get_run_path(name)}"
     )
 
 

@@ -41,10 +41,6 @@ def _convert(flags: argparse.Namespace) -> None:
     )
 
 
-def _convert_config(flags: argparse.Namespace) -> None:
-    _conversion(flags).config(flags.config_file)
-
-
 def _conversion(flags: argparse.Namespace) -> Conversion:
     return Conversion(_find_converter(flags.model), flags.src_fmt, flags.tgt_fmt, flags.output_dir)
 
@@ -90,11 +86,8 @@ def _parser() -> FlagParser:
 
     convert = commands.add_parser("convert", help="convert weights together with their config")
     convert.set_defaults(command=_convert)
-    convert.add_argument(
-        "checkpoint_file", type=_path, help="a checkpoint; from hf also a folder or hub name"
-    )
     config = commands.add_parser("convert-config", aliases=["convert_config"], help="convert only a config")
-    config.set_defaults(command=_convert_config)
+    config.set_defaults(command=lambda flags: _conversion(flags).config(flags.config_file))
     config.add_argument("config_file", type=_path, help="params.yaml, or config.json, its folder or hub name")
     for command in (convert, config):
         command.add_argument("--model", required=True, help="a name that `list` shows")
@@ -103,6 +96,7 @@ def _parser() -> FlagParser:
         command.add_argument("--output-dir", type=_path, help="default: beside the input")
         command.add_argument("--debug", action="store_true", help="show what each weight becomes")
     add = convert.add_argument
+    add("checkpoint_file", type=_path, help="a checkpoint; from hf also a folder or hub name")
     add("--config", type=_path, help="default: the config.json beside it, or the params of its model_dir")
     add("--drop-unmatched-keys", action="store_true", help="leave out weights that the model does not have")
     add("--hf-shard-size", default="10GB", type=hugging_face.parse_size, help="default: 10GB")

@@ -32,9 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise UserError("--log_samples needs --output_path, the file to write them to.")
         output = flags.output_path and _output_file(flags.output_path)
         results = _evaluate(flags)
-        _show(results)
-        if output:
-            _save(results, output)
+        _report(results, output)
 
 
 def _evaluate(flags: argparse.Namespace) -> dict[str, Any]:
@@ -86,40 +84,31 @@ def _split(word: str) -> list[str]:
 def _output_file(path: Path) -> Path:
     """Return the results file, after checking that it can be written. Scoring may take hours."""
     file = path if path.suffix.lower() == ".json" else path / "results.json"
-    _write(_temporary(file), "")
-    _temporary(file).unlink()
+    _write_temporary(file, "").unlink()
     return file
 
 
-def _temporary(file: Path) -> Path:
-    return file.with_name(f".{file.name}.{os.getpid()}.partial")
-
-
-def _write(file: Path, text: str) -> None:
+def _write_temporary(file: Path, text: str) -> Path:
+    """Write `text` to a hidden file beside `file`, and return its path."""
+    temporary = file.with_name(f".{file.name}.{os.getpid()}.partial")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, encoding="utf-8")
+        temporary.write_text(text, encoding="utf-8")
     except OSError as error:
         raise UserError(
             f"Cannot write in {file.parent}: {error.strerror}. Give another --output_path."
         ) from None
+    return temporary
 
 
-def _show(results: dict[str, Any]) -> None:
-    from lm_eval.utils import make_table
+def _report(results: dict[str, Any], file: Path | None) -> None:
+    from lm_eval.utils import handle_non_serializable, make_table
 
     print(make_table(results))
-
-
-def _save(results: dict[str, Any], file: Path) -> None:
-    from lm_eval.utils import handle_non_serializable
-
-    _write(
-        _temporary(file),
-        json.dumps({"version": VERSION, **results}, indent=2, default=handle_non_serializable),
-    )
-    _temporary(file).replace(file)
-    print(f"Wrote {file}")
+    if file:
+        text = json.dumps({"version": VERSION, **results}, indent=2, default=handle_non_serializable)
+        _write_temporary(file, text).replace(file)
+        print(f"Wrote {file}")
 
 
 def _int_at_least(minimum: int) -> Any:
@@ -139,11 +128,7 @@ def _parser() -> FlagParser:
     add("--tokenizer", required=True, help="a Hugging Face name or folder, or bytes")
     add("--tasks", nargs="+", action="extend", required=True, help="lm-eval's names, or YAML task files")
     add("--include_path", type=expanded, action="append", default=[], help="a folder of tasks to use by name")
-    add(
-        "--num_fewshot",
-        type=_int_at_least(0),
-        help="solved examples before each question; default: the task's",
-    )
+    add("--num_fewshot", type=_int_at_least(0), help="solved examples in each prompt; default: the task's")
     add("--limit", type=_int_at_least(1), help="score only this many examples of each task")
     add("--batch_size", type=_int_at_least(1), default=8, help="sequences scored together; default: 8")
     add("--output_path", type=expanded, help="a .json file for the results, or a folder for results.json")

@@ -23,8 +23,7 @@ class ModelConfig(ModelSection):
     compute_eval_metrics: bool = Field(True, description="Report `accuracy`")
     to_float16: bool = Field(False, description="Only false. Use `mixed_precision`")
     loss: LossName | None = Field(
-        None,
-        description="A registered loss, called with the logits and the labels. If unset, the mean cross-entropy",
+        None, description="A registered loss of the logits and the labels. If unset, the mean cross-entropy"
     )
 
     @model_validator(mode="after")

@@ -46,7 +46,7 @@ def encode(values: np.ndarray) -> bytes:
 
 
 def copies_of(name: str, folder: Path) -> list[Path]:
-    """Find the file under all its usual spellings, uncompressed first. Some archives use `.idx` for `-idx`."""
+    """Find the file under its usual spellings, uncompressed first. Some archives have `.idx` for `-idx`."""
 
     def standard(path: Path) -> str:
         return path.name.lower().removesuffix(".gz").replace(".idx", "-idx")

@@ -53,7 +53,7 @@ class Converter:
     hf_fixed: Mapping[str, Any] = {}  # Hugging Face keys of which the zoo supports only this value
     hf_unused = r"(?!)"  # matches the buffers and duplicate weights to ignore
     head_pattern = r"(?!)"  # matches a task head's weights on either side, which may be missing or extra
-    inputs: Mapping[str, Config]  # the input sections of the params file that is written
+    inputs: Config  # for the input sections of a new params file; {mode} stands for train or eval
 
     def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
         """Return the zoo's `model` section. `weights` is None when only the config is converted."""
@@ -74,11 +74,7 @@ class Converter:
 
     def config_to_hf(self, zoo: Any) -> Config:
         """Return the content of config.json, given the zoo's validated `model` section."""
-        known = {
-            *_TRAINING_KEYS.split(),
-            *self.handled_keys.split(),
-            *(each.zoo for each in self.config_keys),
-        }
+        known = {*_TRAINING_KEYS.split(), *self.handled_keys.split(), *(key.zoo for key in self.config_keys)}
         for key, field in type(zoo).model_fields.items():
             default = field.get_default(call_default_factory=True)
             if key not in known and key not in zoo.no_effect:
@@ -107,15 +103,13 @@ class Converter:
 
     def params(self, model: Config) -> Config:
         """Return a complete params file for fine-tuning, with `model` as its model section."""
-        inputs = {name: dict(section) for name, section in self.inputs.items()}
-        for section in inputs.values():
-            if "max_sequence_length" in section and isinstance(model.get("max_position_embeddings"), int):
-                section["max_sequence_length"] = min(
-                    section["max_sequence_length"], model["max_position_embeddings"]
-                )
+        inputs = dict(self.inputs)
+        if "max_sequence_length" in inputs and isinstance(limit := model.get("max_position_embeddings"), int):
+            inputs["max_sequence_length"] = min(inputs["max_sequence_length"], limit)
         return {
             "version": 1,
-            **inputs,
+            "train_input": _input_section(inputs, "train"),
+            "eval_input": _input_section(inputs, "eval"),
             "model": {key: value for key, value in model.items() if value is not None},
             "optimizer": {
                 "optimizer_type": "AdamW",
@@ -129,13 +123,17 @@ class Converter:
     def check(self, params: Config) -> tuple[Any, dict[str, torch.Tensor]]:
         """Build the model on the meta device. Return its validated `model` section and its state_dict.
 
-        The data processors and the loss are not checked, because they may be a user's that are not registered
-        here.
+        The data processors and the loss are not checked: they may be a user's, and not registered here.
         """
         section = {key: value for key, value in params["model"].items() if key != "loss"}
         with torch.device("meta"), collect_metrics():
             model = pkgutil.resolve_name(self.model_class)({**params, "model": section})
         return model.config, model.state_dict(keep_vars=True)
+
+
+def _input_section(keys: Config, mode: str) -> Config:
+    filled = {key: item.format(mode=mode) if isinstance(item, str) else item for key, item in keys.items()}
+    return filled | {"batch_size": 8, "shuffle": mode == "train"}
 
 
 def require_value(key: str, value: Any, hf: Any) -> None:

@@ -1,7 +1,6 @@
 """The converters of BERT and RoBERTa for pre-training, and of BERT's classifier."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,17 +11,18 @@ from modelzoo.tools.conversion.weight_names import WeightName, Weights
 
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _MLM = "bert_mlm_head"
+_MLM_OUTPUT = f"{_MLM}.classifier.ffn.0.linear_layer"
+_TEXT_KEYS = {"vocab_file": "./data/vocab.txt", "max_sequence_length": 128}
 
 
 def _encoder_names(zoo: str, hf: str) -> tuple[WeightName, ...]:
+    zoo_tables, hf_tables = f"{zoo}.embedding_layer", f"{hf}.embeddings"
     zoo_layer, hf_layer = f"{zoo}.transformer_encoder.layers.*", f"{hf}.encoder.layer.*"
     return (
-        WeightName(f"{zoo}.embedding_layer.word_embeddings", f"{hf}.embeddings.word_embeddings"),
-        WeightName(
-            f"{zoo}.embedding_layer.position_embeddings.embed", f"{hf}.embeddings.position_embeddings"
-        ),
-        WeightName(f"{zoo}.embedding_layer.segment_embeddings", f"{hf}.embeddings.token_type_embeddings"),
-        WeightName(f"{zoo}.embed_ln_f", f"{hf}.embeddings.LayerNorm"),
+        WeightName(f"{zoo_tables}.word_embeddings", f"{hf_tables}.word_embeddings"),
+        WeightName(f"{zoo_tables}.position_embeddings.embed", f"{hf_tables}.position_embeddings"),
+        WeightName(f"{zoo_tables}.segment_embeddings", f"{hf_tables}.token_type_embeddings"),
+        WeightName(f"{zoo}.embed_ln_f", f"{hf_tables}.LayerNorm"),
         WeightName(f"{zoo_layer}.self_attn.proj_q_dense_layer", f"{hf_layer}.attention.self.query"),
         WeightName(f"{zoo_layer}.self_attn.proj_k_dense_layer", f"{hf_layer}.attention.self.key"),
         WeightName(f"{zoo_layer}.self_attn.proj_v_dense_layer", f"{hf_layer}.attention.self.value"),
@@ -33,21 +33,6 @@ def _encoder_names(zoo: str, hf: str) -> tuple[WeightName, ...]:
         WeightName(f"{zoo_layer}.norm2", f"{hf_layer}.output.LayerNorm"),
         WeightName(f"{zoo}.pooler.pooler.ffn.0.linear_layer", f"{hf}.pooler.dense"),
     )
-
-
-def _inputs(processor: str, folder: str, **keys: Any) -> Mapping[str, Config]:
-    return {
-        f"{mode}_input": {
-            "data_processor": processor,
-            "data_dir": folder.format(mode=mode),
-            "vocab_file": "./data/vocab.txt",
-            "max_sequence_length": 128,
-            **keys,
-            "batch_size": 8,
-            "shuffle": mode == "train",
-        }
-        for mode in ("train", "eval")
-    }
 
 
 class _Encoder(Converter):
@@ -96,9 +81,8 @@ class _Pretraining(_Encoder):
     model_class = "modelzoo.transformers.pytorch.bert.model:BertForPreTrainingModel"
     config_keys = (*_Encoder.config_keys, ConfigKey("share_embedding_weights", "tie_word_embeddings", True))
     handled_keys = f"{_Encoder.handled_keys} disable_nsp mlm_nonlinearity mlm_loss_weight"
-    inputs = _inputs(
-        "BertCSVDynamicMaskDataProcessor", "./data/{mode}", max_predictions_per_seq=20, dynamic_mlm_scale=True
-    )
+    inputs = {"data_processor": "BertCSVDynamicMaskDataProcessor", "data_dir": "./data/{mode}", **_TEXT_KEYS}
+    inputs |= {"max_predictions_per_seq": 20, "dynamic_mlm_scale": True}
 
 
 class Bert(_Pretraining):
@@ -110,10 +94,8 @@ class Bert(_Pretraining):
         WeightName("bert_cls_head.classifier.ffn.0.linear_layer", "cls.seq_relationship"),
         WeightName(f"{_MLM}.mlm_transform.ffn.ffn.0.linear_layer", "cls.predictions.transform.dense"),
         WeightName(f"{_MLM}.mlm_transform.ln", "cls.predictions.transform.LayerNorm"),
-        WeightName(
-            f"{_MLM}.classifier.ffn.0.linear_layer.bias", "cls.predictions.bias cls.predictions.decoder.bias"
-        ),
-        WeightName(f"{_MLM}.classifier.ffn.0.linear_layer", "cls.predictions.decoder"),
+        WeightName(f"{_MLM_OUTPUT}.bias", "cls.predictions.bias cls.predictions.decoder.bias"),
+        WeightName(_MLM_OUTPUT, "cls.predictions.decoder"),
     )
     head_pattern = r"bert_(cls|mlm)_head\.|\.pooler\."
 
@@ -123,9 +105,8 @@ class Bert(_Pretraining):
 
     def config_to_hf(self, zoo: Any) -> Config:
         hf = super().config_to_hf(zoo)
-        require_value(
-            "mlm_nonlinearity", zoo.mlm_nonlinearity or zoo.encoder_nonlinearity, zoo.encoder_nonlinearity
-        )
+        activation = zoo.encoder_nonlinearity
+        require_value("mlm_nonlinearity", zoo.mlm_nonlinearity or activation, activation)
         return hf | ({"architectures": ["BertForMaskedLM"]} if zoo.disable_nsp else {})
 
 
@@ -138,8 +119,8 @@ class Roberta(_Pretraining):
         *_encoder_names("bert_encoder", "roberta"),
         WeightName(f"{_MLM}.mlm_transform.ffn.ffn.0.linear_layer", "lm_head.dense"),
         WeightName(f"{_MLM}.mlm_transform.ln", "lm_head.layer_norm"),
-        WeightName(f"{_MLM}.classifier.ffn.0.linear_layer.bias", "lm_head.bias lm_head.decoder.bias"),
-        WeightName(f"{_MLM}.classifier.ffn.0.linear_layer", "lm_head.decoder"),
+        WeightName(f"{_MLM_OUTPUT}.bias", "lm_head.bias lm_head.decoder.bias"),
+        WeightName(_MLM_OUTPUT, "lm_head.decoder"),
     )
     head_pattern = rf"{_MLM}\.|\.pooler\."
     handled_keys = f"{_Pretraining.handled_keys} mask_padding_in_positional_embed"
@@ -151,11 +132,8 @@ class Roberta(_Pretraining):
             if not isinstance(zoo[key], int):
                 raise UserError(f"{key} is {zoo[key]!r}, but it should be a whole number.")
         zoo["max_position_embeddings"] -= zoo["pad_token_id"] + 1
-        return zoo | {
-            "mask_padding_in_positional_embed": True,
-            "disable_nsp": True,
-            "mlm_nonlinearity": "gelu",
-        }
+        zoo["mask_padding_in_positional_embed"] = True
+        return zoo | {"disable_nsp": True, "mlm_nonlinearity": "gelu"}
 
     def config_to_hf(self, zoo: Any) -> Config:
         require_value("disable_nsp", zoo.disable_nsp, True)
@@ -180,7 +158,7 @@ class BertClassifier(_Encoder):
         ConfigKey("problem_type", "problem_type", None),
         ConfigKey("num_labels", "num_labels", 2),
     )
-    inputs = _inputs("SST2DataProcessor", "./data")
+    inputs = {"data_processor": "SST2DataProcessor", "data_dir": "./data", **_TEXT_KEYS}
 
     def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
         zoo = super().config_from_hf(hf, weights)

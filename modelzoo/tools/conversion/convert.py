@@ -7,29 +7,37 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
 from csrun import checkpoint
-from csrun.checkpoint.lazy import read_all
-from csrun.checkpoint.names import weights_in
+from csrun.checkpoint.lazy import read_all, same_values
+from csrun.checkpoint.names import match_weights, some, weights_in
 from csrun.errors import UserError
 from csrun.user_input.files import read_json
 from csrun.user_input.yaml_file import Dumper, read_yaml
 from modelzoo.tools.conversion import hugging_face, releases
 from modelzoo.tools.conversion.base import Config, Converter
-from modelzoo.tools.conversion.matching import CheckedConfig, match_to_model
-from modelzoo.tools.conversion.weight_names import Weights, weights_to_hf
+from modelzoo.tools.conversion.weight_names import Weights, tied_groups, weights_from_hf, weights_to_hf
 
 log = logging.getLogger(__name__)
 
 Writer = Callable[[Path], object]
 _SUFFIXES = re.compile(r"(\.(mdl|bin|safetensors|pth?|ckpt|h5|index|json|ya?ml))+$", re.IGNORECASE)
 _PARAMS_HEADER = "# Converted from Hugging Face. Put your data in train_input and eval_input.\n"
+
+
+@dataclass(frozen=True)
+class CheckedConfig:
+    params: Config
+    model: Any  # the checked `model` section
+    expected: dict[str, torch.Tensor]  # that model's weights, on the meta device
+    hf: Config  # config.json, if the target is Hugging Face
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,7 @@ class Conversion:
         config_path = self._config_beside(path) if given_config is None else self._config_file(given_config)
         config = self._read_config(config_path, saved)
         with _errors_prefixed(f"{given}, as --model {self.converter.model_names[0]} with {config_path}"):
-            weights, is_complete = match_to_model(
+            weights, is_complete = _match_to_model(
                 self.converter, config, saved, self.source == "hf", drop_unmatched
             )
 
@@ -160,6 +168,42 @@ class Conversion:
             given = given.resolve()
         folder = self.output_dir or (Path() if is_remote else given.parent)
         return folder / f"{_SUFFIXES.sub('', given.name)}_to_{self.target}{suffix}"
+
+
+def _match_to_model(
+    converter: Converter, config: CheckedConfig, saved: Weights, is_hf: bool, drop_unmatched: bool
+) -> tuple[Weights, bool]:
+    """Check that the weights fit the model. Return them under its names, and whether all of them matched."""
+    expected = config.expected
+    left_over: list[str] = []
+    if is_hf:
+        saved, left_over = weights_from_hf(converter.weight_names_for(config.model), saved, expected)
+    match = match_weights(saved, expected)
+    extra = match.extra + left_over
+    is_head = re.compile(converter.head_pattern).search
+    mismatches = replace(
+        match,
+        missing=[name for name in match.missing if not is_head(name)],
+        extra=[] if drop_unmatched else [name for name in extra if not is_head(name)],
+    )
+    if mismatches.report():
+        remedy = "Check --model, --config and --src-fmt."
+        if not mismatches.missing and not mismatches.reshaped:
+            remedy = "Check --config, or leave them out with --drop-unmatched-keys."
+        raise UserError(f"they do not fit. Weights{mismatches.report()}\n{remedy}")
+    if extra:
+        log.warning("Left out, because this model does not have them: %s.", some(extra))
+    if match.missing:
+        log.warning("Not in the checkpoint, so they start at random: %s.", some(match.missing))
+    weights = dict(match.fitting)
+    for tied in tied_groups(expected):
+        present = [name for name in tied if name in weights]
+        for other in present[1:]:
+            if not same_values(weights[present[0]], weights[other]):
+                raise UserError(f"the params tie {other} to {present[0]}, but their values differ.")
+        if present:
+            weights |= dict.fromkeys(tied, weights[present[0]])
+    return weights, not extra and not match.missing
 
 
 def _save_with_torch(state: Any, path: Path) -> None:

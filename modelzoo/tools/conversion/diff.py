@@ -27,9 +27,8 @@ def differences(left: Path, right: Path, *, exact: bool) -> Iterator[str]:
 
 
 def _entries(path: Path) -> dict[str, Any]:
-    content = (
-        hugging_face.read_weights(path) if hugging_face.is_hf_only(path) else checkpoint.load_lazily(path)
-    )
+    load = hugging_face.read_weights if hugging_face.is_hf_only(path) else checkpoint.load_lazily
+    content = load(path)
     try:
         return dict(flatten(content)[1])
     except FormatError as error:

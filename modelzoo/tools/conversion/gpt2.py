@@ -6,6 +6,8 @@ from modelzoo.tools.conversion.base import ACTIVATIONS, Config, ConfigKey, Conve
 from modelzoo.tools.conversion.weight_names import WeightName, Weights
 
 _ZOO_LAYER, _HF_LAYER = "transformer_decoder.layers.*", "transformer.h.*"
+_ZOO_ATTENTION, _HF_QKV = f"{_ZOO_LAYER}.self_attn", f"{_HF_LAYER}.attn.c_attn"
+_ATTENTION_TYPES = {True: "scaled_dot_product", False: "dot_product"}
 _END_OF_TEXT = 50256  # in GPT-2's tokenizer
 
 
@@ -20,27 +22,10 @@ class Gpt2(Converter):
         WeightName("embedding_layer.word_embeddings", "transformer.wte"),
         WeightName("embedding_layer.position_embeddings.embed", "transformer.wpe"),
         WeightName(f"{_ZOO_LAYER}.norm1", f"{_HF_LAYER}.ln_1"),
-        WeightName(
-            f"{_ZOO_LAYER}.self_attn.proj_q_dense_layer",
-            f"{_HF_LAYER}.attn.c_attn",
-            transposed=True,
-            qkv_index=0,
-        ),
-        WeightName(
-            f"{_ZOO_LAYER}.self_attn.proj_k_dense_layer",
-            f"{_HF_LAYER}.attn.c_attn",
-            transposed=True,
-            qkv_index=1,
-        ),
-        WeightName(
-            f"{_ZOO_LAYER}.self_attn.proj_v_dense_layer",
-            f"{_HF_LAYER}.attn.c_attn",
-            transposed=True,
-            qkv_index=2,
-        ),
-        WeightName(
-            f"{_ZOO_LAYER}.self_attn.proj_output_dense_layer", f"{_HF_LAYER}.attn.c_proj", transposed=True
-        ),
+        WeightName(f"{_ZOO_ATTENTION}.proj_q_dense_layer", _HF_QKV, transposed=True, qkv_index=0),
+        WeightName(f"{_ZOO_ATTENTION}.proj_k_dense_layer", _HF_QKV, transposed=True, qkv_index=1),
+        WeightName(f"{_ZOO_ATTENTION}.proj_v_dense_layer", _HF_QKV, transposed=True, qkv_index=2),
+        WeightName(f"{_ZOO_ATTENTION}.proj_output_dense_layer", f"{_HF_LAYER}.attn.c_proj", transposed=True),
         WeightName(f"{_ZOO_LAYER}.norm3", f"{_HF_LAYER}.ln_2"),
         WeightName(f"{_ZOO_LAYER}.ffn.ffn.0.linear_layer", f"{_HF_LAYER}.mlp.c_fc", transposed=True),
         WeightName(f"{_ZOO_LAYER}.ffn.ffn.1.linear_layer", f"{_HF_LAYER}.mlp.c_proj", transposed=True),
@@ -58,9 +43,7 @@ class Gpt2(Converter):
         ConfigKey("num_hidden_layers", "n_layer", 12),
         ConfigKey("num_heads", "n_head", 12),
         ConfigKey("nonlinearity", "activation_function", "gelu_new", ACTIVATIONS),
-        ConfigKey(
-            "attention_type", "scale_attn_weights", True, {True: "scaled_dot_product", False: "dot_product"}
-        ),
+        ConfigKey("attention_type", "scale_attn_weights", True, _ATTENTION_TYPES),
         ConfigKey("scale_qk_dot_by_layer_idx", "scale_attn_by_inverse_layer_idx", False),
         ConfigKey("layer_norm_epsilon", "layer_norm_epsilon", 1e-5),
         ConfigKey("share_embedding_weights", "tie_word_embeddings", True),
@@ -72,15 +55,7 @@ class Gpt2(Converter):
     handled_keys = "loss_scaling loss_weight embeddings_scale output_logits_scale scale_qk_dot_by_d"
     hf_fixed = {"add_cross_attention": False}
 
-    inputs = {
-        f"{mode}_input": {
-            "data_processor": "GptHDF5MapDataProcessor",
-            "data_dir": f"./data/{mode}",
-            "batch_size": 8,
-            "shuffle": mode == "train",
-        }
-        for mode in ("train", "eval")
-    }
+    inputs = {"data_processor": "GptHDF5MapDataProcessor", "data_dir": "./data/{mode}"}
 
     def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
         zoo = super().config_from_hf(hf, weights)

@@ -85,9 +85,8 @@ def read_weights(path: Path) -> Weights:
         path = files[0]
     weights: Weights = {}
     for shard in _shard_files(path):
-        content = (
-            _read_safetensors(shard) if shard.suffix == ".safetensors" else checkpoint.load_lazily(shard)
-        )
+        load = _read_safetensors if shard.suffix == ".safetensors" else checkpoint.load_lazily
+        content = load(shard)
         if not isinstance(content, dict) or not all(isinstance(each, AnyTensor) for each in content.values()):
             raise UserError(
                 f"{shard} is not a Hugging Face checkpoint, which is all tensors. Check --src-fmt."
@@ -108,10 +107,8 @@ def write_folder(folder: Path, config: dict[str, Any], weights: Weights, layout:
         _write_shard(folder / file, shard)
     if len(shards) > 1:
         size = sum(weights[name].nbytes for name in weight_map)
-        write_json(
-            folder / f"{stem}.{suffix}.index.json",
-            {"metadata": {"total_size": size}, "weight_map": weight_map},
-        )
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        write_json(folder / f"{stem}.{suffix}.index.json", index)
     write_json(folder / CONFIG, config)
 
 
@@ -172,19 +169,14 @@ def _shard_files(path: Path) -> list[Path]:
 
 def _read_safetensors(path: Path) -> Weights:
     """Return the tensors as views of the memory-mapped file."""
+    safetensors_error = _import_optional("safetensors").SafetensorError
     try:
         return _import_optional("safetensors.torch").load_file(regular(path))
     except OSError as error:
         raise UserError(
             f"Cannot read the checkpoint {path}: {error.strerror or error}. Check the path."
         ) from None
-    except (
-        _import_optional("safetensors").SafetensorError,
-        KeyError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except (safetensors_error, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(
             f"Cannot load {path}: it is truncated, a Git LFS pointer, or not safetensors "
             f"({cause_of(error)}). Download it again."

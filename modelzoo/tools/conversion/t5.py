@@ -23,10 +23,8 @@ def _stack_names(side: str, attentions: int, is_gated: bool) -> Iterator[WeightN
     )
     for number, (zoo_kind, hf_kind) in enumerate(_ATTENTIONS[:attentions]):
         for zoo_part, hf_part in _PROJECTIONS.items():
-            yield WeightName(
-                f"{zoo}.{zoo_kind}.proj_{zoo_part}_dense_layer",
-                f"{hf}.{number}.{hf_kind}.{hf_part}",
-            )
+            zoo_name = f"{zoo}.{zoo_kind}.proj_{zoo_part}_dense_layer"
+            yield WeightName(zoo_name, f"{hf}.{number}.{hf_kind}.{hf_part}")
     for number in range(attentions + 1):
         yield WeightName(f"{zoo}.norm{number + 1}", f"{hf}.{number}.layer_norm")
     dense = f"{hf}.{attentions}.DenseReluDense"
@@ -64,25 +62,17 @@ class T5(Converter):
     """
 
     inputs = {
-        f"{mode}_input": {
-            "data_processor": "T5DynamicDataProcessor",
-            "src_data_dir": f"./data/{mode}",
-            "src_vocab_file": "./data/vocab.txt",
-            "src_max_sequence_length": 512,
-            "tgt_max_sequence_length": 114,
-            "batch_size": 8,
-            "shuffle": mode == "train",
-        }
-        for mode in ("train", "eval")
+        "data_processor": "T5DynamicDataProcessor",
+        "src_data_dir": "./data/{mode}",
+        "src_vocab_file": "./data/vocab.txt",
+        "src_max_sequence_length": 512,
+        "tgt_max_sequence_length": 114,
     }
 
     def weight_names_for(self, zoo: Any) -> Sequence[WeightName]:
         is_gated = zoo.encoder_nonlinearity in _GATED.values()
-        return (
-            *_stack_names("encoder", 1, is_gated),
-            *_stack_names("decoder", 2, is_gated),
-            WeightName("lm_head", "lm_head"),
-        )
+        encoder, decoder = _stack_names("encoder", 1, is_gated), _stack_names("decoder", 2, is_gated)
+        return (*encoder, *decoder, WeightName("lm_head", "lm_head"))
 
     def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
         zoo = super().config_from_hf(hf, weights)

@@ -88,9 +88,8 @@ class GptLM(TemplateLM):
         temperature = settings.pop("temperature", 1.0)
         if not settings.pop("do_sample"):
             temperature = 0.0
-        sampling = Sampling(
-            temperature, **{key: settings.pop(key) for key in ("top_k", "top_p") if key in settings}
-        )
+        limits = {key: settings.pop(key) for key in ("top_k", "top_p") if key in settings}
+        sampling = Sampling(temperature, **limits)
         unknown = [key for key, value in settings.items() if value not in (None, _NO_OP_SETTINGS.get(key))]
         if unknown:
             raise UserError(f"The task {task} sets generation_kwargs.{unknown[0]}, which is not implemented.")
@@ -102,11 +101,8 @@ class GptLM(TemplateLM):
 
         def is_done(generated: list[int]) -> bool:
             text = self._tokenizer.decode(generated)
-            return (
-                len(generated) >= max_tokens
-                or self.eot_token_id in generated
-                or any(stop in text for stop in stops)
-            )
+            has_ended = self.eot_token_id in generated or any(stop in text for stop in stops)
+            return has_ended or len(generated) >= max_tokens
 
         context = self.tok_encode(prompt)[max_tokens - self.max_length :] or [self.eot_token_id]
         generated = generate(self._model, context, sampling, self._tokenizer.vocab_size, is_done)

@@ -13,19 +13,13 @@ from torch import Tensor
 
 from csrun.errors import UserError
 from modelzoo.common.registry import registry
-from modelzoo.transformers.data_processing.example_processor import (
-    EncoderProcessor,
-    Example,
-    ExampleInputConfig,
-    Length,
-    MakeExample,
-    padded,
-)
-from modelzoo.transformers.data_processing.reading.masking import UNKNOWN, Masker
-from modelzoo.transformers.data_processing.reading.meta_file import index_rows, read_meta
-from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Table, TableHeader, TableRow
-from modelzoo.transformers.data_processing.reading.text_lines import read_lines
-from modelzoo.transformers.data_processing.reading.vocabulary import TokenLookup
+
+from .example_processor import EncoderProcessor, Example, ExampleInputConfig, Length, MakeExample, padded
+from .reading.masking import UNKNOWN, Masker
+from .reading.meta_file import index_rows, read_meta
+from .reading.tables import EMPTY_ROW, Table, TableHeader, TableRow
+from .reading.text_lines import read_lines
+from .reading.vocabulary import TokenLookup
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +55,8 @@ class BertCSVConfig(PretrainingInputConfig):
         {"vocab_file", "do_lower", "masked_lm_prob", "mask_whole_word", "whole_word_masking", "input_pad_id"}
     )
 
-    max_sequence_length: Length | None = Field(None, description="Only for compiling without the data")
-    max_predictions_per_seq: PositiveInt | None = Field(
-        None, description="Only for compiling without the data"
-    )
+    max_sequence_length: Length | None = Field(None, description="For compiling without data")
+    max_predictions_per_seq: PositiveInt | None = Field(None, description="For compiling without data")
 
 
 class BertCSVDynamicMaskConfig(PretrainingInputConfig):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from modelzoo.transformers.data_processing.example_processor import batch_like
-from modelzoo.transformers.data_processing.loading import section_of
+from .example_processor import batch_like
+from .loading import section_of
 
 MakeProcessor = Callable[[dict[str, Any], str], Any]  # takes the params and an input section's name
 DataFunction = Callable[[dict[str, Any]], Any]

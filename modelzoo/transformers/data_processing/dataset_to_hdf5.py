@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,15 @@ from torch.utils.data import IterableDataset
 from csrun.data.batch_source import seed_generators
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
-from modelzoo.transformers.data_processing.hdf5_layout import FEATURES
-from modelzoo.transformers.data_processing.preparing.command_line import progress_bar
-from modelzoo.transformers.data_processing.preparing.hdf5_writer import (
-    SAMPLES_PER_FILE,
-    CompressedExample,
-    compress,
-    write_data_set,
-)
-from modelzoo.transformers.data_processing.preparing.workers import ForkedPool
+
+from .hdf5_layout import FEATURES
+from .preparing.command_line import progress_bar
+from .preparing.hdf5_writer import SAMPLES_PER_FILE, CompressedExample, compress, write_data_set
+from .preparing.workers import ForkedPool
 
 _EXAMPLES_PER_TASK = 64
+
+Block = list[CompressedExample]
 
 
 def convert_dataset_to_HDF5(
@@ -44,7 +42,7 @@ def convert_dataset_to_HDF5(
     size = len(dataset) if isinstance(dataset, Sized) else None
     seed = torch.initial_seed()
 
-    def load(indices: range) -> list[CompressedExample]:
+    def load(indices: range) -> Block:
         torch.set_num_threads(1)
         seed_generators(seed, indices.start)  # otherwise all workers would draw the same numbers
         return _compressed([_checked_rows(dataset[index], index) for index in indices])
@@ -53,20 +51,13 @@ def convert_dataset_to_HDF5(
     with ForkedPool(processes, load, _compressed) as workers, progress_bar(size) as advance:
         if size is None or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
             rows = (_checked_rows(item, index) for index, item in enumerate(dataset))
-            blocks = workers.map(
-                _compressed, iter(lambda: list(itertools.islice(rows, _EXAMPLES_PER_TASK)), [])
-            )
+            tasks = iter(lambda: list(itertools.islice(rows, _EXAMPLES_PER_TASK)), [])  # until one is empty
+            blocks = workers.map(_compressed, tasks)
         else:
             starts = range(0, size, _EXAMPLES_PER_TASK)
             blocks = workers.map(load, (range(at, min(at + _EXAMPLES_PER_TASK, size)) for at in starts))
-
-        def counted() -> Iterator[list[CompressedExample]]:
-            for block in _check_lengths(blocks):
-                yield block
-                advance(len(block))
-
-        folder = expanded(output_dir)
-        return write_data_set(counted(), folder, {}, samples_per_file=samples_per_file, force=force)[folder]
+        blocks, folder = _check_lengths(blocks, advance), expanded(output_dir)
+        return write_data_set(blocks, folder, {}, samples_per_file=samples_per_file, force=force)[folder]
 
 
 def _checked_rows(item: Any, index: int) -> np.ndarray:
@@ -94,11 +85,12 @@ def _checked_rows(item: Any, index: int) -> np.ndarray:
     return np.stack(rows).astype(np.int32)
 
 
-def _compressed(examples: list[np.ndarray]) -> list[CompressedExample]:
+def _compressed(examples: list[np.ndarray]) -> Block:
     return [compress(rows[None])[0] for rows in examples]
 
 
-def _check_lengths(blocks: Iterable[list[CompressedExample]]) -> Iterator[list[CompressedExample]]:
+def _check_lengths(blocks: Iterable[Block], advance: Callable[[int], None]) -> Iterator[Block]:
+    """Pass the blocks on if all their examples have one length, and advance the progress bar."""
     index = length = 0
     for block in blocks:
         for example in block:
@@ -110,3 +102,4 @@ def _check_lengths(blocks: Iterable[list[CompressedExample]]) -> Iterator[list[C
                 )
             index += 1
         yield block
+        advance(len(block))

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from csrun.data.batch_source import derive_seed
-from modelzoo.transformers.data_processing.loading import Folders, LoaderConfig, Processor, paths
-from modelzoo.transformers.data_processing.reading.sampling import EpochSampler
-from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary, read_vocabulary
+
+from .loading import Folders, LoaderConfig, Processor, paths
+from .reading.sampling import EpochSampler
+from .reading.vocabulary import Vocabulary, read_vocabulary
 
 Example = dict[str, np.ndarray]
 MakeExample = Callable[[Any, np.random.Generator], Example]  # takes a row and an RNG
@@ -99,7 +100,7 @@ def padded(values: Sequence[int] | np.ndarray, length: int, filler: int = 0) -> 
 
 
 def batch_like(processor: Any) -> Any:
-    """Return a batch with the shapes that `processor` yields. A user's own loader must read its data for it."""
+    """Return a batch with the shapes that `processor` yields. For a user's own loader, this reads data."""
     if getattr(type(processor), "create_dataloader", None) is Processor.create_dataloader:
         return processor.blank_batch()
     return next(iter(processor.create_dataloader()))

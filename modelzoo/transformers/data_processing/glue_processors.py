@@ -11,19 +11,13 @@ from pydantic import Field
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from modelzoo.common.registry import registry
-from modelzoo.transformers.data_processing.example_processor import (
-    EncoderProcessor,
-    Example,
-    ExampleInputConfig,
-    Length,
-    MakeExample,
-    padded,
-)
-from modelzoo.transformers.data_processing.reading.masking import END, START, UNKNOWN
-from modelzoo.transformers.data_processing.reading.meta_file import check_version
-from modelzoo.transformers.data_processing.reading.tables import EMPTY_ROW, Table, TableRow
-from modelzoo.transformers.data_processing.reading.text_lines import IndexedLines
-from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary
+
+from .example_processor import EncoderProcessor, Example, ExampleInputConfig, Length, MakeExample, padded
+from .reading.masking import END, START, UNKNOWN
+from .reading.meta_file import check_version
+from .reading.tables import EMPTY_ROW, Table, TableRow
+from .reading.text_lines import IndexedLines
+from .reading.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -46,7 +46,7 @@ class DataParams(BaseModel):
 
 
 def data_files(folder: Path) -> list[Path]:
-    """List the *.h5 files. Hidden ones are skipped, since macOS adds a "._" file beside each that it copies."""
+    """List the *.h5 files. Skip hidden ones, since macOS adds a "._" file beside each that it copies."""
     return sorted(path for path in folder.iterdir() if path.suffix.lower() == ".h5" and path.name[0] != ".")
 
 

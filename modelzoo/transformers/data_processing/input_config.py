@@ -7,7 +7,8 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from modelzoo.common.config import ProcessorName, Section
-from modelzoo.transformers.data_processing.loading import Folders, LoaderConfig
+
+from .loading import Folders, LoaderConfig
 
 
 def parse_subset(text: str) -> list[tuple[Fraction, Fraction]]:

@@ -16,16 +16,12 @@ from torch.utils.data import Dataset
 
 from csrun.errors import UserError
 from modelzoo.common.registry import registry
-from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, VSL_FEATURES
-from modelzoo.transformers.data_processing.input_config import (
-    DummyInputConfig,
-    GptInputConfig,
-    MixtureSource,
-    parse_subset,
-)
-from modelzoo.transformers.data_processing.loading import Processor, paths
-from modelzoo.transformers.data_processing.reading.hdf5_dataset import HDF5Dataset
-from modelzoo.transformers.data_processing.reading.sampling import ExamplePool, MixtureSampler
+
+from .hdf5_layout import FEATURES, VSL_FEATURES
+from .input_config import DummyInputConfig, GptInputConfig, MixtureSource, parse_subset
+from .loading import Processor, paths
+from .reading.hdf5_dataset import HDF5Dataset
+from .reading.sampling import ExamplePool, MixtureSampler
 
 log = logging.getLogger(__name__)
 

@@ -10,28 +10,115 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.random import Generator
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from csrun.errors import UserError
 from modelzoo.common.registry import registry
-from modelzoo.transformers.data_processing.example_processor import (
-    Example,
-    ExampleDataset,
-    ExampleProcessor,
-    MakeExample,
-    padded,
-)
-from modelzoo.transformers.data_processing.loading import paths
-from modelzoo.transformers.data_processing.reading.span_corruption import corrupt, longest_text
-from modelzoo.transformers.data_processing.reading.t5_index import ExampleIndex, cut_documents, pair_documents
-from modelzoo.transformers.data_processing.reading.t5_vocabulary import T5Vocabulary
-from modelzoo.transformers.data_processing.t5_input_config import T5InputConfig, TransformerInputConfig
+
+from .example_processor import Example, ExampleDataset, ExampleProcessor, MakeExample, padded
+from .loading import Folders, LoaderConfig, paths
+from .reading.span_corruption import corrupt, longest_text
+from .reading.t5_index import ExampleIndex, cut_documents, pair_documents
+from .reading.vocabulary import TokenLookup, count_trailing_sentinels, read_vocabulary
 
 log = logging.getLogger(__name__)
 
+MAX_SEQUENCE_LENGTH = 1 << 20
+
 Texts = list[list[str]]  # the tokens of an example's one text, or of its source and its target
 IdPair = tuple[list[int], list[int]]  # the token ids of a source and of its target
+
+
+class Seq2SeqInputConfig(LoaderConfig):
+    src_data_dir: Folders = Field(description="A folder with a `meta.dat`, or a list of such folders")
+    src_vocab_file: str = Field(description="The vocabulary, with one word piece a line")
+    src_max_sequence_length: int = Field(ge=2, le=MAX_SEQUENCE_LENGTH, description="Tokens of the encoder")
+    tgt_max_sequence_length: int = Field(ge=2, le=MAX_SEQUENCE_LENGTH, description="Tokens of the decoder")
+    extra_ids: NonNegativeInt | None = Field(
+        None, description="Sentinels, whose ids follow the vocabulary's. If unset, `model.extra_ids`"
+    )
+    do_lower: bool = Field(False, description="Put the text's word pieces in lower case")
+
+    oov_token: str = Field("<unk>", description="Stands for a word piece that is not in the vocabulary")
+    eos_token: str = Field("</s>", description="Ends the encoder's input and the labels")
+    sos_token: str | None = Field(
+        None, description="Starts the decoder's input. If unset, `<s>` if there is one, else the padding"
+    )
+    pad_token: str | None = Field(
+        None, description="Fills short sequences. If unset, `<pad>` if there is one, else `oov_token`"
+    )
+    input_pad_id: NonNegativeInt | None = Field(None, description="Pads the inputs in place of `pad_token`")
+    labels_pad_id: NonNegativeInt | None = Field(None, description="Pads the labels in place of `pad_token`")
+    dynamic_loss_weight: bool | None = Field(
+        None,
+        description="Give each batch a `loss_weight`: its examples divided by its labels. If unset, true in "
+        "training with `mlm_loss_scaling: precomputed_num_masked`",
+    )
+    shuffle_seed: int | None = Field(
+        None,
+        description="Seeds the order and the spans. If unset, the run's seed in training and 0 in evaluation",
+    )
+
+    def gives_loss_weight(self, default: bool) -> bool:
+        return default if self.dynamic_loss_weight is None else self.dynamic_loss_weight
+
+
+class T5InputConfig(Seq2SeqInputConfig):
+    pack_sequences: bool = Field(
+        False, description="Join neighbouring documents before cutting them, so that there is less padding"
+    )
+    num_documents_to_concatenate: PositiveInt = Field(128, description="How many `pack_sequences` joins")
+
+
+class TransformerInputConfig(Seq2SeqInputConfig):
+    no_effect = frozenset({"pack_sequences", "num_documents_to_concatenate"})
+
+    tgt_data_dir: Folders | None = Field(None, description="Where to look first for the target files")
+    tgt_vocab_file: str | None = Field(None, description="For the targets. If unset, `src_vocab_file`")
+
+
+class T5Vocabulary:
+    """Maps tokens to ids. `size` includes the `extra_ids` sentinels that follow the file's tokens."""
+
+    def __init__(self, file: str, extra_ids: int, config: Seq2SeqInputConfig) -> None:
+        self._vocabulary = vocabulary = read_vocabulary(file)
+        self._extra_ids = extra_ids
+        self.size = len(vocabulary) + extra_ids
+        self.sentinels = extra_ids + count_trailing_sentinels(vocabulary.tokens)
+        self.oov, self.eos = vocabulary.special_id(config.oov_token), vocabulary.special_id(config.eos_token)
+        self._lookup = TokenLookup(vocabulary, self.oov, config.do_lower)
+        pad = self._special_or(config.pad_token, vocabulary.ids.get("<pad>", self.oov))
+        self.sos = self._special_or(config.sos_token, vocabulary.ids.get("<s>", pad))
+        self.input_pad = pad if config.input_pad_id is None else config.input_pad_id
+        self.labels_pad = pad if config.labels_pad_id is None else config.labels_pad_id
+
+    def _special_or(self, token: str | None, default: int) -> int:
+        return self._vocabulary.special_id(token) if token else default
+
+    def __call__(self, tokens: Sequence[str]) -> list[int]:
+        return self._lookup(tokens)
+
+    def check_fits(self, model_size: int | None, section: str, key: str) -> None:
+        if model_size and self.size > model_size:
+            raise UserError(
+                f"{section}: {self._vocabulary.source} has {len(self._vocabulary)} tokens and extra_ids adds "
+                f"{self._extra_ids}, but model.{key} and model.extra_ids add up to only {model_size}. Raise "
+                f"model.{key}, or name the vocabulary that the model was made for."
+            )
+        if model_size and max(self.input_pad, self.labels_pad) >= model_size:
+            raise UserError(f"{section}: input_pad_id and labels_pad_id should be below {model_size}.")
+
+    def warn_if_many_unknown(self, tokens: Sequence[str], section: str) -> None:
+        """Warn if over a tenth of the tokens are unknown, as with plain text or another tokenizer's."""
+        unknown = [token for token, number in zip(tokens, self(tokens), strict=True) if number == self.oov]
+        if len(unknown) > len(tokens) / 10:
+            log.warning(
+                "%s: %d%% of a sample of the word pieces, such as %.40r, are not in %s. prepare_data.py cuts "
+                "text into word pieces and writes their vocabulary.",
+                *(section, 100 * len(unknown) // len(tokens), unknown[0], self._vocabulary.source),
+            )
 
 
 class _Seq2SeqProcessor(ExampleProcessor, Dataset[IdPair]):
@@ -85,9 +172,8 @@ class _Seq2SeqProcessor(ExampleProcessor, Dataset[IdPair]):
         encoder = T5Vocabulary(config.src_vocab_file, self._extra_ids, config)
         decoder = T5Vocabulary(target_file, self._extra_ids, config) if target_file else encoder
         encoder.check_fits(self._src_vocab_size, section, "src_vocab_size")
-        decoder.check_fits(
-            self._tgt_vocab_size, section, "tgt_vocab_size" if target_file else "src_vocab_size"
-        )
+        target_key = "tgt_vocab_size" if target_file else "src_vocab_size"
+        decoder.check_fits(self._tgt_vocab_size, section, target_key)
 
         folders = paths(config.src_data_dir)
         examples = self._index(folders, encoder)
@@ -146,7 +232,7 @@ class T5DynamicDataProcessor(_Seq2SeqProcessor):
                 *(section, length, longest, "extra_ids" if lacks_sentinels else "tgt_max_sequence_length"),
             )
         documents_per_group = config.num_documents_to_concatenate if config.pack_sequences else 1
-        return ExampleIndex(cut_documents(folders, length, documents_per_group), width=1)
+        return ExampleIndex(cut_documents(folders, length, documents_per_group), ranges_per_example=1)
 
     def _pair(self, encoder: T5Vocabulary, decoder: T5Vocabulary, texts: Texts, rng: Generator) -> IdPair:
         return corrupt(encoder(texts[0]), encoder.size - 1, rng)
@@ -161,7 +247,9 @@ class TransformerDynamicDataProcessor(_Seq2SeqProcessor):
     def _index(self, folders: list[Path], encoder: T5Vocabulary) -> ExampleIndex:
         config = self.config
         max_lengths = config.src_max_sequence_length - 1, config.tgt_max_sequence_length - 1
-        return ExampleIndex(pair_documents(folders, paths(config.tgt_data_dir), *max_lengths), width=2)
+        return ExampleIndex(
+            pair_documents(folders, paths(config.tgt_data_dir), *max_lengths), ranges_per_example=2
+        )
 
     def _pair(self, encoder: T5Vocabulary, decoder: T5Vocabulary, texts: Texts, rng: Generator) -> IdPair:
         return encoder(texts[0]), decoder(texts[1])

@@ -5,7 +5,7 @@ import csv
 import math
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
@@ -15,42 +15,20 @@ from typing import Any, TextIO
 import numpy as np
 
 from csrun.errors import UserError
-from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
-from modelzoo.transformers.data_processing.bert_processors import (
-    MASKED_COLUMNS,
-    masked_columns,
-    token_columns,
-)
-from modelzoo.transformers.data_processing.example_processor import padded
-from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
-from modelzoo.transformers.data_processing.preparing import sentence_pairs
-from modelzoo.transformers.data_processing.preparing.command_line import (
-    add_corpus_flags,
-    count,
-    find_input_files,
-    fraction,
-    group_chunks,
-    progress_bar,
-    run_tool,
-)
-from modelzoo.transformers.data_processing.preparing.documents import DocumentReader, TextChunk
-from modelzoo.transformers.data_processing.preparing.output_dir import (
-    VOCABULARY_FILE,
-    in_every_split,
-    replacing,
-    split_index,
-    split_names,
-)
-from modelzoo.transformers.data_processing.preparing.sentence_pairs import Sentence
-from modelzoo.transformers.data_processing.preparing.workers import ForkedPool
-from modelzoo.transformers.data_processing.reading.masking import END, MASK, PAD, START, UNKNOWN, Masker
-from modelzoo.transformers.data_processing.reading.meta_file import META_FILE, write_data_params, write_meta
-from modelzoo.transformers.data_processing.reading.vocabulary import (
-    Vocabulary,
-    build_vocabulary,
-    read_vocabulary,
-)
+
+from .bert_processors import MASKED_COLUMNS, masked_columns, token_columns
+from .example_processor import padded
+from .hdf5_layout import PARAMS_FILE
+from .preparing import sentence_pairs
+from .preparing.command_line import Corpus, add_corpus_flags, count, fraction, group_chunks, run_tool
+from .preparing.documents import TextChunk
+from .preparing.output_dir import VOCABULARY_FILE, in_every_split, replacing, split_index, split_names
+from .preparing.sentence_pairs import Sentence
+from .preparing.workers import ForkedPool
+from .reading.masking import END, MASK, PAD, START, UNKNOWN, Masker
+from .reading.meta_file import META_FILE, write_data_params, write_meta
+from .reading.vocabulary import Vocabulary, build_vocabulary, read_vocabulary
 
 SPECIAL = [names[0] for names in (PAD, UNKNOWN, START, END, MASK)]
 MIN_LENGTH, MAX_LENGTH = 8, 1 << 16
@@ -64,26 +42,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _convert(options: argparse.Namespace) -> None:
-    files, size = find_input_files(options.inputs)
-    reader = DocumentReader(options.format, options.jsonl_key, options.encoding, keep_empty_lines=True)
-    output_dir = expanded(options.output_dir)
-    splits = split_names(options.eval_fraction)
-
-    def text(advance: Callable[[int], None]) -> Iterator[TextChunk]:
-        return (chunk for path in files for chunk in reader.chunks(path, advance))
-
+    corpus = Corpus(options, keep_empty_lines=True)
+    output_dir, splits = options.output_dir, split_names(options.eval_fraction)
     given = read_vocabulary(options.vocab_file) if options.vocab_file else None
     written = _OUTPUT_FILES if given else [*_OUTPUT_FILES, VOCABULARY_FILE]
     with replacing(output_dir, written, options.force) as staging, ExitStack() as stack:
         if (vocabulary := given) is None:
-            with progress_bar(size) as advance:
-                chunks = filter(None, text(advance))
-                vocabulary = build_vocabulary(chunks, options.vocab_size, options.do_lower, SPECIAL)
+            with corpus.read() as chunks:
+                texts = filter(None, chunks)
+                vocabulary = build_vocabulary(texts, options.vocab_size, options.do_lower, SPECIAL)
             vocabulary.save(staging / VOCABULARY_FILE)
         builder = _RowBuilder(vocabulary, options)
         workers = stack.enter_context(ForkedPool(options.processes, builder.sentences))
-        advance = stack.enter_context(progress_bar(size))
-        groups = workers.map(builder.sentences, group_chunks(text(advance)))
+        groups = workers.map(builder.sentences, group_chunks(stack.enter_context(corpus.read())))
         writers = [
             stack.enter_context(closing(_CSVWriter(staging / name, builder.columns))) for name in splits
         ]

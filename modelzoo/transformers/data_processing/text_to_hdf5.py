@@ -4,24 +4,12 @@ import argparse
 from collections.abc import Sequence
 
 from csrun.errors import UserError
-from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
-from modelzoo.transformers.data_processing.preparing.command_line import (
-    add_corpus_flags,
-    count,
-    find_input_files,
-    group_chunks,
-    progress_bar,
-    run_tool,
-)
-from modelzoo.transformers.data_processing.preparing.documents import DocumentReader
-from modelzoo.transformers.data_processing.preparing.hdf5_writer import (
-    SAMPLES_PER_FILE,
-    compress,
-    write_data_set,
-)
-from modelzoo.transformers.data_processing.preparing.tokenization import load_tokenizer, pack
-from modelzoo.transformers.data_processing.preparing.workers import ForkedPool
+
+from .preparing.command_line import Corpus, add_corpus_flags, count, group_chunks, run_tool
+from .preparing.hdf5_writer import SAMPLES_PER_FILE, compress, write_data_set
+from .preparing.tokenization import load_tokenizer, pack
+from .preparing.workers import ForkedPool
 
 MAX_SEQUENCE_LENGTH = 1 << 22
 
@@ -31,16 +19,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _convert(options: argparse.Namespace) -> None:
-    files, size = find_input_files(options.inputs)
-    reader = DocumentReader(options.format, options.jsonl_key, options.encoding, options.keep_empty_lines)
+    corpus = Corpus(options, options.keep_empty_lines)
     tokenizer = load_tokenizer(options.tokenizer)
-    with ForkedPool(options.processes, tokenizer, compress) as workers, progress_bar(size) as advance:
-        chunks = (chunk for path in files for chunk in reader.chunks(path, advance))
+    with ForkedPool(options.processes, tokenizer, compress) as workers, corpus.read() as chunks:
         tokens = workers.map(tokenizer, group_chunks(chunks))
         blocks = workers.map(compress, pack(tokens, options.max_sequence_length, tokenizer.eos_id))
         counts = write_data_set(
             blocks,
-            expanded(options.output_dir),
+            options.output_dir,
             {"tokenizer": options.tokenizer, "vocab_size": tokenizer.vocab_size, "eos_id": tokenizer.eos_id},
             eval_fraction=options.eval_fraction,
             samples_per_file=options.samples_per_file,

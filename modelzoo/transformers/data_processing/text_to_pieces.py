@@ -2,36 +2,32 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
 
 from csrun.errors import UserError
-from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
-from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
-from modelzoo.transformers.data_processing.preparing.command_line import (
-    add_corpus_flags,
-    find_input_files,
-    group_chunks,
-    progress_bar,
-    run_tool,
-)
-from modelzoo.transformers.data_processing.preparing.documents import DocumentReader, TextChunk
-from modelzoo.transformers.data_processing.preparing.output_dir import (
-    VOCABULARY_FILE,
-    in_every_split,
-    replacing,
-    split_names,
-)
-from modelzoo.transformers.data_processing.preparing.t5_writer import TEXT_FILE, TokenChunk, write_tokens
-from modelzoo.transformers.data_processing.preparing.tokenization import Tokenizer, load_tokenizer
-from modelzoo.transformers.data_processing.preparing.workers import ForkedPool
-from modelzoo.transformers.data_processing.reading.meta_file import META_FILE, write_data_params
-from modelzoo.transformers.data_processing.reading.t5_vocabulary import count_trailing_sentinels
-from modelzoo.transformers.data_processing.reading.vocabulary import Vocabulary
+
+from .hdf5_layout import PARAMS_FILE
+from .preparing.command_line import Corpus, add_corpus_flags, group_chunks, run_tool
+from .preparing.documents import TextChunk
+from .preparing.output_dir import VOCABULARY_FILE, in_every_split, replacing, split_names
+from .preparing.tokenization import Tokenizer, load_tokenizer
+from .preparing.workers import ForkedPool
+from .reading.meta_file import META_FILE, write_data_params, write_meta
+from .reading.vocabulary import Vocabulary, count_trailing_sentinels
 
 SPECIAL = ("<pad>", "</s>", "<unk>")
+TEXT_FILE = "text.pieces"  # not .txt, or a later run would read it as input
+BLOCK_TOKENS = 2048  # tokens go to the train or the eval split in blocks of this size
+MAX_LINE_TOKENS = 1 << 16
 _OUTPUT_FILES = [*in_every_split(META_FILE, TEXT_FILE, PARAMS_FILE), VOCABULARY_FILE]
 _UNWRITABLE = re.compile(r"[\s\0\ufeff]")
+
+TokenChunk = list[str] | None  # part of a document; None marks its end
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -39,10 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _convert(options: argparse.Namespace) -> None:
-    files, size = find_input_files(options.inputs)
-    reader = DocumentReader(options.format, options.jsonl_key, options.encoding)
-    output_dir = expanded(options.output_dir)
-    splits = split_names(options.eval_fraction)
+    corpus = Corpus(options)
+    output_dir, splits = options.output_dir, split_names(options.eval_fraction)
     tokenizer = load_tokenizer(options.tokenizer)
     encode, (token_strings, vocabulary) = tokenizer.encode, _token_strings(tokenizer)
 
@@ -52,25 +46,22 @@ def _convert(options: argparse.Namespace) -> None:
     with (
         ForkedPool(options.processes, tokenize) as workers,
         replacing(output_dir, _OUTPUT_FILES, options.force) as staging,
-        progress_bar(size) as advance,
+        corpus.read() as chunks,
+        ExitStack() as stack,
     ):
-        groups = workers.map(
-            tokenize, group_chunks(text for path in files for text in reader.chunks(path, advance))
-        )
-        chunks = (chunk for group in groups for chunk in group)
-        totals = write_tokens(chunks, [staging / name for name in splits], options.eval_fraction)
-        for name, total in zip(splits, totals, strict=True):
-            if not total:
+        files = [stack.enter_context(closing(_TokenFile(staging / name))) for name in splits]
+        groups = workers.map(tokenize, group_chunks(chunks))
+        _distribute(chain.from_iterable(groups), files, options.eval_fraction)
+        for name, file in zip(splits, files, strict=True):
+            if not file.num_tokens:
                 raise UserError(
                     f"There is too little text: {output_dir / name} would get none. Give more"
                     f"{', or change --eval_fraction' if name else ''}."
                 )
-            write_data_params(
-                staging / name, tokenizer=options.tokenizer, vocab_size=len(vocabulary), n_tokens=total
-            )
+            file.finish(tokenizer=options.tokenizer, vocab_size=len(vocabulary))
         vocabulary.save(staging / VOCABULARY_FILE)
-    for name, total in zip(splits, totals, strict=True):
-        print(f"Wrote {total:,} word pieces to {output_dir / name}")
+    for name, file in zip(splits, files, strict=True):
+        print(f"Wrote {file.num_tokens:,} word pieces to {output_dir / name}")
     print(f"The vocabulary is {output_dir / VOCABULARY_FILE}")
     print(f"The model needs a src_vocab_size of at least {len(vocabulary)}")
 
@@ -91,6 +82,64 @@ def _token_strings(tokenizer: Tokenizer) -> tuple[list[str], Vocabulary]:
 
 def _escaped(character: str) -> str:
     return f"<0x{ord(character):02X}>"
+
+
+class _TokenFile:
+    """Writes one split: a file of space-separated tokens with one document per line, and its meta.dat."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self._folder = folder
+        self._file = (folder / TEXT_FILE).open("w", encoding="utf-8")
+        self.lines = self.num_tokens = self._line_length = 0
+
+    def add(self, tokens: Sequence[str]) -> None:
+        if self._line_length + len(tokens) > MAX_LINE_TOKENS:
+            self.end_line()
+        if self._line_length:
+            self._file.write(" ")
+        self._file.write(" ".join(tokens))
+        self.num_tokens += len(tokens)
+        self._line_length += len(tokens)
+
+    def end_line(self) -> None:
+        if self._line_length:
+            self._file.write("\n")
+            self.lines, self._line_length = self.lines + 1, 0
+
+    def finish(self, **fields: object) -> None:
+        self.end_line()
+        write_data_params(self._folder, **fields, n_tokens=self.num_tokens)
+        write_meta(self._folder, {TEXT_FILE: self.lines})
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _distribute(chunks: Iterable[TokenChunk], files: Sequence[_TokenFile], eval_fraction: Fraction) -> None:
+    """Send a block to the eval file whenever that file is below its fraction of the tokens.
+
+    The line ends when the file changes, so that every line is contiguous text.
+    """
+    last = files[0]
+    for block in _blocks(chunks):
+        if block is None:
+            last.end_line()
+            continue
+        total = sum(file.num_tokens for file in files) + len(block)
+        file = files[-1] if files[-1].num_tokens + len(block) / 2 < eval_fraction * total else files[0]
+        if file is not last:
+            last.end_line()
+        file.add(block)
+        last = file
+
+
+def _blocks(chunks: Iterable[TokenChunk]) -> Iterator[TokenChunk]:
+    for chunk in chunks:
+        if chunk is None:
+            yield None
+        else:
+            yield from (chunk[at : at + BLOCK_TOKENS] for at in range(0, len(chunk), BLOCK_TOKENS))
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:

@@ -9,18 +9,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from csrun.errors import UserError
-from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
-from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
-from modelzoo.transformers.data_processing.preparing.command_line import (
-    add_text_flags,
-    find_input_files,
-    fraction,
-    run_tool,
-)
-from modelzoo.transformers.data_processing.preparing.documents import DocumentReader
-from modelzoo.transformers.data_processing.preparing.output_dir import replacing, split_index
-from modelzoo.transformers.data_processing.reading.meta_file import write_data_params
+
+from .hdf5_layout import PARAMS_FILE
+from .preparing.command_line import add_text_flags, fraction, run_tool
+from .preparing.documents import DocumentReader, find_files
+from .preparing.output_dir import replacing, split_index
+from .reading.meta_file import write_data_params
 
 FILES = ("train.tsv", "dev.tsv")
 MAX_EXAMPLE_LENGTH = 1 << 17  # characters; far more than a model reads
@@ -32,12 +27,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _convert(options: argparse.Namespace) -> None:
     reader = DocumentReader(options.format, options.jsonl_key, options.encoding)
-    classes = [find_input_files([path])[0] for path in options.classes]
+    classes = [find_files([path])[0] for path in options.classes]
     counts = [[0, 0] for _ in classes]
-    with (
-        replacing(expanded(options.output_dir), [*FILES, PARAMS_FILE], options.force) as staging,
-        ExitStack() as stack,
-    ):
+    with replacing(options.output_dir, [*FILES, PARAMS_FILE], options.force) as staging, ExitStack() as stack:
         tables = [stack.enter_context((staging / name).open("w", encoding="utf-8")) for name in FILES]
         for table in tables:
             table.write("sentence\tlabel\n")

@@ -1,10 +1,10 @@
-"""What the prepare_data.py commands share: flags, error handling and the progress bar."""
+"""What the prepare_data.py commands share: flags, error handling, the input text and the progress bar."""
 
 import argparse
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import partial
@@ -16,7 +16,8 @@ from rich.progress import Progress
 from csrun.errors import UserError
 from csrun.system import interrupts
 from csrun.user_input.files import expanded
-from modelzoo.transformers.data_processing.preparing.documents import CHUNK_LENGTH, TextChunk, find_files
+
+from .documents import CHUNK_LENGTH, DocumentReader, TextChunk, find_files
 
 
 def run_tool(work: Callable[[], None]) -> None:
@@ -35,7 +36,7 @@ def run_tool(work: Callable[[], None]) -> None:
 
 def add_text_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
-    flag("--output_dir", type=Path, required=True, metavar="DIR")
+    flag("--output_dir", type=expanded, required=True, metavar="DIR")
     flag("--format", type=str.lower, choices=["text", "jsonl"], help="default: by each file's suffix")
     flag("--jsonl_key", default="text", metavar="KEY", help="the key that holds a document; default: text")
     flag("--encoding", type=_encoding, default="utf-8", help="default: utf-8")
@@ -57,13 +58,18 @@ def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def find_input_files(inputs: Sequence[Path]) -> tuple[list[Path], int]:
-    """Return the input files and their total size in bytes."""
-    try:
-        files = find_files([expanded(path) for path in inputs])
-        return files, sum(path.stat().st_size for path in files)
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+class Corpus:
+    """The text of all the inputs of a command."""
+
+    def __init__(self, options: argparse.Namespace, keep_empty_lines: bool = False) -> None:
+        self._files, self._size = find_files(options.inputs)
+        self._reader = DocumentReader(options.format, options.jsonl_key, options.encoding, keep_empty_lines)
+
+    @contextmanager
+    def read(self) -> Iterator[Iterator[TextChunk]]:
+        """Give the text in chunks, and show a progress bar meanwhile."""
+        with progress_bar(self._size) as advance:
+            yield (chunk for path in self._files for chunk in self._reader.chunks(path, advance))
 
 
 def group_chunks(chunks: Iterable[TextChunk]) -> Iterator[list[TextChunk]]:

@@ -14,9 +14,10 @@ from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
-from csrun.user_input.files import regular
-from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
-from modelzoo.transformers.data_processing.preparing.output_dir import VOCABULARY_FILE
+from csrun.user_input.files import expanded, regular
+
+from ..hdf5_layout import PARAMS_FILE
+from .output_dir import VOCABULARY_FILE
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +35,20 @@ _CUT_POINTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=\s)", 
 TextChunk = str | None  # None marks the end of a document
 
 
-def find_files(inputs: Sequence[Path]) -> list[Path]:
+def find_files(inputs: Sequence[Path]) -> tuple[list[Path], int]:
+    """Return the text files among and under `inputs`, and their total size in bytes."""
     files = []
-    for path in inputs:
-        if path.is_dir():
-            files += _files_in(path)
-        elif path.is_file():
-            files.append(path)
-        else:
-            raise UserError(f"There is no file or folder {path}.{mount_hint(path)}")
-    return files
+    try:
+        for path in map(expanded, inputs):
+            if path.is_dir():
+                files += _files_in(path)
+            elif path.is_file():
+                files.append(path)
+            else:
+                raise UserError(f"There is no file or folder {path}.{mount_hint(path)}")
+        return files, sum(path.stat().st_size for path in files)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -152,9 +157,9 @@ class DocumentReader:
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
-            cause = (
-                f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-            )
+            cause = str(error)
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"{error.msg}, column {error.pos + 1}"
             raise UserError(
                 f"{where} is not valid JSON ({cause}). Each line should be one whole object; "
                 "for plain text add --format text."

@@ -16,8 +16,9 @@ import numpy as np
 
 from csrun.errors import UserError
 from csrun.system import interrupts
-from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, PARAMS_FILE, VERSION, data_files
-from modelzoo.transformers.data_processing.preparing.output_dir import SPLITS, flush, split_index, split_names
+
+from ..hdf5_layout import FEATURES, PARAMS_FILE, VERSION, data_files
+from .output_dir import SPLITS, flush, split_index, split_names
 
 SAMPLES_PER_FILE = 50_000
 MAX_FILE_BYTES = 64 << 20  # a file is gathered in memory

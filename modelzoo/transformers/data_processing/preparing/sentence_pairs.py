@@ -74,10 +74,9 @@ def pairs(block: list[Document], max_tokens: int, rng: random.Random) -> Iterato
             if len(excluded) < len(locations) and (len(taken) == 1 or rng.random() < 0.5):
                 draw = rng.randrange(len(locations) - len(excluded))
                 number, at = locations[draw if draw < excluded.start else draw + len(excluded)]
-                second = _sentences_that_fit(block[number], at, max_tokens - len(first)) or [
-                    block[number][at]
-                ]
-                yield SegmentPair(first, list(chain(*second))[: max_tokens - len(first)], True)
+                room = max_tokens - len(first)
+                second = _sentences_that_fit(block[number], at, room) or [block[number][at]]
+                yield SegmentPair(first, list(chain(*second))[:room], True)
                 start += cut
             else:
                 if len(taken) > 1:

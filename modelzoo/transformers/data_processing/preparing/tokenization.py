@@ -7,7 +7,8 @@ import numpy as np
 
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
-from modelzoo.transformers.data_processing.preparing.documents import TextChunk
+
+from .documents import TextChunk
 
 
 @dataclass(frozen=True)

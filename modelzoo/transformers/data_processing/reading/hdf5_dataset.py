@@ -16,14 +16,9 @@ from torch.utils.data import Dataset
 
 from csrun.errors import UserError
 from csrun.user_input.ceilings import CEILINGS
-from modelzoo.transformers.data_processing.hdf5_layout import FEATURES, DataParams, read_folder
-from modelzoo.transformers.data_processing.reading.hdf5_shard import (
-    REMEDY,
-    TokenArray,
-    open_file,
-    read_header,
-    reading,
-)
+
+from ..hdf5_layout import FEATURES, DataParams, read_folder
+from .hdf5_shard import REMEDY, TokenArray, open_file, read_header, reading
 
 MAX_OPEN_FILES = 32
 MAX_LENGTH = CEILINGS["max_sequence_length"]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from modelzoo.transformers.data_processing.example_processor import Example, padded
-from modelzoo.transformers.data_processing.reading.vocabulary import CONTINUATION_PREFIX, Vocabulary
+from ..example_processor import Example, padded
+from .vocabulary import CONTINUATION_PREFIX, Vocabulary
 
 # BERT's names, then RoBERTa's.
 UNKNOWN, MASK, START, END = ("[UNK]", "<unk>"), ("[MASK]", "<mask>"), ("[CLS]", "<s>"), ("[SEP]", "</s>")
@@ -58,7 +58,7 @@ class Masker:
         return example | {"labels": padded(ids * chosen, length), "masked_lm_mask": padded(chosen, length)}
 
     def _choose(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Return the sorted positions to mask. With whole-word masking, a word's tokens are chosen together."""
+        """Return the sorted positions to mask. With `whole_words`, a word's tokens are chosen together."""
         num_to_mask = min(max(round(len(ids) * self.probability), 1), self.max_predictions)
         positions = np.flatnonzero(self.can_mask[ids])
         starts = np.flatnonzero(self.starts_word[ids[positions]] | (np.diff(positions, prepend=-2) > 1))

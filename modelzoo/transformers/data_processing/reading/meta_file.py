@@ -13,14 +13,9 @@ from typing import Any
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.user_input.files import read_json
-from modelzoo.transformers.data_processing.hdf5_layout import PARAMS_FILE
-from modelzoo.transformers.data_processing.reading.text_lines import (
-    BLANK,
-    IndexedLines,
-    TextLine,
-    count_lines,
-    read_lines,
-)
+
+from ..hdf5_layout import PARAMS_FILE
+from .text_lines import BLANK, IndexedLines, TextLine, count_lines, read_lines
 
 META_FILE = "meta.dat"
 VERSION = 1
@@ -69,10 +64,8 @@ def row_count_error(entry: TextLine, path: Path, rows: int, found: int) -> UserE
 
 
 def write_meta(folder: Path, rows: Mapping[str, int]) -> None:
-    """Write meta.dat. Call this last, because meta.dat marks the folder as a complete data set."""
-    partial = folder / f".{META_FILE}.partial"
-    partial.write_text("".join(f"{name} {count}\n" for name, count in rows.items()), encoding="utf-8")
-    partial.replace(folder / META_FILE)
+    text = "".join(f"{name} {count}\n" for name, count in rows.items())
+    (folder / META_FILE).write_text(text, encoding="utf-8")
 
 
 def write_data_params(folder: Path, **fields: Any) -> None:

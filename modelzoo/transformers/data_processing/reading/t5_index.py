@@ -18,8 +18,9 @@ import numpy as np
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.user_input.files import regular
-from modelzoo.transformers.data_processing.reading.meta_file import read_meta, row_count_error
-from modelzoo.transformers.data_processing.reading.text_lines import TextLine, count_lines, read_lines
+
+from .meta_file import read_meta, row_count_error
+from .text_lines import TextLine, count_lines, read_lines
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.reading.text_lines import (
-    MAX_LINE_BYTES,
-    IndexedLines,
-    TextLine,
-    read_lines,
-)
+
+from .text_lines import MAX_LINE_BYTES, IndexedLines, TextLine, read_lines
 
 EMPTY_ROW = ' \t,;"'  # the characters that a spreadsheet writes for an empty row
 

@@ -59,8 +59,7 @@ def count_lines(path: Path) -> int:
 class IndexedLines:
     """The non-blank lines of several files as one sequence, without each file's first `skip` lines.
 
-    The index stores the offset of every n-th line. n doubles whenever the index is full, so memory is
-    bounded.
+    The index stores the offset of every n-th line. To bound its memory, n doubles whenever it is full.
     """
 
     def __init__(self, paths: Sequence[Path], skip: int = 0, blank: str = BLANK) -> None:

@@ -1,20 +1,24 @@
 """Vocabulary files, which have one token per line, and BERT's WordPiece tokenizer."""
 
 import logging
+import re
 import string
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
-from modelzoo.transformers.data_processing.reading.text_lines import read_lines
+
+from .text_lines import read_lines
 
 log = logging.getLogger(__name__)
 
 CONTINUATION_PREFIX = "##"  # marks a token that continues a word
+SENTINEL = re.compile(r"<extra_id_\d+>")  # stands for a masked span in T5
 MAX_WORD_LENGTH = 100
 MAX_COUNTED_WORDS = 1 << 20
 _IDEOGRAPHS = (
@@ -102,6 +106,11 @@ def read_vocabulary(file: str | Path, model_size: int | None = None) -> Vocabula
         last = vocabulary.ids[repeated[0]] + 1
         log.warning("%s, line %d repeats %r. A token gets the id of its last line.", path, last, repeated[0])
     return vocabulary
+
+
+def count_trailing_sentinels(tokens: Sequence[str]) -> int:
+    """Count the sentinels at the end of a vocabulary, which is where Hugging Face lists them."""
+    return len(list(takewhile(SENTINEL.fullmatch, reversed(tokens))))
 
 
 def build_vocabulary(texts: Iterable[str], size: int, lower: bool, special: Sequence[str]) -> Vocabulary:

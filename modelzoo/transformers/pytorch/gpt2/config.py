@@ -14,7 +14,6 @@ from modelzoo.transformers.spelling import any_case
 
 DEFAULT_PROCESSOR = "GptHDF5DataProcessor"
 
-
 log = logging.getLogger(__name__)
 
 
@@ -69,13 +68,9 @@ class ModelConfig(ModelSection):
     max_position_embeddings: PositiveInt = Field(
         1024, description="The longest sequence. Only `learned` and `fixed` positions refuse a longer one"
     )
-    position_embedding_type: PositionType | None = Field(
-        "learned", description="The position encoding; null for none"
-    )
+    position_embedding_type: PositionType | None = Field("learned", description="null gives no positions")
     use_position_embedding: bool = Field(True, description="False is `position_embedding_type: null`")
-    position_embedding_offset: NonNegativeInt = Field(
-        0, description="Unused first rows of `learned` positions"
-    )
+    position_embedding_offset: NonNegativeInt = Field(0, description="Unused first `learned` positions")
     num_relative_attention_buckets: int = Field(32, ge=2, lt=256, description="For `relative` positions")
     rotary_dim: Annotated[int, Field(gt=0, multiple_of=2)] | None = Field(
         None, description="How many of a head's dimensions `rotary` rotates; a quarter if unset"
@@ -106,12 +101,8 @@ class ModelConfig(ModelSection):
     use_bias_in_output: bool = Field(False, description="A bias for the logits")
 
     dropout_rate: Rate = Field(0.1, description="On the outputs of attention and feed-forward")
-    embedding_dropout_rate: Rate | None = Field(
-        None, description="On the embeddings; `dropout_rate` if unset"
-    )
-    attention_dropout_rate: Rate | None = Field(
-        None, description="On attention weights; `dropout_rate` if unset"
-    )
+    embedding_dropout_rate: Rate | None = Field(None, description="`dropout_rate` if unset")
+    attention_dropout_rate: Rate | None = Field(None, description="`dropout_rate` if unset")
 
     initializer_range: Factor = Field(
         0.02, description="The default initializer's standard deviation. It is truncated at twice that"

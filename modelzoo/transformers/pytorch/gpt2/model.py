@@ -124,10 +124,8 @@ class GPT2LMHeadModel(nn.Module):
     def decode(
         self, ids_BS: Tensor, positions_BS: Tensor | None = None, spans_BS: Tensor | None = None
     ) -> Tensor:
-        if positions_BS is None and self.config.position_embedding_offset:
-            positions_BS = (
-                torch.arange(ids_BS.shape[1], device=ids_BS.device) + self.config.position_embedding_offset
-            )
+        if positions_BS is None and (offset := self.config.position_embedding_offset):
+            positions_BS = torch.arange(ids_BS.shape[1], device=ids_BS.device) + offset
         hidden_BSH = self.embedding_ln_f(self.embedding_layer(ids_BS, positions_BS))
         hidden_BSH = self.dropout(_scaled(hidden_BSH, self.config.embeddings_scale))
         return self.transformer_decoder(hidden_BSH, self._biases(ids_BS, spans_BS))

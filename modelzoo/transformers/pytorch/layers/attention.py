@@ -74,7 +74,7 @@ class MultiheadAttention(nn.Module):
     def forward(
         self, hidden_BSH: Tensor, bias_BNST: Tensor | None = None, memory_BTH: Tensor | None = None
     ) -> Tensor:
-        """Attend to `memory_BTH` if given, else to the input. The bias broadcasts on all but its last axis."""
+        """Attend to `memory_BTH` if given, else to the input. The bias may broadcast over B, N and S."""
         source_BTH = hidden_BSH if memory_BTH is None else memory_BTH
         query_BNSD = self._split_heads(self.proj_q_dense_layer(hidden_BSH))
         key_BNTD = self._split_heads(self.proj_k_dense_layer(source_BTH))

@@ -53,7 +53,7 @@ class RelativePositionBias(nn.Module):
 
 
 class AlibiBias(nn.Module):
-    """ALiBi: a penalty on distance, with one slope per head. With an `initializer`, the slopes are learned."""
+    """ALiBi: a penalty on distance, with one slope per head. With an `initializer`, slopes are learned."""
 
     slopes: Tensor
 
@@ -74,9 +74,8 @@ class AlibiBias(nn.Module):
             self.register_buffer("slopes", 2 ** (-8 / power_of_two * steps[:, None]))
 
     def forward(self, length: int) -> Tensor:
-        return (
-            self.slopes[None, :, :, None] / -self.scaling_factor * _offsets(length, self.slopes.device).abs()
-        )
+        distances_ST = _offsets(length, self.slopes.device).abs()
+        return self.slopes[None, :, :, None] / -self.scaling_factor * distances_ST
 
 
 @dataclass(frozen=True)

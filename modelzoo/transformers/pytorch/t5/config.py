@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from modelzoo.common.config import ByProcessor, InputSection, LossName, ModelSection, Section
-from modelzoo.losses.t5 import T5ForConditionalGenerationLoss
 from modelzoo.transformers.pytorch import layers
 from modelzoo.transformers.pytorch.key_types import Depth, Factor, Rate
 from modelzoo.transformers.spelling import any_case
@@ -66,14 +65,14 @@ class ModelConfig(ModelSection):
     )
 
     position_embedding_type: Positions | None = Field(
-        "relative", description="The position encoding; null for none"
+        "relative", description="The encoding of positions, or null"
     )
     relative_attention_num_buckets: int = Field(32, ge=4, description="Distance buckets for `relative`")
     relative_attention_max_distance: PositiveInt = Field(128, description="Longer distances share a bucket")
     src_max_position_embeddings: PositiveInt = Field(
         512,
-        description="The encoder's longest sequence with `fixed` or `learned_absolute`. If unset, the input's "
-        "`src_max_sequence_length`",
+        description="The encoder's longest sequence with `fixed` or `learned_absolute`. If unset, the "
+        "input's `src_max_sequence_length`",
     )
     tgt_max_position_embeddings: PositiveInt = Field(512, description="The same for the decoder")
     share_encoder_decoder_embedding: bool = Field(True, description="Both sides share token embeddings")
@@ -93,7 +92,7 @@ class ModelConfig(ModelSection):
     use_pre_encoder_decoder_dropout: bool = Field(False, description="A second dropout on the embeddings")
     use_dropout_outside_residual_path: bool = Field(True, description="Dropout after each side's last norm")
 
-    loss: LossName = Field(T5ForConditionalGenerationLoss.__name__, description="A registered loss")
+    loss: LossName = Field("T5ForConditionalGenerationLoss", description="A registered loss")
     mlm_loss_scaling: Scaling = Field(
         "batch_size",
         description="What divides the summed cross-entropy: the batch size, or the number of labels as the "
