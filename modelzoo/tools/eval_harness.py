@@ -9,18 +9,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from csrun.checkpoint.training_state import TrainingState
+from csrun.compiler.tracing.weightless import build_without_weights
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.results.model_dir import ModelDir
 from csrun.system.sigterm import on_sigterm, terminate
+from csrun.trainer.checkpoints import read_checkpoint
 from csrun.trainer.exits import reported_exits
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
-from modelzoo.tools.harness.loading import load_model, params_beside, read_config
+from csrun.user_input.validation import Section, validate
+from csrun.user_input.yaml_file import read_yaml
 from modelzoo.transformers.data_processing.preparing.tokenization import load_tokenizer
+from modelzoo.transformers.pytorch.gpt2.config import ModelConfig
+from modelzoo.transformers.pytorch.gpt2.model import GPT2LMHeadModel
 
 VERSION = 1  # of the results file
+
+
+class _Params(Section):
+    model: ModelConfig
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -42,8 +53,8 @@ def _evaluate(flags: argparse.Namespace) -> dict[str, Any]:
     from modelzoo.tools.harness.tasks import load_tasks
 
     checkpoint = _checkpoint(flags.checkpoint_path)
-    params = flags.params or params_beside(checkpoint)
-    config, tokenizer = read_config(params), load_tokenizer(flags.tokenizer)
+    params = flags.params or _params_beside(checkpoint)
+    config, tokenizer = _read_config(params), load_tokenizer(flags.tokenizer)
     if tokenizer.vocab_size > config.vocab_size:
         raise UserError(
             f"--tokenizer {flags.tokenizer} has {tokenizer.vocab_size} tokens, but model.vocab_size in "
@@ -55,7 +66,7 @@ def _evaluate(flags: argparse.Namespace) -> dict[str, Any]:
     manager, tasks = load_tasks(names, flags.include_path)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     results: Any = simple_evaluate(
-        GptLM(load_model(config, checkpoint).to(device), tokenizer, flags.batch_size),
+        GptLM(_load_model(config, checkpoint).to(device), tokenizer, flags.batch_size),
         {"checkpoint_path": str(checkpoint), "params": str(params), "tokenizer": flags.tokenizer},
         tasks,
         num_fewshot=flags.num_fewshot,
@@ -74,6 +85,35 @@ def _checkpoint(path: Path) -> Path:
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where permission is lacking)
         raise UserError(f"--checkpoint_path {path}: there is no checkpoint there.{mount_hint(path)}")
     return path
+
+
+def _params_beside(checkpoint: Path) -> Path:
+    """Find a checkpoint's params file: the one that the converter wrote, or else its model_dir's."""
+    trained = [ModelDir(checkpoint.parent).params(mode) for mode in ("train", "train_and_eval")]
+    if (converted := checkpoint.with_suffix(".yaml")).is_file():
+        return converted
+    if found := [path for path in trained if path.is_file()]:
+        return max(found, key=lambda path: path.stat().st_mtime)
+    raise UserError(f"There is no params file beside {checkpoint}. Give the model's with --params.")
+
+
+def _read_config(params: Path) -> ModelConfig:
+    section = read_yaml(params).get("model")
+    if isinstance(section, dict):
+        section.pop("loss", None)  # not needed here, and it may be a user's loss that is not registered
+    return validate(_Params, {"model": section}, str(params)).model
+
+
+def _load_model(config: ModelConfig, checkpoint: Path) -> GPT2LMHeadModel:
+    holder = build_without_weights(lambda: nn.ModuleDict({"model": GPT2LMHeadModel(config)}))
+    saved = read_checkpoint(checkpoint)
+    try:
+        saved.restore(TrainingState(holder, None, 0), {"model"}, strict=True)
+    except UserError as error:  # replace its last line, which is advice for run.py
+        mismatch = str(error).rsplit("\n", 1)[0]
+        raise UserError(f"{mismatch}\nGive the params that it was trained with as --params.") from None
+    assert isinstance(holder.model, GPT2LMHeadModel)
+    return holder.model
 
 
 def _split(word: str) -> list[str]:

@@ -23,7 +23,7 @@ from tests.trainer.toy import scalars
 
 CURVES = Path(__file__).with_name("loss_curves.json")
 STEPS = 10
-TOLERANCE = 1e-4  # relative; another processor rounds float32 sums differently
+TOLERANCE = 1e-5  # relative; with AVX-512, AVX2 and scalar kernels the losses differ by under 1e-6
 
 TEXT = "".join(
     f"The {animal} {verb} the {thing}. It is {mood} now.\n"

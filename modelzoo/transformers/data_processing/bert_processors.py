@@ -14,12 +14,12 @@ from torch import Tensor
 from csrun.errors import UserError
 from modelzoo.common.registry import registry
 
-from .example_processor import EncoderProcessor, Example, ExampleInputConfig, Length, MakeExample, padded
+from .example_processor import Example, ExampleInputConfig, ExampleProcessor, Length, MakeExample, padded
 from .reading.masking import UNKNOWN, Masker
 from .reading.meta_file import index_rows, read_meta
 from .reading.tables import EMPTY_ROW, Table, TableHeader, TableRow
 from .reading.text_lines import read_lines
-from .reading.vocabulary import TokenLookup
+from .reading.vocabulary import TokenLookup, read_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,9 @@ class BertCSVDynamicMaskConfig(PretrainingInputConfig):
     input_pad_id: NonNegativeInt | None = Field(None, description="The model's `pad_token_id` if unset")
 
 
-class PretrainingProcessor(EncoderProcessor):
+class PretrainingProcessor(ExampleProcessor):
+    """The base of BERT's processors. `positions` is the model's longest sequence."""
+
     def __init__(
         self,
         params: Mapping[str, Any],
@@ -94,7 +96,8 @@ class PretrainingProcessor(EncoderProcessor):
         pad_token_id: int = 0,
         disable_nsp: bool | None = None,
     ) -> None:
-        super().__init__(params, section, vocab_size, positions, pad_token_id)
+        super().__init__(params, section)
+        self.vocab_size, self.positions, self.pad_id = vocab_size, positions, pad_token_id
         self.has_nsp = not (self.config.disable_nsp if disable_nsp is None else disable_nsp)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
@@ -176,7 +179,7 @@ class BertCSVDynamicMaskDataProcessor(PretrainingProcessor):
     def open(self) -> tuple[Table, MakeExample]:
         config: BertCSVDynamicMaskConfig = self.config
         table = self._table(token_columns(self.has_nsp))
-        vocabulary = self.read_vocabulary()
+        vocabulary = read_vocabulary(config.vocab_file, self.vocab_size)
         if config.input_pad_id is not None:
             self.pad_id = config.input_pad_id
         if self.pad_id >= (self.vocab_size or 2**31):

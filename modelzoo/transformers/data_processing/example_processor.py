@@ -1,7 +1,7 @@
-"""The base classes of the processors that build each example from a row of text: BERT's, GLUE's and T5's."""
+"""The base class of the processors that build each example from a row of text: BERT's, GLUE's and T5's."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +16,6 @@ from csrun.data.batch_source import derive_seed
 
 from .loading import Folders, LoaderConfig, Processor, paths
 from .reading.sampling import EpochSampler
-from .reading.vocabulary import Vocabulary, read_vocabulary
 
 Example = dict[str, np.ndarray]
 MakeExample = Callable[[Any, np.random.Generator], Example]  # takes a row and an RNG
@@ -73,24 +72,6 @@ class ExampleProcessor(Processor):
 
     def blank_batch(self) -> dict[str, Tensor]:
         return self.collate([self.blank_example()] * self.config.batch_size)
-
-
-class EncoderProcessor(ExampleProcessor):
-    """The base of BERT's and its classifier's processors. `positions` is the model's longest sequence."""
-
-    def __init__(
-        self,
-        params: Mapping[str, Any],
-        section: str,
-        vocab_size: int | None,
-        positions: int | None,
-        pad_token_id: int,
-    ) -> None:
-        super().__init__(params, section)
-        self.vocab_size, self.positions, self.pad_id = vocab_size, positions, pad_token_id
-
-    def read_vocabulary(self) -> Vocabulary:
-        return read_vocabulary(self.config.vocab_file, self.vocab_size)
 
 
 def padded(values: Sequence[int] | np.ndarray, length: int, filler: int = 0) -> np.ndarray:

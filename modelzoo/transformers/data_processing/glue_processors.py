@@ -12,12 +12,12 @@ from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from modelzoo.common.registry import registry
 
-from .example_processor import EncoderProcessor, Example, ExampleInputConfig, Length, MakeExample, padded
+from .example_processor import Example, ExampleInputConfig, ExampleProcessor, Length, MakeExample, padded
 from .reading.masking import END, START, UNKNOWN
 from .reading.meta_file import check_version
 from .reading.tables import EMPTY_ROW, Table, TableRow
 from .reading.text_lines import IndexedLines
-from .reading.vocabulary import Vocabulary
+from .reading.vocabulary import Vocabulary, read_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,9 @@ class ClassifierInputConfig(ExampleInputConfig):
     attn_mask_pad_id: Literal[0] = Field(0, description="The attention mask's value for padding")
 
 
-class ClassifierProcessor(EncoderProcessor):
+class ClassifierProcessor(ExampleProcessor):
+    """The base of the classifier's processors. A subclass names its columns and its evaluation files."""
+
     config_class = ClassifierInputConfig
     text_columns: ClassVar[tuple[str, ...]]
     label_column: ClassVar[str]
@@ -52,7 +54,8 @@ class ClassifierProcessor(EncoderProcessor):
         num_labels: int = 2**31,
         problem_type: str = SINGLE_LABEL,
     ) -> None:
-        super().__init__(params, section, vocab_size, positions, pad_token_id)
+        super().__init__(params, section)
+        self.vocab_size, self.positions, self.pad_id = vocab_size, positions, pad_token_id
         self.num_labels, self.problem_type = num_labels, problem_type
         given = self.config.is_training
         self.is_training = section == "train_input" if given is None else given
@@ -78,7 +81,7 @@ class ClassifierProcessor(EncoderProcessor):
                 without_text = row
         if without_text:
             log.warning("%s has a label but no text.", without_text.line.where)
-        vocabulary = self.read_vocabulary()
+        vocabulary = read_vocabulary(self.config.vocab_file, self.vocab_size)
         start, end, unknown = (vocabulary.special_id(*names) for names in (START, END, UNKNOWN))
         return table, partial(self._example, vocabulary, start, end, unknown)
 

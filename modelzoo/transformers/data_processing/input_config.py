@@ -71,8 +71,7 @@ class GptInputConfig(TokensConfig):
     )
     data_subset: Subset | None = Field(None, description=_DATA_SUBSET)
     num_samples: Count | None = Field(
-        None,
-        description="Examples in an epoch; all if unset. The next epoch continues with those not yet drawn",
+        None, description="Examples in an epoch; all if unset. The next epoch continues with the others"
     )
     max_sequence_length: PositiveInt | None = Field(
         None, description="Cuts token streams into examples. Other files keep their own length"
@@ -93,9 +92,9 @@ class GptInputConfig(TokensConfig):
 
     @property
     def sources(self) -> list[MixtureSource]:
-        return self.mixture or [
-            MixtureSource(data_dir=self.data_dir or "", weight=1, data_subset=self.data_subset)
-        ]
+        if self.mixture:
+            return self.mixture
+        return [MixtureSource(data_dir=self.data_dir or "", weight=1, data_subset=self.data_subset)]
 
 
 class DummyInputConfig(TokensConfig):

@@ -1,7 +1,6 @@
 """The data processors for GPT. They read folders of HDF5 files, or draw random tokens."""
 
 import logging
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,8 +30,8 @@ class _TokensProcessor(Processor):
 
     dataset: Any
 
-    @abstractmethod
-    def _pools(self) -> Sequence[ExamplePool]: ...
+    def _pools(self) -> Sequence[ExamplePool]:
+        return [ExamplePool([range(len(self.dataset))])]
 
     @cached_property
     def sampler(self) -> MixtureSampler:
@@ -84,10 +83,9 @@ class GptHDF5MapDataProcessor(_TokensProcessor):
 
     @cached_property
     def _dataset_and_pools(self) -> tuple[HDF5Dataset, list[ExamplePool]]:
-        dataset = HDF5Dataset(
-            self.config.max_sequence_length, self._vocab_size, self._positions, self._features
-        )
-        return dataset, [_pool(dataset, source, self.section) for source in self.config.sources]
+        config = self.config
+        dataset = HDF5Dataset(config.max_sequence_length, self._vocab_size, self._positions, self._features)
+        return dataset, [_pool(dataset, source, self.section) for source in config.sources]
 
     def dataset_and_sampler(self) -> tuple[HDF5Dataset, MixtureSampler]:
         length = self.dataset.sequence_length
@@ -103,9 +101,8 @@ class GptHDF5MapDataProcessor(_TokensProcessor):
         length = self.config.max_sequence_length or self._default_length
         with suppress(UserError):  # if the data exists, compile for its real length
             length = self.dataset.sequence_length
-        return {
-            name: torch.ones(self.config.batch_size, length, dtype=torch.int32) for name in self._features
-        }
+        shape = self.config.batch_size, length
+        return {name: torch.ones(shape, dtype=torch.int32) for name in self._features}
 
 
 @registry.register_datasetprocessor("GptHDF5DataProcessor")
@@ -158,12 +155,8 @@ class DummyDataProcessor(_TokensProcessor):
             raise UserError(f"{section}.vocab_size is missing.")
         if vocab_size and tokens > vocab_size:
             raise UserError(f"{section}.vocab_size is {tokens}, but model.vocab_size is only {vocab_size}.")
-        self.dataset = RandomTokens(
-            config.num_samples, config.max_sequence_length or default_length, tokens, config.seed
-        )
-
-    def _pools(self) -> list[ExamplePool]:
-        return [ExamplePool([range(len(self.dataset))])]
+        length = config.max_sequence_length or default_length
+        self.dataset = RandomTokens(config.num_samples, length, tokens, config.seed)
 
     def blank_batch(self) -> dict[str, Tensor]:
         return next(iter(self.create_dataloader()))

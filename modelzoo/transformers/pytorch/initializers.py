@@ -8,6 +8,7 @@ from pydantic import Field, FiniteFloat, model_validator
 from torch import Tensor, nn
 
 from csrun.user_input.validation import Section
+from modelzoo.transformers.pytorch.key_types import Factor
 from modelzoo.transformers.spelling import any_case
 
 _TRUNCATED_STD = 0.8796256610342398  # the standard deviation of a unit normal that is truncated at ±2
@@ -27,6 +28,7 @@ def _variance_scaling(weight: Tensor, scale: float, mode: str, distribution: str
 
 _lecun = partial(_variance_scaling, scale=1.0, mode="fan_in")
 _KAIMING = {"a": 0.0, "mode": "fan_in", "nonlinearity": "leaky_relu"}
+_VARIANCE_SCALING = {"scale": 1.0, "mode": "fan_in", "distribution": "truncated_normal"}
 
 # Each distribution's function, and its settings with their defaults.
 _DISTRIBUTIONS: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
@@ -41,17 +43,13 @@ _DISTRIBUTIONS: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
     "kaiming_uniform": (nn.init.kaiming_uniform_, _KAIMING),
     "lecun_normal": (partial(_lecun, distribution="truncated_normal"), {}),
     "lecun_uniform": (partial(_lecun, distribution="uniform"), {}),
-    "variance_scaling": (
-        _variance_scaling,
-        {"scale": 1.0, "mode": "fan_in", "distribution": "truncated_normal"},
-    ),
+    "variance_scaling": (_variance_scaling, _VARIANCE_SCALING),
     "constant": (nn.init.constant_, {"val": 0.0}),
     "zeros": (nn.init.zeros_, {}),
     "ones": (nn.init.ones_, {}),
     "eye": (nn.init.eye_, {}),
 }
 
-_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Name = Annotated[Literal[*_DISTRIBUTIONS], any_case()]  # type: ignore[valid-type]
 _GainActivation = Annotated[Literal["linear", "sigmoid", "tanh", "relu", "leaky_relu"], any_case()]
 
@@ -60,12 +58,8 @@ class Initializer(Section):
     """A distribution of initial weights. A bare name stands for `{name: ...}`."""
 
     name: _Name = Field(default="truncated_normal", description="The distribution")
-    mean: FiniteFloat | None = Field(
-        default=None, description="For `normal` and `truncated_normal`; 0 if unset"
-    )
-    std: _Positive | None = Field(
-        default=None, description="For `normal` and `truncated_normal`; 0.05 if unset"
-    )
+    mean: FiniteFloat | None = Field(default=None, description="For `normal` and `truncated_normal` (0)")
+    std: Factor | None = Field(default=None, description="For `normal` and `truncated_normal` (0.05)")
     a: FiniteFloat | None = Field(
         default=None,
         description="The lower bound of `truncated_normal` (mean - 2 std) or `uniform` (-0.05). "
@@ -74,11 +68,11 @@ class Initializer(Section):
     b: FiniteFloat | None = Field(
         default=None, description="The upper bound of `truncated_normal` (mean + 2 std) or `uniform` (0.05)"
     )
-    gain: _Positive | _GainActivation | None = Field(
+    gain: Factor | _GainActivation | None = Field(
         default=None,
         description="A factor for `xavier_*` and `glorot_*` (1), or the activation that it should suit",
     )
-    scale: _Positive | None = Field(
+    scale: Factor | None = Field(
         default=None, description="`variance_scaling` has the variance scale / fan (1)"
     )
     mode: Annotated[Literal["fan_in", "fan_out", "fan_avg"], any_case()] | None = Field(

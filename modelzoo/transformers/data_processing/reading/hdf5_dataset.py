@@ -90,9 +90,8 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
             rows: dict[str, np.ndarray] = {}
             if shard.is_stream:
                 tokens = tables[0].rows(index * shard.length, (index + 1) * shard.length + 1)
-                rows.update(
-                    input_ids=tokens[:-1], attention_mask=np.ones(shard.length, np.int32), labels=tokens[1:]
-                )
+                mask = np.ones(shard.length, np.int32)
+                rows.update(input_ids=tokens[:-1], attention_mask=mask, labels=tokens[1:])
             else:
                 for table, names in zip(tables, shard.rows.values(), strict=True):
                     rows.update(zip(names, table.rows(index, index + 1)[0], strict=True))

@@ -70,16 +70,16 @@ class MixtureSampler(Sampler[int]):
         self._size = num_samples or sum(map(len, pools))
         weights = np.cumsum([0.0, *(pool.weight for pool in pools)])
         self._bounds = np.rint(weights / weights[-1] * self._size).astype(np.int64).tolist()
-        self._epoch = 0
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self.epoch = epoch
 
     def __len__(self) -> int:
         return self._size
 
     def __iter__(self) -> Iterator[int]:
-        epoch = self._epoch
+        epoch = self.epoch
         for start in range(0, self._size, _INDICES_PER_BLOCK):
             slots = np.arange(start, min(start + _INDICES_PER_BLOCK, self._size))
             yield from self._examples(slots, epoch).tolist()
@@ -103,15 +103,13 @@ class EpochSampler(Sampler[tuple[int, int]]):
 
     def __init__(self, size: int, shuffle: bool, seed: int) -> None:
         self._order = MixtureSampler([ExamplePool([range(size)])], None, shuffle, seed)
-        self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
         self._order.set_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self._order)
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        epoch = self._epoch
+        epoch = self._order.epoch
         return ((epoch, index) for index in self._order)

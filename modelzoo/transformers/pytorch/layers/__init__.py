@@ -4,38 +4,10 @@ In tensor names, B is the batch, S the sequence, T the sequence attended to, H t
 and D a head's size.
 """
 
+# ruff: noqa: F401 (the imports are this package's interface)
 from .attention import MultiheadAttention, attention_bias, padding_bias, span_bias, sparse_bias
 from .basics import NormType, dropout, embedding, linear, norm
 from .embeddings import EmbeddingLayer, FixedPositions, LearnedPositions, padded_positions
 from .ffn import ACTIVATIONS, GATES, Activation, FeedForward, Nonlinearity, dense, feed_forward
 from .relative_positions import AlibiBias, RelativePositionBias, Rotary
 from .transformer import TransformerLayer, TransformerStack
-
-__all__ = [
-    "ACTIVATIONS",
-    "GATES",
-    "Activation",
-    "AlibiBias",
-    "EmbeddingLayer",
-    "FeedForward",
-    "FixedPositions",
-    "LearnedPositions",
-    "MultiheadAttention",
-    "Nonlinearity",
-    "NormType",
-    "RelativePositionBias",
-    "Rotary",
-    "TransformerLayer",
-    "TransformerStack",
-    "attention_bias",
-    "dense",
-    "dropout",
-    "embedding",
-    "feed_forward",
-    "linear",
-    "norm",
-    "padded_positions",
-    "padding_bias",
-    "span_bias",
-    "sparse_bias",
-]

@@ -93,6 +93,5 @@ def feed_forward(
         first: nn.Module = GatedDense(widen(), widen(), activation, dropout(inner_dropout_rate))
     else:
         first = dense(widen(), activation, dropout(inner_dropout_rate))
-    return FeedForward(
-        first, dense(linear(inner_width, width, bias, output_initializer), dropout(dropout_rate))
-    )
+    second = dense(linear(inner_width, width, bias, output_initializer), dropout(dropout_rate))
+    return FeedForward(first, second)

@@ -68,9 +68,8 @@ class AlibiBias(nn.Module):
         else:
             # The first 2^k heads get a geometric series down to 2^-8. Any others get slopes in between.
             power_of_two = 2 ** int(math.log2(num_heads))
-            steps = torch.cat(
-                [torch.arange(power_of_two) + 1.0, torch.arange(num_heads - power_of_two) + 0.5]
-            )
+            in_between = torch.arange(num_heads - power_of_two) + 0.5
+            steps = torch.cat([torch.arange(power_of_two) + 1.0, in_between])
             self.register_buffer("slopes", 2 ** (-8 / power_of_two * steps[:, None]))
 
     def forward(self, length: int) -> Tensor:

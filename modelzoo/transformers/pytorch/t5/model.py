@@ -95,20 +95,18 @@ def stack(config: ModelConfig, is_decoder: bool) -> layers.TransformerStack:
     depth = config.encoder_num_hidden_layers
     if is_decoder and config.decoder_num_hidden_layers:
         depth = config.decoder_num_hidden_layers
-    return layers.TransformerStack(
-        (
-            layers.TransformerLayer(
-                attention(config, is_causal=is_decoder),
-                feed_forward(config, is_decoder),
-                norm,
-                norm_first=config.use_pre_encoder_decoder_layer_norm,
-                dropout_rate=config.dropout_rate,
-                cross_attn=attention(config, is_causal=False) if is_decoder else None,
-            )
-            for _ in range(depth)
-        ),
-        norm(),
-    )
+    blocks = [
+        layers.TransformerLayer(
+            attention(config, is_causal=is_decoder),
+            feed_forward(config, is_decoder),
+            norm,
+            norm_first=config.use_pre_encoder_decoder_layer_norm,
+            dropout_rate=config.dropout_rate,
+            cross_attn=attention(config, is_causal=False) if is_decoder else None,
+        )
+        for _ in range(depth)
+    ]
+    return layers.TransformerStack(blocks, norm())
 
 
 class T5ForConditionalGeneration(nn.Module):
@@ -134,9 +132,8 @@ class T5ForConditionalGeneration(nn.Module):
         """Return the logits. The target needs no mask: its padding comes last, and attention is causal."""
         padding = layers.padding_bias(attention_mask)
         source_BSH, bias = self._embed(self.encoder_embeddings, input_ids)
-        memory_BSH = self.output_dropout(
-            self.encoder(source_BSH, padding if bias is None else bias + padding)
-        )
+        bias = padding if bias is None else bias + padding
+        memory_BSH = self.output_dropout(self.encoder(source_BSH, bias))
         target_BTH, bias = self._embed(self.decoder_embeddings, decoder_input_ids)
         hidden_BTH = self.output_dropout(self.decoder(target_BTH, bias, memory_BSH, padding))
         return self.lm_head(hidden_BTH * self.head_scale if self.head_scale else hidden_BTH)
