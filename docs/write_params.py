@@ -14,13 +14,13 @@ from csrun.config.flags import FLAGS
 from csrun.config.runconfig import RunConfig
 from csrun.optim.config import DEFAULTS, PAIR_KEYS, OptimizerConfig
 from csrun.optim.lr_schedules import SCHEDULERS, SchedulerConfig
-from csrun.user_input.ignored_keys import (
+from csrun.user_input.keys import (
     IGNORED_INPUT_KEYS,
     IGNORED_MODEL_KEYS,
     IGNORED_OPTIMIZER_KEYS,
     IGNORED_RUN_KEYS,
 )
-from csrun.user_input.synonyms import spellings
+from csrun.user_input.section import spellings
 from modelzoo.common.config import InputSection, ModelSection
 from modelzoo.common.registry import registry
 

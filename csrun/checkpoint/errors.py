@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from csrun.errors import UserError
-from csrun.user_input import letters
+from csrun.user_input import messages
 from csrun.user_input.hdf5_file import UnsafeFile
 
 REMEDY = "Copy it again, or use another checkpoint."
@@ -58,4 +58,4 @@ def cause_of(error: Exception) -> str:
 
 def _printable(text: object) -> str:
     """Shorten and clean a message, since the names that it quotes from a file can be any bytes."""
-    return letters.printable(str(text)[:1000])
+    return messages.printable(str(text)[:1000])

@@ -5,8 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from csrun.checkpoint.errors import FormatError as FormatError  # ALIAS (keep the plain import)
-from csrun.checkpoint.errors import cause_of as cause_of  # ALIAS
+from csrun.checkpoint.errors import FormatError
 
 MAX_DEPTH = 100
 

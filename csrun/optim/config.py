@@ -11,9 +11,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from csrun.optim import custom_optimizers
 from csrun.optim.lr_schedules import NonNegative, Schedule, SchedulerConfig, build_schedule
-from csrun.user_input.ignored_keys import IGNORED_OPTIMIZER_KEYS
-from csrun.user_input.spelling import did_you_mean
-from csrun.user_input.synonyms import SectionWithSynonyms, any_case, spelled
+from csrun.user_input.keys import IGNORED_OPTIMIZER_KEYS
+from csrun.user_input.messages import did_you_mean
+from csrun.user_input.section import SectionWithSynonyms, any_case, spelled
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Dynamic = Annotated[Literal["dynamic", "tf_dynamic"], any_case()]

@@ -18,8 +18,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from csrun.user_input.spelling import did_you_mean
-from csrun.user_input.synonyms import SectionWithSynonyms, spelled, spellings
+from csrun.user_input.messages import did_you_mean
+from csrun.user_input.section import SectionWithSynonyms, spelled, spellings
 
 Schedule = Callable[[int], float]  # the learning rate, given the number of updates so far
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 
 from csrun.plan.plan import Plan, Stage
-from csrun.user_input.letters import printable
+from csrun.user_input.messages import printable
 
 _COLOURS = ("#8ec3f0", "#ffc27d", "#93d9b0", "#f4a3b4", "#c2b0f0", "#f0e08a", "#86d6dc", "#d9b89c")
 

@@ -21,8 +21,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ConfigDict, Field, GetCoreSchemaHandler, PositiveInt
 from pydantic_core import core_schema
 
-from csrun.user_input.ignored_keys import IGNORED_INPUT_KEYS, IGNORED_MODEL_KEYS
-from csrun.user_input.micro_batch_size import MicroBatchSize
+from csrun.user_input.keys import IGNORED_INPUT_KEYS, IGNORED_MODEL_KEYS, MicroBatchSize
 from csrun.user_input.validation import Section
 from modelzoo.common.dataclass_sections import as_section
 from modelzoo.common.registry import registry

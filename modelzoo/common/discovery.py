@@ -17,7 +17,7 @@ from types import ModuleType
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.user_input.files import expanded
-from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.messages import did_you_mean
 
 PATHS_VARIABLE = "CSRUN_REGISTRY_PATHS"
 KINDS = ("model_path", "loss_path", "dataloader_path", "datasetprocessor_path")

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from csrun.errors import UserError
-from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.messages import did_you_mean
 from modelzoo.common import discovery
 
 __all__ = ["registry"]

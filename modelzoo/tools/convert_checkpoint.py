@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from csrun.errors import UserError
-from csrun.system.sigterm import on_sigterm, terminate
+from csrun.system.interrupts import on_sigterm, terminate
 from csrun.trainer.exits import reported_exits
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
-from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.messages import did_you_mean
 from modelzoo.tools.conversion import hugging_face
 from modelzoo.tools.conversion.base import Converter
 from modelzoo.tools.conversion.bert import Bert, BertClassifier, Roberta

@@ -16,7 +16,7 @@ from csrun.compiler.tracing.weightless import build_without_weights
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.results.model_dir import ModelDir
-from csrun.system.sigterm import on_sigterm, terminate
+from csrun.system.interrupts import on_sigterm, terminate
 from csrun.trainer.checkpoints import read_checkpoint
 from csrun.trainer.exits import reported_exits
 from csrun.user_input.files import expanded

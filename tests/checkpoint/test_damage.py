@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from csrun.checkpoint import DamagedCheckpoint, load, load_lazily, save, trial_read
 from csrun.errors import UserError
-from csrun.system.sigterm import Terminated, on_sigterm, terminate
+from csrun.system.interrupts import Terminated, on_sigterm, terminate
 from tests.checkpoint.old_format import write_old
 from tests.checkpoint.test_restoring import advance, new_state, restored
 from tests.checkpoint.test_saving_and_loading import VENDOR_FILE, assert_same, save_without_checksums

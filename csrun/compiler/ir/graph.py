@@ -191,8 +191,6 @@ class Graph:
         """Return the activations and their gradients: the buffers that depend on both data and weights."""
         return self.from_data() & self.from_weights()
 
-    flowing, makers = activations, producers  # ALIAS
-
 
 Readers = dict[Buffer, list[Op | None]]  # None stands for a use outside the ops, such as a graph result
 

@@ -23,7 +23,7 @@ class LivenessState:
 
     def __init__(self, graph: Graph, num_micro_batches: int) -> None:
         self.num_micro_batches, self.builder = num_micro_batches, MaskBuilder(graph.ops[0].origin)
-        self._makers = graph.makers()
+        self._producers = graph.producers()
         self._after_setup = {b for op in graph.ops if op.phase is not Phase.SETUP for b in op.outputs}
         # Every stage computes the masks, so they must not read what another stage is changing.
         self._from_model = graph.downstream_of([*graph.inputs_of(InputKind.PARAMETER), *graph.writes])
@@ -62,7 +62,7 @@ class LivenessState:
         """Return where a tensor may be nonzero."""
         if view.buffer in self.nonzeros:
             return self.to_view(self.nonzeros[view.buffer], view)
-        if not (maker := self._makers.get(view.buffer)):
+        if not (maker := self._producers.get(view.buffer)):
             return self.full(view)
         if maker.name == "zeros":
             return self.full(view, False)

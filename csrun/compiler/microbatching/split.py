@@ -33,7 +33,7 @@ def split_batch(graph: Graph, batch_size: int, num_micro_batches: int) -> Graph:
     """Return the graph with every op in its phase, and micro-batch shapes in the forward and backward ops."""
     if num_micro_batches > 1:
         return _Splitter(graph, batch_size, num_micro_batches).run()
-    activations = graph.flowing()
+    activations = graph.activations()
     ops = [op if op.result in activations else replace(op, phase=Phase.SETUP) for op in graph.ops]
     return replace(graph, ops=ops)
 
@@ -42,7 +42,7 @@ class _Splitter:
     def __init__(self, graph: Graph, batch_size: int, num_micro_batches: int) -> None:
         self.graph, self.batch_size, self.num_micro_batches = graph, batch_size, num_micro_batches
         self.ops: list[Op] = []
-        self.from_data, self.activations = graph.from_data(), graph.flowing()
+        self.from_data, self.activations = graph.from_data(), graph.activations()
         self.aranges = {op.result for op in graph.ops if _counts_from_zero(op)}
         self.chunks: dict[Buffer, int] = {}  # of each buffer that has the batch's rows; see `geometry`
         self.parts: dict[Buffer, tuple[Buffer, Op]] = {}  # a split buffer's micro-batch part, and its op

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from csrun.compiler.ir.buffers import Buffer, View
 from csrun.compiler.ir.graph import Graph, InputKind, ops_needed_for
-from csrun.compiler.liveness.obstacle import attention_biases, describe_weak_mask
+from csrun.compiler.liveness.diagnostics import attention_biases, describe_weak_mask
 from csrun.compiler.planning.interpreter import run_ops, using_threads, value_of
 from csrun.runtime.ops.basic import storage
 

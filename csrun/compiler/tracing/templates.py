@@ -13,7 +13,7 @@ from typing import Any
 import sympy
 from torch import nn
 
-from csrun.compiler.identity import Fingerprint, fingerprint
+from csrun.compiler.cache import Fingerprint, fingerprint
 from csrun.compiler.ir.buffers import Buffer, Dim, Symbolic, View
 from csrun.compiler.ir.graph import Graph, Op
 from csrun.compiler.request import CompileRequest

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 
-def check_value(check: Callable[[Any], Any], value: Any, key: str) -> Any:  # ALIAS
+def check_value(check: Callable[[Any], Any], value: Any, key: str) -> Any:
     """Return `check(value)`, or raise a ValueError that gives the key, the value and the rule."""
     try:
         return check(value)

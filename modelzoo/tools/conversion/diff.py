@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from csrun import checkpoint
+from csrun.checkpoint.errors import FormatError
 from csrun.checkpoint.lazy import AnyTensor, read
-from csrun.checkpoint.tree import FormatError, flatten
+from csrun.checkpoint.tree import flatten
 from csrun.errors import UserError
 from modelzoo.tools.conversion import hugging_face
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from csrun import checkpoint
+from csrun.checkpoint.errors import cause_of
 from csrun.checkpoint.lazy import AnyTensor, identity, read
-from csrun.checkpoint.tree import cause_of
 from csrun.errors import UserError
 from csrun.user_input.files import read_json, regular
 from modelzoo.tools.conversion.weight_names import Weights

@@ -9,7 +9,7 @@ from lm_eval.tasks import TaskManager
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.user_input.files import expanded
-from csrun.user_input.spelling import did_you_mean
+from csrun.user_input.messages import did_you_mean
 
 
 def load_tasks(wanted: Sequence[str], folders: Sequence[Path]) -> tuple[TaskManager, list[Any]]:

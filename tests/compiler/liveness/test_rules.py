@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from csrun.compiler.passes.lowering import lower
-from csrun.compiler.planning.samples import samples_of, typical_masks
+from csrun.compiler.planning.live_tokens import batch_tensors, typical_masks
 from csrun.compiler.request import CompileRequest, PipelineSettings
 from csrun.compiler.tracing.trace import trace
 from csrun.data.batch_layout import take_apart
@@ -20,7 +20,7 @@ def computed_tokens(model, batch, folder):
     layout, tensors = take_apart(batch)
     traced = trace(model, layout, CompileRequest(PipelineSettings(folder), sgd(model.parameters())))
     graph = lower(traced.graph, blocks.SIZE, 1)
-    masks = typical_masks(graph, 1, *samples_of(graph, [tensors], traced.constants, named_state(model)))
+    masks = typical_masks(graph, 1, *batch_tensors(graph, [tensors], traced.constants, named_state(model)))
     rows = next(op for op in graph.ops if op.name == "addmm").masks.get("rows")
     return masks[rows].view_as(batch["mask"]) if rows else torch.ones_like(batch["mask"]).bool()
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from csrun.compiler.identity import fingerprint
+from csrun.compiler.cache import fingerprint
 from csrun.compiler.request import CompileRequest, PipelineSettings
 from csrun.compiler.tracing import templates
 from csrun.compiler.tracing.templates import Tracer

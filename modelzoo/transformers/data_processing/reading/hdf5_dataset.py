@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from csrun.errors import UserError
-from csrun.user_input.ceilings import CEILINGS
+from csrun.user_input.keys import CEILINGS
 
 from ..hdf5_layout import FEATURES, DataParams, read_folder
 from .hdf5_shard import REMEDY, TokenArray, open_file, read_header, reading

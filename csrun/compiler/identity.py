@@ -1,1 +1,0 @@
-from csrun.compiler.cache import Fingerprint, fingerprint  # noqa: F401  # ALIAS

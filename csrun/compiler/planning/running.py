@@ -1,1 +1,0 @@
-from csrun.compiler.planning.interpreter import run_ops, value_of  # noqa: F401  # ALIAS

@@ -1,1 +1,0 @@
-from csrun.system.interrupts import on_sigterm, terminate  # noqa: F401  # ALIAS

@@ -1,1 +1,0 @@
-from csrun.user_input.keys import CEILINGS  # noqa: F401  # ALIAS

@@ -1,1 +1,0 @@
-from csrun.user_input.keys import *  # noqa: F403  # ALIAS
