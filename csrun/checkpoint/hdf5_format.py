@@ -26,7 +26,7 @@ _VENDOR_RELEASE = "2.6.0"  # the release whose file layout csrun follows
 _RENAMED = "__csrun_renamed__"
 _PLACEHOLDER_KEY = re.compile(r"__leaf_\d+__")
 
-Record = dict[str, Any]
+LeafRecord = dict[str, Any]
 
 
 def write_hdf5(state: Any, target: BinaryIO, after_leaf: Callable[[], None]) -> None:
@@ -105,7 +105,7 @@ def _rename_clashes(paths: list[str]) -> dict[str, str]:
     return renamed
 
 
-def _plain_record(value: str | float | None) -> Record:
+def _plain_record(value: str | float | None) -> LeafRecord:
     if value is None:
         return {"__TYPE__": "NoneSerializer", "__NONE__": True}
     if isinstance(value, str):
@@ -113,7 +113,7 @@ def _plain_record(value: str | float | None) -> Record:
     return {"__TYPE__": "ScalarSerializer", "__NONE__": True, "scalar_value": value}
 
 
-def _write_tensor(file: h5py.File, key: str, tensor: torch.Tensor) -> tuple[Record, int]:
+def _write_tensor(file: h5py.File, key: str, tensor: torch.Tensor) -> tuple[LeafRecord, int]:
     record = {
         "__TYPE__": "TorchTensorSerializer",
         "__TORCH__": True,
@@ -183,7 +183,7 @@ def read_hdf5(reader: TensorReader, attributes: dict[str, Any]) -> Any:
     return unflatten(json.loads(attributes["__spec__"]), read_leaf)
 
 
-def _find_record(metadata: Record, key: str) -> tuple[str, Record]:
+def _find_record(metadata: LeafRecord, key: str) -> tuple[str, LeafRecord]:
     """Return the key under which a leaf's value is stored, and the leaf's record.
 
     For a deferred tensor the vendor nests that record in lists, and may use a key other than the leaf's.
@@ -198,7 +198,11 @@ def _find_record(metadata: Record, key: str) -> tuple[str, Record]:
 
 
 def _read_value(
-    reader: TensorReader, key: str, record: Record, loaded: dict[str, Any], checksums: dict[str, int] | None
+    reader: TensorReader,
+    key: str,
+    record: LeafRecord,
+    loaded: dict[str, Any],
+    checksums: dict[str, int] | None,
 ) -> Any:
     match kind := record.get("__TYPE__"):
         case "DeferredFullTensor":
@@ -220,7 +224,7 @@ def _read_value(
     )
 
 
-def _read_tensor(reader: TensorReader, key: str, record: Record, checksum: int | None) -> LazyTensor:
+def _read_tensor(reader: TensorReader, key: str, record: LeafRecord, checksum: int | None) -> LazyTensor:
     dtype_name = str(record.get("dtypes", [""])[0])
     dtype = DTYPE_BY_NAME[dtype_name] if dtype_name.startswith("torch.") else None  # None for a NumPy array
     try:

@@ -9,8 +9,8 @@ from csrun.checkpoint.errors import FormatError
 
 MAX_DEPTH = 100
 
-Node = dict[str, Any]
-_LEAF: Node = {"type": None, "context": None, "children_spec": []}
+Spec = dict[str, Any]
+_LEAF: Spec = {"type": None, "context": None, "children_spec": []}
 _CONTAINERS: dict[str, Callable[[Any], Any]] = {
     "collections.OrderedDict": OrderedDict,
     "builtins.dict": dict,
@@ -23,7 +23,7 @@ def flatten(state: Any) -> tuple[list[Any], list[tuple[str, Any]]]:
     """Return the spec, and each leaf with its dotted path, depth first. Two leaves may have the same path."""
     leaves: list[tuple[str, Any]] = []
 
-    def visit(value: Any, path: tuple[str, ...]) -> Node:
+    def visit(value: Any, path: tuple[str, ...]) -> Spec:
         _check_depth(path)
         if isinstance(value, Mapping):
             for key in value:
@@ -53,7 +53,7 @@ def unflatten(spec: list[Any], read_leaf: Callable[[str], Any]) -> Any:
     return _rebuild(root, (), read_leaf)
 
 
-def _rebuild(node: Node, path: tuple[str, ...], read_leaf: Callable[[str], Any]) -> Any:
+def _rebuild(node: Spec, path: tuple[str, ...], read_leaf: Callable[[str], Any]) -> Any:
     _check_depth(path)
     if node["type"] is None:
         return read_leaf(".".join(path))

@@ -82,7 +82,7 @@ class Group:
         """Append a line to the key. An append waits for no answer, so a lost peer cannot block it."""
         for outbox in self._outboxes:
             with suppress(DistError):  # the loss is reported when this process next waits
-                outbox.append(key, json.dumps(value) + "\n")
+                outbox.append(key, json.dumps(value) + "\n")  # type: ignore[attr-defined]
 
     def _read(self, key: str) -> Any:
         """Return the first value that was written to the key."""

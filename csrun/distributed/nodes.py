@@ -41,8 +41,9 @@ class Nodes(Group):
             outboxes = [head := self._connect(name, host, port)]
             inbox = _serve(self.own_address, 0)
             name = f"node {node} ({socket.gethostname()}, {self.own_address})"
-            entry = json.dumps([name, inbox.host, inbox.port]).encode()
-            if int(head.get("count")) != count or head.compare_set(f"node {node}", "", entry) != entry:
+            entry = json.dumps([name, inbox.host, inbox.port])
+            is_expected = int(head.get("count")) == count
+            if not is_expected or head.compare_set(f"node {node}", "", entry) != entry.encode():
                 raise UserError(f"Node 0 is not waiting for node {node} of {count}. Check CSRUN_HEAD.")
         super().__init__(node, count, name, inbox, outboxes)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 State = dict[str, Tensor]  # of one weight
-Group = dict[str, Any]  # a parameter group, with its settings
+ParamGroup = dict[str, Any]  # a parameter group, with its settings
 
 _LAMB_MAX_NORM = 10  # the paper leaves this bound open; the Model Zoo's Lamb has 10
 
@@ -28,21 +28,21 @@ class _PerWeightOptimizer(torch.optim.Optimizer):
                 if weight.grad is not None:
                     self._update(weight, weight.grad.to_dense(), self.state[weight], group)
 
-    def _update(self, weight: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(self, weight: Tensor, grad: Tensor, state: State, group: ParamGroup) -> None:
         raise NotImplementedError
 
 
 class UncorrectedAdamW(_PerWeightOptimizer):
     """AdamW without the bias correction, as BERT was trained."""
 
-    def _update(self, weight: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(self, weight: Tensor, grad: Tensor, state: State, group: ParamGroup) -> None:
         weight.sub_(_adam_direction(weight, grad, state, group), alpha=group["lr"])
 
 
 class Lamb(_PerWeightOptimizer):
     """LAMB: the step of UncorrectedAdamW, scaled for each weight by the trust ratio."""
 
-    def _update(self, weight: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(self, weight: Tensor, grad: Tensor, state: State, group: ParamGroup) -> None:
         direction = _adam_direction(weight, grad, state, group)
         weight_norm, step_norm = weight.norm().clamp(max=_LAMB_MAX_NORM), direction.norm()
         trust_ratio = torch.where((weight_norm > 0) & (step_norm > 0), weight_norm / step_norm, 1)
@@ -52,7 +52,7 @@ class Lamb(_PerWeightOptimizer):
 class Lion(_PerWeightOptimizer):
     """Lion: the step is the sign of the momentum blended with the gradient."""
 
-    def _update(self, weight: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(self, weight: Tensor, grad: Tensor, state: State, group: ParamGroup) -> None:
         beta1, beta2 = group["betas"]
         average = _get_or_zeros(state, "exp_avg", weight)
         weight.mul_(1 - group["lr"] * group["weight_decay"])
@@ -63,7 +63,7 @@ class Lion(_PerWeightOptimizer):
 class Adafactor(_PerWeightOptimizer):
     """Adafactor with the paper's momentum and absolute step size, which torch's version lacks."""
 
-    def _update(self, weight: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(self, weight: Tensor, grad: Tensor, state: State, group: ParamGroup) -> None:
         step = state.setdefault("step", torch.zeros(())).add_(1)
         blend = float(step) ** group["decay_rate"]  # 1 - beta2 in the paper
         squares = grad.square().add_(group["eps"][0])
@@ -83,7 +83,7 @@ class Adafactor(_PerWeightOptimizer):
         weight.mul_(1 - lr * group["weight_decay"]).sub_(direction)
 
 
-def _adam_direction(weight: Tensor, grad: Tensor, state: State, group: Group) -> Tensor:
+def _adam_direction(weight: Tensor, grad: Tensor, state: State, group: ParamGroup) -> Tensor:
     beta1, beta2 = group["betas"]
     average = _get_or_zeros(state, "exp_avg", weight).lerp_(grad, 1 - beta1)
     squares = _get_or_zeros(state, "exp_avg_sq", weight).mul_(beta2).addcmul_(grad, grad, value=1 - beta2)

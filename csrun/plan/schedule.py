@@ -54,7 +54,7 @@ def schedule(stage: int, num_stages: int, num_micro_batches: int, *, training: b
     return actions
 
 
-def share_of(system: int, num_systems: int, num_micro_batches: int) -> range:
+def micro_batches_of(system: int, num_systems: int, num_micro_batches: int) -> range:
     """Return the micro-batches that a system runs. No system gets more than the first."""
     first = math.ceil(system * num_micro_batches / num_systems)
     end = math.ceil((system + 1) * num_micro_batches / num_systems)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from csrun.distributed.allreduce import NodeAllReduce
 from csrun.plan.plan import Plan
-from csrun.plan.schedule import Action, backlog, schedule, share_of
+from csrun.plan.schedule import Action, backlog, micro_batches_of, schedule
 from csrun.plan.wiring import Wiring
 from csrun.runtime.local_reduce import LocalReduce, ReplicaChannel
 from csrun.runtime.program import explain_load_errors, load_program
@@ -206,7 +206,7 @@ class StageRunner:
             shard = range(1)  # a batch that is not split runs whole on every node
             if wiring.num_micro_batches > 1:
                 global_replica = setup.node * len(setup.links) + self.replica
-                shard = share_of(global_replica, plan.num_systems, wiring.num_micro_batches)
+                shard = micro_batches_of(global_replica, plan.num_systems, wiring.num_micro_batches)
             return _LoadedProgram(
                 load_program(folder, self.index, setup.state, preallocated, self.evict),
                 wiring,

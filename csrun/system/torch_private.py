@@ -5,10 +5,11 @@ ATen operators such as `aten._softmax` are not listed: they are registered opera
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -71,6 +72,15 @@ def current_autograd_sequence_number() -> int | None:
 
 def has_post_accumulate_grad_hooks(weight: Tensor) -> bool:
     return bool(weight._post_accumulate_grad_hooks)
+
+
+def as_if_exporting() -> AbstractContextManager[Any]:
+    """Make `torch.compiler.is_compiling()` and `is_exporting()` return True."""
+    return patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
+
+
+def without_distribution_checks() -> AbstractContextManager[Any]:
+    return patch.object(torch.distributions.Distribution, "_validate_args", False)
 
 
 def named_symbol_source(name: str) -> Any:

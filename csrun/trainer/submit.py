@@ -2,6 +2,7 @@
 
 import json
 import os
+import reprlib
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -146,6 +147,6 @@ def _checked(run: Mapping[str, Any], key: str, check: Callable[[Any], Any]) -> A
     if run.get(key) is None:
         return None
     try:
-        return values.check_value(check, run[key], key)
-    except ValueError as problem:
-        raise UserError(str(problem)) from None
+        return check(run[key])
+    except ValueError as rule:
+        raise UserError(f"{key} is {reprlib.repr(run[key])}, but it should be {rule}.") from None

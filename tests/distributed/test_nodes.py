@@ -97,7 +97,8 @@ def test_it_listens_on_its_own_address_only_and_names_a_killed_node(hosts):
     first, second = hosts.training()
     for name, address in zip(hosts.names, ADDRESSES, strict=True):
         listed = subprocess.check_output(["ip", "netns", "exec", name, "ss", "-Htan"], text=True)
-        assert {line.split()[3].rpartition(":")[0] for line in listed.splitlines()} == {address}
+        local = {line.split()[3].rpartition(":")[0] for line in listed.splitlines()}
+        assert local - {f"[::ffff:{address}]"} == {address}  # torch connects from an IPv6 socket
     workers = psutil.Process(first.pid).children()
     second.kill()
     code, error = ending(first)

@@ -73,7 +73,7 @@ class Planner:
         timings = time_units(wanted, scratch)
 
         def measured(unit: Unit, threads: int) -> float:
-            timing = timings.get((unit.workload, threads))
+            timing = timings.get((unit.timing_key, threads))
             return timing.seconds[timing.kernel] if timing else unit.rough_seconds(threads)
 
         plans = {candidate: self._plan(candidate, measured) for candidate in candidates}
@@ -87,7 +87,7 @@ class Planner:
             if score(candidate) > score(best) * (1 + MARGIN) and self._fits(plan):
                 best = candidate
         # Where units share a signature, the one with the most live tokens sorts last and decides the kernel.
-        contested = sorted({unit.workload for unit in self._estimator.units(best) if len(unit.kernels) > 1})
+        contested = sorted({unit.timing_key for unit in self._estimator.units(best) if len(unit.kernels) > 1})
         self.timings = {key[0]: timing for key in contested if (timing := timings.get((key, best.threads)))}
         return replace(
             plans[best],

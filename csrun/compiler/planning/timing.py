@@ -20,7 +20,7 @@ from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Kernel
 from csrun.compiler.microbatching.rules import RULES
 from csrun.compiler.planning.interpreter import run_ops, using_threads
-from csrun.compiler.planning.units import Unit, Workload, parallel_seconds
+from csrun.compiler.planning.units import TimingKey, Unit, parallel_seconds
 from csrun.runtime.ops import basic
 from csrun.system import host
 from csrun.system.heap import keeping_freed_memory
@@ -40,8 +40,8 @@ class Timing(NamedTuple):
     seconds: dict[Kernel, float]  # for every kernel that was timed
 
 
-def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[Workload, int], Timing]:
-    """Time each (unit, threads), and return the timings by (workload, threads).
+def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[TimingKey, int], Timing]:
+    """Time each (unit, threads), and return the timings by (timing key, threads).
 
     Units that cannot be timed are left out. The generated kernels are built in the folder `scratch`.
     """
@@ -49,7 +49,7 @@ def time_units(wanted: Iterable[tuple[Unit, int]], scratch: Path) -> dict[tuple[
     distinct = {}
     for unit, threads in wanted:
         if _can_be_timed(unit):
-            distinct[unit.workload, threads] = unit
+            distinct[unit.timing_key, threads] = unit
         if unit.is_generated:  # add even untimed kernels, so that the stage programs can reuse the library
             library |= {call.name: call.source for call in kernel_calls(unit.ops, unit.stored)}
     distinct = {key: _with_own_masks(unit) for key, unit in distinct.items()}

@@ -28,7 +28,7 @@ _BANDWIDTHS = ((2**20, 40e9), (2**23, 20e9), (2**63, 10e9))
 _MATMULS = ("mm", "addmm", "accumulate_matmul")
 LIVE_FRACTION_STEP = 1.1  # live fractions within this factor of each other are timed only once
 
-Workload = tuple[str, int]  # a signature, and the bucket of its live fraction
+TimingKey = tuple[str, int]  # a signature, and the bucket of its live fraction
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Unit:
         return {name: numpy.count_nonzero(mask.numpy()) / mask.numel() for name, mask in known.items()}
 
     @cached_property
-    def workload(self) -> Workload:
+    def timing_key(self) -> TimingKey:
         """A key that is equal for units that take about the same time."""
         fraction = math.prod(self.live_fractions.values())
         return self.signature, round(math.log(fraction + 1e-3, LIVE_FRACTION_STEP))

@@ -253,7 +253,8 @@ class Recorder(TorchDispatchMode):
         """Make the buffer for an op's result. Add any new data-dependent length of it to `measures`."""
         if not isinstance(fake, Tensor):
             return None
-        for axis, length in enumerate(fake.shape):
+        lengths: Sequence[Any] = fake.shape
+        for axis, length in enumerate(lengths):
             symbol = length.node.expr if depends_on_values(length) else None
             if symbol is not None and symbol.is_Symbol and symbol not in self._scalars:
                 self._scalars[symbol] = Buffer((), (), torch.int64)

@@ -260,11 +260,9 @@ def _export_settings() -> Iterator[None]:
     """Make torch and model libraries take the traceable code paths that they take under torch.export."""
     with (
         torch.random.fork_rng(devices=[]),
-        patch.object(torch.compiler, "_is_compiling_flag", True),
-        patch.object(torch.compiler, "_is_exporting_flag", True),
+        torch_private.as_if_exporting(),
         patch.object(torch, "cond", traceable_cond),
-        # Validating a distribution's arguments branches on tensor values.
-        patch.object(torch.distributions.Distribution, "_validate_args", False),
+        torch_private.without_distribution_checks(),  # they branch on tensor values
         # Fake tensors log each error before they raise it, and we report it ourselves.
         patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True),
         # With oneDNN an LSTM is one opaque op. Without it, it is traced as matmuls and pointwise ops.

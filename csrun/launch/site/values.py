@@ -4,17 +4,8 @@ Each function returns the value to use, or raises a ValueError that says what th
 """
 
 import re
-import reprlib
 from collections.abc import Callable
 from typing import Annotated, Any
-
-
-def check_value(check: Callable[[Any], Any], value: Any, key: str) -> Any:
-    """Return `check(value)`, or raise a ValueError that gives the key, the value and the rule."""
-    try:
-        return check(value)
-    except ValueError as rule:
-        raise ValueError(f"{key} is {reprlib.repr(value)}, but it should be {rule}.") from None
 
 
 def one_of(*choices: Any) -> Callable[[Any], Any]:

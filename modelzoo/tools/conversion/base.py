@@ -12,7 +12,7 @@ from csrun.errors import UserError
 from csrun.model_api.metrics import collect_metrics
 from modelzoo.tools.conversion.weight_names import WeightName, Weights
 
-Config = dict[str, Any]
+RawConfig = dict[str, Any]
 
 # Hugging Face's name of each activation -> the zoo's. Converting back picks the first name that matches.
 _SAME_ACTIVATIONS = (
@@ -53,9 +53,9 @@ class Converter:
     hf_fixed: Mapping[str, Any] = {}  # Hugging Face keys of which the zoo supports only this value
     hf_unused = r"(?!)"  # matches the buffers and duplicate weights to ignore
     head_pattern = r"(?!)"  # matches a task head's weights on either side, which may be missing or extra
-    inputs: Config  # for the input sections of a new params file; {mode} stands for train or eval
+    inputs: RawConfig  # for the input sections of a new params file; {mode} stands for train or eval
 
-    def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
+    def config_from_hf(self, hf: RawConfig, weights: Weights | None) -> RawConfig:
         """Return the zoo's `model` section. `weights` is None when only the config is converted."""
         if (kind := hf.get("model_type", self.model_type)) != self.model_type:
             raise UserError(
@@ -72,14 +72,14 @@ class Converter:
             zoo[config_key.zoo] = config_key.values[value] if config_key.values else value
         return zoo
 
-    def config_to_hf(self, zoo: Any) -> Config:
+    def config_to_hf(self, zoo: Any) -> RawConfig:
         """Return the content of config.json, given the zoo's validated `model` section."""
         known = {*_TRAINING_KEYS.split(), *self.handled_keys.split(), *(key.zoo for key in self.config_keys)}
         for key, field in type(zoo).model_fields.items():
             default = field.get_default(call_default_factory=True)
             if key not in known and key not in zoo.no_effect:
                 require_value(key, getattr(zoo, key), default)
-        hf: Config = {"model_type": self.model_type, "architectures": [self.architecture]}
+        hf: RawConfig = {"model_type": self.model_type, "architectures": [self.architecture]}
         for config_key in self.config_keys:
             value = getattr(zoo, config_key.zoo)
             if config_key.values:
@@ -101,7 +101,7 @@ class Converter:
         """Map a weight's name in a Hugging Face file to the spelling that `weight_names` uses."""
         return stored
 
-    def params(self, model: Config) -> Config:
+    def params(self, model: RawConfig) -> RawConfig:
         """Return a complete params file for fine-tuning, with `model` as its model section."""
         inputs = dict(self.inputs)
         if "max_sequence_length" in inputs and isinstance(limit := model.get("max_position_embeddings"), int):
@@ -120,7 +120,7 @@ class Converter:
             "runconfig": {"max_steps": 1000, "log_steps": 10, "checkpoint_steps": 1000, "seed": 1},
         }
 
-    def check(self, params: Config) -> tuple[Any, dict[str, torch.Tensor]]:
+    def check(self, params: RawConfig) -> tuple[Any, dict[str, torch.Tensor]]:
         """Build the model on the meta device. Return its validated `model` section and its state_dict.
 
         The data processors and the loss are not checked: they may be a user's, and not registered here.
@@ -131,7 +131,7 @@ class Converter:
         return model.config, model.state_dict(keep_vars=True)
 
 
-def _input_section(keys: Config, mode: str) -> Config:
+def _input_section(keys: RawConfig, mode: str) -> RawConfig:
     filled = {key: item.format(mode=mode) if isinstance(item, str) else item for key, item in keys.items()}
     return filled | {"batch_size": 8, "shuffle": mode == "train"}
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from csrun.errors import UserError
-from modelzoo.tools.conversion.base import ACTIVATIONS, Config, ConfigKey, Converter, require_value
+from modelzoo.tools.conversion.base import ACTIVATIONS, ConfigKey, Converter, RawConfig, require_value
 from modelzoo.tools.conversion.weight_names import WeightName, Weights
 
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -56,10 +56,10 @@ class _Encoder(Converter):
     )
     handled_keys = "pooler_nonlinearity embedding_dropout_rate"
 
-    def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
+    def config_from_hf(self, hf: RawConfig, weights: Weights | None) -> RawConfig:
         return super().config_from_hf(hf, weights) | {"pooler_nonlinearity": "tanh"}
 
-    def config_to_hf(self, zoo: Any) -> Config:
+    def config_to_hf(self, zoo: Any) -> RawConfig:
         hf = super().config_to_hf(zoo)
         require_value("embedding_dropout_rate", zoo.dropout_or(zoo.embedding_dropout_rate), zoo.dropout_rate)
         if not getattr(zoo, "disable_nsp", False):
@@ -99,11 +99,11 @@ class Bert(_Pretraining):
     )
     head_pattern = r"bert_(cls|mlm)_head\.|\.pooler\."
 
-    def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
+    def config_from_hf(self, hf: RawConfig, weights: Weights | None) -> RawConfig:
         has_pooler = weights is None or "bert.pooler.dense.weight" in weights
         return super().config_from_hf(hf, weights) | {"disable_nsp": not has_pooler}
 
-    def config_to_hf(self, zoo: Any) -> Config:
+    def config_to_hf(self, zoo: Any) -> RawConfig:
         hf = super().config_to_hf(zoo)
         activation = zoo.encoder_nonlinearity
         require_value("mlm_nonlinearity", zoo.mlm_nonlinearity or activation, activation)
@@ -126,7 +126,7 @@ class Roberta(_Pretraining):
     handled_keys = f"{_Pretraining.handled_keys} mask_padding_in_positional_embed"
 
     # Hugging Face's max_position_embeddings includes the first pad_token_id + 1 rows, and the zoo's does not.
-    def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
+    def config_from_hf(self, hf: RawConfig, weights: Weights | None) -> RawConfig:
         zoo = super().config_from_hf({"vocab_size": 50265, "pad_token_id": 1, **hf}, weights)
         for key in ("max_position_embeddings", "pad_token_id"):
             if not isinstance(zoo[key], int):
@@ -135,7 +135,7 @@ class Roberta(_Pretraining):
         zoo["mask_padding_in_positional_embed"] = True
         return zoo | {"disable_nsp": True, "mlm_nonlinearity": "gelu"}
 
-    def config_to_hf(self, zoo: Any) -> Config:
+    def config_to_hf(self, zoo: Any) -> RawConfig:
         require_value("disable_nsp", zoo.disable_nsp, True)
         require_value("mask_padding_in_positional_embed", zoo.mask_padding_in_positional_embed, True)
         require_value("mlm_nonlinearity", zoo.mlm_nonlinearity or zoo.encoder_nonlinearity, "gelu")
@@ -160,7 +160,7 @@ class BertClassifier(_Encoder):
     )
     inputs = {"data_processor": "SST2DataProcessor", "data_dir": "./data", **_TEXT_KEYS}
 
-    def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
+    def config_from_hf(self, hf: RawConfig, weights: Weights | None) -> RawConfig:
         zoo = super().config_from_hf(hf, weights)
         if "num_labels" not in hf and isinstance(hf.get("id2label"), dict):
             zoo["num_labels"] = len(hf["id2label"])

@@ -22,7 +22,7 @@ from csrun.errors import UserError
 from csrun.user_input.files import read_json
 from csrun.user_input.yaml_file import Dumper, read_yaml
 from modelzoo.tools.conversion import hugging_face, releases
-from modelzoo.tools.conversion.base import Config, Converter
+from modelzoo.tools.conversion.base import Converter, RawConfig
 from modelzoo.tools.conversion.weight_names import Weights, tied_groups, weights_from_hf, weights_to_hf
 
 log = logging.getLogger(__name__)
@@ -34,10 +34,10 @@ _PARAMS_HEADER = "# Converted from Hugging Face. Put your data in train_input an
 
 @dataclass(frozen=True)
 class CheckedConfig:
-    params: Config
+    params: RawConfig
     model: Any  # the checked `model` section
     expected: dict[str, torch.Tensor]  # that model's weights, on the meta device
-    hf: Config  # config.json, if the target is Hugging Face
+    hf: RawConfig  # config.json, if the target is Hugging Face
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Conversion:
             hf = self.converter.config_to_hf(model) if self.target == "hf" else {}
         return CheckedConfig(content, model, expected, hf)
 
-    def _write_params(self, params: Config, path: Path) -> None:
+    def _write_params(self, params: RawConfig, path: Path) -> None:
         respelled = releases.params_for(self.target, params)
         text = yaml.dump(respelled, Dumper=Dumper, sort_keys=False, allow_unicode=True)
         header = _PARAMS_HEADER if self.source == "hf" else ""

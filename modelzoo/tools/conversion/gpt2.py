@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from modelzoo.tools.conversion.base import ACTIVATIONS, Config, ConfigKey, Converter, require_value
+from modelzoo.tools.conversion.base import ACTIVATIONS, ConfigKey, Converter, RawConfig, require_value
 from modelzoo.tools.conversion.weight_names import WeightName, Weights
 
 _ZOO_LAYER, _HF_LAYER = "transformer_decoder.layers.*", "transformer.h.*"
@@ -57,13 +57,13 @@ class Gpt2(Converter):
 
     inputs = {"data_processor": "GptHDF5MapDataProcessor", "data_dir": "./data/{mode}"}
 
-    def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
+    def config_from_hf(self, hf: RawConfig, weights: Weights | None) -> RawConfig:
         zoo = super().config_from_hf(hf, weights)
         if zoo["filter_size"] is None and isinstance(zoo["hidden_size"], int):
             zoo["filter_size"] = 4 * zoo["hidden_size"]
         return zoo
 
-    def config_to_hf(self, zoo: Any) -> Config:
+    def config_to_hf(self, zoo: Any) -> RawConfig:
         for key in ("embeddings_scale", "output_logits_scale"):
             require_value(key, getattr(zoo, key) or 1, 1)
         require_value("scale_qk_dot_by_d", bool(zoo.scale_qk_dot_by_d), False)

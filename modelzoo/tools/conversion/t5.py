@@ -5,7 +5,7 @@ from typing import Any
 
 from csrun.checkpoint.lazy import same_values
 from csrun.errors import UserError
-from modelzoo.tools.conversion.base import ACTIVATIONS, Config, ConfigKey, Converter, refuse, require_value
+from modelzoo.tools.conversion.base import ACTIVATIONS, ConfigKey, Converter, RawConfig, refuse, require_value
 from modelzoo.tools.conversion.weight_names import WeightName, Weights
 
 _GATED = {"gelu": "geglu", "gelu_new": "geglu_new", "relu": "reglu", "silu": "swiglu", "linear": "liglu"}
@@ -74,7 +74,7 @@ class T5(Converter):
         encoder, decoder = _stack_names("encoder", 1, is_gated), _stack_names("decoder", 2, is_gated)
         return (*encoder, *decoder, WeightName("lm_head", "lm_head"))
 
-    def config_from_hf(self, hf: Config, weights: Weights | None) -> Config:
+    def config_from_hf(self, hf: RawConfig, weights: Weights | None) -> RawConfig:
         zoo = super().config_from_hf(hf, weights)
         # transformers 5 marks every T5 as tied. scale_decoder_outputs tells whether the head really is.
         is_scaled = hf.get("scale_decoder_outputs", zoo["share_embedding_weights"])
@@ -95,7 +95,7 @@ class T5(Converter):
             "mlm_loss_scaling": "num_masked",
         }
 
-    def config_to_hf(self, zoo: Any) -> Config:
+    def config_to_hf(self, zoo: Any) -> RawConfig:
         hf, kind = super().config_to_hf(zoo), zoo.encoder_nonlinearity
         require_value("decoder_nonlinearity", zoo.decoder_nonlinearity or kind, kind)
         if zoo.relu_dropout_rate is not None:
@@ -114,7 +114,7 @@ class T5(Converter):
         }
 
 
-def _nonlinearity(hf: Config) -> str:
+def _nonlinearity(hf: RawConfig) -> str:
     """Return the zoo's name of the activation. `gated-gelu` is the tanh form, unless dense_act_fn is set."""
     kind = str(hf.get("feed_forward_proj", "relu"))
     name = hf.get("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))

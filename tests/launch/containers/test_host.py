@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pydantic_core
 import pytest
+import typing_extensions
 import yaml
 
 from tests.launch.back_ends import BUBBLEWRAP, ROOT
@@ -49,7 +51,9 @@ def test_an_installed_launcher_runs_its_own_python(wheel, tmp_path, kind):
     ]
     subprocess.run(install, env=environment, check=True)
     packages = next(prefix.glob("lib/*/site-packages"))
-    shutil.copytree(Path(yaml.__file__).parent, packages / "yaml")
+    for package in (pydantic_core, yaml):
+        shutil.copytree(Path(package.__file__).parent, packages / package.__name__)
+    shutil.copy(typing_extensions.__file__, packages)
     work = tmp_path / "work"
     work.mkdir()
     (work / "link").symlink_to(prefix / "bin/csrun_wse")

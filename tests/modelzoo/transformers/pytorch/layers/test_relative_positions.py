@@ -25,7 +25,7 @@ def test_slopes_are_blooms(heads):
 
     theirs = build_alibi_tensor(torch.ones(1, 5), heads, torch.float32)[:, 0]
     torch.testing.assert_close(layers.AlibiBias(heads)(5)[0, :, -1], theirs - theirs[:, -1:])
-    torch.testing.assert_close(layers.AlibiBias(heads, stretch=2)(5), layers.AlibiBias(heads)(5) / 2)
+    torch.testing.assert_close(layers.AlibiBias(heads, scaling_factor=2)(5), layers.AlibiBias(heads)(5) / 2)
 
 
 @pytest.mark.parametrize("size", [4, 8])
