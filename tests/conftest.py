@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -12,12 +13,18 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # A shell ignores Ctrl-C for what it starts in the background, and the jobs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+_LINES = Path(__file__).with_name("slow.txt").read_text().splitlines()
+SLOW = tuple(line for line in _LINES if line and not line.startswith("#"))
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process has all of the launchers' tests, and so starts each daemon once."""
     for item in items:
-        if item.nodeid.startswith("tests/launch/") or {"slurm", "docker"} & set(item.fixturenames):
+        needs_cluster = {"slurm", "docker"} & set(item.fixturenames)
+        if needs_cluster or item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
+        # One process has all of the launchers' tests, and so starts each daemon once.
+        if item.nodeid.startswith("tests/launch/") or needs_cluster:
             item.add_marker(pytest.mark.xdist_group("launch"))
         if "docker" in item.fixturenames:  # the first waits for .ci/run to install and to build the images
             item.add_marker(pytest.mark.timeout(900))

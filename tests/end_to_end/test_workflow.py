@@ -23,8 +23,8 @@ def wheel(tmp_path_factory):
     """Built from a copy, as setuptools writes beside the source and reuses what it finds there."""
     source = tmp_path_factory.mktemp("source")
     for name in ("bin", "cerebras", "csrun", "modelzoo"):
-        unwanted = shutil.ignore_patterns("__pycache__", "data", "model_dir")
-        shutil.copytree(ROOT / name, source / name, ignore=unwanted)
+        unwanted = ["__pycache__", "model_dir", *(["data"] if name == "modelzoo" else [])]
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns(*unwanted))
     for name in ("README.md", "cerebras_pytorch.py", "pyproject.toml", "setup.cfg"):
         shutil.copy(ROOT / name, source)
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=source, check=True)

@@ -155,7 +155,7 @@ def test_a_restart_goes_back_past_a_damaged_checkpoint_and_saves_its_step_again(
     for state.step in (1, 2):
         writer.save(state)
     truncate(tmp_path / "checkpoint_2.mdl")
-    assert writer.go_back(None) == tmp_path / "checkpoint_1.mdl"
+    assert writer.rewind(None) == tmp_path / "checkpoint_1.mdl"
     writer.save(state)
     assert saved_steps(tmp_path) == [1, 2, 2]
 
