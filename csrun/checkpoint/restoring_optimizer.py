@@ -97,7 +97,7 @@ class SavedOptimizer:
         return owners
 
     def _check_owners(self, owners: list[Any], named: Mapping[str, Any]) -> None:
-        """Refuse a match by position if the model still has a weight of the saved name somewhere else."""
+        """Raise if matching by position gives a weight's state to another, though the model has both."""
         unprefixed = {name.removeprefix("model."): weight for name, weight in named.items()}
         for name, owner in zip(self.names, owners, strict=True):
             same_name = named.get(name, unprefixed.get(name.removeprefix("model.")))

@@ -213,7 +213,7 @@ class Compilation:
         return plan
 
     def _is_still_suitable(self, plan: Plan, memory: int) -> bool:
-        """Return whether the plan fits, and is not a fallback to weight streaming that no longer applies."""
+        """The plan must fit in memory. If it fell back to weight streaming, the reason must still hold."""
         if plan.overflow and (self._settings.strategy or (plan.overflow.memory_needed or math.inf) <= memory):
             return False
         return plan.est_bytes <= memory

@@ -91,7 +91,7 @@ def _overridden_defaults(section: BaseModel, base: type[BaseModel], given: Mappi
 
 
 def _ignored_entries(name: str, section: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The given entries that have no effect. Classes copied from a release declare them as unused fields."""
+    """Return the entries that are accepted but have no effect, even if a copied class declares them."""
     if not isinstance(section, Section) or section.model_config.get("extra") == "allow":
         return {}
     usual = IGNORED_MODEL_KEYS if name == "model" else IGNORED_INPUT_KEYS - {"buckets", "mixed_precision"}

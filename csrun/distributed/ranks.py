@@ -52,7 +52,9 @@ class Ranks(Group):
 
     def __init__(self, name: str, store: dist.Store) -> None:
         super().__init__(dist.get_rank(), dist.get_world_size(), name, store, [store])
-        self._cpu_group = dist.new_group(backend="gloo", timeout=PEER_TIMEOUT)  # NCCL takes no CPU tensors
+        # NCCL takes no CPU tensors. Only between steps may a rank be busy for longer than torch's timeout.
+        self._between_steps = dist.new_group(backend="gloo", timeout=PEER_TIMEOUT)
+        self._within_steps = dist.new_group(backend="gloo")
 
     def send(self, **message: Any) -> None:
         super().send(**message)
@@ -63,13 +65,13 @@ class Ranks(Group):
         return super().receive()
 
     def barrier(self) -> None:
-        dist.barrier(self._cpu_group)
+        dist.barrier(self._between_steps)
 
     def all_gather(self, *numbers: float) -> list[list[float]]:
         """Return, for each of these numbers, its value on every rank."""
         table = torch.zeros(len(numbers), self.size, dtype=torch.float64)
         table[:, self.rank] = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(table, group=self._cpu_group)
+        dist.all_reduce(table, group=self._within_steps)
         return table.tolist()
 
 

@@ -1,4 +1,7 @@
-"""The executor under torchrun. The ranks take turns at the batches that one process would accumulate."""
+"""The executor under torchrun.
+
+Of n ranks, rank i takes batches i, i + n and so on, so a step equals gradient accumulation in one process.
+"""
 
 import signal
 from collections.abc import Callable, Iterable, Iterator

@@ -29,7 +29,7 @@ _quote.maxstring = 120
 
 
 def __getattr__(name: str) -> Any:
-    """Model folders import Section from here. It is loaded late, since it needs all of pydantic."""
+    """Released model folders import Section from here. It is loaded late, as it needs all of pydantic."""
     if name != "Section":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from csrun.user_input.section import Section

@@ -22,7 +22,7 @@ from pydantic import AfterValidator, ConfigDict, Field, GetCoreSchemaHandler, Po
 from pydantic_core import core_schema
 
 from csrun.user_input.keys import IGNORED_INPUT_KEYS, IGNORED_MODEL_KEYS, MicroBatchSize
-from csrun.user_input.validation import Section
+from csrun.user_input.section import Section
 from modelzoo.common.dataclass_sections import as_section
 from modelzoo.common.registry import registry
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from pydantic import AfterValidator, ConfigDict, Field, PrivateAttr, create_model, model_validator
 
-from csrun.user_input.validation import Section
+from csrun.user_input.section import Section
 
 
 class _Required:

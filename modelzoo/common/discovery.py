@@ -67,7 +67,7 @@ class UserFolders:
     """The folders that users have registered. Each file in them is imported once, at the next query."""
 
     def __init__(self) -> None:
-        self._pending: list[Path] = []
+        self._pending = [_ZOO]  # for files that a user has added to the zoo
         self._seen: set[Path] = set()
         self._importing = False  # a file may query the registry while it is imported
 
@@ -86,7 +86,8 @@ class UserFolders:
         try:
             while self._pending:
                 for file in _python_files(self._pending[0]):
-                    _import_if_it_registers(file, self._pending[0])
+                    if not _is_known_zoo_file(file):
+                        _import_if_it_registers(file, self._pending[0])
                 del self._pending[0]  # after the imports, so that a broken file fails every query
         finally:
             self._importing = False
@@ -138,6 +139,15 @@ def _reporting_import_errors(file: Path) -> Iterator[None]:
 
 def _is_zoo_module(file: Path) -> bool:
     return file.is_relative_to(_ZOO) and "." not in str(file.relative_to(_ZOO).with_suffix(""))
+
+
+def _is_known_zoo_file(file: Path) -> bool:
+    """Return whether the file is in ZOO_MODULES, or is part of the registry itself."""
+    if not _is_zoo_module(file):
+        return False
+    name = _module_name("modelzoo", file.relative_to(_ZOO))
+    is_listed = any(name in table.values() for table in ZOO_MODULES.values())
+    return is_listed or name.startswith(("modelzoo.common.", "modelzoo.compat."))
 
 
 def _python_files(root: Path) -> Iterator[Path]:

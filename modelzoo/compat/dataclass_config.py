@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Union, get_args, get_origin, get_type_hints
 from csrun.config import runconfig
 from csrun.errors import UserError
 from csrun.optim import config as optim_config
-from csrun.user_input.validation import Section, validate
+from csrun.user_input.section import Section
+from csrun.user_input.validation import validate
 from modelzoo.common.config import ModelSection
 from modelzoo.common.dataclass_sections import as_section, is_dataclass_type, required
 

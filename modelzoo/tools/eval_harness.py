@@ -21,7 +21,8 @@ from csrun.trainer.checkpoints import read_checkpoint
 from csrun.trainer.exits import reported_exits
 from csrun.user_input.files import expanded
 from csrun.user_input.flags import FlagParser
-from csrun.user_input.validation import Section, validate
+from csrun.user_input.section import Section
+from csrun.user_input.validation import validate
 from csrun.user_input.yaml_file import read_yaml
 from modelzoo.transformers.data_processing.preparing.tokenization import load_tokenizer
 from modelzoo.transformers.pytorch.gpt2.config import ModelConfig

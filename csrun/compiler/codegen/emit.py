@@ -145,7 +145,7 @@ class Emitter:
             self._write_sends()
 
     def _write_layer_passes(self) -> None:
-        """Write the ops for weight streaming. Each layer pass first names the stored tensors of the next."""
+        """Write the ops for weight streaming. A layer pass first tells the store what the next will read."""
         for ops, following in itertools.pairwise([*self.stage.layer_passes, []]):
             if ops[0].phase is self.phase:
                 needed = list(dict.fromkeys(b for op in following for b in op.inputs if b in self.vars.fixed))

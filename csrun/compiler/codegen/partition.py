@@ -32,7 +32,7 @@ def partition(
 
 
 def _copy_unsafe_gradients(graph: Graph, stage: StageGraph, local: set[Buffer]) -> None:
-    """Copy each gradient that lacks its own memory in its weight's layout, since the update mutates it."""
+    """Copy a gradient that shares memory or has other strides than its weight. The update changes it."""
     for name, view in stage.gradients.items():
         weight = graph.parameters[name]
         if not (view.buffer in local and view.covers_buffer and view.has_strides(weight.strides)):

@@ -116,7 +116,7 @@ class Mask(NamedTuple):
         return self.reshape(self.shape[0], math.prod(self.shape[1:]))
 
     def if_varying(self, axis: int) -> "Mask":
-        """Return an all-true mask unless this one varies along `axis`, since it would not pay for itself."""
+        """Return this mask if it varies along `axis`, and otherwise an all-true one, which costs nothing."""
         return self if self.varies(axis) else self.builder.full(self.shape, True)
 
     @_cached
@@ -130,7 +130,7 @@ class Mask(NamedTuple):
 
     @_cached
     def scatter(self, strides: tuple[int, ...], offset: int, size: int, row: int = 1) -> "Mask":
-        """Undo `as_strided`: return `size` elements that are true at least where this view of them is.
+        """Map this mask from a strided view back to its buffer of `size` elements. It may gain true ones.
 
         Gaps inside runs of `row` elements are filled in, since kernels skip whole rows only. For a view that
         shows each element once, the result is exact.
@@ -221,7 +221,7 @@ class Mask(NamedTuple):
 
     @_cached
     def operand(self) -> View:
-        """Return the view that a kernel reads: a contiguous tensor for each micro-batch, the first axis."""
+        """Return the mask as a kernel's operand: a contiguous slice of axis 0 for each micro-batch."""
         shape, size = self.shape[1:], math.prod(self.shape[1:])
         own = by_axis(self.layout, (self.shape[0], size))
         if own and len(own[0]) <= 1 and own[1] == coalesce([(size, 1)]):

@@ -74,7 +74,7 @@ class LivenessState:
         return nonzero.any(view.innermost_axis).expand(nonzero.shape) if view.rank > 1 else nonzero
 
     def nonzero_factor(self, view: View) -> Mask:
-        """Like `nonzero`, but checks the values of a factor with one per token, since it may be a mask."""
+        """Like `nonzero`, but if the factor has one value per token, as a mask does, test those values."""
         is_per_token = view.rank <= 2 or view.strides[-1] == 0
         return self.differs(view) if is_per_token and self.is_known_from_batch(view) else self.nonzero(view)
 

@@ -21,7 +21,7 @@ class BatchAxis(NamedTuple):
 
 
 def find_batch_axis(view: View, chunk: int, num_micro_batches: int) -> BatchAxis | None:
-    """Return the one axis whose index decides the micro-batch, if the view has one and shows all of it."""
+    """Return the view's batch axis, or None unless one axis selects the micro-batch and covers them all."""
     if not view.is_static or chunk == 0:
         return None
     period = chunk * num_micro_batches

@@ -127,7 +127,7 @@ def _along_dim(op: Op) -> Iterator[OpAxes]:
 
 @_rule("cat")
 def _concatenation(op: Op) -> Iterator[OpAxes]:
-    """It splits even along its own axis, as when two augmentations of each sample go through one network."""
+    """`cat` can be split on any axis, even the one that it joins along, as with two views of each sample."""
     for axis in range(len(op.result.shape)):
         yield OpAxes([axis] * len(op.operands), [axis], lengths_may_differ=True)
 

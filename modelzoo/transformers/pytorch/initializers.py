@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, FiniteFloat, model_validator
 from torch import Tensor, nn
 
-from csrun.user_input.validation import Section
+from csrun.user_input.section import Section
 from modelzoo.transformers.pytorch.key_types import Factor
 from modelzoo.transformers.spelling import any_case
 

@@ -1,6 +1,7 @@
 import ast
 import importlib
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from modelzoo.common.discovery import KINDS, PATHS_VARIABLE, ZOO_MODULES
 from modelzoo.common.parts import create_loss, create_processor
 from modelzoo.common.registry_cli import main
 from modelzoo.fc_mnist.pytorch import model as fc_mnist
+from tests.end_to_end.model_folder import ROOT
 
 ZOO_FOLDER = Path(fc_mnist.__file__).parent
 
@@ -41,6 +43,13 @@ def test_each_kind_of_path_is_searched_and_scripts_in_it_are_not_run(registry, t
     (tmp_path / "script.py").write_text("raise SystemExit(1)")
     registry.register_paths(kind, tmp_path)
     assert {"Mine", "GptHDF5DataProcessor"} <= set(registry.list_datasetprocessor())
+
+
+def test_a_file_that_a_user_adds_to_the_zoo_is_found(tmp_path):
+    shutil.copytree(ROOT / "modelzoo", tmp_path / "modelzoo", ignore=shutil.ignore_patterns("data"))
+    write(tmp_path / "modelzoo/losses/mine.py", 'register_loss("Mine")')
+    command = [sys.executable, "-m", "modelzoo.common.registry_cli", "--list_losses"]
+    assert "'Mine'" in subprocess.check_output(command, cwd=tmp_path, text=True)
 
 
 def test_each_folder_imports_its_own_neighbours(registry, tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ def _columns(matrix: Mask) -> Mask:
 
 
 def _block(rows: Mask, columns: Mask, matrix: View) -> Mask:
-    """Return at least `rows & columns`. The matrix's contiguous axis is always computed whole anyway."""
+    """Return a mask that covers `rows & columns`. The contiguous axis is never skipped, so it is left out."""
     if rows.is_full or columns.is_full:
         return rows & columns
     return columns if matrix.innermost_axis == -2 else rows

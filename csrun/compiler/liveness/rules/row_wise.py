@@ -89,7 +89,7 @@ class RowWise(Rule):
 
 
 class LayerNormBackward(Rule):
-    """It also sums over the rows, for the weight's gradient, so it runs on every row with a gradient."""
+    """The weight's gradient is a sum over the rows, so every row with a nonzero gradient is computed."""
 
     def nonzero(self) -> list[Mask]:
         return [self._rows()] if self.op.results[0] else []
