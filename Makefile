@@ -9,13 +9,14 @@ PYTEST := "$(VENV)/bin/python" -m pytest --numprocesses 2 --dist loadgroup
 MODEL := modelzoo/fc_mnist/pytorch
 ACTIVATE := export PATH="$(abspath $(VENV))/bin:$$PATH"
 
-.PHONY: help install demo test test-quick chaos lint docs bench
+.PHONY: help install demo test test-quick chaos architectures lint docs bench
 
 help:
 	@echo "make demo        validate, compile, train and evaluate a small model in $(DEMO)"
 	@echo "make test-quick  run the fast tests, which need no container or cluster"
 	@echo "make test        run all tests; ARGS='...' goes to pytest"
 	@echo "make chaos       kill jobs at random, then try every other fault; ARGS='--seed 1 --kills 20'"
+	@echo "make architectures  train about a hundred transformers models, and compare with plain PyTorch"
 	@echo "make lint        run ruff, mypy and import-linter"
 	@echo "make docs        rewrite the tables of docs/params.md from the config classes"
 	@echo "make bench       compare with stock PyTorch; ARGS=--help lists the flags"
@@ -60,6 +61,9 @@ test-quick: $(INSTALLED_DEV)
 chaos: $(INSTALLED_DEV)
 	"$(VENV)/bin/python" -m tests.chaos.kills $(ARGS)
 	"$(VENV)/bin/python" -m pytest --numprocesses 2 --verbose tests/chaos/faults.py
+
+architectures: $(INSTALLED_DEV)
+	"$(VENV)/bin/python" -m tests.architectures.sweep $(ARGS)
 
 lint: $(INSTALLED_DEV)
 	"$(VENV)/bin/ruff" check

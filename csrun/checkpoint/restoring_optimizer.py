@@ -73,12 +73,9 @@ class SavedOptimizer:
 
     def _owners(self, optimizer: torch.optim.Optimizer, model: torch.nn.Module, count: int) -> list[Any]:
         """The model's weight for each saved index. Match by name if possible, and otherwise by position."""
-        named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        if len(self.names) == count and sorted(self.names) == sorted(named):
-            return [named[name] for name in self.names]
-        for name, weight in model.named_parameters():
-            if not weight.requires_grad and name in self.names:
-                raise OptimizerMismatch(f"it is for {name}, which the model does not train")
+        named = dict(model.named_parameters())
+        if self.names and len(self.names) == count and named.keys() >= set(self.names):
+            return [named[name] for name in self.names]  # the run may have frozen other weights
         groups = [group["params"] for group in optimizer.param_groups]
         trained = sum(map(len, groups))
         if len(self.groups) == 1:  # a plain PyTorch script has one group, which may include frozen weights

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import math
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -27,7 +28,8 @@ from csrun.compiler.planning.planner import Planner, adapt_plan
 from csrun.compiler.planning.timing import describe_timings
 from csrun.compiler.regions import find_regions
 from csrun.compiler.request import CompileRequest
-from csrun.compiler.tracing.side_effects import Snapshot
+from csrun.compiler.tracing.assumptions import Assumptions
+from csrun.compiler.tracing.python_state import Snapshot
 from csrun.compiler.tracing.templates import Tracer
 from csrun.compiler.tracing.trace import Trace, trace
 from csrun.data.batch_layout import Layout, count_samples, describe, without_numbers
@@ -42,7 +44,7 @@ from csrun.wafer.placement import placement_of
 
 log = logging.getLogger(__name__)
 
-PLAN_FILE = "plan.json"
+PLAN_FILE, PLACES_FILE = "plan.json", "places.json"
 LOGGED_SHAPES = 4
 
 
@@ -53,6 +55,8 @@ class Specialised(NamedTuple):
     layout: Layout  # the layout asked for, without its Python numbers if the model ignores them
     wiring: Wiring
     host_calls: HostCalls
+    assumptions: Assumptions
+    places: tuple[str, ...]  # the model's file and line for each op, as they are today
 
 
 class Compilation:
@@ -65,21 +69,29 @@ class Compilation:
         longer = compiled.specialise(longer_layout)  # programs for another batch shape
 
     Raises:
-        UserError: If the model cannot be traced, uses an op without a kernel, or does not fit.
+        CannotCompile: If the model cannot be traced, or uses an op without a kernel.
+        UserError: If it does not fit, or the cache cannot be written.
     """
 
-    def __init__(self, model: nn.Module, layout: Layout, request: CompileRequest) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        layout: Layout,
+        request: CompileRequest,
+        example: Sequence[Tensor] | None = None,
+    ) -> None:
+        """With the tensors of an `example` batch, the model may branch on values. See tracing/guards.py."""
         self._model, self._layout, self._request = model, layout, request
-        self._settings = settings = request.settings
+        self.settings = settings = request.settings
         self._log = CompileLog(settings.compile_dir)
         self._codegen = settings.codegen and find_compiler() is not None
         self._cores = settings.target_cores or host.usable_cores()
         self._tracer = Tracer(model, request)
-        self._attributes = Snapshot(model)
+        self._attributes = Snapshot.of(model)
         self._shapes_built = 0
         with self._compiling():
             self._log.note(f"tracing {type(model).__name__} for {request.mode} on {describe(layout)}")
-            self._trace = trace(model, layout, request)
+            self._trace = trace(model, layout, request, example=example, twice=True)
             self.regions = self._analyse(self._trace, layout)
         self.key = graph_key(self._trace)
         inputs = plan_inputs(self.key, layout, request, codegen=self._codegen)
@@ -90,14 +102,14 @@ class Compilation:
 
     def write_log(self) -> Path:
         """Write the log of a compile that only validates the model, and return its path."""
-        return self._log.write(self._settings.compile_dir / "cs_validated", self._trace.graph)
+        return self._log.write(self.settings.compile_dir / "cs_validated", self._trace.graph)
 
     def build(self, batches: Sequence[Sequence[Tensor]] = ()) -> None:
         """Choose a plan and build its programs, or reuse them from the cache.
 
         `batches` holds the tensors of the first few batches, in which the planner counts live tokens.
         """
-        cache.clear_leftovers(self._settings.compile_dir)
+        cache.clear_leftovers(self.settings.compile_dir)
         memory = host.tensor_memory()
         required = self._plan_of_node_0() or self._resumed_plan(memory)
         self.plan = self._find_in_cache(required, memory) or self._compile(required, memory, batches)
@@ -107,8 +119,8 @@ class Compilation:
         if not cache.is_intact(programs := program_folder(self.folder, self.program_key)):
             with self._compiling():
                 self._build_programs(programs, self._trace, self.plan)
-        self._wiring = Wiring.read(programs)
-        log_plan(self.plan, self._settings)
+        self.first = _specialised(self.program_key, self._layout, programs, self._trace)
+        log_plan(self.plan, self.settings)
 
     @property
     def plan_record(self) -> dict[str, Any]:
@@ -122,40 +134,54 @@ class Compilation:
 
     @property
     def simulated_samples_per_sec(self) -> float:
-        placement = placement_of(self.plan, self._settings.fabric)
+        placement = placement_of(self.plan, self.settings.fabric)
         return placement.simulated_samples_per_sec * self.plan.num_systems
 
-    def specialise(self, layout: Layout) -> Specialised:
-        """Build programs for another batch shape, keeping the plan's stages."""
-        if layout == self._layout:
-            return Specialised(self.program_key, layout, self._wiring, self._trace.host_calls)
+    def specialise(self, layout: Layout, example: Sequence[Tensor] | None = None) -> Specialised:
+        """Build programs for another batch shape, or for the path that `example` takes, on these stages."""
+        if layout == self._layout and not self.first.assumptions.guards:
+            return self.first
         try:
             with self._compiling():
-                layout, traced = self._trace_new_shape(layout)
+                layout, traced = self._trace_new_shape(layout, example)
                 key = program_key(graph_key(traced), self.plan)
                 if not cache.is_intact(folder := self.programs.find(key)):
                     self._build_new_shape(folder := self.programs.place(key), traced, layout)
         except UserError as error:
-            raise UserError(f"A batch is {describe(layout)}, not {describe(self._layout)}. {error}") from None
-        return Specialised(key, layout, Wiring.read(folder), traced.host_calls)
+            if layout != self._layout:
+                error.args = (f"A batch is {describe(layout)}, not {describe(self._layout)}. {error}",)
+            raise
+        return _specialised(key, layout, folder, traced)
+
+    def with_current_lines(self, message: str, programs: Specialised) -> str:
+        """Correct the model's line in a stage's error. The programs may be older than the source file."""
+        with suppress(OSError, ValueError):
+            stored = json.loads((self.programs.find(programs.key) / PLACES_FILE).read_bytes())
+            for old, new in zip(stored, programs.places, strict=True):
+                if f" at {old}," in message:
+                    return message.replace(f" at {old},", f" at {new},")
+        return message
 
     def is_current(self) -> bool:
         """Return whether the model still traces to the compiled graph. A step closure may have changed it."""
         # A changed number may affect only other batch shapes, which the trace below would not reveal.
-        if any(isinstance(change.new, int | float | str) for change in self._attributes.changes()):
+        changes = (
+            change for change in self._attributes.changes() if change.name.split(".")[-1] != "training"
+        )
+        if any(isinstance(change.new, int | float | str) for change in changes):
             return False
         with suppress(UserError):
             traced = trace(self._model, self._layout, self._request)
             return graph_key(traced) == self.key and traced.host_calls == self._trace.host_calls
         return False
 
-    def _trace_new_shape(self, layout: Layout) -> tuple[Layout, Trace]:
+    def _trace_new_shape(self, layout: Layout, example: Sequence[Tensor] | None) -> tuple[Layout, Trace]:
         self._log.note(f"tracing again on {describe(layout)}")
         if (general := without_numbers(layout)) != layout:
             # Python numbers that the model never reads, such as sample ids, may vary.
             with suppress(UserError):
-                return general, self._tracer.trace(general)
-        return layout, self._tracer.trace(layout)
+                return general, self._tracer.trace(general, example)
+        return layout, self._tracer.trace(layout, example)
 
     def _build_new_shape(self, folder: Path, traced: Trace, layout: Layout) -> None:
         self._shapes_built += 1
@@ -165,8 +191,8 @@ class Compilation:
         regions = self._analyse(traced, layout)
         # Each weight must stay with the stage that holds its optimizer state. Evaluation has no owners.
         owners = {}
-        if self._wiring.owners:
-            owners = {name: self._wiring.owners.get(name, 0) for name in traced.graph.parameters}
+        if first_owners := self.first.wiring.owners:
+            owners = {name: first_owners.get(name, 0) for name in traced.graph.parameters}
         plan = adapt_plan(self.plan, traced.graph, regions, count_samples(layout), owners)
         self._build_programs(folder, traced, plan, owners=owners)
 
@@ -203,10 +229,10 @@ class Compilation:
             more_inputs = {"given plan": str(cache.digest(repr(required)))}
         else:
             is_suitable = plan is not None and self._is_still_suitable(plan, memory)
-            more_inputs = {"memory": str(memory), "execution_strategy": str(self._settings.strategy)}
+            more_inputs = {"memory": str(memory), "execution_strategy": str(self.settings.strategy)}
         if plan and not is_suitable:
             self._inputs |= more_inputs
-            self.folder = cache.cache_folder(self._settings.compile_dir, self._inputs)
+            self.folder = cache.cache_folder(self.settings.compile_dir, self._inputs)
             plan = self._cached_plan()
         if plan:
             log.info("Reusing the cached compile in %s", self.folder)
@@ -214,13 +240,13 @@ class Compilation:
 
     def _is_still_suitable(self, plan: Plan, memory: int) -> bool:
         """The plan must fit in memory. If it fell back to weight streaming, the reason must still hold."""
-        if plan.overflow and (self._settings.strategy or (plan.overflow.memory_needed or math.inf) <= memory):
+        if plan.overflow and (self.settings.strategy or (plan.overflow.memory_needed or math.inf) <= memory):
             return False
         return plan.est_bytes <= memory
 
     def _compile(self, required: Plan | None, memory: int, batches: Sequence[Sequence[Tensor]]) -> Plan:
         """Choose a plan unless one is required, and write its programs and reports to the cache."""
-        settings, graph, size = self._settings, self._trace.graph, count_samples(self._layout)
+        settings, graph, size = self.settings, self._trace.graph, count_samples(self._layout)
         reason = cache.explain_miss(settings.compile_dir, self._inputs)
         log.info("Compiling for %s; %s.", self._request.mode, reason)
         with (
@@ -255,13 +281,14 @@ class Compilation:
         libraries: Sequence[Path] = (),
     ) -> None:
         """Write the programs to `folder`. `lowered` is the planner's graph for this plan, if it has one."""
-        graph, size, skips = traced.graph, plan.batch_size, self._settings.skip_dead_tokens
+        graph, size, skips = traced.graph, plan.batch_size, self.settings.skip_dead_tokens
         try:
             lowered = lowered or lower(graph, size, plan.num_micro_batches, skips_dead_tokens=skips)
         except CannotSplit:  # a new batch shape may not split, although the planned shape did
             lowered, plan = lower(graph, size, 1, skips_dead_tokens=skips), replace(plan, num_micro_batches=1)
         with cache.building(folder) as draft:
             build_programs(draft, lowered, traced.constants, plan, owners or {}, libraries)
+            (draft / PLACES_FILE).write_text(json.dumps(_places(traced)))
 
     def _cached_plan(self) -> Plan | None:
         return self._read_plan() if cache.is_intact(self.folder) else None
@@ -270,7 +297,7 @@ class Compilation:
         return Plan.from_record(json.loads((self.folder / PLAN_FILE).read_bytes()))
 
     def _resumed_plan(self, memory: int) -> Plan | None:
-        record = self._settings.resumed_plan or {}
+        record = self.settings.resumed_plan or {}
         try:
             plan = Plan.from_record(json.loads(record["plan"]))
         except (KeyError, TypeError, ValueError):  # an unreadable plan is replaced by a new one
@@ -286,7 +313,7 @@ class Compilation:
         return plan if self._is_still_suitable(plan, memory) else None
 
     def _plan_of_node_0(self) -> Plan | None:
-        if not (record := self._settings.node_plan):
+        if not (record := self.settings.node_plan):
             return None
         if record["graph"] != self.key:
             raise UserError(
@@ -295,3 +322,12 @@ class Compilation:
             )
         plan = replace(Plan.from_record(record["plan"]), regions=self.regions)
         return replace(plan, generated_code=plan.generated_code and self._codegen)
+
+
+def _specialised(key: int, layout: Layout, folder: Path, traced: Trace) -> Specialised:
+    wiring = Wiring.read(folder)
+    return Specialised(key, layout, wiring, traced.host_calls, traced.assumptions, _places(traced))
+
+
+def _places(traced: Trace) -> tuple[str, ...]:
+    return tuple(sys.intern(op.origin.place) for op in traced.graph.ops)

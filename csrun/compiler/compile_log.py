@@ -47,7 +47,8 @@ class CompileLog:
                 path = self.write(self._compile_dir / "cs_failed")
             except UserError:
                 raise error from None
-            raise UserError(f"{error}\nThe compile's log is {path}") from None
+            error.args = (f"{error}\nThe compile's log is {path}",)
+            raise error from None
 
 
 def log_plan(plan: Plan, settings: PipelineSettings) -> None:
@@ -84,7 +85,9 @@ def _log_split(plan: Plan, settings: PipelineSettings) -> None:
             f"exactly: {plan.split_obstacle or 'it has one sample'}."
         )
     elif plan.split_obstacle and wanted != "auto":
-        log.warning(f"micro_batch_size {wanted} would change the result: {plan.split_obstacle}.")
+        log.warning(
+            f"micro_batch_size {wanted} is not used, as it may change the result: {plan.split_obstacle}."
+        )
     elif plan.split_obstacle:
         log.info(f"The batch cannot be split exactly: {plan.split_obstacle}.")
     elif isinstance(wanted, int) and size < min(wanted, plan.batch_size):

@@ -22,6 +22,8 @@ class PipelineSettings:
     multireplica: bool = False  # lets the planner use more systems than `num_systems`
     codegen: bool = True
     skip_dead_tokens: bool = True
+    eager_fallback: bool = True  # whether plain PyTorch may run what cannot be compiled
+    assume_static: bool = False  # the user vouches that the model's Python does the same for every batch
     fabric: str = "CS-2"
     target_cores: int | None = None  # None means the cores that this process may use
     input_workers: int | None = None  # None means the loader's own `num_workers`

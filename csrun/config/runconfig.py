@@ -115,6 +115,16 @@ class RunConfig(Section):
     skip_dead_tokens: bool = Field(
         default=True, description="false computes padding and other tokens that cannot affect the result"
     )
+    eager_fallback: bool = Field(
+        default=True,
+        description="On CSX, [plain PyTorch runs](own-models.md#the-eager-fallback) what cannot be compiled. "
+        "false makes that an error",
+    )
+    assume_static: bool = Field(
+        default=False,
+        description="You [vouch](own-models.md#the-eager-fallback) that the model's Python does the same for "
+        "every batch, and that step closures do not use the model",
+    )
     num_workers_per_csx: NonNegativeInt = 0
     execution_strategy: Annotated[Strategy, any_case()] | None = Field(
         default=None, description="Unset, a pipeline if the model fits the fabric and the job's memory"

@@ -3,9 +3,10 @@
 Programs are compiled for a layout, and only the tensors are sent to the stages.
 """
 
+import copy
 import pickle
 from collections import Counter, namedtuple
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
@@ -21,6 +22,7 @@ from csrun.errors import UserError
 class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
+    overlaps: bool = False  # whether it shares memory with another tensor of the batch
 
 
 class Nested(NamedTuple):
@@ -56,13 +58,14 @@ Layout = TensorSpec | Nested | Literal | Omitted | Repeated
 def take_apart(batch: Any) -> tuple[Layout, list[torch.Tensor]]:
     """Return the batch's layout and its distinct tensors."""
     tensors: dict[torch.Tensor, int] = {}
+    overlapping: set[torch.Tensor] = set()
 
     def visit(value: Any) -> Layout:
         if isinstance(value, torch.Tensor):
             if value in tensors:
                 return Repeated(tensors[value])
             tensors[value] = len(tensors)
-            return TensorSpec(tuple(value.shape), value.dtype)
+            return TensorSpec(tuple(value.shape), value.dtype, value in overlapping)
         kind = _importable(value.__class__)
         if value is None or isinstance(value, int | float | Enum):
             return Literal(type(value), value)
@@ -72,7 +75,39 @@ def take_apart(batch: Any) -> tuple[Layout, list[torch.Tensor]]:
             return Nested(kind, None, tuple(map(visit, value)))
         return Omitted(kind)
 
-    return visit(batch), list(tensors)
+    layout = visit(batch)
+    if groups := overlapping_groups(tensors):
+        overlapping.update(*groups)
+        tensors.clear()
+        layout = visit(batch)
+    return layout, list(tensors)
+
+
+def overlapping_groups(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Return the groups of tensors whose memory overlaps, as that of `ids[:, :-1]` and `ids[:, 1:]` does."""
+    groups: list[list[torch.Tensor]] = []
+    end = 0
+    dense = [tensor for tensor in tensors if tensor.layout is torch.strided and tensor.numel()]
+    for tensor in sorted(dense, key=torch.Tensor.data_ptr):
+        if tensor.data_ptr() >= end:
+            groups.append([])
+        groups[-1].append(tensor)
+        end = max(end, end_address(tensor))
+    return [group for group in groups if len(group) > 1]
+
+
+def end_address(tensor: torch.Tensor) -> int:
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def to_device(batch: Any, device: torch.device, *, pins: bool = False) -> Any:
+    """Return a copy of the batch with its tensors on `device`. With `pins`, they go through pinned memory."""
+    tensors = take_apart(batch)[1]
+    moved = {
+        id(x): (x.pin_memory() if pins and x.is_cpu else x).to(device, non_blocking=pins) for x in tensors
+    }
+    return copy.deepcopy(batch, moved)  # deepcopy takes what is in its memo as already copied
 
 
 def _fields(value: Any, kind: type) -> Mapping[Hashable, Any] | None:
@@ -97,10 +132,15 @@ def _importable(kind: type) -> type:
 
 
 def without_numbers(layout: Layout) -> Layout:
-    """Omit the ints and floats, so that batches that differ only in those have the same layout."""
+    """Omit numbers and lists without tensors, so that batches that differ only in those have one layout."""
     if isinstance(layout, Nested):
+        if layout.keys is None and not any(
+            isinstance(leaf, TensorSpec | Repeated) for leaf in _leaves(layout)
+        ):
+            return Omitted(layout.kind)
         return layout._replace(items=tuple(map(without_numbers, layout.items)))
-    return Omitted(layout.kind) if isinstance(layout, Literal) and layout.kind in (int, float) else layout
+    is_number = isinstance(layout, Literal) and isinstance(layout.value, int | float)
+    return Omitted(layout.kind) if is_number and layout.kind is not bool else layout  # type: ignore[union-attr]
 
 
 def put_together(layout: Layout, make_tensor: Callable[[TensorSpec], torch.Tensor]) -> Any:
@@ -138,11 +178,15 @@ def _build_container(kind: Any, keys: tuple[Any, ...] | None, items: list[Any]) 
 
 
 def tensor_specs(layout: Layout) -> Iterator[TensorSpec]:
-    if isinstance(layout, TensorSpec):
-        yield layout
-    elif isinstance(layout, Nested):
+    return (leaf for leaf in _leaves(layout) if isinstance(leaf, TensorSpec))
+
+
+def _leaves(layout: Layout) -> Iterator[Layout]:
+    if isinstance(layout, Nested):
         for item in layout.items:
-            yield from tensor_specs(item)
+            yield from _leaves(item)
+    else:
+        yield layout
 
 
 def count_samples(layout: Layout) -> int:
@@ -179,7 +223,7 @@ class Unreadable:
         )
 
     __class__ = property(lambda self: self._kind)
-    __eq__ = __hash__ = __bool__ = __len__ = __getitem__ = __str__ = __add__ = __array__ = _refuse
+    __eq__ = __hash__ = __iter__ = __bool__ = __len__ = __getitem__ = __str__ = __add__ = __array__ = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):

@@ -1,5 +1,6 @@
 """A DataLoader as a repeatable sequence of batches that can be resumed anywhere and sharded over workers."""
 
+import copy
 import hashlib
 import itertools
 import random
@@ -10,7 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from csrun.data.torch_workers import start_loader
 from csrun.errors import UserError
@@ -25,6 +33,9 @@ class Position:
     batch: int = 0
 
 
+MODEL_SEED = 1  # a last part for `seed_generators`, which makes the model's seeds differ from the data's
+
+
 def derive_seed(*parts: int) -> int:
     """Hash several numbers into a 32-bit seed. The RNGs of torch and NumPy use no more bits than that."""
     packed = struct.pack(f"<{len(parts)}Q", *(part % 2**64 for part in parts))
@@ -37,6 +48,13 @@ def seed_generators(*parts: int) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
+
+
+def no_batch_error(epoch: int) -> UserError:
+    return UserError(
+        f"The data loader gave no batch in epoch {epoch + 1}. Check that the data set is not empty, holds at "
+        "least one whole batch if the last is dropped, and can be read again."
+    )
 
 
 class BatchSource:
@@ -73,6 +91,11 @@ class BatchSource:
         """The number of input workers that the loader asks for. A non-indexed loader starts its own."""
         return getattr(self.loader, "num_workers", 0) if self.is_indexed else 0
 
+    @property
+    def prefetch_factor(self) -> int:
+        """How many batches each input worker should load ahead."""
+        return (getattr(self.loader, "prefetch_factor", None) or 0) if self.is_indexed else 0
+
     def read(
         self, start: Position, shard: int = 0, num_shards: int = 1, on_skip: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[Position, Any]]:
@@ -84,6 +107,11 @@ class BatchSource:
         for position, item in itertools.islice(self._items(start, on_skip), shard, None, num_shards):
             seed_generators(self.seed, position.epoch, position.batch)
             yield Position(position.epoch, position.batch + 1), load(item)
+
+    def set_epoch(self, epoch: int) -> None:
+        for part in self._components():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
 
     def _items(self, start: Position, on_skip: Callable[[], None]) -> Iterator[tuple[Position, Any]]:
         for generator, initial in self._generators.items():
@@ -99,16 +127,11 @@ class BatchSource:
                 else:
                     on_skip()
             if position is None:
-                raise UserError(
-                    f"The data loader gave no batch in epoch {epoch + 1}. Check that the data set is not "
-                    "empty, holds at least one whole batch if the last is dropped, and can be read again."
-                )
+                raise no_batch_error(epoch)
 
     def _epoch(self, epoch: int) -> Iterator[Any]:
         """Return the epoch's lists of sample indices if the loader is indexed, and otherwise its batches."""
-        for part in self._components():
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
+        self.set_epoch(epoch)
         seed_generators(self.seed, epoch)
         loader: Any = self.loader
         if not self.is_indexed:
@@ -118,7 +141,11 @@ class BatchSource:
             return _in_seeded_blocks(start_loader(loader), 1, self.seed, epoch)
         # A DataLoader first draws a base seed. Do the same, so that its generator shuffles as it would there.
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-        return _in_seeded_blocks(iter(torch_private.index_sampler(loader)), 64, self.seed, epoch)
+        # Copy each list of indices, since a sampler may refill it before the batch is loaded.
+        indices = map(
+            copy.copy, itertools.islice(torch_private.index_sampler(loader), self.batches_per_epoch)
+        )
+        return _in_seeded_blocks(indices, 64, self.seed, epoch)
 
     def _components(self) -> list[Any]:
         """Return the objects that may have a `generator` or a `set_epoch` method."""
@@ -129,14 +156,13 @@ class BatchSource:
     def _epochs_are_independent(self) -> bool:
         if self._generators:
             return False
-        if any(hasattr(part, "set_epoch") for part in self._components()):
-            return True
-        loader: Any = self.loader
-        return (
-            self.is_indexed
-            and loader.batch_size is not None
-            and type(loader.sampler) in (SequentialSampler, RandomSampler)
-        )
+        if not self.is_indexed:  # replaying would load every batch again, so trust `set_epoch`
+            return any(hasattr(part, "set_epoch") for part in self._components())
+        sampler: Any = torch_private.index_sampler(self.loader)  # type: ignore[arg-type]
+        if type(sampler) is BatchSampler:
+            sampler = sampler.sampler
+        is_stateless = type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+        return is_stateless or getattr(sampler, "epochs_are_independent", False)
 
     def _make_load_function(self, shard: int, num_shards: int) -> Callable[[Any], Any]:
         loader: Any = self.loader

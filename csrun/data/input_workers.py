@@ -8,8 +8,10 @@ A DataLoader's own workers are avoided where possible: they need /dev/shm, and a
 them in the middle of a step.
 """
 
+import copy
 import itertools
 import pickle
+import queue
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
@@ -19,12 +21,19 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from csrun.data.batch_layout import Layout, PackedTensor, pack, take_apart, unpack
+from csrun.data.batch_layout import (
+    Layout,
+    PackedTensor,
+    end_address,
+    overlapping_groups,
+    pack,
+    take_apart,
+    unpack,
+)
 from csrun.data.batch_source import BatchSource, Position
 from csrun.errors import UserError
 from csrun.system.stalls import note_progress
 from csrun.system.supervisor import Supervisor, Worker, WorkerLost, as_user_error, explain_resource_errors
-from csrun.system.torch_private import tree_map_only
 
 MAX_EXAMPLES, MAX_EXAMPLE_SECONDS, MAX_EXAMPLE_BYTES = 12, 0.5, 2**24
 
@@ -50,6 +59,9 @@ class BatchSender(Protocol):
     def send(self, position: Position, batch: Any, parent: Connection) -> None:
         """Hand over a batch. Block if the executor is too far behind."""
 
+    def fail(self, error: BadBatch, parent: Connection) -> None:
+        """Report a batch that could not be loaded."""
+
     def finish(self, parent: Connection) -> None:
         """Signal the end of the batches. Return only if the executor wants them again from the start."""
 
@@ -73,18 +85,61 @@ def _load_shard(spec: InputSpec, shard: int, sender: BatchSender, parent: Connec
                 note_progress()
                 sender.send(position, batch, parent)
         except Exception as error:
-            parent.send(BadBatch(as_user_error(f"input worker {shard}", error)))
+            sender.fail(BadBatch(as_user_error(f"input worker {shard}", error)), parent)
         sender.finish(parent)
 
 
 class _PipeSender:
+    """Sends from a thread, so that the worker can load `prefetch_factor` batches ahead of the executor."""
+
+    def __init__(self, prefetch_factor: int) -> None:
+        self._queue: queue.Queue[bytes] = queue.Queue(max(prefetch_factor, 1))
+        self._thread: threading.Thread | None = None
+
     def send(self, position: Position, batch: Any, parent: Connection) -> None:
-        # A view would be pickled with the whole of its base, and `parent.send` would go through /dev/shm.
-        parent.send_bytes(pickle.dumps((position, tree_map_only(torch.Tensor, torch.clone, batch))))
+        self._put((position, compact(batch)), parent)
+
+    def fail(self, error: BadBatch, parent: Connection) -> None:
+        self._put(error, parent)
 
     def finish(self, parent: Connection) -> None:
-        parent.send(None)
+        self._put(None, parent)
         parent.recv()
+
+    def _put(self, message: object, parent: Connection) -> None:
+        def forward() -> None:
+            while True:
+                parent.send_bytes(self._queue.get())
+
+        if not self._thread:
+            self._thread = threading.Thread(target=forward, daemon=True)
+            self._thread.start()
+        self._queue.put(pickle.dumps(message))  # `parent.send` would pass tensors through /dev/shm
+
+
+class _SharedView:
+    """Unpickles as a view of `base`. Pickle would give each view of a tensor its own memory."""
+
+    def __init__(self, base: torch.Tensor, view: torch.Tensor, offset: int) -> None:
+        self._arguments = base, view.shape, view.stride(), offset
+
+    def __reduce__(self) -> Any:
+        return torch.as_strided, self._arguments
+
+
+def compact(batch: Any) -> Any:
+    """Copy the batch for pickling. Otherwise a slice of a data set would take the whole data set with it."""
+    tensors = take_apart(batch)[1]
+    copies: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in tensors}
+    for first, *others in overlapping_groups(tensors):
+        if all(other.dtype == first.dtype for other in others):
+            length = (max(map(end_address, [first, *others])) - first.data_ptr()) // first.itemsize
+            base = first.detach().as_strided([length], [1]).clone()
+            for view in (first, *others):
+                copies[id(view)] = _SharedView(
+                    base, view, (view.data_ptr() - first.data_ptr()) // view.itemsize
+                )
+    return copy.deepcopy(batch, copies)
 
 
 def read_batches(
@@ -96,7 +151,9 @@ def read_batches(
         yield from itertools.islice(source.read(start), max_batches)
         return
     with explain_resource_errors(), closing(Supervisor()) as supervisor:
-        workers = start_input_workers(supervisor, spec, [_PipeSender()] * spec.num_workers)
+        workers = start_input_workers(
+            supervisor, spec, [_PipeSender(source.prefetch_factor)] * spec.num_workers
+        )
         for worker in itertools.cycle(workers):
             try:
                 message = worker.receive()

@@ -58,9 +58,15 @@ class DDPExecutor(EagerExecutor):
         position = Position(int(epochs[-1]), int(batches[-1]))
         return replace(own, loss=sum(losses) / len(losses), samples=int(sum(samples)), position=position)
 
-    def _backward(self, batch: Any, step: int, index: int, batches: int) -> float:
-        with nullcontext() if index == batches - 1 else self._ddp.no_sync():
-            return super()._backward(batch, step, index * self._group.size + self._group.rank, batches)
+    def _mean_over_ranks(self, number: float) -> float:
+        (numbers,) = self._group.all_gather(number)
+        return sum(numbers) / len(numbers)
+
+    def _run_batch(self, batch: Any, step: int, index: int, scale: float | None) -> float:
+        assert self._workload.update
+        is_last = index == self._workload.update.batches_per_step - 1
+        with nullcontext() if is_last else self._ddp.no_sync():
+            return super()._run_batch(batch, step, index * self._group.size + self._group.rank, scale)
 
 
 class _RankShard(BatchSource):

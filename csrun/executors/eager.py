@@ -1,23 +1,22 @@
 """The eager executor. It is the pipeline's reference, so it shares no code with the compiler or runtime."""
 
+import copy
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from csrun.data.batch_layout import count_samples, take_apart
-from csrun.data.batch_source import derive_seed, seed_generators
+from csrun.data.batch_layout import count_samples, take_apart, to_device
+from csrun.data.batch_source import MODEL_SEED, derive_seed, seed_generators
 from csrun.data.input_workers import read_batches
 from csrun.errors import UserError
 from csrun.executors.interface import Measurements, StepResult, Workload
+from csrun.model_api.model_state import set_mode
 from csrun.optim.loss_scaling import LossScaler
 from csrun.optim.update_rule import UpdateRule
 from csrun.results.timeline import INPUT, Span, Timeline
-from csrun.system.torch_private import tree_map
-
-_MODEL_SEED = 1  # makes the model's RNG seeds differ from those of the data
 
 
 class EagerExecutor:
@@ -39,7 +38,7 @@ class EagerExecutor:
 
     def run(self, steps: range) -> Iterator[StepResult]:
         update = self._workload.update
-        self._workload.model.train(update is not None)
+        set_mode(self._workload.model, update is not None)
         for step in steps:
             if self._should_stop():
                 return
@@ -67,11 +66,11 @@ class EagerExecutor:
 
     def _train(self, step: int, update: UpdateRule) -> StepResult | None:
         update.optimizer.zero_grad()
-        losses, samples = [], 0
-        for index, batch in enumerate(self._next_batches(update.batches_per_step)):
-            losses.append(self._backward(batch, step, index, update.batches_per_step))
+        loss, samples = 0.0, 0
+        for index, (batch, scale) in enumerate(self._scaled_batches(update.batches_per_step)):
+            loss += self._run_batch(batch, step, index, scale) * scale
             samples += _count_samples(batch)
-        if not losses:
+        if not samples:
             return None
 
         if self._scaler:
@@ -90,14 +89,28 @@ class EagerExecutor:
             update.optimizer.step()
         parameter_norm = _norm([w for w in weights if w.grad is not None]) if update.reports_norms else None
         self._lap("update")
-        return StepResult(sum(losses) / len(losses), samples, self._position, gradient_norm, parameter_norm)
+        return StepResult(loss, samples, self._position, gradient_norm, parameter_norm)
 
-    def _backward(self, batch: Any, step: int, index: int, batches: int) -> float:
-        """Accumulate the gradients of one of the step's `batches` batches, and return its loss."""
+    def _scaled_batches(self, count: int) -> Iterable[tuple[Any, float]]:
+        """Return the step's batches, each with its share of the step's loss."""
+        if not (denominator_of := self._workload.loss_denominator):
+            return ((batch, 1 / count) for batch in self._next_batches(count))
+        batches = [copy.deepcopy(batch) for batch in self._next_batches(count)]  # a loader may reuse memory
+        denominators = list(map(denominator_of, batches))
+        total = self._mean_over_ranks(sum(denominators)) or 1
+        return [(batch, part / total) for batch, part in zip(batches, denominators, strict=True)]
+
+    def _mean_over_ranks(self, number: float) -> float:
+        return number
+
+    def _run_batch(self, batch: Any, step: int, index: int, scale: float | None) -> float:
+        """Return the batch's loss. In training, also accumulate the gradients of `scale` times that loss."""
         loss = self._forward(batch, step, index)
+        if scale is None:
+            return loss.item()
         if not loss.requires_grad:
             raise UserError("The loss that the model returns depends on no trainable weight.")
-        scaled = loss / batches
+        scaled = loss * scale
         if self._scaler:
             scaled = self._scaler.scale(scaled)
         scaled.backward()
@@ -107,7 +120,7 @@ class EagerExecutor:
     @torch.no_grad()
     def _evaluate(self, step: int) -> StepResult | None:
         for batch in self._next_batches(1):
-            return StepResult(self._forward(batch, step, 0).item(), _count_samples(batch), self._position)
+            return StepResult(self._run_batch(batch, step, 0, None), _count_samples(batch), self._position)
         return None
 
     def _next_batches(self, count: int) -> Iterator[Any]:
@@ -119,12 +132,15 @@ class EagerExecutor:
             yield batch
             wait_start = time.perf_counter()
 
+    def _seed_generators(self, step: int, index: int) -> None:
+        seed_generators(self._workload.seed, step, index, MODEL_SEED)
+
     def _forward(self, batch: Any, step: int, index: int) -> torch.Tensor:
         workload, device = self._workload, self._device
-        seed_generators(workload.seed, step, index, _MODEL_SEED)
+        self._seed_generators(step, index)
         if device.type == "cuda":
-            torch.cuda.manual_seed(derive_seed(workload.seed, step, index, _MODEL_SEED))
-            batch = tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)
+            torch.cuda.manual_seed(derive_seed(workload.seed, step, index, MODEL_SEED))
+            batch = to_device(batch, device, pins=getattr(workload.batches.loader, "pin_memory", False))
         with torch.autocast(device.type, workload.autocast, enabled=workload.autocast is not None):
             loss = self._module(batch)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:

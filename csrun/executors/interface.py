@@ -1,7 +1,7 @@
 """The interface between the Trainer and the executors, which compute the steps."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -24,6 +24,8 @@ class Workload:
     autocast: torch.dtype | None = None
     start: Position = field(default_factory=Position)
     max_batches: int | None = None  # no more are loaded; an evaluation also ends with its data
+    # What a batch's loss is the mean over, such as its number of tokens. Accumulation weights batches by it.
+    loss_denominator: Callable[[Any], float] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,9 @@ class Executor(Protocol):
                 print(result.loss)
     """
 
-    plan_record: dict[str, Any] | None  # saved in checkpoints, so that a resumed run uses the same plan
+    @property
+    def plan_record(self) -> dict[str, Any] | None:
+        """Saved in checkpoints, so that a resumed run uses the same plan."""
 
     def run(self, steps: range) -> Iterator[StepResult]:
         """Run these steps on the next batches. A step's number is the count of updates before it.

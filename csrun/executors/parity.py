@@ -1,7 +1,6 @@
 """--check_parity: runs each step on the pipeline and in eager PyTorch from the same weights, and compares."""
 
 import copy
-import itertools
 import logging
 import math
 from collections import defaultdict
@@ -14,15 +13,17 @@ import torch
 from torch import Tensor
 
 from csrun.compiler.request import PipelineSettings
-from csrun.compiler.tracing.side_effects import Snapshot
-from csrun.data.batch_source import BatchSource, Position
+from csrun.compiler.tracing.python_state import Snapshot
+from csrun.data.batch_source import BatchSource
+from csrun.data.plain_batches import are_equal, plain_batches
+from csrun.executors.csx import CSXExecutor
 from csrun.executors.eager import EagerExecutor
 from csrun.executors.interface import Executor, Workload
-from csrun.executors.pipeline import PipelineExecutor
 from csrun.model_api.fixed_noise import FixedNoise
 from csrun.model_api.model_state import named_state
 from csrun.optim.update_rule import UpdateRule
 from csrun.runtime.coordinator import RuntimeContext
+from csrun.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
 
@@ -43,18 +44,19 @@ def check_parity(
 ) -> bool:
     """Print the largest difference of each layer, and return whether all are within the tolerances."""
     per_step = workload.update.batches_per_step if workload.update else 1
-    batches = [
-        batch for _, batch in itertools.islice(workload.batches.read(workload.start), steps * per_step)
-    ]
-    workload = replace(workload, start=Position())
+    batches, reseeded = (plain_batches(workload.batches, steps * per_step, workload.seed + i) for i in (0, 1))
     lr = _choose_lr(_with_sgd(workload, batches)) if workload.update else 0.0
     pipeline_workload, eager_workload = _with_sgd(workload, batches, lr), _with_sgd(workload, batches, lr)
-    settings = replace(settings, fixed_noise=True)
+    # csrun seeds the global RNGs in its own way. A loader that does not use them must give the same batches.
+    if are_equal(batches, reseeded):
+        pipeline_workload = replace(pipeline_workload, batches=workload.batches, max_batches=len(batches))
+    settings = replace(settings, fixed_noise=True, eager_fallback=False)
+    runtime = runtime or RuntimeContext(WeightStore(settings.compile_dir), None)
 
     loss_error = 0.0
     errors: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # by layer: gradient, values
     with (
-        closing(PipelineExecutor(pipeline_workload, settings, runtime)) as pipeline,
+        closing(CSXExecutor(pipeline_workload, settings, runtime)) as pipeline,
         closing(EagerExecutor(eager_workload)) as reference,
     ):
         for step in range(len(batches) // per_step):
@@ -135,7 +137,7 @@ def _worse(a: float, b: float) -> float:
 @contextmanager
 def _restoring(model: torch.nn.Module) -> Iterator[None]:
     """Restore the model afterwards. That includes each tensor's storage, since the stages share it."""
-    snapshot = Snapshot(model)
+    snapshot = Snapshot.of(model)
     saved = [(tensor, tensor.data, tensor.detach().clone()) for tensor in named_state(model).values()]
     yield
     snapshot.restore()

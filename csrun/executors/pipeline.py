@@ -13,15 +13,19 @@ from torch import nn
 
 from csrun.compiler.compilation import Compilation, Specialised
 from csrun.compiler.request import CompileRequest, PipelineSettings
+from csrun.compiler.tracing.assumptions import python_inputs
 from csrun.data.batch_layout import Layout, take_apart, unpack, without_numbers
-from csrun.data.batch_source import Position
+from csrun.data.batch_source import MODEL_SEED, Position, seed_generators
 from csrun.data.input_workers import InputSpec, first_batches
-from csrun.errors import UserError
+from csrun.errors import CannotCompile, UserError
+from csrun.executors.closures import run_closures
 from csrun.executors.interface import Measurements, StepResult, Workload
+from csrun.model_api.model_state import set_mode
+from csrun.plan.wiring import Wiring
 from csrun.results.compile_files import forecast_table, layer_table
 from csrun.results.run_record import Compiled
 from csrun.runtime.coordinator import Coordinator, RuntimeContext
-from csrun.runtime.inputs import Route
+from csrun.runtime.inputs import Inputs, Route
 from csrun.runtime.reports import BatchReport
 from csrun.runtime.stage import Programs
 from csrun.runtime.weight_store import WeightStore
@@ -52,9 +56,11 @@ class PipelineExecutor:
             workload.model, layout, CompileRequest(settings, optimizer, workload.autocast)
         )
         compiled.build(examples)
+        if compiled.first.assumptions.closures_reach_model and not compiled.plan.streams_weights:
+            raise CannotCompile("A step closure can reach the model, so it must run in step with the stages.")
+        self._model, self._seed = workload.model, workload.seed
         self.plan = compiled.plan
         self.plan_record: dict[str, Any] | None = compiled.plan_record
-        self._fabric = settings.fabric
         # Node 0 sends its plan and its steps to the other nodes, if the plan uses them.
         self._followers = nodes if nodes and nodes.rank == 0 and self.plan.num_nodes > 1 else None
         if self._followers:
@@ -71,44 +77,71 @@ class PipelineExecutor:
         if source.is_indexed:
             num_workers = settings.input_workers or source.requested_workers or 1
         programs = Programs(compiled.programs.find, compiled.plan, compiled.program_key)
-        inputs = InputSpec(source, workload.start, workload.max_batches, num_workers)
-        self._coordinator = Coordinator(
-            programs, self._route_for, workload.model, update, workload.seed, inputs, runtime
-        )
+        spec = InputSpec(source, workload.start, workload.max_batches, num_workers)
+        inputs = Inputs(spec, self._route_for, workload.loss_denominator)
+        self._coordinator = Coordinator(programs, inputs, workload.model, update, workload.seed, runtime)
+        set_mode(self._model, update is not None)
+        first = compiled.first
+        self._python_inputs = python_inputs(self._model, first.assumptions.attributes_read, first.host_calls)
+        self.can_hand_over = (
+            self.plan.num_nodes == 1
+        )  # whether another executor can go on after CannotCompile
         self._programming_time = time.perf_counter() - start - self._compile_time
 
     def run(self, steps: range) -> Iterator[StepResult]:
+        set_mode(self._model, self._update is not None)
+        if (
+            self._running
+            and not self._compiled.settings.assume_static
+            and (change := self._python_inputs.first_change())
+        ):
+            raise CannotCompile(f"`{change.name}` has changed since the model was compiled.")
         self._running = True
         if self._followers:
             self._followers.send(steps=[steps.start, steps.stop])
-        per_step = self._update.batches_per_step if self._update else 1
-        loss, samples = 0.0, 0
-        for count, reports in enumerate(self._coordinator.run(steps), start=1):
-            batch_loss, batch_size = self._finish_batch(reports)
-            loss, samples = loss + batch_loss, samples + batch_size
-            if count % per_step == 0:
-                position = Position(reports[0].header.epoch, reports[0].header.batch)
-                ended = max(report.ended for report in reports)
-                yield StepResult(loss / per_step, samples, position, *_norms(reports), ended)
-                loss, samples = 0.0, 0
+        try:
+            yield from self._run_steps(steps)
+        except UserError as error:
+            for programs in self._routes.values():
+                if (message := self._compiled.with_current_lines(str(error), programs)) != str(error):
+                    raise UserError(message) from None
+            raise
 
-    def _finish_batch(self, reports: list[BatchReport]) -> tuple[float, int]:
+    def _run_steps(self, steps: range) -> Iterator[StepResult]:
+        per_step = self._update.batches_per_step if self._update else 1
+        loss = denominator = 0.0
+        samples, step = 0, None
+        for count, reports in enumerate(self._coordinator.run(steps)):
+            step, index, header = steps.start + count // per_step, count % per_step, reports[0].header
+            batch_loss, batch_size = self._finish_batch(reports, step, index)
+            loss += batch_loss * header.loss_denominator
+            denominator, samples = denominator + header.loss_denominator, samples + batch_size
+            if index + 1 == per_step:
+                position, ended = Position(header.epoch, header.batch), max(r.ended for r in reports)
+                yield StepResult(loss / (denominator or 1), samples, position, *_norms(reports), ended)
+                loss, denominator, samples = 0.0, 0.0, 0
+        if self._update and step is not None:  # the stages set it only in their own copies of the optimizer
+            self._update.set_learning_rate(step)
+
+    def _finish_batch(self, reports: list[BatchReport], step: int, index: int) -> tuple[float, int]:
         """Call the model's metrics and closures with the stages' outputs. Return the loss and batch size."""
         header = reports[0].header
         programs = self._routes[header.route]
-        packed = {
-            number: output
-            for numbers, report in zip(programs.wiring.outputs, reports, strict=True)
-            for number, output in zip(numbers, report.outputs, strict=True)
-        }
-        outputs = [unpack(packed[number]) for number in range(1, len(packed))]  # output 0 is the loss
-        self._num_batches += 1
-        if programs.wiring.tells_skipped_share:
-            self._skipped_sum += outputs.pop().item()
-        programs.host_calls.make(outputs)
+        (loss, *outputs), skipped = unpack_outputs(programs.wiring, reports)
+        self._num_batches, self._skipped_sum = self._num_batches + 1, self._skipped_sum + skipped
+        if programs.host_calls:
+            seed_generators(self._seed, step, index, MODEL_SEED)
+            if name := run_closures(programs, outputs, self._model, self._python_inputs, is_current=False):
+                raise UserError(
+                    f"A step closure uses `{name}`, but under weight streaming it runs after the model has "
+                    "moved on. Pass the closure its values as arguments, or use a pipeline."
+                )
+        if programs.assumptions.state_written and self._update:
+            # Repeating the first batches of a step would change the buffers twice.
+            self.can_hand_over = self.plan.num_nodes == 1 and index + 1 == self._update.batches_per_step
         if header.evicted_route:
             self._evict_route(header.evicted_route)
-        return packed[0].values, programs.wiring.batch_size
+        return float(loss), programs.wiring.batch_size
 
     def rewind(self) -> bool:
         start = time.perf_counter()
@@ -125,39 +158,20 @@ class PipelineExecutor:
         self._coordinator.stop_early()
 
     def measurements(self) -> Measurements:
-        plan, stages = self.plan, self._coordinator.summaries
-        if not self._coordinator.is_idle:  # a stage reports its totals only when it becomes idle
-            stages = {}
+        stages = self._coordinator.summaries if self._coordinator.is_idle else {}
         # Compiling overlaps with the stages' work, so it costs at most the time that they wait for input.
         waited = stages[0].waiting_for_input if stages else self._stalled_time
         stalled = min(self._stalled_time, waited)
-        return Measurements(
+        skipped = self._skipped_sum / max(self._num_batches, 1)
+        measured = plan_measurements(self._compiled, self._coordinator, skipped, stalled)
+        return replace(
+            measured,
             compile_time=self._compile_time,
             programming_time=self._programming_time,
             stalled_time=stalled,
             input_wait_time=waited - stalled,
-            est_samples_per_sec=plan.est_samples_per_sec,
             timeline=self._coordinator.timeline,
-            compiled=Compiled(str(self._compiled.folder.absolute()), self._fabric, plan),
-            details={
-                "simulated_wafer_samples_per_sec": self._compiled.simulated_samples_per_sec,
-                "execution_strategy": "weight_streaming" if plan.streams_weights else "pipeline",
-                "num_systems": plan.num_systems,
-                "num_nodes": plan.num_nodes,
-                "num_stages": plan.num_stages,
-                "num_micro_batches": plan.num_micro_batches,
-                "skipped_token_share": self._skipped_sum / max(self._num_batches, 1),
-                "skip_obstacle": plan.skip_obstacle,
-                "num_shapes_compiled": self._new_shapes,
-                "stages": [
-                    {
-                        "busy_time": stage.busy,
-                        "waiting_time": max(stage.waiting - stalled, 0.0),
-                        "peak_memory": stage.peak_memory,
-                    }
-                    for _, stage in sorted(stages.items())
-                ],
-            },
+            details=measured.details | {"num_shapes_compiled": self._new_shapes},
         )
 
     def close(self) -> None:
@@ -172,8 +186,10 @@ class PipelineExecutor:
             start = time.perf_counter()
             try:
                 programs = self._compiled.specialise(layout)
+                if programs.assumptions.closures_reach_model and not self.plan.streams_weights:
+                    raise CannotCompile("A step closure can reach the model.")
             except UserError as error:  # the worker reports a bad batch, so the earlier batches still run
-                return UserError(str(error))
+                return (CannotCompile if isinstance(error, CannotCompile) else UserError)(str(error))
             spent = time.perf_counter() - start
             self._compile_time += spent
             if self._running:
@@ -187,6 +203,47 @@ class PipelineExecutor:
         key = self._routes.pop(number).key
         if all(programs.key != key for programs in self._routes.values()):
             self._compiled.programs.discard(key)
+
+
+def unpack_outputs(wiring: Wiring, reports: list[BatchReport]) -> tuple[list[Any], float]:
+    """Return the graph's outputs for a batch, and the fraction of its arithmetic that was skipped."""
+    packed = {
+        number: output
+        for numbers, report in zip(wiring.outputs, reports, strict=True)
+        for number, output in zip(numbers, report.outputs, strict=True)
+    }
+    skipped = packed.pop(len(packed) - 1).values if wiring.tells_skipped_share else 0.0
+    return [packed[0].values, *(unpack(packed[number]) for number in range(1, len(packed)))], skipped
+
+
+def plan_measurements(
+    compiled: Compilation, coordinator: Coordinator, skipped: float, stalled: float = 0.0
+) -> Measurements:
+    """Describe the plan and its stages. `stalled` is the time that the stages waited for the compiler."""
+    plan = compiled.plan
+    stages = coordinator.summaries if coordinator.is_idle else {}  # only an idle stage reports its totals
+    return Measurements(
+        est_samples_per_sec=plan.est_samples_per_sec,
+        compiled=Compiled(str(compiled.folder.absolute()), compiled.settings.fabric, plan),
+        details={
+            "simulated_wafer_samples_per_sec": compiled.simulated_samples_per_sec,
+            "execution_strategy": "weight_streaming" if plan.streams_weights else "pipeline",
+            "num_systems": plan.num_systems,
+            "num_nodes": plan.num_nodes,
+            "num_stages": plan.num_stages,
+            "num_micro_batches": plan.num_micro_batches,
+            "skipped_token_share": skipped,
+            "skip_obstacle": plan.skip_obstacle,
+            "stages": [
+                {
+                    "busy_time": stage.busy,
+                    "waiting_time": max(stage.waiting - stalled, 0.0),
+                    "peak_memory": stage.peak_memory,
+                }
+                for _, stage in sorted(stages.items())
+            ],
+        },
+    )
 
 
 def _norms(reports: list[BatchReport]) -> tuple[float | None, float | None]:
@@ -211,7 +268,7 @@ def compile_only(
     """Do the work of --compile_only, or of --validate_only."""
     request = CompileRequest(settings, optimizer, autocast)
     layout, tensors = take_apart(example_batch)
-    compiled = Compilation(model, layout, request)
+    compiled = Compilation(model, layout, request, tensors)
     if validate_only:
         print(layer_table(compiled.regions), flush=True)
         log.info(f"Validation passed: every op has a kernel. The log is {compiled.write_log()}")

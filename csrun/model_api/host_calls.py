@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from types import BuiltinMethodType, FunctionType, MethodType
+from inspect import ismodule
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -38,6 +39,20 @@ class HostCalls:
             self._spec == other._spec
             and _is_same([self._functions, self._leaves], [other._functions, other._leaves])
         )
+
+    @property
+    def python_objects(self) -> list[Any]:
+        """The functions and their arguments, other than tensors. A method comes with its object's state."""
+        owners = [getattr(function, "__self__", None) for function in self._functions]
+        states = [vars(owner) for owner in owners if hasattr(owner, "__dict__") and not ismodule(owner)]
+        return [*self._functions, *states, *(leaf for leaf in self._leaves if leaf is not torch.Tensor)]
+
+    @property
+    def code(self) -> set[CodeType]:
+        return {function.__code__ for function in self._functions if hasattr(function, "__code__")}
+
+    def __bool__(self) -> bool:
+        return bool(self._functions)
 
     def make(self, tensors: list[torch.Tensor]) -> None:
         """Replay the calls, with `tensors` in place of the traced ones, in order."""

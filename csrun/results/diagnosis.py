@@ -51,6 +51,8 @@ class TimeBreakdown:
     slowdown: float = 1.0  # the busiest stage's working time divided by the predicted time
     compiling: float = 0.0
     other_compile_seconds: float = 0.0  # before the first step or in the background; 0 if minor
+    eager_share: float = 0.0  # of the steps, on CSX
+    eager_reason: str = ""
 
     @classmethod
     def of(cls, performance: Performance, plan: Plan | None, timeline: Timeline | None) -> Self | None:
@@ -60,7 +62,7 @@ class TimeBreakdown:
             return None
         rows = [row for name, row in timeline.rows.items() if "system" not in name] if timeline else []
         waited, busy = min(performance.input_wait_time / running, 1), performance.busy_shares
-        if performance.device != "CSX":
+        if performance.device != "CSX" or performance.is_eager:
             busy = (1 - waited,)
         elif not busy:
             if not rows or (plan and len(rows) != plan.num_stages):
@@ -68,6 +70,9 @@ class TimeBreakdown:
             waited, busy = share_of(rows[0], {INPUT}), tuple(1 - share_of(row, {INPUT, WAIT}) for row in rows)
         saving = performance.checkpoint_time / performance.total_time
         times = cls(performance.device, plan, busy, waited, saving, compiling=performance.compile_wait_share)
+        if eager_steps := performance.details.get("eager_steps"):
+            reason = str(performance.details.get("eager_reason")).partition("\n")[0]
+            times = replace(times, eager_share=eager_steps / performance.total_steps, eager_reason=reason)
         if (other := performance.compile_time - performance.compile_wait_time) > BOTTLENECK_SHARE * running:
             times = replace(times, other_compile_seconds=other)
         if plan and performance.total_samples:
@@ -180,7 +185,7 @@ def _whole_batch(plan: Plan, share: float | None) -> Finding:
     return Finding(
         "The batch cannot be split",
         share,
-        f"Splitting would change the result: {plan.split_obstacle}. So it runs whole, and {effect}.",
+        f"Splitting may change the result: {plan.split_obstacle}. So it runs whole, and {effect}.",
         "Change that part of the model so that samples stay independent, as with LayerNorm for BatchNorm"
         + (", or set `runconfig.num_stages` to 1." if plan.num_stages > 1 else "."),
     )
@@ -200,6 +205,11 @@ def _arithmetic(times: TimeBreakdown) -> Finding:
 def _notes(times: TimeBreakdown) -> Iterator[Finding]:
     """Yield the reasons for slowness whose cost in time is not measured."""
     plan = times.plan
+    if times.eager_share:
+        cause = f"Plain PyTorch ran {times.eager_share:.0%} of the steps. {times.eager_reason}"
+        yield Finding(
+            "Not compiled", None, cause, "Change that part of the model to get the compiler's speed."
+        )
     if times.other_compile_seconds >= LONG_COMPILE_SECONDS:
         cause = (
             f"Compiling took {times.other_compile_seconds:.0f} s, before the first step or for new shapes of "

@@ -47,6 +47,11 @@ class Performance:
         return self.compile_wait_share > BOTTLENECK_SHARE
 
     @property
+    def is_eager(self) -> bool:
+        """Whether a run on CSX fell back to plain PyTorch for every step."""
+        return self.details.get("execution_strategy") == "eager"
+
+    @property
     def skipped_token_share(self) -> float:
         return float(self.details.get("skipped_token_share", 0.0))
 

@@ -2,7 +2,7 @@
 
 import mmap
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -10,27 +10,27 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from csrun.data.batch_layout import Layout
-from csrun.data.input_workers import BadBatch, InputSpec, start_input_workers
+from csrun.data.input_workers import BadBatch, start_input_workers
 from csrun.distributed.nodes import Nodes
 from csrun.errors import UserError
 from csrun.model_api.model_state import named_state
 from csrun.optim.update_rule import UpdateRule
 from csrun.plan.plan import Plan
+from csrun.plan.wiring import Wiring
 from csrun.results.timeline import Span, Timeline
-from csrun.runtime.inputs import REWIND, Route, RouteRequest, StreamSender
+from csrun.runtime.inputs import REWIND, Inputs, RouteRequest, StreamSender
 from csrun.runtime.local_reduce import ReplicaChannel
 from csrun.runtime.reports import BatchReport, StageSummary, TimedBatch
 from csrun.runtime.shared_memory import SharedMemory, move_to_shared_memory
 from csrun.runtime.stage import Programs, StageSetup
-from csrun.runtime.stream import Link, Stream
-from csrun.runtime.updater import import_new_state
+from csrun.runtime.stream import BatchHeader, Link, Stream
+from csrun.runtime.updater import SharedTensorRef, import_new_state
 from csrun.runtime.weight_store import WeightStore
 from csrun.runtime.worker import StepContext, run_replica, run_stage
 from csrun.system.heap import return_freed_memory
 from csrun.system.supervisor import Supervisor, explain_resource_errors
 
-INPUT_DEPTH = 4  # how many batches each input worker may load ahead
+INPUT_DEPTH = 4  # how many batches each input worker may load ahead, unless its prefetch_factor is larger
 STALL_SECONDS, STALL_BATCHES = 900, 10  # the default stall timeout is the longer of these
 
 _Closable = TypeVar("_Closable", Stream, Link, ReplicaChannel, SharedMemory, Supervisor)
@@ -59,7 +59,7 @@ class Coordinator:
     waits for the coordinator. It sends each stage a range of steps, and receives a report on each batch.
 
     Example:
-        with closing(Coordinator(programs, route_for, model, update, seed, inputs, runtime)) as coordinator:
+        with closing(Coordinator(programs, inputs, model, update, seed, runtime)) as coordinator:
             for reports in coordinator.run(range(100)):
                 ...
     """
@@ -68,18 +68,19 @@ class Coordinator:
     def __init__(
         self,
         programs: Programs,
-        route_for: Callable[[Layout], Route | UserError],
+        inputs: Inputs | None,
         model: torch.nn.Module,
         update: UpdateRule | None,
         seed: int,
-        inputs: InputSpec,
         runtime: RuntimeContext,
     ) -> None:
+        """Without `inputs`, the caller supplies each batch through `run_batch`, and updates the weights."""
         plan, nodes = programs.plan, runtime.nodes
         self._store = store = runtime.store if plan.streams_weights else None
         _share_state(model, update, store)
         return_freed_memory()  # or every worker would inherit the freed memory
-        self._route_for, self._update, self._state = route_for, update, named_state(model)
+        self._inputs, self._update, self._state = inputs, update, named_state(model)
+        self._gradients: dict[tuple[int, SharedTensorRef], Tensor] = {}  # mapped once, for `run_batch`
         self._model, self._addresses = model, _addresses(model)
         self._spans: dict[int, dict[str, list[Span]]] = {}  # by step and worker; few steps are timed
         self._input_error: UserError | None = None
@@ -94,7 +95,9 @@ class Coordinator:
             # Everything that the workers share must exist before the first fork.
             new_memory = store.new_file if store else SharedMemory
             replicas = range(plan.num_systems // plan.num_nodes)
-            streams = [owned(Stream(INPUT_DEPTH)) for _ in range(inputs.num_workers)]
+            depth = max(INPUT_DEPTH, inputs.spec.source.prefetch_factor) if inputs else 2
+            streams = [owned(Stream(depth)) for _ in range(inputs.spec.num_workers if inputs else 1)]
+            self._first_stream = streams[0]
             links = [[owned(Link()) for _ in plan.stages[1:]] for _ in replicas]
             channels = []
             if plan.num_systems > 1:
@@ -102,12 +105,17 @@ class Coordinator:
             self._optimizer_memories = [owned(new_memory()) for _ in plan.stages]
             supervisor = owned(Supervisor(runtime.stall_timeout(plan), nodes.poll if nodes else None))
             self._supervisor = supervisor
-            self._input_workers = start_input_workers(supervisor, inputs, list(map(StreamSender, streams)))
+            self._input_workers = []
+            if inputs:
+                senders = [StreamSender(stream, inputs.loss_denominator) for stream in streams]
+                self._input_workers = start_input_workers(supervisor, inputs.spec, senders)
             peers = nodes if plan.num_nodes > 1 else None
             node = peers.rank if peers else 0
             self._start_stages(
                 StageSetup(programs, self._state, node, links, channels, store),
-                StepContext(update, seed, streams, self._optimizer_memories, self._stop_flag, peers),
+                StepContext(
+                    update, seed, streams, self._optimizer_memories, self._stop_flag, peers, not inputs
+                ),
             )
             self.close = stack.pop_all().close
 
@@ -142,6 +150,22 @@ class Coordinator:
         if remaining and self._input_error and not self._stop_flag[0]:
             raise self._input_error
 
+    def run_batch(
+        self, key: int, wiring: Wiring, tensors: list[Tensor], number: int
+    ) -> tuple[list[BatchReport], dict[str, Tensor]]:
+        """Run one batch, whose `number` seeds its random ops. The gradients are valid until the next call."""
+        self._first_stream.send_batch(BatchHeader(key), wiring.batch, tensors)
+        (reports,) = self.run(range(number, number + 1))
+        gradients = {}
+        for index, summary in self.summaries.items():
+            for (name, _), ref in summary.exported.items():
+                if (index, ref) not in self._gradients:
+                    (self._gradients[index, ref],) = self._optimizer_memories[index].tensors(
+                        [ref.slot], ref.offset
+                    )
+                gradients[name] = self._gradients[index, ref]
+        return reports, gradients
+
     def can_rewind(self) -> bool:
         """Return whether the workers are alive and still share the model's tensors."""
         is_alive = all(worker.process.is_alive() for worker in self._supervisor.workers)
@@ -171,7 +195,8 @@ class Coordinator:
         """Wait for messages from the workers, and handle them."""
         for worker, message in self._supervisor.listen():
             if isinstance(message, RouteRequest):
-                worker.send(self._route_for(message.layout))
+                assert self._inputs
+                worker.send(self._inputs.route_for(message.layout))
             elif isinstance(message, BadBatch):
                 self._input_error = self._input_error or message.error
             elif isinstance(message, TimedBatch):
@@ -185,7 +210,7 @@ class Coordinator:
         self.summaries[index] = summary
         if self._update:
             memory = self._optimizer_memories[index]
-            import_new_state(summary.optimizer_state, memory, self._update.optimizer, self._state)
+            import_new_state(summary.exported, memory, self._update.optimizer, self._state)
 
 
 def _share_state(model: torch.nn.Module, update: UpdateRule | None, store: WeightStore | None) -> None:

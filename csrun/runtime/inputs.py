@@ -5,11 +5,13 @@ coordinator for a `Route`, which names the programs that will run such batches.
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from csrun.data.batch_layout import Layout, take_apart, without_numbers
 from csrun.data.batch_source import Position
+from csrun.data.input_workers import BadBatch, InputSpec
 from csrun.errors import UserError
 from csrun.plan.wiring import Wiring
 from csrun.runtime.stream import END, REWOUND, BatchHeader, Stream
@@ -32,11 +34,19 @@ class Route(NamedTuple):
     layout: Layout  # without the batch's Python numbers if the model reads none of them
 
 
+class Inputs(NamedTuple):
+    """What a pipeline needs to load its own batches."""
+
+    spec: InputSpec
+    route_for: Callable[[Layout], Route | UserError]  # called in the coordinator
+    loss_denominator: Callable[[Any], float] | None  # called in the input workers
+
+
 class StreamSender:
     """The pipeline's `BatchSender`. It copies each batch into a stream that the first stage reads."""
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+    def __init__(self, stream: Stream, loss_denominator: Callable[[Any], float] | None) -> None:
+        self._stream, self._loss_denominator = stream, loss_denominator
         self._routes: OrderedDict[Layout, Route] = OrderedDict()  # the least recently used first
 
     def send(self, position: Position, batch: Any, coordinator: Connection) -> None:
@@ -45,7 +55,12 @@ class StreamSender:
         # An eviction travels with this batch, so the coordinator learns of it after all earlier results.
         evicted = self._routes.popitem(last=False)[1].number if len(self._routes) > MAX_ROUTES else 0
         header = BatchHeader(route.key, route.number, evicted, position.epoch, position.batch)
+        if self._loss_denominator:
+            header = header._replace(loss_denominator=self._loss_denominator(batch))
         self._stream.send_batch(header, route.wiring.batch, tensors)
+
+    def fail(self, error: BadBatch, coordinator: Connection) -> None:
+        coordinator.send(error)
 
     def finish(self, coordinator: Connection) -> None:
         while not coordinator.poll():  # the first stage must find END however often it looks

@@ -21,7 +21,7 @@ class BatchReport(NamedTuple):
 class StageSummary(NamedTuple):
     """Sent whenever a stage becomes idle. The times are total seconds since the start or the last rewind."""
 
-    optimizer_state: NewOptimizerState
+    exported: NewOptimizerState  # new optimizer state, or in lockstep the gradients
     busy: float
     waiting: float
     waiting_for_input: float

@@ -21,12 +21,12 @@ DRAIN = -2  # wait until every stage has finished the batches so far
 REWOUND = -3  # the next batch is the first of the data
 
 MAX_MAPPED = 256  # how many sets of tensors a stream caches, one for each program and buffer
-_HEADER = struct.Struct("7q")
+_HEADER = struct.Struct("7qd")
 _ONE_NUMBER = [(Slot((), (), "float64"),)]
 
 
 class BatchHeader(NamedTuple):
-    """Travels with a batch through all stages. Each stage fills in the last two fields."""
+    """Travels with a batch through all stages. The first stage fills in `seed` and `timed_step`."""
 
     key: int  # of the programs that run this batch, or a marker
     route: int = 0  # the number of the batch's `Route`
@@ -35,6 +35,7 @@ class BatchHeader(NamedTuple):
     batch: int = 0
     seed: int = 0  # for the model's RNG
     timed_step: int = 0  # the step's number from 1 if it is timed for the timeline, else 0
+    loss_denominator: float = 1.0  # the batch's weight in gradient accumulation
 
 
 class Semaphore:

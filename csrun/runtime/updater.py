@@ -48,25 +48,29 @@ class Updater:
         self._memory, self._store = memory, store
         self._accumulators: dict[str, Tensor] = {}  # allocated once, and reused in every step
         self._accumulated: dict[str, Tensor] = {}  # the accumulators that the current step has written
+        self._denominator = 0.0  # the sum over the current step's batches
         self._owned: dict[str, Tensor] = {}
         self._new_state: NewOptimizerState = {}
         rule.optimizer.zero_grad()
 
     def apply(
-        self, gradients: dict[str, Tensor], step: int, batch_in_step: int
+        self, gradients: dict[str, Tensor], step: int, batch_in_step: int, loss_denominator: float
     ) -> tuple[float, float] | None:
         """Accumulate a batch's gradients, and update the weights after the step's last batch.
 
         After an update, return the squared norms of this stage's gradients and weights if the rule asks.
         """
         rule = self._rule
+        scale = 1.0
         if rule.batches_per_step > 1:
-            self._accumulate(gradients)
+            self._accumulate(gradients, loss_denominator)
+            self._denominator = loss_denominator + (self._denominator if batch_in_step else 0)
             if batch_in_step + 1 < rule.batches_per_step:
                 return None
             gradients, self._accumulated = self._accumulated, {}
+            scale /= self._denominator or 1
 
-        squared_norm, scale = 0.0, 1 / rule.batches_per_step
+        squared_norm = 0.0
         if rule.max_gradient_norm is not None or rule.reports_norms:
             squared_norm = self._squared_norm(gradients) * scale**2
         if rule.max_gradient_norm is not None:
@@ -92,10 +96,12 @@ class Updater:
             yield {name: tensor}
             self._store.evict()
 
-    def _accumulate(self, gradients: dict[str, Tensor]) -> None:
+    def _accumulate(self, gradients: dict[str, Tensor], weight: float) -> None:
         """A step's first gradients are copied, because the program may overwrite them in the next batch."""
         for group in self._in_groups(gradients):
             for name, gradient in group.items():
+                if weight != 1:
+                    gradient.mul_(weight)
                 if name in self._accumulated:
                     self._accumulated[name].add_(gradient)
                 elif name in self._accumulators:
@@ -145,6 +151,27 @@ class Updater:
                 norms = torch_private.foreach_norm(list(group.values()))
                 total += float(torch.stack(list(norms)).double().square().sum())
         return total
+
+
+class GradientExporter:
+    """Replaces the `Updater` in lockstep. It copies the gradients to where the coordinator reads them."""
+
+    def __init__(self, memory: SharedMemory) -> None:
+        self._memory = memory
+        self._copies: dict[str, tuple[SharedTensorRef, Tensor]] = {}
+        self._latest: list[str] = []
+
+    def apply(self, gradients: dict[str, Tensor], *_: object) -> None:
+        self._latest = list(gradients)
+        for name, gradient in gradients.items():
+            if name in self._copies:
+                self._copies[name][1].copy_(gradient)
+            else:
+                ref = SharedTensorRef(self._memory.used, slot_for(gradient))
+                self._copies[name] = ref, self._memory.append(gradient)
+
+    def export_new_state(self) -> NewOptimizerState:
+        return {(name, "grad"): self._copies[name][0] for name in self._latest}
 
 
 def import_new_state(

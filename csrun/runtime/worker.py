@@ -27,7 +27,7 @@ from csrun.runtime.reports import BatchReport, StageSummary
 from csrun.runtime.shared_memory import SharedMemory, bytes_behind
 from csrun.runtime.stage import StageRunner, StageSetup
 from csrun.runtime.stream import DRAIN, END, REWOUND, Stream, sum_over_stages
-from csrun.runtime.updater import Updater
+from csrun.runtime.updater import GradientExporter, Updater
 from csrun.system import stalls
 from csrun.system.heap import return_freed_memory
 
@@ -44,6 +44,7 @@ class StepContext:
     optimizer_memories: list[SharedMemory]  # one for each stage
     stop_flag: mmap  # one byte, which the coordinator sets to end the steps early
     nodes: Nodes | None  # None if the plan has one node
+    is_lockstep: bool  # whether the coordinator sends each batch, and takes the gradients
 
 
 def run_stage(index: int, setup: StageSetup, context: StepContext, coordinator: Connection) -> None:
@@ -89,8 +90,10 @@ class StageWorker:
         self._steps_begun = 0
         self._elapsed = 0.0
         self._waits_at_rewind = (0.0, 0.0)
-        self._updater: Updater | None = None
-        if rule := context.update:
+        self._updater: Updater | GradientExporter | None = None
+        if context.is_lockstep:
+            self._updater = GradientExporter(context.optimizer_memories[index])
+        elif rule := context.update:
             library = open_library(setup.programs.folder_of(setup.programs.key))
             memory = context.optimizer_memories[index]
             self._updater = Updater(rule, setup.state, library, memory, self._sum_over_stages, setup.store)
@@ -171,7 +174,7 @@ class StageWorker:
         outputs, gradients = stage.run_batch(source, header)
         squared_norms = None
         if self._updater:
-            squared_norms = self._updater.apply(gradients, step, batch_in_step)
+            squared_norms = self._updater.apply(gradients, step, batch_in_step, header.loss_denominator)
             stage.stopwatch.lap("update")
         stage.stopwatch.end()
         return BatchReport(header, list(map(pack, outputs)), squared_norms, time.perf_counter())

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 import torch
 
-from csrun.errors import UserError
+from csrun.errors import CannotCompile, UserError
 from csrun.system import interrupts
 from csrun.system.heap import keeping_freed_memory
 from csrun.system.stalls import StallProbe, has_progressed
@@ -169,7 +169,7 @@ def explain_resource_errors() -> Iterator[None]:
 def as_user_error(name: str, error: Exception) -> UserError:
     """Convert an exception in the worker `name` to a form that can be sent to the parent and shown there."""
     if isinstance(error, UserError):
-        return UserError(str(error))
+        return error if type(error) is CannotCompile else UserError(str(error))
     return UserError(f"{name.capitalize()} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 

@@ -42,6 +42,10 @@ __all__ = [
 ]
 
 
+# The attributes in which an nn.Module keeps its weights, buffers and submodules.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
 def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
 
@@ -72,6 +76,32 @@ def current_autograd_sequence_number() -> int | None:
 
 def has_post_accumulate_grad_hooks(weight: Tensor) -> bool:
     return bool(weight._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def intercepting_checks(listener: Callable[..., None]) -> Iterator[None]:
+    """Call `listener(check, error_type, condition, message)` before each `torch._check` and its variants."""
+    check = torch._check_with
+
+    def intercepted(error_type: Any, condition: Any, message: Any) -> None:
+        listener(check, error_type, condition, message)
+        check(error_type, condition, message)
+
+    with patch.object(torch, "_check_with", intercepted):
+        yield
+
+
+@contextmanager
+def running_real_ops() -> Iterator[None]:
+    """Suspend all that tracing has turned on, even in the middle of a fake tensor's shape rule."""
+    with (
+        disable_dispatch_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisablePythonDispatcher(),
+        torch._C._PreserveDispatchKeyGuard(),
+    ):
+        torch._C._set_meta_in_tls_dispatch_include(False)
+        yield
 
 
 def as_if_exporting() -> AbstractContextManager[Any]:

@@ -8,6 +8,10 @@ from csrun.data.batch_source import Position
 from csrun.errors import UserError
 
 
+class AlreadyTrained(UserError):
+    """The checkpoint is at or past the step at which training should end."""
+
+
 @dataclass(frozen=True)
 class Duration:
     last_step: int
@@ -48,7 +52,7 @@ def find_duration(
         )
     key = min(ends, key=ends.__getitem__)
     if ends[key] <= step:
-        raise UserError(
+        raise AlreadyTrained(
             f"The checkpoint is at step {step}, so {key} ({getattr(run, key)}) has been reached. "
             f"Raise --{key} to train on, or give another --model_dir to start afresh."
         )

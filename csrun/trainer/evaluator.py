@@ -46,7 +46,7 @@ class Evaluator:
 
     def _evaluate(self, executor: Executor, global_step: int) -> None:
         reporter, config = self._reporter, self._reporter.config
-        sums: Counter[str] = Counter()
+        sums: Counter[str] = Counter()  # each batch is weighted by its samples
         counts: Counter[str] = Counter()
         total = min(filter(None, [config.eval_steps, self._length]), default=None)
         meter = reporter.meter("eval")
@@ -59,8 +59,8 @@ class Evaluator:
                         "the checkpoint, or set runconfig.check_loss_values to false."
                     )
                 scalars = {**reporter.summaries, "loss": result.loss}
-                sums.update(scalars)
-                counts.update(scalars.keys())
+                sums.update({tag: value * result.samples for tag, value in scalars.items()})
+                counts.update(dict.fromkeys(scalars, result.samples))
                 reporter.summaries.clear()
                 if config.log_steps and meter.steps % config.log_steps == 0:
                     meter.log_step(meter.steps, result.loss)

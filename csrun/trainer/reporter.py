@@ -138,7 +138,7 @@ class Reporter:
         self.reset_metrics()
 
     def log_evaluation(self, step: int, means: dict[str, float]) -> None:
-        """`means` has the loss and the model's summaries, averaged over the batches."""
+        """`means` has the loss and the model's summaries, averaged over the samples."""
         metrics = self._metric_values()
         log.info("Avg Eval Loss: %s", means["loss"])
         self._add_scalars("eval", step, means | metrics)

@@ -141,12 +141,10 @@ class Target:
             return DDPExecutor(workload, self.torch_device, scaler, group)
         if self.device != "CSX":
             return EagerExecutor(workload, self.torch_device, scaler)
-        from csrun.executors.pipeline import PipelineExecutor  # the compiler takes seconds to import
+        from csrun.executors.csx import CSXExecutor  # the compiler takes seconds to import
 
         settings = self.pipeline_settings("train" if workload.update else "eval")
-        return PipelineExecutor(
-            workload, replace(settings, resumed_plan=state.plan if state else None), runtime
-        )
+        return CSXExecutor(workload, replace(settings, resumed_plan=state.plan if state else None), runtime)
 
     def pipeline_settings(self, mode: str) -> PipelineSettings:
         run, trains = self.config.runconfig, mode == "train"
@@ -161,6 +159,8 @@ class Target:
             multireplica=run.multireplica and trains,
             codegen=run.codegen,
             skip_dead_tokens=run.skip_dead_tokens,
+            eager_fallback=run.eager_fallback,
+            assume_static=run.assume_static,
             fabric=self.job.fabric,
             target_cores=self.job.target_cores,
             input_workers=run.num_workers_per_csx or self.job.input_workers,

@@ -24,10 +24,12 @@ from csrun.errors import UserError
 from csrun.executors.ddp import undo_sharding, with_synced_batch_norm
 from csrun.executors.interface import Executor, Workload
 from csrun.model_api.metrics import collect_metrics
+from csrun.model_api.model_methods import loss_denominator_of, warn_of_ignored_methods
 from csrun.model_api.run_context import running
 from csrun.model_api.summaries import summaries_to
 from csrun.optim.update_rule import UpdateRule
 from csrun.results.model_dir import ModelDir
+from csrun.results.run_record import read_run
 from csrun.runtime.coordinator import RuntimeContext
 from csrun.runtime.weight_store import TooLarge, WeightStore, weights_within
 from csrun.system import host
@@ -35,7 +37,7 @@ from csrun.system.interrupts import Terminated, on_sigterm, terminate
 from csrun.system.supervisor import WorkerLost
 from csrun.trainer import checkpoints
 from csrun.trainer.console import ProgressBar, logging_to_file, logging_to_stdout, show_summary
-from csrun.trainer.duration import Duration, find_duration, length_of
+from csrun.trainer.duration import AlreadyTrained, Duration, find_duration, length_of
 from csrun.trainer.evaluator import Evaluator
 from csrun.trainer.model_dir_lock import locked
 from csrun.trainer.recipe import ObjectRecipe, ParamsRecipe, Recipe, UserCode
@@ -188,7 +190,15 @@ class Trainer:
             config = config.for_restart(self._last_step)
         self._reporter.start_new_event_files()
         state = self._load_state(source, config)
-        workload, duration = self._training_workload(state, config)
+        try:
+            workload, duration = self._training_workload(state, config)
+        except AlreadyTrained:
+            if not self._last_evaluation_is_missing(state):
+                raise
+            log.info("Training has reached step %d, but its last evaluation did not finish.", state.step)
+            with closing(self._evaluator(state)) as last:
+                last.run(state.step)
+            return
         self._last_step = duration.last_step
         evaluator = self._evaluator(state) if config.evaluates else None
         self._recipe.save_params(self._seed)
@@ -211,6 +221,11 @@ class Trainer:
             if self._terminated:
                 raise Terminated
 
+    def _last_evaluation_is_missing(self, state: TrainingState) -> bool:
+        record = read_run(ModelDir(self._config.model_dir), "eval")
+        is_done = record is not None and (record.outcome, record.step) == ("finished", state.step)
+        return self._config.evaluates and not is_done
+
     def _load_state(self, source: Path | None, config: RunConfig) -> TrainingState:
         """Build the model and the optimizer, and restore them from the checkpoint if there is one."""
         saved = checkpoints.read_checkpoint(source) if source else None
@@ -224,6 +239,8 @@ class Trainer:
         self._runtime = RuntimeContext(store, nodes, config.stall_timeout_sec)
         model = self._build_model_within_memory(store)
         optimizer = self._recipe.optimizer(model) if config.trains else None
+        if optimizer:
+            warn_of_ignored_methods(model)
         state = TrainingState(model, optimizer, self._seed)
         if store.is_used:
             state.place = store.place
@@ -273,6 +290,7 @@ class Trainer:
             self._target.autocast,
             start=state.position,
             max_batches=(duration.last_step - state.step) * update.batches_per_step,
+            loss_denominator=loss_denominator_of(state.model) if update.batches_per_step > 1 else None,
         )
         return workload, duration
 
@@ -391,7 +409,11 @@ class Trainer:
             start = group.receive()
             self._seed = start["seed"]
             state = self._load_state(start["checkpoint"] and Path(start["checkpoint"]), self._config)
-            workload, _ = self._training_workload(state, self._config)
+            try:
+                workload, _ = self._training_workload(state, self._config)
+            except AlreadyTrained:  # the main process reports that, or only evaluates
+                group.receive()
+                return
             with closing(self._target.executor(workload, self._runtime, state, self._group)) as executor:
                 while message := group.receive():
                     for _ in executor.run(range(*message["steps"])):
@@ -423,6 +445,6 @@ class Trainer:
         if state.optimizer:
             update = self._recipe.update_rule(state.optimizer, state.step + state.schedule_offset)
         batches = BatchSource(self._loader(mode), state.seed, repeat=mode == "train")
-        workload = Workload(state.model, batches, state.seed, update, start=state.position)
+        workload = Workload(state.model, batches, state.seed, update)
         if not check_parity(workload, self._target.pipeline_settings(mode), steps, self._runtime):
             raise UserError("The pipeline differs from plain PyTorch by more than the tolerance.")

@@ -27,3 +27,7 @@ class GPTLMHeadModelLoss(nn.Module):
         if self.loss_scaling == "batch_size":
             return total / labels_BS.shape[0] * self.loss_weight
         return total / mask_BS.sum().clamp(min=1)
+
+    def denominator(self, mask_BS: Tensor) -> float:
+        """What the loss is the mean over. Gradient accumulation weights each batch by it."""
+        return 1.0 if self.loss_scaling == "batch_size" else float(mask_BS.sum())

@@ -29,3 +29,8 @@ class T5ForConditionalGenerationLoss(nn.Module):
         if self.scaling == "num_masked":
             return total / mask_BT.sum().clamp(min=1)
         return total / labels_BT.shape[0] * self.weight
+
+    def denominator(self, mask_BT: Tensor, has_loss_weight: bool) -> float:
+        """What the loss is the mean over. Gradient accumulation weights each batch by it."""
+        is_precomputed = self.scaling == "precomputed_num_masked" and has_loss_weight
+        return float(mask_BT.sum()) if is_precomputed or self.scaling == "num_masked" else 1.0

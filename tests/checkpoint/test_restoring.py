@@ -79,9 +79,16 @@ def test_each_weight_keeps_its_own_moments_when_the_params_group_them_anew(tmp_p
     assert_same_weights(advance(copy), advance(original))
 
 
+def test_each_weight_keeps_its_moments_when_other_layers_are_frozen():
+    original = advance(layers_alike(frozen="middle"))
+    copy = restored(original.to_checkpoint(), layers_alike(frozen="out"))
+    moments = [state.optimizer.state[state.model.embedding.weight] for state in (copy, original)]
+    torch.testing.assert_close(*moments, rtol=0, atol=0)
+    assert moments[0] and not copy.optimizer.state[copy.model.middle.weight]
+
+
 def test_moments_that_could_only_go_to_other_weights_are_refused():
-    with pytest.raises(UserError, match=r"it is for out\.weight, which the model does not train"):
-        restored(advance(layers_alike(frozen="middle")).to_checkpoint(), layers_alike(frozen="out"))
+
     adjusted = advance(layers_alike(adjust_learning_rate={"embedding": 1}))
     with pytest.raises(UserError, match=r"another optimizer\.adjust_learning_rate"):
         restored(without_names(adjusted.to_checkpoint()), layers_alike())

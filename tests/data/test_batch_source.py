@@ -33,7 +33,21 @@ class ByEpoch(IterableDataset):
         return iter(torch.tensor(random.Random(self.epoch).sample(range(100), 100)))
 
 
+class Refilling:
+    """A batch sampler that shuffles its own list in place, and refills one batch."""
+
+    def __init__(self):
+        self.order, self.random, self.batch = list(range(96)), random.Random(0), []
+
+    def __iter__(self):
+        self.random.shuffle(self.order)
+        for start in range(0, 96, 8):
+            self.batch[:] = self.order[start : start + 8]
+            yield self.batch
+
+
 LOADERS = {
+    "a sampler with state": lambda: DataLoader(range(96), batch_sampler=Refilling()),
     "shuffled": lambda: DataLoader(Noisy(), 8, shuffle=True),
     "its own generator": lambda: DataLoader(
         Noisy(), 8, shuffle=True, generator=torch.Generator().manual_seed(3)
@@ -55,6 +69,12 @@ def test_any_position_and_any_sharing_give_the_unbroken_order(name):
     unbroken = read(LOADERS[name](), 150)
     resumed = [read(LOADERS[name](), 15, unbroken[119][0], share, 2) for share in range(2)]
     assert [item for pair in zip(*resumed, strict=True) for item in pair] == unbroken[120:]
+
+
+def test_a_sampler_with_state_gives_the_batches_of_a_plain_loop():
+    loader = LOADERS["a sampler with state"]()
+    expected = [batch.tolist() for _ in range(3) for batch in loader]
+    assert [batch for _, batch in read(LOADERS["a sampler with state"](), 36)] == expected
 
 
 def test_each_sample_comes_once_an_epoch_in_a_new_order():

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import signal
+from contextlib import closing
 
 import pytest
 import torch
@@ -30,6 +31,14 @@ def test_a_workers_exception_brings_its_traceback():
     with pytest.raises(UserError, match=r"(?s)toy\.py.*__getitem__.*bad sample"):
         read(2, 20, fails_at=7)
     assert not multiprocessing.active_children()
+
+
+def test_a_worker_loads_prefetch_factor_batches_ahead():
+    loaded = multiprocessing.Semaphore(0)
+    loader = DataLoader(range(99), num_workers=1, prefetch_factor=50, collate_fn=lambda _: loaded.release())
+    with closing(read_batches(BatchSource(loader, 1, repeat=True), Position(), None)) as batches:
+        next(batches)
+        assert all(loaded.acquire(timeout=30) for _ in range(50))
 
 
 def test_a_killed_worker_is_reported():

@@ -25,6 +25,8 @@ class Model(toy.Model):
         self.never, self.sometimes = nn.Linear(4, 4), nn.Linear(4, 4)
         self.batch_norm = nn.BatchNorm1d(4) if params["model"].get("batch_norm") else nn.Identity()
         self.settings, self.calls = params["model"], 0
+        if self.settings.get("weighted"):
+            self.loss_denominator = lambda batch: 1 + batch[1].sum()
 
     def forward(self, batch):
         inputs, labels = batch

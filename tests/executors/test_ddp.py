@@ -64,6 +64,7 @@ def assert_close(first, second):
 def test_ranks_equal_one_process_that_accumulates(tmp_path, count, accumulated, workers):
     def settings(batches):
         return NOISY | {
+            "model": NOISY["model"] | {"weighted": count == 3},
             "train_input": NOISY["train_input"] | {"size": 42, "num_workers": workers},
             "optimizer": {"grad_accum_steps": batches, "max_gradient_norm": 0.5, "weight_decay": 0.1},
             "mode": "train_and_eval",

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -49,6 +51,14 @@ def test_a_gradient_that_is_off_by_a_thousandth_is_found(tmp_path, monkeypatch, 
     assert not check(classifier(), tmp_path)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("net.2 ")]
     assert line.endswith("past the tolerance")
+
+
+def test_a_fault_in_the_order_of_the_data_is_found(tmp_path, monkeypatch):
+    read = BatchSource.read
+    monkeypatch.setattr(
+        BatchSource, "read", lambda source, *args: itertools.islice(read(source, *args), 1, None)
+    )
+    assert not check(classifier(), tmp_path)
 
 
 def test_dropout_is_off_and_noise_repeats():

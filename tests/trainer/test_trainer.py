@@ -94,11 +94,12 @@ def test_evaluation_counts_a_short_last_batch_and_stops_with_the_data(tmp_path, 
     model.load_state_dict(saved(tmp_path, 6)["model"])
     losses = [model(batch).item() for batch in toy.eval_data(toy.PARAMS)]
     output, events = capsys.readouterr().out, scalars(tmp_path / "eval")
-    assert f"Avg Eval Loss: {sum(losses) / 3}" in output
+    mean = (4 * losses[0] + 4 * losses[1] + 2 * losses[2]) / 10  # the last batch is short
+    assert f"Avg Eval Loss: {mean}" in output
     assert f"Metric: eval/accuracy = {model.accuracy.compute()}" in output
     assert "the data ends after 3 batches" in output
     assert "Processed 10 sample(s)" in output
-    assert events["loss"] == {6: pytest.approx(sum(losses) / 3)}
+    assert events["loss"] == {6: pytest.approx(mean)}
     assert events["eval/accuracy"] == {6: pytest.approx(model.accuracy.compute())}
 
 

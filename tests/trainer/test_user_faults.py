@@ -1,6 +1,7 @@
 """A fault in the user's own code is shown once, with its line, and ends the run."""
 
 import inspect
+import random
 import traceback
 
 import psutil
@@ -12,10 +13,10 @@ from tests.trainer import toy
 CSX = {"target_device": "CSX", "codegen": False, "num_stages": 2}
 
 
-class Branching(toy.Model):
+class Drawing(toy.Model):
     def forward(self, batch):
         loss = super().forward(batch)
-        return loss if loss > 1 else loss * 2  # blame
+        return loss * random.random()  # blame
 
 
 class Failing(toy.Model):
@@ -53,9 +54,9 @@ def blamed_line(model):
     return first + next(index for index, text in enumerate(lines) if "# blame" in text)
 
 
-def test_validation_refuses_a_branch_on_a_value_by_file_and_line(failure):
-    shown = failure(Branching, validate_only=True)
-    assert f"{__file__}:{blamed_line(Branching)}" in shown
+def test_validation_refuses_a_model_that_is_not_static_by_file_and_line(failure):
+    shown = failure(Drawing, validate_only=True)
+    assert f"{__file__}:{blamed_line(Drawing)}" in shown
     assert "Traceback" not in shown and "Validation passed" not in shown
 
 

@@ -17,7 +17,7 @@ from csrun.compiler.ir.stage_graph import StageGraph
 from csrun.compiler.passes.reordering import reorder
 from csrun.compiler.passes.streaming import layer_starts, split_into_layer_passes, stored_buffers
 from csrun.compiler.planning.units import assign_kernels, units_of
-from csrun.errors import UserError
+from csrun.errors import CannotCompile
 from csrun.plan.plan import Plan
 from csrun.plan.wiring import CONSTANTS_FILE, Boundary, Message, Slot, Wiring, program_file
 
@@ -83,5 +83,7 @@ def _boundary(stage: StageGraph, *, training: bool) -> Boundary:
 
 def _message(buffers: list[Buffer]) -> Message:
     if not all(buffer.whole.is_static for buffer in buffers):
-        raise UserError("A tensor whose shape depends on the data would cross stages. Set num_stages to 1.")
+        raise CannotCompile(
+            "A tensor whose shape depends on the data would cross stages. Set num_stages to 1."
+        )
     return tuple(Slot(b.shape, b.strides, str(b.dtype).removeprefix("torch.")) for b in buffers)

@@ -22,7 +22,7 @@ from csrun.compiler.cache import digest
 from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Graph, InputKind, Phase, ops_needed_for
 from csrun.compiler.ir.stage_graph import Locations, StageGraph
-from csrun.errors import UserError
+from csrun.errors import CannotCompile
 
 
 def stage_that_sums(terms: list[Buffer], locations: Locations) -> int:
@@ -61,7 +61,7 @@ def assign_owners(
             break
         owner |= earlier_readers
     if moved := [graph.sources[state].key for state in fixed if owner[state] != fixed[state]]:
-        raise UserError(
+        raise CannotCompile(
             f"The model then uses `{moved[0]}` in an earlier stage. Set runconfig.num_stages to 1."
         )
     for reader, state in reads:

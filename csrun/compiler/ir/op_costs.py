@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from csrun.compiler.ir.graph import Op
-from csrun.errors import UserError
+from csrun.errors import CannotCompile
 from csrun.system import torch_private
 
 _FAMILIES = {
@@ -29,10 +29,10 @@ _FAMILIES = {
 
 
 def require_kernels(ops: Iterable[Op]) -> None:
-    """Raise a UserError for the first op that has no CPU implementation."""
+    """Raise a CannotCompile for the first op that has no CPU implementation."""
     for op in ops:
         if op.schema and not torch_private.has_cpu_kernel(op.target):
-            raise UserError(
+            raise CannotCompile(
                 f"No kernel matches the op {op.target} in {op.origin.layer} at {op.origin.place}: "
                 "it has no CPU implementation. Register one, or use another op."
             )
@@ -51,6 +51,8 @@ def _family(name: str) -> str | None:
 
 def count_flops(op: Op) -> float:
     family = _family(op.name)
+    if op.name.startswith("csrun::expert_"):
+        return 2 * op.operands[0].size * op.operands[1].shape[-1]
     if family == "matmul":
         inner = op.operands[-2].shape[-1]
         return 2 * op.result.size * (inner if isinstance(inner, int) else 1)

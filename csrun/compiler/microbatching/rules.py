@@ -132,6 +132,27 @@ def _concatenation(op: Op) -> Iterator[OpAxes]:
         yield OpAxes([axis] * len(op.operands), [axis], lengths_may_differ=True)
 
 
+@_rule("_fft_c2c _fft_c2r _fft_r2c")
+def _fourier(op: Op) -> Iterator[OpAxes]:
+    return _all_except(op, op.args["dim"])
+
+
+@_rule("csrun::ctc")
+def _ctc(op: Op) -> Iterator[OpAxes]:
+    if op.args["targets"].rank == 2:  # otherwise the samples' targets are concatenated
+        yield _by_name(op, [0, 1], log_probs=1, targets=0, lengths=0, target_lengths=0)
+
+
+@_rule("csrun::expert_matmul")
+def _expert_matmul(op: Op) -> Iterator[OpAxes]:
+    yield _by_name(op, [0], rows=0, experts=0)
+
+
+@_rule("csrun::expert_weight_gradient")
+def _expert_weight_gradient(op: Op) -> Iterator[OpAxes]:
+    yield _by_name(op, [SUM], left=0, right=0, experts=0)
+
+
 @_rule("flip roll")
 def _along_dims(op: Op) -> Iterator[OpAxes]:
     return _all_except(op, op.args["dims"] or range(len(op.result.shape)))  # `roll` without dims flattens

@@ -20,6 +20,7 @@ from csrun.compiler.ir.buffers import Buffer, View, contiguous_strides
 from csrun.compiler.ir.graph import Graph, InputKind, Op, Phase
 from csrun.compiler.microbatching import geometry
 from csrun.compiler.microbatching.op_split import OpSplit, find_splits
+from csrun.compiler.microbatching.rules import RULES
 from csrun.runtime.ops import basic
 
 aten = torch.ops.aten
@@ -79,8 +80,10 @@ class _Splitter:
             self._add_to_setup(op)
         elif split := self._find_split(op):
             self._add_to_micro_batch(op, split)
+        elif op.name in RULES and op.is_static:
+            self._add_to_finish(op, f"{_describe(op, op.name)} mixes the batch's rows")
         else:
-            self._add_to_finish(op, f"{_describe(op, op.name)} is not known to keep the batch's rows apart")
+            self._add_to_finish(op, f"csrun has no rule for {_describe(op, op.name)}")
 
     def _add_to_setup(self, op: Op) -> None:
         self.ops.append(replace(op, phase=Phase.SETUP))

@@ -8,11 +8,14 @@ from csrun.compiler.passes.copy_elimination import drop_plain_copies, drop_repea
 from csrun.compiler.passes.embedding_gradients import fuse_embedding_gradients
 from csrun.compiler.passes.fused_loss import fuse_cross_entropy
 from csrun.compiler.passes.keyed_dropout import use_keyed_dropout
+from csrun.compiler.passes.token_sort import drop_token_sorts
 
 
 def lower(graph: Graph, batch_size: int, num_micro_batches: int, *, skips_dead_tokens: bool = True) -> Graph:
     """Split the graph into micro-batches and optimise it. Raises CannotSplit if that would be inexact."""
     graph = use_keyed_dropout(graph)
+    if num_micro_batches > 1:
+        graph = drop_token_sorts(graph)
     graph = split_batch(graph, batch_size, num_micro_batches)
     graph = drop_plain_copies(graph)
     graph = drop_repeated_setup(graph)

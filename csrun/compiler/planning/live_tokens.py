@@ -11,8 +11,8 @@ from torch import Tensor
 
 from csrun.compiler.ir.buffers import Buffer, View
 from csrun.compiler.ir.graph import Graph, InputKind, ops_needed_for
+from csrun.compiler.ir.interpreter import run_ops, using_threads, value_of
 from csrun.compiler.liveness.diagnostics import attention_biases, describe_weak_mask
-from csrun.compiler.planning.interpreter import run_ops, using_threads, value_of
 from csrun.runtime.ops.basic import storage
 
 BatchTensors = Mapping[Buffer, Tensor]  # the graph's inputs for one batch, except the weights

@@ -18,8 +18,8 @@ from csrun.compiler.codegen.cpp.library import Library, build_library
 from csrun.compiler.codegen.cpp.segments import Segment, kernel_calls, segment_of
 from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Kernel
+from csrun.compiler.ir.interpreter import run_ops, using_threads
 from csrun.compiler.microbatching.rules import RULES
-from csrun.compiler.planning.interpreter import run_ops, using_threads
 from csrun.compiler.planning.units import TimingKey, Unit, parallel_seconds
 from csrun.runtime.ops import basic
 from csrun.system import host

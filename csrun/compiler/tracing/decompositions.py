@@ -101,11 +101,27 @@ def _literal(values: Tensor) -> Any:
 
 @_decomposes(aten.cat.default)
 def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
-    """Drop empty 1-D tensors, such as an empty KV cache, which torch accepts beside tensors of any shape."""
-    kept = [x for x in tensors if x.dim() != 1 or not guard_or_false(x.size(0) == 0)]
+    """Drop the tensors that add nothing, such as an empty KV cache. An empty 1-D one fits any shape."""
+    kept = [x for x in tensors if not guard_or_false(x.size(dim if x.dim() > 1 else 0) == 0)]
     if len(kept) in (0, len(tensors)):
         return NotImplemented
     return torch.cat(kept, dim).to(functools.reduce(torch.promote_types, (x.dtype for x in tensors)))
+
+
+@_decomposes(aten.unbind.int)
+def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    """Torch's own shape rule keeps the axis if its length depends on the data."""
+    return [x.select(dim, index) for index in range(x.size(dim))]
+
+
+@_decomposes(aten.equal.default)
+def _equal(x: Tensor, y: Tensor) -> bool:
+    return x.shape == y.shape and bool((x == y).all())
+
+
+@_decomposes(aten.allclose.default)
+def _allclose(*args: Any, **options: Any) -> bool:
+    return bool(torch.isclose(*args, **options).all())
 
 
 @_decomposes(aten.native_batch_norm_backward.default)
@@ -129,6 +145,8 @@ def _slice_backward(grad: Tensor, sizes: list[int], dim: int, start: int, end: i
         return NotImplemented
     if grad.shape[dim] == sizes[dim]:  # a full slice, which torch drops unless the size is symbolic
         return grad
+    if guard_or_false(grad.shape[dim] == 0):
+        return grad.new_zeros(sizes)
     if dim != 0:
         return NotImplemented
     before = max(start + sizes[0], 0) if start < 0 else min(start, sizes[0])

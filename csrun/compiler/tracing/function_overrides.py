@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention as plain_attention
 from torch.overrides import TorchFunctionMode
 
+from csrun.compiler.tracing.ctc import ctc_loss
 from csrun.errors import UserError
 from csrun.system import interrupts
 from csrun.system.torch_private import (
@@ -42,6 +43,8 @@ class FunctionOverrides(TorchFunctionMode):
             return self._set_data(*args)
         if func is Tensor.tolist:
             return _to_list(args[0])
+        if func is Tensor.__format__ and args[0].dim() == 0 and args[0].dtype == torch.int64:
+            return format(int(args[0]), args[1])  # as in `self[f"expert_{index}"]`
         if func in (Tensor.numpy, Tensor.__array__):
             raise UserError("It hands a tensor to NumPy, which is not compiled. Use torch's ops.")
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and _is_list_of_tensors(args[-1:]):
@@ -49,6 +52,12 @@ class FunctionOverrides(TorchFunctionMode):
             return _stacked(args[-1]).to(dtype=dtype)
         if func is nn.functional.embedding:
             kwargs["sparse"] = False
+        if func is nn.functional.batch_norm and isinstance(kwargs["momentum"], Tensor):
+            return _batch_norm_with_tensor_momentum(*args, **kwargs)
+        if func is nn.functional.ctc_loss:
+            func = ctc_loss
+        if func in (nn.functional.cross_entropy, nn.functional.nll_loss) and args[1].dtype == torch.int32:
+            args = (args[0], args[1].long(), *args[2:])  # Cerebras's loaders give int32 labels
         # Torch aborts the process if a signal handler raises inside some of its callbacks into Python.
         with interrupts.deferred():
             return func(*args, **kwargs)
@@ -67,6 +76,21 @@ def _stacked(nested: Any) -> Tensor:
     if isinstance(nested, list | tuple):
         return torch.stack(list(map(_stacked, nested)))
     return nested.detach().reshape(()) if isinstance(nested, Tensor) else torch.full((), nested)
+
+
+def cumulative_batch_norm() -> AbstractContextManager[Any]:
+    """Keep the batch count of `BatchNorm(momentum=None)` in a tensor, where torch calls `float` on it."""
+    return patch.object(torch.nn.modules.batchnorm, "float", Tensor.float, create=True)
+
+
+def _batch_norm_with_tensor_momentum(
+    x: Tensor, mean: Tensor, variance: Tensor, *, momentum: Tensor, **options: Any
+) -> Tensor:
+    batch_mean, batch_variance = torch.zeros_like(mean), torch.ones_like(variance)
+    result = nn.functional.batch_norm(x, batch_mean, batch_variance, momentum=1.0, **options)
+    mean.add_((batch_mean - mean) * momentum)
+    variance.add_((batch_variance - variance) * momentum)
+    return result
 
 
 def traceable_cond(choice: Any, if_true: Any, if_false: Any, operands: Any = ()) -> Any:

@@ -31,6 +31,11 @@ def is_framework_file(file: str) -> bool:
     return file.startswith(_FRAMEWORK_PATHS)
 
 
+def is_user_file(file: str) -> bool:
+    """Whether a source file is the user's own, and not part of an installed library."""
+    return not file.startswith((*_FRAMEWORK_PATHS, *_LIBRARY_PATHS))
+
+
 def call_model_code(function: Callable[..., Any], *args: Any) -> Any:
     """Call `function`. `find_source_line` stops at this frame, since its callers are not the model."""
     return function(*args)
@@ -48,7 +53,7 @@ def find_source_line(frames: Iterable[tuple[FrameType, int]]) -> str:
             break
         if is_framework_file(file):
             continue
-        if not file.startswith(_LIBRARY_PATHS):
+        if is_user_file(file):
             return f"{library} (from {file}:{line})" if library else f"{file}:{line}"
         library = library or f"{file}:{line}"
     return library or "the model's forward"

@@ -94,7 +94,7 @@ class Recorder(TorchDispatchMode):
 
     def view(self, tensor: Tensor) -> View:
         """Return the IR view of what the tensor currently holds."""
-        owner = tensor if self._is_fake(tensor) else self._twin(tensor)
+        owner = tensor if self.is_fake(tensor) else self._twin(tensor)
         shape, strides = self._dims(tensor.shape), self._dims(tensor.stride())
         return View(self._contents[storage_id(owner)], shape, strides, self._to_ir(tensor.storage_offset()))
 
@@ -110,6 +110,11 @@ class Recorder(TorchDispatchMode):
         with self._fake_mode:
             new = self.view(value.expand(target.shape))
         old = self.view(target)
+        for axis, stride in enumerate(
+            old.strides
+        ):  # an expanded axis has one element, which gets the last value
+            if stride == 0 and old.is_static and old.shape[axis] > 1:
+                old, new = old.narrowed(axis, 0, 1), new.narrowed(axis, old.shape[axis] - 1, 1)
         if self._symbols.guard_on(_is_partial, old):
             result = Buffer(old.buffer.shape, old.buffer.strides, old.dtype)
             self._add(basic.overwrite, overwrite_args(old.buffer.whole, new, old), (result,))
@@ -122,12 +127,18 @@ class Recorder(TorchDispatchMode):
 
     def set_data(self, tensor: Tensor, value: Tensor) -> None:
         """Record `tensor.data = value`. As in torch, earlier views of a weight keep the old values."""
-        if not self._is_fake(tensor):
+        if not self.is_fake(tensor):
             twin = self._twin(tensor)
             held = self._contents[storage_id(twin)]
             self._twins[storage_id(tensor)] = torch.empty_like(twin)
             self._set_contents(self._twins[storage_id(tensor)], held)
         tensor.detach().copy_(value.detach())
+
+    def scalars_of(self, expression: Any) -> dict[Any, Buffer]:
+        """Return the buffer that holds each symbol of a data-dependent expression."""
+        if not expression.free_symbols <= self._scalars.keys():
+            raise UserError("Python reads a value that depends on both the data and a size that varies.")
+        return {symbol: self._scalars[symbol] for symbol in sorted(expression.free_symbols, key=str)}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -206,7 +217,7 @@ class Recorder(TorchDispatchMode):
         self._contents[storage_id(fake)] = buffer
         self._keep_alive.append(fake)
 
-    def _is_fake(self, tensor: Tensor) -> bool:
+    def is_fake(self, tensor: Any) -> bool:
         return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fake_mode
 
     def _twin(self, tensor: Tensor) -> Tensor:
@@ -220,7 +231,7 @@ class Recorder(TorchDispatchMode):
         return twin
 
     def _to_fake(self, tensor: Tensor) -> Tensor:
-        if self._is_fake(tensor):
+        if self.is_fake(tensor):
             return tensor
         twin = self._twin(tensor)
         with self._fake_mode:

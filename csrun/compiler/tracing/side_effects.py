@@ -1,91 +1,118 @@
-"""Detects and undoes changes to a model's Python objects. A compiled program would not repeat them."""
+"""Decides whether a model is static: whether its Python would do the same for the next batch.
 
-import random
+The model is traced twice. It is static if the second run changes nothing and does the same work as the first.
+The first run may fill a cache, and both may store tensors that the next run does not read.
+"""
+
 import sys
-from collections import deque
-from collections.abc import Iterator
-from types import ModuleType
-from typing import Any, NamedTuple
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
 
-import numpy as np
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-# Limits on a snapshot, since a model may refer to something large, such as a tokenizer or a data set.
-MAX_DEPTH, MAX_ITEMS = 4, 10_000
+from csrun.compiler.ir.buffers import View, leaves_of
+from csrun.compiler.ir.graph import Graph, InputKind, Op
+from csrun.compiler.tracing.origins import find_source_line, is_framework_file
+from csrun.compiler.tracing.python_state import Change
+from csrun.compiler.tracing.state_holders import PLAIN, is_same
+from csrun.errors import CannotCompile
+from csrun.system.torch_private import FakeTensor
 
-
-class Change(NamedTuple):
-    name: str
-    old: Any
-    new: Any
-
-
-class Snapshot:
-    """A record of a model's attributes, and of the RNG states of Python and NumPy.
-
-    It includes the contents of lists, dicts and plain objects. It keeps references, not copies, so it does
-    not notice when a tensor is changed in place.
-
-    Example:
-        before = Snapshot(model)
-        model.calls += 1
-        list(before.changes())  # [Change("calls", old=0, new=1)]
-        before.restore()
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._random = random.getstate(), np.random.get_state()
-        self._saved: dict[int, tuple[str, Any, dict[Any, Any]]] = {}  # name prefix, container, its items
-        for path, module in model.named_modules():
-            self._save(f"{path}." if path else "", vars(module), depth=0)
-
-    def _save(self, prefix: str, container: Any, depth: int) -> None:
-        if id(container) in self._saved or depth > MAX_DEPTH or len(container) > MAX_ITEMS:
-            return
-        items = _items(container)
-        self._saved[id(container)] = prefix, container, items
-        for key, value in items.items():
-            inner = prefix if key in ("_buffers", "_parameters") else f"{prefix}{key}."
-            if isinstance(value, list | tuple | deque | dict):
-                self._save(inner, value, depth + 1)
-            elif hasattr(value, "__dict__") and not isinstance(value, Tensor | nn.Module | type | ModuleType):
-                self._save(inner, vars(value), depth + 1)
-
-    def changes(self) -> Iterator[Change]:
-        for prefix, container, before in self._saved.values():
-            for key, new in _items(container).items():
-                old = before.get(key)
-                is_equal = type(new) in (int, float, str) and type(old) is type(new) and new == old
-                if new is not old and not is_equal:
-                    yield Change(f"{prefix}{key}", old, new)
-
-    def drew_python_random_numbers(self) -> bool:
-        python, numpy = self._random
-        return random.getstate() != python or not all(map(np.array_equal, np.random.get_state(), numpy))
-
-    def restore(self) -> None:
-        random.setstate(self._random[0])
-        np.random.set_state(self._random[1])
-        for _, container, before in self._saved.values():
-            if list(map(id, _items(container).values())) != list(map(id, before.values())):
-                container.clear()
-                if isinstance(container, dict):
-                    container.update(before)
-                else:
-                    container.extend(before.values())
+_MAX_DEPTH = 8
 
 
-def clear_memoised_functions(model: nn.Module) -> None:
-    """Clear every `lru_cache` in the model's classes and their files, since it may hold fake tensors."""
-    classes = {cls for module in model.modules() for cls in type(module).__mro__}
-    files = {sys.modules[cls.__module__] for cls in classes if cls.__module__ in sys.modules}
-    scopes: list[Any] = [*classes, *files]
-    for scope in (scope for scope in scopes if not scope.__name__.startswith("torch")):
-        for value in list(vars(scope).values()):
-            function: Any = value.__func__ if isinstance(value, staticmethod | classmethod) else value
-            if hasattr(type(function), "cache_clear"):
-                function.cache_clear()
+def carried_state_error(name: str, place: str) -> CannotCompile:
+    return CannotCompile(
+        f"The model carries the tensor `{name}` from one batch to the next at {place}, where neither the "
+        "compiler nor a checkpoint can follow it. Make it a buffer of a fixed shape with `register_buffer`."
+    )
 
 
-def _items(container: Any) -> dict[Any, Any]:
-    return dict(container if isinstance(container, dict) else enumerate(container))
+def changed_state_error(change: Change, place: str) -> CannotCompile:
+    if change.is_random_draw:
+        return CannotCompile(
+            f"The model draws random numbers from `{change.name}` at {place}, and a compiled model's Python "
+            "runs only once. Draw them with torch, or turn the feature off, as with apply_spec_augment=False."
+        )
+    return CannotCompile(
+        f"The model changes `{change.name}` in every batch at {place}, and a compiled model's Python runs "
+        "only once. Keep that state in a buffer."
+    )
+
+
+def only_stores_tensors(old: Any, new: Any, depth: int = 0) -> bool:
+    """Return whether a change replaces a value with an equal one, apart from the traced tensors in it."""
+    if is_same(old, new) or (isinstance(old, FakeTensor) and isinstance(new, FakeTensor)):
+        return True
+    if type(old) is not type(new) or isinstance(new, (*PLAIN, Tensor)) or depth > _MAX_DEPTH:
+        return False
+    if isinstance(new, torch.device | torch.dtype | range | slice):
+        return old == new
+    if isinstance(new, list | tuple):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    elif not isinstance(new, dict):
+        if not getattr(new, "__dict__", None):
+            return False
+        old, new = vars(old), vars(new)
+    return old.keys() == new.keys() and all(only_stores_tensors(old[k], new[k], depth + 1) for k in new)
+
+
+def first_difference(first: list[Op], second: list[Op]) -> Op | None:
+    """Return the first op in which two runs differ: in its operator, shapes or Python arguments."""
+    for one, other in zip(first, second, strict=False):
+        if _signature(one) != _signature(other):
+            return other
+    return next(iter(first[len(second) :] + second[len(first) :]), None)
+
+
+def work_on_inputs(graph: Graph) -> list[Op]:
+    """Return the ops that depend on the batch or the weights. The others may be left to a cache."""
+    varying = graph.downstream_of(graph.inputs_of(InputKind.BATCH, InputKind.PARAMETER))
+    return [op for op in graph.ops if not varying.isdisjoint(op.outputs)]
+
+
+def _signature(op: Op) -> str:
+    def describe(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(describe, value))
+        if isinstance(value, View):
+            return describe([value.shape, value.offset if value.buffer.whole.is_static else 0])
+        return "data-dependent" if leaves_of([value]) else value
+
+    return repr([op.name, describe(list(op.args.values()))])
+
+
+def place_of(change: Change, run_again: Callable[[], object]) -> str:
+    """Return the line that makes this change, by running the model again and watching after each line."""
+    places = ["the model's forward"]
+
+    def on_event(frame: FrameType, event: str, _: Any) -> Any:
+        if is_framework_file(frame.f_code.co_filename):
+            return None
+        if not change.is_undone():
+            raise _Found
+        if event == "line":
+            places[0] = find_source_line(traceback.walk_stack(frame))
+        return on_event
+
+    with suppress(_Found, CannotCompile), _watching_lines(on_event):
+        run_again()
+    return places[0]
+
+
+class _Found(BaseException):
+    """Ends the run that `place_of` watches."""
+
+
+@contextmanager
+def _watching_lines(on_event: Any) -> Iterator[None]:
+    previous = sys.gettrace()
+    sys.settrace(on_event)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

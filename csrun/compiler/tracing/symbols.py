@@ -7,13 +7,13 @@ the guards. A size that depends on tensor values, such as the length of `x[x > 0
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Self
 from unittest.mock import patch
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 
 from csrun.compiler.tracing.origins import is_framework_file
 from csrun.data.batch_layout import Layout, TensorSpec, tensor_specs
@@ -35,6 +35,17 @@ class Size(int):
         return size
 
 
+class _DecidingShapeEnv(ShapeEnv):
+    """A ShapeEnv that asks `decide` for an expression that depends on tensor values, instead of raising."""
+
+    decide: Callable[[sympy.Basic], sympy.Basic]
+
+    def evaluate_expr(self, orig_expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
+        with suppress(GuardOnDataDependentSymNode):
+            return super().evaluate_expr(orig_expr, *args, **kwargs)
+        return self.decide(orig_expr)
+
+
 class Symbols:
     """The symbols of one trace, with its guards.
 
@@ -45,7 +56,7 @@ class Symbols:
     """
 
     def __init__(self, example: Layout, groups: Sequence[Sequence[Dimension]] = ()) -> None:
-        self.shape_env = ShapeEnv()
+        self.shape_env = _DecidingShapeEnv()
         # The guards that `guard_on` added: a function, its arguments and the result that it must give.
         self.view_guards: list[tuple[Callable[..., Any], tuple[Any, ...], Any]] = []
         self._specs = list(tensor_specs(example))

@@ -7,11 +7,12 @@ then traced and checked against those three, and it gives the traces for 4 and 1
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 import sympy
-from torch import nn
+from torch import Tensor, nn
 
 from csrun.compiler.cache import Fingerprint, fingerprint
 from csrun.compiler.ir.buffers import Buffer, Dim, Symbolic, View
@@ -38,11 +39,13 @@ class Tracer:
         self._misses: dict[Layout, Fingerprint] = {}  # recent layouts that no template fitted
         self._failures = 0
 
-    def trace(self, layout: Layout) -> Trace:
+    def trace(self, layout: Layout, example: Sequence[Tensor] | None = None) -> Trace:
         for template in self._templates:
             if traced := template.instantiate(layout):
                 return traced
-        traced = trace(self._model, layout, self._request)
+        traced = trace(self._model, layout, self._request, example=example)
+        if traced.assumptions.guards:
+            return traced
         # An empty substitution normalises the strides, so that the graph equals what a template would give.
         traced = replace(traced, graph=_Substitution({})(traced.graph))
         if len(self._templates) < MAX_TEMPLATES and self._failures < MAX_FAILURES:

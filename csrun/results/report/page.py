@@ -160,6 +160,8 @@ def _facts(record: RunRecord) -> Iterator[str]:
         yield f"Step {record.step:,}"
     if record.performance and record.performance.device != "CSX":
         yield f"plain PyTorch on the {record.performance.device}"
+    if record.performance and record.performance.is_eager:
+        yield "plain PyTorch, because the model cannot be compiled"
     if plan := record.plan:
         yield plural(sum(region.parameters for region in plan.regions), "parameter")
         stages = plural(plan.num_stages, "stage")

@@ -9,8 +9,8 @@ import torch
 
 from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Origin
+from csrun.compiler.ir.interpreter import run_ops, value_of
 from csrun.compiler.liveness.masks import MaskBuilder
-from csrun.compiler.planning.interpreter import run_ops, value_of
 
 SIZE = 72
 

@@ -9,6 +9,9 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from csrun.compiler.tracing.ctc import ctc_loss
+from csrun.runtime.ops.experts import expert_matmul, expert_weight_gradient
+
 aten = torch.ops.aten
 N = 4  # nearly every axis has this length, so that a rule which confuses two of them still runs
 SHAPE_KEEPING = "softmax log_softmax cummax cummin cumprod cumsum logcumsumexp sort"
@@ -96,6 +99,10 @@ def along_axes():
     yield real(2)[-3:], real(2)[:-1], real(2)[3:1], real(2)[9:], real(2)[-9:2], real(2)[::2]
     yield real(3).tril(), real(4).triu(1), F.pad(real(3), (1, -1)), F.pad(real(3), (0, 0, -1, 1))
     yield real(3).diagonal(0, 1, 2), real(4).diagonal(1, 0, 2), real(4).diagonal(-1, -1, 1)
+    yield (
+        torch.fft.irfft(torch.fft.fft(torch.fft.rfft(real(3)), dim=1)),
+        torch.fft.fftn(real(3), dim=(0, 2)).real,
+    )
     yield torch.view_as_real(torch.view_as_complex(real(3).view(N, N, 2, 2)).conj().resolve_conj())
 
 
@@ -137,6 +144,8 @@ def products():
         )
     for mask in (None, real(2).detach(), real(4).detach(), real(4).detach()[:1]):
         yield F.scaled_dot_product_attention(real(4), real(4), real(4), mask)
+    rows, weights = real(2).detach(), real(3).detach()
+    yield expert_matmul(rows, weights, whole(N)), expert_weight_gradient(rows, rows + 1, whole(N), N)
     yield F.bilinear(real(2), real(2), real(3), real(1))
 
 
@@ -180,6 +189,8 @@ def losses():
         yield F.binary_cross_entropy_with_logits(
             real(2), truth, weight, reduction=reduction, pos_weight=weight
         )
+    lengths = torch.tensor([4, 3, 4, 2])
+    yield ctc_loss(real(3).log_softmax(2), whole(N, 2).clamp(min=1), lengths, lengths // 2)
 
 
 def others():
@@ -200,6 +211,9 @@ def others():
     )
     yield x.new_empty_strided((2, 3), (1, 2)), torch.zeros_like(x.T), torch.zeros_like(x[0, 0])
     yield torch.cat([torch.tensor([], dtype=torch.float64), x.float()], 1), F.logsigmoid(x)
+    yield real(3).unbind(1)
+    for other in (x, x + 1e-10, x + 1):
+        torch.equal(x, other), torch.allclose(x, other)
     yield F.prelu(real(3), real(1)), x.T.reshape(-1), aten.native_dropout(x, 0.5, True)
 
 

@@ -17,7 +17,7 @@ PARTS = 2
 
 
 def samples(name):
-    calls = [call for call in recorded() if call[0]._schema.name == f"aten::{name}"]
+    calls = [call for call in recorded() if call[0]._schema.name in (name, f"aten::{name}")]
     torch.manual_seed(0)
     return [*by_schema(name), *calls[:20]] if RULES[name] is _pointwise else calls
 

@@ -24,7 +24,7 @@ from tests.parity import sgd
 def lengths_traced(monkeypatch):
     """Checks each trace against a new tracer's, and returns the batches for which the model was run."""
     runs, trace = [], templates.trace
-    monkeypatch.setattr(templates, "trace", lambda *args: runs.append(args) or trace(*args))
+    monkeypatch.setattr(templates, "trace", lambda *args, **named: runs.append(args) or trace(*args, **named))
 
     def check(model, make_batch, lengths, *, training=True):
         request = CompileRequest(PipelineSettings(Path()), sgd(model.parameters()) if training else None)

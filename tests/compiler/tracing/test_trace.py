@@ -265,10 +265,10 @@ REFUSED = {
     "a buffer given to NumPy": (lambda m, h: h * float(m.mean.numpy()[0]), "NumPy"),
     "a branch on a value": (
         branches,
-        rf"test_trace.py:{branches.__code__.co_firstlineno + 1}\. .*torch.where",
+        rf"test_trace.py:{branches.__code__.co_firstlineno + 1}\. Python reads a tensor",
     ),
-    "a Python counter": (counts, "changes from batch to batch with `calls`"),
-    "Python's random": (lambda m, h: h * random.random(), "random numbers from Python"),
+    "a Python counter": (counts, "changes `calls` in every batch"),
+    "Python's random": (lambda m, h: h * random.random(), "random numbers from `random`"),
     "a remembered tensor": (remembers, "carries the tensor `cache`"),
     "a replaced attribute": (updates_attribute, "carries the tensor `fixed`"),
     "a changed attribute": (lambda m, h: h * m.fixed.add_(1)[1:], "carries the tensor"),

@@ -63,6 +63,8 @@ class MixtureSampler(Sampler[int]):
     its examples have been drawn.
     """
 
+    epochs_are_independent = True  # so a resumed run does not replay the earlier ones
+
     def __init__(
         self, pools: Sequence[ExamplePool], num_samples: int | None, shuffle: bool, seed: int
     ) -> None:
@@ -100,6 +102,8 @@ class MixtureSampler(Sampler[int]):
 
 class EpochSampler(Sampler[tuple[int, int]]):
     """Yields (epoch, index), because `set_epoch` does not reach the dataset in a loader's workers."""
+
+    epochs_are_independent = True  # so a resumed run does not replay the earlier ones
 
     def __init__(self, size: int, shuffle: bool, seed: int) -> None:
         self._order = MixtureSampler([ExamplePool([range(size)])], None, shuffle, seed)

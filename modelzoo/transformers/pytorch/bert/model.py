@@ -116,3 +116,8 @@ class BertForPreTrainingModel(nn.Module):
             if nsp_logits is not None:
                 self.nsp_accuracy(labels=extras["nsp_labels"], predictions=nsp_logits.argmax(-1))
         return self.loss(logits_BPV, labels_BP, mask_BP, **extras)
+
+    def loss_denominator(self, batch: dict[str, Tensor]) -> float:
+        """With a next-sentence loss there are two denominators, and the batches are weighted equally."""
+        is_token_mean = "mlm_loss_scale" in batch and self.config.disable_nsp
+        return float(batch["masked_lm_mask"].sum()) if is_token_mean else 1.0

@@ -15,7 +15,7 @@ from csrun.user_input.validation import validate
 from modelzoo.common.parts import create_loss
 from modelzoo.common.pytorch.metrics import AccuracyMetric, PerplexityMetric
 from modelzoo.common.registry import registry
-from modelzoo.losses.language_model import summed_cross_entropy
+from modelzoo.losses.language_model import GPTLMHeadModelLoss, summed_cross_entropy
 from modelzoo.transformers.pytorch import layers
 from modelzoo.transformers.pytorch.initializers import Initializer
 
@@ -181,3 +181,7 @@ class Gpt2Model(nn.Module):
             self.perplexity(labels=labels_BS, loss=total, weights=mask_BS)
             self.accuracy(labels=labels_BS, predictions=logits_BSV.argmax(-1), weights=mask_BS)
         return self.loss(logits_BSV, labels_BS, mask_BS)
+
+    def loss_denominator(self, batch: dict[str, Tensor]) -> float:
+        is_ours = isinstance(self.loss, GPTLMHeadModelLoss)
+        return self.loss.denominator(batch["attention_mask"]) if is_ours else 1.0

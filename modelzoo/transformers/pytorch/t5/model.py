@@ -13,6 +13,7 @@ from modelzoo.common.parts import create_loss
 from modelzoo.common.pytorch.metrics import AccuracyMetric, PerplexityMetric
 from modelzoo.common.registry import registry
 from modelzoo.losses.language_model import summed_cross_entropy
+from modelzoo.losses.t5 import T5ForConditionalGenerationLoss
 from modelzoo.transformers.pytorch import layers
 from modelzoo.transformers.pytorch.initializers import Initializer
 
@@ -170,3 +171,8 @@ class T5ForConditionalGenerationModel(nn.Module):
             self.accuracy(labels=labels_BT, predictions=logits_BTV.argmax(-1), weights=mask_BT)
         extras = {"loss_weight": batch["loss_weight"]} if "loss_weight" in batch else {}
         return self.loss(logits_BTV, labels_BT, mask_BT, **extras)
+
+    def loss_denominator(self, batch: dict[str, Tensor]) -> float:
+        if not isinstance(self.loss, T5ForConditionalGenerationLoss):
+            return 1.0
+        return self.loss.denominator(batch["decoder_attention_mask"], "loss_weight" in batch)

@@ -1,5 +1,6 @@
-"""An interpreter for the IR. The planner uses it to time torch's kernels and to evaluate masks."""
+"""An interpreter for the IR. It evaluates guards and masks, and lets the planner time torch's kernels."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from csrun.compiler.ir.buffers import Buffer, View
+from csrun.compiler.ir.buffers import Buffer, Symbolic, View
 from csrun.compiler.ir.graph import Kernel, Op
 from csrun.runtime.ops import basic, masked
 
@@ -16,7 +17,14 @@ from csrun.runtime.ops import basic, masked
 def value_of(tensors: dict[Buffer, Tensor], argument: Any) -> Any:
     """Return an op's argument with each view replaced by its tensor."""
     if isinstance(argument, View):
-        return basic.view(tensors[argument.buffer], argument.shape, argument.strides, argument.offset)
+        place: Any = argument.shape, argument.strides, argument.offset
+        return basic.view(
+            tensors[argument.buffer], *(place if argument.is_static else value_of(tensors, place))
+        )
+    if isinstance(argument, Symbolic):  # the template is the compiler's own text
+        numbers = (f"scalars[{index}]" for index in range(len(argument.scalars)))
+        scalars = [tensors[scalar].item() for scalar in argument.scalars]
+        return eval(argument.template.format(*numbers), {"math": math, "torch": torch, "scalars": scalars})
     return [value_of(tensors, item) for item in argument] if isinstance(argument, list | tuple) else argument
 
 
@@ -28,18 +36,27 @@ def run_ops(
     value = partial(value_of, tensors)
     for op in ops:
         named = () if kernel is Kernel.ONEDNN else op.keyword_only
-        args = [value(argument) for name, argument in op.args.items() if name not in named]
+        values = {name: value(argument) for name, argument in op.args.items()}
+        values |= {name: values[name].clone() for name in op.written}
+        args = [argument for name, argument in values.items() if name not in named]
         function = basic.ONEDNN[op.name] if kernel is Kernel.ONEDNN else op.target
         if op.name in masked.MASKED:
             function = masked.under_masks(op.name, function, **{n: value(m) for n, m in op.masks.items()})
         if op.accumulates:
             function(tensors[op.result], micro_batch, *args)
             continue
-        returned: Any = function(*args, **{name: value(op.args[name]) for name in named})
+        returned: Any = function(*args, **{name: values[name] for name in named})
         results = returned if isinstance(returned, list | tuple) else [returned]
+        if op.written:
+            results = [*results[: len(op.results) - len(op.written)], *(values[name] for name in op.written)]
+        for position, axis, scalar in op.measures:
+            tensors[scalar] = torch.tensor(results[position].shape[axis])
         for position, (buffer, result) in enumerate(zip(op.results, results, strict=True)):
             if buffer:
-                tensors[buffer] = basic.conform(result, buffer.shape, buffer.strides)
+                shape, strides = buffer.shape, buffer.strides
+                if not buffer.whole.is_static:
+                    shape, strides = tuple(value(shape)), tuple(value(strides))
+                tensors[buffer] = basic.conform(result, shape, strides)
                 if position in op.clears:
                     masked.clear(tensors[buffer], value(op.clears[position]))
 
