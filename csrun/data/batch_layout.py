@@ -60,7 +60,17 @@ def take_apart(batch: Any) -> tuple[Layout, list[torch.Tensor]]:
     tensors: dict[torch.Tensor, int] = {}
     overlapping: set[torch.Tensor] = set()
 
+    enclosing: set[int] = set()
+
     def visit(value: Any) -> Layout:
+        if id(value) in enclosing:  # a reference cycle
+            return Omitted(_importable(value.__class__))
+        enclosing.add(id(value))
+        layout = describe_value(value)
+        enclosing.remove(id(value))
+        return layout
+
+    def describe_value(value: Any) -> Layout:
         if isinstance(value, torch.Tensor):
             if value in tensors:
                 return Repeated(tensors[value])

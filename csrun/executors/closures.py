@@ -16,7 +16,7 @@ from csrun.system import torch_private
 from csrun.system.torch_private import TorchDispatchMode, storage_id, tree_leaves
 
 
-def run_closures(
+def run_closures_or_find_conflict(
     programs: Specialised,
     outputs: list[Tensor],
     model: nn.Module,
@@ -36,6 +36,10 @@ def run_closures(
     with _TensorUses() as uses:
         programs.host_calls.make(outputs)
     causes = [change.name for change in python_inputs.changes()]
+    causes += [
+        name for i, name in assumptions.tensors_passed.items() if storage_id(outputs[i]) in uses.written
+    ]
+    causes += [name for storage, name in assumptions.constants_read.items() if storage in uses.written]
     for name, tensor in named_state(model).items():
         is_outdated = name in assumptions.state_written or not is_current
         if (storage_id(tensor) in uses.used and is_outdated) or (

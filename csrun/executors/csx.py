@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from csrun.compiler.request import PipelineSettings
-from csrun.errors import CannotCompile
+from csrun.errors import CannotCompile, UserError
 from csrun.executors.interface import Measurements, StepResult, Workload
 from csrun.executors.lockstep import LockstepExecutor
 from csrun.executors.pipeline import PipelineExecutor
@@ -39,9 +39,12 @@ class CSXExecutor:
                 self._position, self._steps_done, steps = result.position, self._steps_done + 1, steps[1:]
                 yield result
             return
-        except CannotCompile:
+        except CannotCompile as error:
             if not (isinstance(self._current, PipelineExecutor) and self._current.can_hand_over):
-                raise
+                raise UserError(
+                    f"{error}\nPlain PyTorch cannot take over on several nodes, or within an accumulated "
+                    "step that has changed buffers. Give all batches one shape with drop_last, or run on CPU."
+                ) from None
         self._change_to_lockstep()
         yield from self._current.run(steps)
 

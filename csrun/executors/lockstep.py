@@ -1,7 +1,6 @@
 """The executor for a model that is not static. It decides for each batch whether to use compiled programs."""
 
 import logging
-import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +16,7 @@ from csrun.compiler.tracing.assumptions import python_inputs
 from csrun.compiler.tracing.python_state import Snapshot
 from csrun.data.batch_layout import Layout, take_apart, without_numbers
 from csrun.errors import CannotCompile, UserError
-from csrun.executors.closures import run_closures
+from csrun.executors.closures import run_closures_or_find_conflict
 from csrun.executors.eager import EagerExecutor
 from csrun.executors.interface import Measurements, StepResult, Workload
 from csrun.executors.pipeline import plan_measurements, unpack_outputs
@@ -58,8 +57,10 @@ class LockstepExecutor(EagerExecutor):
         self._request = CompileRequest(settings, optimizer, workload.autocast)
         self._pipeline: _CompiledModel | None = None
         self._python_inputs: Snapshot | None = None  # of the latest pipeline, even after it has been closed
-        self._wait: float = 0  # how many more batches run eagerly without an attempt
-        self._failures = self._recompiles = self._compiled_batches = 0
+        self._wait = 0  # how many more batches run eagerly without an attempt
+        self._has_given_up = False  # whether all of them do
+        self._failures = 0  # in a row: batches whose guard failed, or whose closure had a conflict
+        self._recompiles = self._compiled_batches = 0
         self._compile_time = self._skipped_sum = 0.0
         self._eager_steps: set[int] = set()
         self._reason = ""  # for the latest eager batch
@@ -103,6 +104,8 @@ class LockstepExecutor(EagerExecutor):
         return loss
 
     def _run_compiled(self, batch: Any, step: int, index: int, scale: float | None) -> float:
+        if self._has_given_up:
+            raise _Declined
         self._notice_python_changes()
         if self._wait > 0:
             self._wait -= 1
@@ -117,11 +120,14 @@ class LockstepExecutor(EagerExecutor):
             self._lap("forward")
             self._seed_generators(step, index)
             assert self._python_inputs
-            if name := run_closures(
+            if name := run_closures_or_find_conflict(
                 programs, outputs[1:], self._workload.model, self._python_inputs, is_current=True
             ):
+                if name in programs.assumptions.constants_read.values():  # the programs have their own copy
+                    self._close_pipeline()
                 raise _Declined(
-                    f"A step closure and the model's forward both use `{name}`, and one changes it."
+                    f"A step closure and the model's forward both use `{name}`, and one changes it. To have "
+                    "that compiled, keep it in a buffer or weight, and change it in forward under no_grad."
                 )
         except _Declined:
             for name, values in saved.items():
@@ -156,8 +162,12 @@ class LockstepExecutor(EagerExecutor):
         if guard := programs.assumptions.guards.first_failure(outputs):
             if guard.is_random:  # retrying would favour this path, as the eager batch draws other numbers
                 self._close_pipeline()
-                self._wait = math.inf
-            elif self._failures + 1 >= FAILURES_PER_PATH:
+                self._has_given_up = True
+                raise _Declined(
+                    f"The path that the model takes at {guard.place} depends on dropout or other random "
+                    "numbers, and has changed. Choose between the results with torch.where."
+                )
+            if self._failures + 1 >= FAILURES_PER_PATH:
                 pipeline.forget(programs)
             raise _Declined(f"The model takes another path at {guard.place} than the one that was compiled.")
         return outputs, gradients
@@ -174,8 +184,7 @@ class LockstepExecutor(EagerExecutor):
                 programs = self._pipeline.add(layout, tensors)
         except CannotCompile as error:
             self._compile_time += time.perf_counter() - start
-            if not self._pipeline:
-                self._wait = math.inf
+            self._has_given_up = not self._pipeline
             raise _Declined(str(error)) from None
         self._watch_python_inputs()
         self._compile_time += time.perf_counter() - start
@@ -196,12 +205,13 @@ class LockstepExecutor(EagerExecutor):
 
     def _notice_python_changes(self) -> None:
         """The programs are stale once an attribute that they depend on changes. Wait for it to settle."""
-        if self._wait < math.inf and self._python_inputs and (change := self._python_inputs.first_change()):
+        if self._python_inputs and (change := self._python_inputs.first_change()):
             if self._pipeline:
                 self._close_pipeline()
                 self._recompiles += 1
             self._reason = (
-                f"`{change.name}` has changed since the model was compiled, and its forward reads it."
+                f"`{change.name}` has changed since the model was compiled, and its forward reads it. "
+                "Keep it in a buffer."
             )
             self._wait = SETTLING_BATCHES * 2 ** (self._recompiles - 1)
             self._python_inputs = self._python_inputs.retaken()
@@ -223,7 +233,7 @@ class LockstepExecutor(EagerExecutor):
     def _warn_once(self) -> None:
         if (model := self._workload.model) not in _warned:
             _warned.add(model)
-            what = "the model" if self._wait == math.inf else "such batches"
+            what = "the model" if self._has_given_up else "such batches"
             log.warning(
                 f"{self._reason}\nSo plain PyTorch runs {what}, without the compiler's speed-up. "
                 "Checkpoints do not save Python state outside state_dict. To make this an error, set "

@@ -13,12 +13,13 @@ from torch import nn
 
 from csrun.compiler.compilation import Compilation, Specialised
 from csrun.compiler.request import CompileRequest, PipelineSettings
-from csrun.compiler.tracing.assumptions import python_inputs
+from csrun.compiler.tracing.assumptions import closure_state, python_inputs
+from csrun.compiler.tracing.python_state import Snapshot
 from csrun.data.batch_layout import Layout, take_apart, unpack, without_numbers
 from csrun.data.batch_source import MODEL_SEED, Position, seed_generators
 from csrun.data.input_workers import InputSpec, first_batches
 from csrun.errors import CannotCompile, UserError
-from csrun.executors.closures import run_closures
+from csrun.executors.closures import run_closures_or_find_conflict
 from csrun.executors.interface import Measurements, StepResult, Workload
 from csrun.model_api.model_state import set_mode
 from csrun.plan.wiring import Wiring
@@ -56,9 +57,8 @@ class PipelineExecutor:
             workload.model, layout, CompileRequest(settings, optimizer, workload.autocast)
         )
         compiled.build(examples)
-        if compiled.first.assumptions.closures_reach_model and not compiled.plan.streams_weights:
-            raise CannotCompile("A step closure can reach the model, so it must run in step with the stages.")
-        self._model, self._seed = workload.model, workload.seed
+        self._model, self._seed, self._source = workload.model, workload.seed, source
+        self._require_independent_closures(compiled.first)
         self.plan = compiled.plan
         self.plan_record: dict[str, Any] | None = compiled.plan_record
         # Node 0 sends its plan and its steps to the other nodes, if the plan uses them.
@@ -83,9 +83,8 @@ class PipelineExecutor:
         set_mode(self._model, update is not None)
         first = compiled.first
         self._python_inputs = python_inputs(self._model, first.assumptions.attributes_read, first.host_calls)
-        self.can_hand_over = (
-            self.plan.num_nodes == 1
-        )  # whether another executor can go on after CannotCompile
+        # Whether another executor can go on after CannotCompile.
+        self.can_hand_over = self.plan.num_nodes == 1
         self._programming_time = time.perf_counter() - start - self._compile_time
 
     def run(self, steps: range) -> Iterator[StepResult]:
@@ -109,19 +108,30 @@ class PipelineExecutor:
 
     def _run_steps(self, steps: range) -> Iterator[StepResult]:
         per_step = self._update.batches_per_step if self._update else 1
-        loss = denominator = 0.0
-        samples, step = 0, None
+        step = None
+        batches: list[list[BatchReport]] = []
         for count, reports in enumerate(self._coordinator.run(steps)):
-            step, index, header = steps.start + count // per_step, count % per_step, reports[0].header
-            batch_loss, batch_size = self._finish_batch(reports, step, index)
-            loss += batch_loss * header.loss_denominator
-            denominator, samples = denominator + header.loss_denominator, samples + batch_size
-            if index + 1 == per_step:
-                position, ended = Position(header.epoch, header.batch), max(r.ended for r in reports)
-                yield StepResult(loss / (denominator or 1), samples, position, *_norms(reports), ended)
-                loss, denominator, samples = 0.0, 0.0, 0
+            # Host calls wait for the end of the step, since another executor may repeat an unfinished one.
+            step, batches = steps.start + count // per_step, [*batches, reports]
+            if self._routes[reports[0].header.route].assumptions.state_written and self._update:
+                # Repeating the first batches of a step would change the buffers twice.
+                self.can_hand_over = self.plan.num_nodes == 1 and len(batches) == per_step
+            if len(batches) == per_step:
+                yield self._finish_step(batches, step)
+                batches = []
         if self._update and step is not None:  # the stages set it only in their own copies of the optimizer
             self._update.set_learning_rate(step)
+
+    def _finish_step(self, batches: list[list[BatchReport]], step: int) -> StepResult:
+        total = denominator = 0.0
+        samples = 0
+        for index, reports in enumerate(batches):
+            header = reports[0].header
+            loss, batch_size = self._finish_batch(reports, step, index)
+            total += loss * header.loss_denominator
+            denominator, samples = denominator + header.loss_denominator, samples + batch_size
+        position, ended = Position(header.epoch, header.batch), max(report.ended for report in reports)
+        return StepResult(total / (denominator or 1), samples, position, *_norms(reports), ended)
 
     def _finish_batch(self, reports: list[BatchReport], step: int, index: int) -> tuple[float, int]:
         """Call the model's metrics and closures with the stages' outputs. Return the loss and batch size."""
@@ -131,14 +141,13 @@ class PipelineExecutor:
         self._num_batches, self._skipped_sum = self._num_batches + 1, self._skipped_sum + skipped
         if programs.host_calls:
             seed_generators(self._seed, step, index, MODEL_SEED)
-            if name := run_closures(programs, outputs, self._model, self._python_inputs, is_current=False):
+            if name := run_closures_or_find_conflict(
+                programs, outputs, self._model, self._python_inputs, is_current=False
+            ):
                 raise UserError(
                     f"A step closure uses `{name}`, but under weight streaming it runs after the model has "
                     "moved on. Pass the closure its values as arguments, or use a pipeline."
                 )
-        if programs.assumptions.state_written and self._update:
-            # Repeating the first batches of a step would change the buffers twice.
-            self.can_hand_over = self.plan.num_nodes == 1 and index + 1 == self._update.batches_per_step
         if header.evicted_route:
             self._evict_route(header.evicted_route)
         return float(loss), programs.wiring.batch_size
@@ -178,6 +187,19 @@ class PipelineExecutor:
         self._coordinator.close()
         self._compiled.programs.close()
 
+    def _require_independent_closures(self, programs: Specialised) -> None:
+        """Closures run late here. So they must not reach the model, or a loader that has no workers."""
+        if self._compiled.plan.streams_weights or self._compiled.settings.assume_static:
+            return
+        closures, source = closure_state(programs.host_calls), self._source
+        may_reach_data = programs.host_calls.has_step_closures and not getattr(
+            source.loader, "num_workers", 0
+        )
+        if programs.assumptions.closures_reach_model or (
+            may_reach_data and closures.overlaps(Snapshot([("", source.loader)]))
+        ):
+            raise CannotCompile("A step closure can reach the model or its data, so it must run in lockstep.")
+
     def _route_for(self, layout: Layout) -> Route | UserError:
         """Find or compile the programs for a layout that is new to an input worker."""
         matching = (layout, without_numbers(layout))
@@ -186,8 +208,7 @@ class PipelineExecutor:
             start = time.perf_counter()
             try:
                 programs = self._compiled.specialise(layout)
-                if programs.assumptions.closures_reach_model and not self.plan.streams_weights:
-                    raise CannotCompile("A step closure can reach the model.")
+                self._require_independent_closures(programs)
             except UserError as error:  # the worker reports a bad batch, so the earlier batches still run
                 return (CannotCompile if isinstance(error, CannotCompile) else UserError)(str(error))
             spent = time.perf_counter() - start

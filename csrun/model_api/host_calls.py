@@ -24,12 +24,18 @@ class HostCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    @property
+    def is_step_closure(self) -> bool:
+        """Whether the function is the user's, and not a metric update, a summary or one of torch's checks."""
+        return str(getattr(self.function, "__module__", "")).partition(".")[0] not in ("csrun", "torch")
+
 
 class HostCalls:
     """The calls that one trace recorded, with a placeholder for each tensor among their arguments."""
 
     def __init__(self, calls: list[HostCall]) -> None:
         self._functions = [call.function for call in calls]
+        self.has_step_closures = any(call.is_step_closure for call in calls)
         leaves, self._spec = tree_flatten([(call.args, call.kwargs) for call in calls])
         self._leaves = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 

@@ -109,8 +109,14 @@ def as_if_exporting() -> AbstractContextManager[Any]:
     return patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
 
 
-def without_distribution_checks() -> AbstractContextManager[Any]:
-    return patch.object(torch.distributions.Distribution, "_validate_args", False)
+def replacing_distribution_checks(check: Callable[[Tensor], bool]) -> AbstractContextManager[Any]:
+    """Have `torch.distributions` ask `check` whether all the elements of a tensor are true."""
+    return patch.object(torch, "_is_all_true", check)
+
+
+def count_writes(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place, other than through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def named_symbol_source(name: str) -> Any:

@@ -72,6 +72,14 @@ def ending(job):
     return job.returncode, error
 
 
+def test_a_model_that_is_not_static_trains_on_the_first_node(hosts, tmp_path):
+    changes = {"model": {"is_static": False}, "mode": "train_and_eval"}
+    toy.run_toy(tmp_path / "one", **changes)
+    jobs = [hosts.start(node, **changes) for node in (0, 1)]
+    assert list(map(ending, jobs)) == [(0, ""), (0, "")]
+    torch.testing.assert_close(*(toy.saved(tmp_path / name, 6)["model"] for name in ("one", "two")))
+
+
 @pytest.mark.parametrize("how", [{"num_stages": 2}, {"execution_strategy": "weight_streaming", "num_csx": 4}])
 def test_two_nodes_give_the_result_of_one(hosts, tmp_path, how):
     changes = {

@@ -13,6 +13,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
+from torch.utils.tensorboard import SummaryWriter
 
 from csrun.data.batch_source import MODEL_SEED, seed_generators
 from csrun.errors import UserError
@@ -196,6 +198,8 @@ COMPILED = {
     ),
     "a branch on a constant": lambda m, h, _: m.second(h) if torch.arange(len(h)).sum() > 2 else h,
     "layer drop of 0": lambda m, h, _: h if torch.rand([]) < 0.0 else m.second(h),
+    "layer drop of 0, as a number": lambda m, h, _: h if torch.rand(1).item() < 0.0 else m.second(h),
+    "a distribution": lambda m, h, _: torch.distributions.Normal(h, 1.5).log_prob(h.tanh()),
     "a cumulative BatchNorm": lambda m, h, _: m.norm(h.tanh()),
     "CTC": ctc,
     "a fill through an expanded view": fills_through_an_expanded_view,
@@ -237,6 +241,10 @@ def torch_checks(m, h, batch):
     return h
 
 
+def makes_a_distribution(m, h, batch):
+    return torch.distributions.Normal(h, 4.5 - batch["n"]).log_prob(h.tanh())
+
+
 def checks_activations(m, h, batch):
     if (h * (batch["n"] > 4)).abs().sum() > 0:
         raise KeyError("too late")
@@ -245,10 +253,15 @@ def checks_activations(m, h, batch):
 
 @pytest.mark.parametrize(
     ("middle", "error"),
-    [(asserts, AssertionError), (torch_checks, ValueError), (checks_activations, KeyError)],
+    [
+        (asserts, AssertionError),
+        (torch_checks, ValueError),
+        (checks_activations, KeyError),
+        (makes_a_distribution, ValueError),
+    ],
 )
 def test_a_check_raises_what_plain_pytorch_raises(tmp_path, middle, error):
-    with pytest.raises(error, match="too late"):
+    with pytest.raises(error, match=r"too late|invalid parameter"):
         train(Net(middle), batches(), tmp_path, checkpoint_steps=3)
     assert [path.name for path in tmp_path.glob("*.mdl")] == ["checkpoint_3.mdl"]
 
@@ -311,6 +324,93 @@ def test_a_step_closure_sees_and_changes_what_it_would_in_plain_pytorch(tmp_path
         return h * m.scale / m.temperature
 
     assert check(middle, tmp_path) in eager_steps
+
+
+@step_closure
+def clip_tensor(weight):
+    weight.clamp_(-0.2, 0.2)
+
+
+@step_closure
+def move_towards(average, weight):
+    average.lerp_(weight, 0.1)
+
+
+@step_closure
+def shift_bank(m):
+    m.bank.data[0] += 0.1
+
+
+def captures(m, h):
+    step_closure(lambda: m.norms.append(h.norm().item()))()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, h: clip_tensor(m.second.weight),
+        lambda m, h: clip_tensor(m.second.weight.data[1:]),
+        lambda m, h: move_towards(m.average, m.second.weight),
+        lambda m, h: move_towards(m.scale, h.mean()),
+        lambda m, h: shift_bank(m),
+        captures,
+    ],
+)
+def test_a_step_closure_works_on_the_models_own_tensors(tmp_path, call):
+    def make(middle):
+        (model := Net(middle)).bank = torch.zeros(2**18, 6)  # too large for a snapshot to copy
+        return model
+
+    def middle(m, h, batch):
+        call(m, h)
+        return m.second(h) * m.scale + m.bank[0]
+
+    check(middle, tmp_path, make=make)
+
+
+def test_a_step_closure_that_changes_the_data(tmp_path):
+    class Curriculum:
+        def __init__(self, batches):
+            self.batches, self.level = batches, 1.0
+
+        def __getitem__(self, index):
+            return self.batches[index] | {"x": self.batches[index]["x"] * self.level}
+
+        def __len__(self):
+            return len(self.batches)
+
+    def run(device):
+        data, harder = Curriculum(batches()), step_closure(lambda: setattr(data, "level", data.level + 0.3))
+        model = Net(lambda m, h, _: harder() or h)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        settings = {"max_steps": STEPS, "codegen": False, "model_dir": tmp_path / device}
+        Trainer.from_objects(model, optimizer, DataLoader(data, None), target_device=device, **settings).run()
+        return model.state_dict()
+
+    torch.testing.assert_close(run("CSX"), run("CPU"))
+
+
+def test_a_tensor_that_training_stores_and_evaluation_reads(tmp_path):
+    def middle(m, h, batch):
+        if m.training:
+            m.spread = h.detach().std()
+            return h
+        return h / m.spread
+
+    assert check(middle, tmp_path) == STEPS
+
+
+def test_a_tensorboard_writer_does_not_prevent_compiling(tmp_path):
+    with SummaryWriter(tmp_path / "own") as writer:
+        log = step_closure(lambda value: writer.add_scalar("mean", value))
+        assert check(lambda m, h, _: log(h.mean()) or h, tmp_path) == 0
+
+
+def test_a_nan_in_a_guard_and_a_cycle_in_the_batch(tmp_path):
+    data = [batch | {"t": torch.tensor(torch.nan if batch["n"] == 4 else 1.0)} for batch in batches()]
+    for batch in data:
+        batch["itself"] = batch
+    assert check(lambda m, h, batch: m.second(h) if batch["t"].item() > 0.5 else h, tmp_path, data) == 1
 
 
 def test_one_key_makes_the_fallback_an_error(tmp_path):

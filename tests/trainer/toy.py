@@ -1,6 +1,7 @@
 """A small model with dropout, its data, and ways to run it. As a script, it is a user's run.py."""
 
 import copy
+import random
 from pathlib import Path
 
 import torch
@@ -33,9 +34,12 @@ class Model(nn.Module):
         self.dropout = nn.Dropout(settings["dropout"])
         self.head = nn.Linear(settings["width"], settings["classes"])
         self.accuracy = AccuracyMetric(name="eval/accuracy")
+        self.is_static = settings.get("is_static", True)
 
     def forward(self, batch):
         inputs, labels = batch
+        inputs = inputs if self.is_static else inputs * random.random()
+
         logits = self.head(self.dropout(self.norm(self.hidden(inputs)).tanh()))
         self.accuracy(labels, logits.argmax(-1))
         scalar_summary("mean_input", inputs.mean())

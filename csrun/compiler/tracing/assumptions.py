@@ -1,7 +1,7 @@
 """What must hold for a trace to be right for another batch, apart from the batch's layout."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,8 @@ class Assumptions:
     attributes_read: AttributesRead
     state_read: frozenset[str]  # the weights and buffers that the graph reads
     state_written: frozenset[str]
+    constants_read: Mapping[int, str]  # by storage id, the names of the other tensors that it reads
+    tensors_passed: Mapping[int, str]  # the arguments of step closures that are the model's own, by position
     closures_reach_model: bool  # whether a step closure could read or change what `forward` uses
 
 
@@ -34,7 +36,7 @@ def closure_state(host_calls: HostCalls) -> Snapshot:
 
 
 @contextmanager
-def recording_attribute_reads() -> Iterator[AttributesRead]:
+def recording_attribute_reads() -> Iterator[dict[int, set[str]]]:
     reads: dict[int, set[str]] = defaultdict(set)
 
     def read(module: nn.Module, name: str) -> Any:

@@ -59,7 +59,7 @@ class Guards:
     def admit(self, batch: Sequence[Tensor]) -> bool:
         """Return whether the tensors of a batch pass the guards on the batch."""
         known: dict[Buffer, Tensor] = {}
-        with suppress(RuntimeError, IndexError):  # plain PyTorch will meet the same error, and report it
+        with suppress(RuntimeError, IndexError, TypeError):  # an op fails, or sympy refuses to compare a NaN
             return all(self.compute(guard, batch, known) == guard.expected for guard in self.on_batch)
         return False
 
@@ -106,7 +106,7 @@ class GuardRecorder:
     def _record(self, guard: Guard) -> sympy.Basic:
         guards = self._guards
         kinds = {guards.sources[buffer].kind for buffer in _inputs_of(guard, guards.sources)}
-        if kinds <= {InputKind.CONSTANT} and (not guard.is_random or _has_probability_zero(guard.ops)):
+        if kinds <= {InputKind.CONSTANT} and (not guard.is_random or _has_probability_zero(guard)):
             return guards.compute(guard, (), self._known)  # the same for every batch
         if guard.is_random and InputKind.PARAMETER not in kinds:
             raise UserError(
@@ -117,7 +117,11 @@ class GuardRecorder:
             raise UserError("Python needs a tensor's value as a plain float there. Keep it in a tensor.")
         if self._example is None:
             raise UserError("Python reads a tensor's value there, as an `if` on a tensor does.")
-        value = guards.compute(guard, self._example, self._known)
+        try:
+            value = guards.compute(guard, self._example, self._known)
+        except TypeError:  # from sympy
+            raise UserError("Python compares a NaN there.") from None
+
         chosen = guards.on_activations if InputKind.PARAMETER in kinds else guards.on_batch
         chosen.append(guard._replace(expected=value))
         return value
@@ -127,12 +131,16 @@ def _inputs_of(guard: Guard, sources: Mapping[Buffer, GraphInput]) -> set[Buffer
     return {buffer for op in guard.ops for buffer in op.inputs if buffer in sources}
 
 
-def _has_probability_zero(ops: list[Op]) -> bool:
+def _has_probability_zero(guard: Guard) -> bool:
     """Recognise `torch.rand([]) < 0`, which is how a model with a layer-drop probability of 0 decides."""
-    names = [op.name for op in ops]
+    names = [op.name for op in guard.ops]
+    if names == ["rand", "clone"]:  # the same with `.item()`
+        return (
+            isinstance(less := guard.expression, sympy.Lt) and less.lhs.is_Symbol and bool(less.rhs.is_zero)
+        )
     if names != ["rand", "lt", "clone"]:
         return False
-    bound = ops[1].args["other"]
+    bound = guard.ops[1].args["other"]
     return isinstance(bound, int | float) and bound <= 0
 
 

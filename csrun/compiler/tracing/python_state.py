@@ -30,6 +30,21 @@ MAX_DEPTH = 12
 
 # Logging does not affect a result, and a metric is changed only by its own host calls.
 _IGNORED = (*PLAIN, io.IOBase, logging.Logger, Metric, FakeTensor, holders.Copy)
+# These only report, and they keep queues that their own threads change.
+_REPORTING_PACKAGES = (
+    "aim.",
+    "clearml.",
+    "comet_ml.",
+    "mlflow.",
+    "neptune.",
+    "rich.",
+    "tensorboard.",
+    "tensorboardX.",
+    "threading.",
+    "torch.utils.tensorboard.",
+    "tqdm.",
+    "wandb.",
+)
 _GLOBAL_GENERATORS = {
     "random": random.random.__self__,  # type: ignore[attr-defined]
     "numpy.random": np.random.rand.__self__,  # type: ignore[attr-defined]
@@ -76,7 +91,9 @@ class Snapshot:
     ) -> None:
         self._roots = roots = list(roots)
         self.iterators: list[str] = []  # their state cannot be recorded
+        self.traced_tensors: list[str] = []
         self._attributes, self._skipped_code = attributes, skipped_code
+
         self._saved: list[tuple[str, Holder, Items]] = []
         self._buffers: set[int] = set()
         self._memoised: list[Any] = []
@@ -84,7 +101,9 @@ class Snapshot:
         queue = deque((name, value, 0) for name, value in roots)
         while queue:  # breadth first, so that each object gets its shortest name
             name, value, depth = queue.popleft()
-            if issubclass(type(value), _IGNORED) or id(value) in seen or depth > MAX_DEPTH:
+            if type(value) is FakeTensor:
+                self.traced_tensors.append(name)
+            if _is_ignored(type(value)) or id(value) in seen or depth > MAX_DEPTH:
                 continue
             seen[id(value)] = value
             for holder in self._holders_of(name, value):
@@ -196,6 +215,10 @@ class Snapshot:
                 yield from self._names_in(inner)
 
 
+def _is_ignored(kind: type) -> bool:
+    return issubclass(kind, _IGNORED) or f"{kind.__module__}.".startswith(_REPORTING_PACKAGES)
+
+
 @cache
 def _names_used(code: CodeType, *, appending_counts: bool) -> frozenset[str]:
     """Return the variables and attributes that the code uses itself, and does not just pass to inner code."""
@@ -234,7 +257,7 @@ def _is_user_module(value: Any) -> bool:
 def _join(name: str, key: Any) -> str:
     if isinstance(key, holders.Variable):
         return key.name
-    if isinstance(key, str) and key in ("", "_buffers", "_parameters"):
+    if isinstance(key, str) and key in ("", "_buffers", "_parameters", "_writes"):
         return name
     text = str(key) if isinstance(key, int | str) else type(key).__name__
     return f"{name}.{text}" if name else text

@@ -67,6 +67,7 @@ class Recorder(TorchDispatchMode):
         self._origins, self._symbols = origins, symbols
         self._fake_mode = FakeTensorMode(shape_env=symbols.shape_env)
         self._twins: dict[int, Tensor] = {}  # a 1-D fake tensor for each real storage
+        self._originals: dict[int, Tensor] = {}  # the real tensor of each twin's storage
         self._contents: dict[int, Buffer] = {}  # the buffer that each fake storage currently holds
         self._scalars: dict[Any, Buffer] = {}  # the buffer that holds each data-dependent symbol's value
         self._reinterpreted: set[int] = set()  # storages that are viewed as more than one dtype
@@ -88,9 +89,13 @@ class Recorder(TorchDispatchMode):
         if storage_id(tensor) not in self._twins:
             size = tensor.untyped_storage().nbytes() // tensor.itemsize
             self._twins[storage_id(tensor)] = twin = self.new_input([size], tensor.dtype, source)
-            self._keep_alive.append(tensor)
+            self._originals[storage_id(twin)] = tensor
             if source.kind is InputKind.CONSTANT:
                 self.constants[self._contents[storage_id(twin)]] = tensor
+
+    def real_tensor_behind(self, fake: Tensor) -> Tensor | None:
+        """Return the real tensor whose memory this one would share in plain PyTorch."""
+        return self._originals.get(storage_id(fake))
 
     def view(self, tensor: Tensor) -> View:
         """Return the IR view of what the tensor currently holds."""

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from csrun.system.torch_private import count_writes
+
 # Limits on a snapshot, since a model may refer to something large, such as a tokenizer or a data set.
 MAX_ITEMS, MAX_COPIED_BYTES = 10_000, 2**22
 
@@ -112,6 +114,11 @@ class ModuleAttributes(Holder):
     def read(self) -> Items:
         return {name: self.target[name] for name in self._names if name in self.target}
 
+    def write(self, before: Items, now: Items) -> None:
+        for name in now.keys() - before.keys():
+            del self.target[name]
+        self.target.update(before)
+
 
 class Variables(ModuleAttributes):
     """Some of the globals of a Python file."""
@@ -120,9 +127,7 @@ class Variables(ModuleAttributes):
         return {Variable(name): value for name, value in super().read().items()}
 
     def write(self, before: Items, now: Items) -> None:
-        for variable in now.keys() - before.keys():
-            del self.target[variable.name]
-        self.target.update({variable.name: value for variable, value in before.items()})
+        super().write(*({key.name: value for key, value in items.items()} for items in (before, now)))
 
     def identities(self, items: Items) -> Iterable[Hashable]:
         return [(id(self.target), key) for key, value in items.items() if not _is_code(value)]
@@ -216,6 +221,8 @@ class TensorState(Holder):
         items = {"data": _Address(tensor.data), "requires_grad": tensor.requires_grad}
         if not self._is_model_state and tensor.nbytes <= MAX_COPIED_BYTES:
             items[""] = Copy(tensor.detach().clone(memory_format=torch.contiguous_format))
+        elif not self._is_model_state:
+            items["_writes"] = count_writes(tensor)
         return items
 
     def write(self, before: Items, now: Items) -> None:

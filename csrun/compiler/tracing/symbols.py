@@ -7,7 +7,7 @@ the guards. A size that depends on tensor values, such as the length of `x[x > 0
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 from unittest.mock import patch
 
@@ -38,11 +38,14 @@ class Size(int):
 class _DecidingShapeEnv(ShapeEnv):
     """A ShapeEnv that asks `decide` for an expression that depends on tensor values, instead of raising."""
 
-    decide: Callable[[sympy.Basic], sympy.Basic]
+    decide: Callable[[sympy.Basic], sympy.Basic] | None = None  # set while the model runs
 
     def evaluate_expr(self, orig_expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
-        with suppress(GuardOnDataDependentSymNode):
+        try:
             return super().evaluate_expr(orig_expr, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            if not self.decide:
+                raise
         return self.decide(orig_expr)
 
 

@@ -29,7 +29,7 @@ def test_a_decomposition_gives_the_operators_result(target):
             if "empty" in str(target):
                 theirs.zero_()
             torch.testing.assert_close(ours, theirs, equal_nan=True)
-            assert theirs is None or ours.is_contiguous() or not theirs.is_contiguous()
+            assert not torch.is_tensor(theirs) or ours.is_contiguous() or not theirs.is_contiguous()
     assert tried, f"samples.py has no call of {target} that is decomposed"
 
 

@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,8 @@ def test_13b_is_refused_as_a_pipeline_with_the_numbers(tmp_path):
     params["runconfig"]["execution_strategy"] = "pipeline"
     with pytest.raises(UserError, match=r"need \d{3}(,\d{3}){3} bytes, and the fabric has 37,059,231,744"):
         Trainer.from_params(params, CODE).run()
+    gc.collect()  # while the weights' address space is reserved, this process cannot fork
+    assert not any(type(thing) is Gpt3Model for thing in gc.get_objects())
 
 
 def test_parity_on_random_tokens(tmp_path, capsys):
