@@ -86,7 +86,7 @@ def _log_split(plan: Plan, settings: PipelineSettings) -> None:
         )
     elif plan.split_obstacle and wanted != "auto":
         log.warning(
-            f"micro_batch_size {wanted} is not used, as it may change the result: {plan.split_obstacle}."
+            f"micro_batch_size {wanted} {plan.effect_of_splitting}, so it is not used: {plan.split_obstacle}."
         )
     elif plan.split_obstacle:
         log.info(f"The batch cannot be split exactly: {plan.split_obstacle}.")

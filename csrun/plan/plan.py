@@ -12,6 +12,8 @@ from pydantic import TypeAdapter
 VERSION = 1
 SYSTEM_COUNTS = (1, 2, 4, 8, 16)
 
+NO_RULE = "csrun has no rule for"  # how such a `split_obstacle` begins
+
 
 @dataclass(frozen=True)
 class Region:
@@ -78,6 +80,12 @@ class Plan:
     # The fraction of FLOPs skipped in the first batches. None if it is unknown or nothing is skipped.
     est_skipped_token_share: float | None = None
     skip_obstacle: str | None = None  # the model's line that needs every token
+
+    @property
+    def effect_of_splitting(self) -> str:
+        """What `split_obstacle` means. An op without a rule may well keep the rows apart."""
+        lacks_rule = str(self.split_obstacle).startswith(NO_RULE)
+        return "cannot be proved exact" if lacks_rule else "would change the result"
 
     @property
     def num_stages(self) -> int:

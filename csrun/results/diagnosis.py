@@ -185,7 +185,7 @@ def _whole_batch(plan: Plan, share: float | None) -> Finding:
     return Finding(
         "The batch cannot be split",
         share,
-        f"Splitting may change the result: {plan.split_obstacle}. So it runs whole, and {effect}.",
+        f"Splitting {plan.effect_of_splitting}: {plan.split_obstacle}. So it runs whole, and {effect}.",
         "Change that part of the model so that samples stay independent, as with LayerNorm for BatchNorm"
         + (", or set `runconfig.num_stages` to 1." if plan.num_stages > 1 else "."),
     )

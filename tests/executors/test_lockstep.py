@@ -242,7 +242,7 @@ def torch_checks(m, h, batch):
 
 
 def makes_a_distribution(m, h, batch):
-    return torch.distributions.Normal(h, 4.5 - batch["n"]).log_prob(h.tanh())
+    return torch.distributions.Normal(h, 4.5 - batch["n"], validate_args=True).log_prob(h.tanh())
 
 
 def checks_activations(m, h, batch):

@@ -167,6 +167,14 @@ def test_starting_a_pipeline_leaves_weights_buffers_and_random_state_alone(tmp_p
         assert torch.equal(torch.get_rng_state(), random_state)
 
 
+def test_an_op_without_a_rule_is_not_said_to_change_the_result(tmp_path, caplog):
+    model = Custom(
+        lambda m, batch: m.layer(batch[0]).renorm(2, 0, 0.5).square().mean(), layer=nn.Linear(6, 6)
+    )
+    assert assert_parity(model, rows(), tmp_path, micro_batch_size=2).num_micro_batches == 1
+    assert "2 cannot be proved exact, so it is not used: csrun has no rule for `renorm`" in caplog.text
+
+
 def test_batch_norm_runs_whole_and_says_why(tmp_path, caplog):
     plan = assert_parity(classifier(nn.BatchNorm1d(6)), rows(), tmp_path, num_stages=4, micro_batch_size=2)
     assert plan.num_micro_batches == 1

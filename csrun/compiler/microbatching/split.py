@@ -21,6 +21,7 @@ from csrun.compiler.ir.graph import Graph, InputKind, Op, Phase
 from csrun.compiler.microbatching import geometry
 from csrun.compiler.microbatching.op_split import OpSplit, find_splits
 from csrun.compiler.microbatching.rules import RULES
+from csrun.plan.plan import NO_RULE
 from csrun.runtime.ops import basic
 
 aten = torch.ops.aten
@@ -83,7 +84,7 @@ class _Splitter:
         elif op.name in RULES and op.is_static:
             self._add_to_finish(op, f"{_describe(op, op.name)} mixes the batch's rows")
         else:
-            self._add_to_finish(op, f"csrun has no rule for {_describe(op, op.name)}")
+            self._add_to_finish(op, f"{NO_RULE} {_describe(op, op.name)}")
 
     def _add_to_setup(self, op: Op) -> None:
         self.ops.append(replace(op, phase=Phase.SETUP))
