@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from csrun.plan.wiring import Wiring
 from csrun.runtime.updater import Updater
 from modelzoo.fc_mnist.pytorch.model import MNISTModel
-from tests.models import TiedLanguageModel, classifier, rows, tokens, with_layers
+from tests.models import Custom, TiedLanguageModel, classifier, rows, tokens, with_layers
 from tests.parity import assert_parity, assert_same_losses, sgd, start_pipeline
 
 adamw = partial(torch.optim.AdamW, lr=0.01, eps=1e-3, weight_decay=0.1)
