@@ -91,7 +91,9 @@ class Compilation:
         self._shapes_built = 0
         with self._compiling():
             self._log.note(f"tracing {type(model).__name__} for {request.mode} on {describe(layout)}")
-            self._trace = trace(model, layout, request, example=example, twice=True)
+            self._trace = trace(
+                model, layout, request, example=example, twice=True, harmless=self._tracer.harmless
+            )
             self.regions = self._analyse(self._trace, layout)
         self.key = graph_key(self._trace)
         inputs = plan_inputs(self.key, layout, request, codegen=self._codegen)

@@ -63,12 +63,16 @@ class LockstepExecutor(EagerExecutor):
         self._recompiles = self._compiled_batches = 0
         self._compile_time = self._skipped_sum = 0.0
         self._eager_steps: set[int] = set()
+        self._eager_threads = torch.get_num_threads()
         self._reason = ""  # for the latest eager batch
 
     def run(self, steps: range) -> Iterator[StepResult]:
-        for result in super().run(steps):
-            self._poll_nodes()
-            yield result
+        try:
+            for result in super().run(steps):
+                self._poll_nodes()
+                yield result
+        finally:
+            torch.set_num_threads(self._eager_threads)
 
     def measurements(self) -> Measurements:
         measured = super().measurements()
@@ -98,6 +102,7 @@ class LockstepExecutor(EagerExecutor):
         except _Declined as declined:
             self._reason = str(declined) or self._reason
         self._refuse_if_no_fallback()
+        torch.set_num_threads(self._eager_threads)
         loss = super()._run_batch(batch, step, index, scale)
         self._eager_steps.add(step)
         self._warn_once()  # only now, so that a model with a bug shows just its own exception
@@ -140,6 +145,7 @@ class LockstepExecutor(EagerExecutor):
             if scale is not None and per_step > 1:  # the stages overwrite their gradients in the next batch
                 gradient = gradient * scale
             weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
+        torch.set_num_threads(1)  # after the optimizer's step, idle threads would spin on the stages' cores
         self._failures = 0
         self._compiled_batches += 1
         return float(outputs[0])

@@ -38,12 +38,13 @@ class Tracer:
         self._templates: list[Template] = []
         self._misses: dict[Layout, Fingerprint] = {}  # recent layouts that no template fitted
         self._failures = 0
+        self.harmless: set[tuple[str, str]] = set()  # see `trace`
 
     def trace(self, layout: Layout, example: Sequence[Tensor] | None = None) -> Trace:
         for template in self._templates:
             if traced := template.instantiate(layout):
                 return traced
-        traced = trace(self._model, layout, self._request, example=example)
+        traced = trace(self._model, layout, self._request, example=example, harmless=self.harmless)
         if traced.assumptions.guards:
             return traced
         # An empty substitution normalises the strides, so that the graph equals what a template would give.
@@ -65,7 +66,7 @@ class Tracer:
         self, example: Layout, groups: list[list[Dimension]], known: dict[Layout, Fingerprint]
     ) -> None:
         try:
-            template = Template(self._model, example, groups, self._request)
+            template = Template(self._model, example, groups, self._request, self.harmless)
             template.check(known)
         except Exception as error:  # fall back to concrete traces, which are only slower
             self._failures += 1
@@ -79,11 +80,16 @@ class Template:
     """A trace with symbolic sizes, and the guards under which it is valid."""
 
     def __init__(
-        self, model: nn.Module, example: Layout, groups: list[list[Dimension]], request: CompileRequest
+        self,
+        model: nn.Module,
+        example: Layout,
+        groups: list[list[Dimension]],
+        request: CompileRequest,
+        harmless: set[tuple[str, str]] | None = None,
     ) -> None:
         self._structure = _structure(example)
         self._symbols = Symbols(example, groups)
-        self._trace = trace(model, example, request, self._symbols)
+        self._trace = trace(model, example, request, self._symbols, harmless=harmless)
         self._guards = self._symbols.guards()
 
     def check(self, known: dict[Layout, Fingerprint]) -> None:

@@ -51,6 +51,7 @@ def trace(
     example: Sequence[Tensor] | None = None,
     *,
     twice: bool = False,
+    harmless: set[tuple[str, str]] | None = None,
 ) -> Trace:
     """Trace `model` on a batch of this layout. The model and all RNGs are left unchanged.
 
@@ -59,6 +60,9 @@ def trace(
         example: The tensors of a batch. With them, the model may branch on values, which adds guards.
         twice: Compare with a second run even if the first changes nothing visible. This reveals state that a
             `Snapshot` cannot reach, such as a clock.
+        harmless: The attributes that earlier traces set to a string, with no effect on a second run, as
+            `transformers` does with `config.problem_type`. They need no second run. This trace adds its own.
+
 
     Raises:
         CannotCompile: If the model does something that a compiled program cannot repeat for every batch.
@@ -75,15 +79,18 @@ def trace(
     try:
         set_mode(model, request.training)
         run = run_model()
-        if not is_trusted and (run.changes or twice):
+        harmless = set() if harmless is None else harmless
+        strings = {(change.name, change.new) for change in run.changes if isinstance(change.new, str)}
+        if not is_trusted and (twice or len(run.changes) > len(strings & harmless)):
             before.clear_memoised_functions(model)
             second = run_model(backward=bool(run.changes))
             _check_second_run(run, second, run_model)
+            harmless |= strings
+
             if second.stored_tensors and request.training:
                 set_mode(model, False)
                 evaluation = replace(request, optimizer=None)
                 _check_evaluation(second, partial(TracedRun, model, layout, evaluation, symbols, example))
-
     finally:
         before.restore()
         before.clear_memoised_functions(model)
