@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from csrun.compiler.compilation import Specialised
 from csrun.compiler.tracing.assumptions import closure_state
 from csrun.compiler.tracing.python_state import Snapshot
+from csrun.compiler.tracing.schemas import named_arguments
 from csrun.model_api.model_state import named_state
 from csrun.system import torch_private
 from csrun.system.torch_private import TorchDispatchMode, storage_id, tree_leaves
@@ -63,9 +64,9 @@ class _TensorUses(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for index, argument in enumerate(torch_private.schema_of(func).arguments):
-            value = args[index] if index < len(args) else kwargs.get(argument.name)
-            for tensor in tree_leaves(value):
+        named = named_arguments(func, args, kwargs)
+        for argument in torch_private.schema_of(func).arguments:
+            for tensor in tree_leaves(named.get(argument.name)):
                 if isinstance(tensor, Tensor) and not tensor.is_sparse:
                     self.used.add(storage_id(tensor))
                     if argument.alias_info and argument.alias_info.is_write:

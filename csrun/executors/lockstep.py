@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -262,7 +263,7 @@ class _CompiledModel:
         self.attributes_read: dict[int, set[str]] = {}
         self._paths: dict[Layout, list[Specialised]] = {}
         self._refusals: dict[Layout, str] = {}
-        self._num_traces: dict[Layout, int] = {}
+        self._num_traces: Counter[Layout] = Counter()
         self._remember(compiled.first)
         programs = Programs(compiled.programs.find, compiled.plan, compiled.program_key)
         self.coordinator = Coordinator(programs, None, workload.model, None, workload.seed, runtime)
@@ -274,7 +275,7 @@ class _CompiledModel:
     def add(self, layout: Layout, tensors: list[Tensor]) -> Specialised:
         """Compile the path that this batch takes. Raises CannotCompile if that fails or is not worth it."""
         general = without_numbers(layout)
-        self._num_traces[general] = self._num_traces.get(general, 0) + 1
+        self._num_traces[general] += 1
         if self._num_traces[general] >= MAX_PATHS:
             too_many = f"Batches of one shape take more than {MAX_PATHS} different paths through the model."
             raise CannotCompile(self._refusals.get(general, too_many))

@@ -18,9 +18,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from csrun.compiler.ir.buffers import Buffer
 from csrun.compiler.ir.graph import Graph, GraphInput, InputKind, Phase
 from csrun.compiler.request import CompileRequest
-from csrun.compiler.tracing.assumptions import (
-    recording_attribute_reads,
-)
+from csrun.compiler.tracing.assumptions import recording_attribute_reads
 from csrun.compiler.tracing.function_overrides import (
     FunctionOverrides,
     cumulative_batch_norm,
@@ -31,9 +29,7 @@ from csrun.compiler.tracing.guards import GuardRecorder, Guards
 from csrun.compiler.tracing.origins import OriginTracker, call_model_code, find_source_line
 from csrun.compiler.tracing.python_state import Snapshot
 from csrun.compiler.tracing.recorder import Recorder
-from csrun.compiler.tracing.side_effects import (
-    carried_state_error,
-)
+from csrun.compiler.tracing.side_effects import carried_state_error
 from csrun.compiler.tracing.symbols import SYMBOLIC, Symbols, depends_on_values
 from csrun.data.batch_layout import Layout, TensorSpec, Unreadable, put_together
 from csrun.errors import CannotCompile, UserError
@@ -156,21 +152,21 @@ class TracedRun:
 
     def _decide(self, guards: GuardRecorder, expression: Any) -> Any:
         """Answer Python's read of an expression that depends on tensor values."""
-        place = find_source_line(traceback.walk_stack(sys._getframe()))
+        place = _current_line()
         with torch_private.running_real_ops():
             return guards.decide(expression, self._recorder.scalars_of(expression), self.all_ops, place)
 
     def _record_check(self, check: Callable[..., None], kind: type, condition: Any, message: Any) -> None:
         """Repeat a check of torch's after every batch. While tracing, torch assumes that it holds."""
         if depends_on_values(condition) and not self._recorder.current_op:
-            place = find_source_line(traceback.walk_stack(sys._getframe()))
+            place = _current_line()
             text = f"The check at {place} failed."
             with suppress(Exception):  # the message may format values that are not known yet
                 text += f" {message()}"
             self._record_host_call(HostCall(_check, (check, kind, text, torch.full((), condition)), {}))
 
     def _record_distribution_check(self, is_valid: Tensor) -> bool:
-        place = find_source_line(traceback.walk_stack(sys._getframe()))
+        place = _current_line()
         text = f"A distribution at {place} got an invalid parameter or value."
         self._record_host_call(HostCall(_check_distribution, (text, is_valid.all()), {}))
         return True
@@ -232,6 +228,11 @@ class TracedRun:
             place = find_source_line(reversed(list(traceback.walk_tb(error.__traceback__))))
             op = f" in the op {self._recorder.current_op}" if self._recorder.current_op else ""
             raise CannotCompile(f"Cannot compile the model{op} at {place}. {_explain(error)}") from error
+
+
+def _current_line() -> str:
+    """Return the line of the model that is running."""
+    return find_source_line(traceback.walk_stack(sys._getframe()))
 
 
 def _check(check: Callable[..., None], kind: type, text: str, condition: Tensor) -> None:
