@@ -7,7 +7,8 @@ import random
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -21,8 +22,9 @@ from torch.utils.data import (
 )
 
 from csrun.data.torch_workers import start_loader
-from csrun.errors import UserError
+from csrun.errors import CannotCompile, UserError
 from csrun.system import torch_private
+from csrun.system.stalls import note_progress
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -33,7 +35,10 @@ class Position:
     batch: int = 0
 
 
-MODEL_SEED = 1  # a last part for `seed_generators`, which makes the model's seeds differ from the data's
+Item = tuple[Position, Any]  # a batch's position, with its sample indices or else with the batch itself
+
+# Last parts for `seed_generators`, which make these seeds differ from the data's.
+MODEL_SEED, _WORKER_SEED = 1, 2
 
 
 def derive_seed(*parts: int) -> int:
@@ -73,6 +78,7 @@ class BatchSource:
         self.seed = seed
         self.repeat = repeat
         self.batches_per_epoch = batches_per_epoch
+        self._rank, self._num_ranks = 0, 1
         generators = [getattr(part, "generator", None) for part in self._components()]
         self._generators = {g: g.get_state() for g in generators if isinstance(g, torch.Generator)}
 
@@ -92,19 +98,47 @@ class BatchSource:
         return getattr(self.loader, "num_workers", 0) if self.is_indexed else 0
 
     @property
+    def restarts_workers(self) -> bool:
+        """Whether each epoch gets new input workers, and so new copies of the data set."""
+        return self.requested_workers > 0 and not getattr(self.loader, "persistent_workers", False)
+
+    @property
     def prefetch_factor(self) -> int:
         """How many batches each input worker should load ahead."""
         return (getattr(self.loader, "prefetch_factor", None) or 0) if self.is_indexed else 0
 
-    def read(
-        self, start: Position, shard: int = 0, num_shards: int = 1, on_skip: Callable[[], None] = lambda: None
-    ) -> Iterator[tuple[Position, Any]]:
-        """Yield every `num_shards`-th batch from `start` on, each with the position that follows it.
+    def for_rank(self, rank: int, num_ranks: int) -> Self:
+        """Return a source of every `num_ranks`-th batch."""
+        shard = copy.copy(self)
+        shard._rank, shard._num_ranks = rank, num_ranks
+        return shard
 
-        `on_skip` is called for each batch that has to be skipped to reach `start`.
-        """
-        load = self._make_load_function(shard, num_shards) if self.is_indexed else lambda batch: batch
-        for position, item in itertools.islice(self._items(start, on_skip), shard, None, num_shards):
+    def with_own_sampler(self) -> "BatchSource":
+        """Return a source whose epochs can be run through in this process, without affecting this one."""
+        if not self.restarts_workers or self._epochs_are_independent():
+            return self
+        loader: Any = self.loader
+        shared = {id(part): part for part in (loader.dataset, loader.collate_fn, loader.worker_init_fn)}
+        try:
+            loader = copy.deepcopy(loader, shared)
+        except TypeError as error:
+            raise CannotCompile(f"The loader's sampler cannot be copied: {error}") from None
+        return BatchSource(loader, self.seed, repeat=self.repeat, batches_per_epoch=self.batches_per_epoch)
+
+    def read(self, start: Position) -> Iterator[tuple[Position, Any]]:
+        """Yield the batches from `start` on, each with the position that follows it."""
+        return self.load(self.items(start), start.epoch)
+
+    def items(self, start: Position) -> Iterator[Item]:
+        """Yield what `load` needs for each batch from `start` on. This runs the sampler."""
+        return itertools.islice(self._all_items(start), self._rank, None, self._num_ranks)
+
+    def load(
+        self, items: Iterable[Item], epoch: int, worker_id: int = 0, num_workers: int = 1
+    ) -> Iterator[tuple[Position, Any]]:
+        """Like `read`, but for some of the items, in an input worker that starts in `epoch`."""
+        load = self._start_worker(epoch, worker_id, num_workers) if self.is_indexed else lambda batch: batch
+        for position, item in items:
             seed_generators(self.seed, position.epoch, position.batch)
             yield Position(position.epoch, position.batch + 1), load(item)
 
@@ -113,7 +147,7 @@ class BatchSource:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
 
-    def _items(self, start: Position, on_skip: Callable[[], None]) -> Iterator[tuple[Position, Any]]:
+    def _all_items(self, start: Position) -> Iterator[Item]:
         for generator, initial in self._generators.items():
             generator.set_state(initial)
         # If the shuffling carries state from epoch to epoch, the earlier epochs must be replayed.
@@ -125,7 +159,7 @@ class BatchSource:
                 if position >= start:
                     yield position, item
                 else:
-                    on_skip()
+                    note_progress()
             if position is None:
                 raise no_batch_error(epoch)
 
@@ -164,20 +198,25 @@ class BatchSource:
         is_stateless = type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
         return is_stateless or getattr(sampler, "epochs_are_independent", False)
 
-    def _make_load_function(self, shard: int, num_shards: int) -> Callable[[Any], Any]:
+    def _start_worker(self, epoch: int, worker_id: int, num_workers: int) -> Callable[[Any], Any]:
+        """Call the loader's `worker_init_fn`, and return a function that loads a list of indices."""
         loader: Any = self.loader
-        seed = derive_seed(self.seed, shard)
+        parts = self.seed, epoch if self.restarts_workers else 0, self._rank, worker_id, _WORKER_SEED
+        as_worker = partial(
+            torch_private.as_loader_worker, loader, worker_id, num_workers, derive_seed(*parts)
+        )
         fetch = torch_private.sample_fetcher(loader)
 
         def load(indices: Any) -> Any:
-            with torch_private.as_loader_worker(loader, shard, num_shards, seed):
+            with as_worker():
                 samples = fetch(indices)
             # Collate outside the block. Inside it, the default collate function would use /dev/shm.
             return loader.collate_fn(samples)
 
         if loader.num_workers and loader.worker_init_fn:
-            with torch_private.as_loader_worker(loader, shard, num_shards, seed):
-                loader.worker_init_fn(shard)
+            seed_generators(*parts)
+            with as_worker():
+                loader.worker_init_fn(worker_id)
         return load
 
 

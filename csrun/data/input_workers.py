@@ -13,7 +13,7 @@ import itertools
 import pickle
 import queue
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -30,7 +30,7 @@ from csrun.data.batch_layout import (
     take_apart,
     unpack,
 )
-from csrun.data.batch_source import BatchSource, Position
+from csrun.data.batch_source import BatchSource, Item, Position
 from csrun.errors import UserError
 from csrun.system.stalls import note_progress
 from csrun.system.supervisor import Supervisor, Worker, WorkerLost, as_user_error, explain_resource_errors
@@ -65,28 +65,87 @@ class BatchSender(Protocol):
     def finish(self, parent: Connection) -> None:
         """Signal the end of the batches. Return only if the executor wants them again from the start."""
 
+    def retire(self, parent: Connection, *, is_rewound: bool) -> None:
+        """Send `Retired`, with what the next worker needs to go on."""
 
-def start_input_workers(
-    supervisor: Supervisor, spec: InputSpec, senders: Sequence[BatchSender]
-) -> list[Worker]:
-    """Fork the workers, each with one of `senders`."""
-    return [
-        supervisor.start(f"input worker {shard}", partial(_load_shard, spec, shard, senders[shard]))
-        for shard in range(spec.num_workers)
-    ]
+    def resume(self, state: Any) -> None:
+        """Take over from a retired worker. This method alone runs in the parent."""
 
 
-def _load_shard(spec: InputSpec, shard: int, sender: BatchSender, parent: Connection) -> None:
-    count = None if spec.max_batches is None else len(range(shard, spec.max_batches, spec.num_workers))
-    while True:
-        try:
-            batches = spec.source.read(spec.start, shard, spec.num_workers, note_progress)
-            for position, batch in itertools.islice(batches, count):
-                note_progress()
-                sender.send(position, batch, parent)
-        except Exception as error:
-            sender.fail(BadBatch(as_user_error(f"input worker {shard}", error)), parent)
-        sender.finish(parent)
+class Retired(NamedTuple):
+    """The last message of a worker that is not persistent."""
+
+    sender_state: Any
+    is_rewound: bool  # whether the data starts again; otherwise the next epoch begins
+
+
+class InputWorkers:
+    """Forks one worker for each sender. Unless the loader's workers are persistent, each epoch gets new ones.
+
+    As in a DataLoader, a new worker starts from the data set as it is in this process.
+    """
+
+    def __init__(self, supervisor: Supervisor, spec: InputSpec, senders: Sequence[BatchSender]) -> None:
+        self._supervisor, self._spec, self._senders = supervisor, spec, senders
+        self._go_to_start()
+        self._start()
+
+    def retire(self, worker: Worker, message: Retired) -> None:
+        """End a worker. After the last one, start those of the next epoch."""
+        self._senders[self.workers.index(worker)].resume(message.sender_state)
+        self._supervisor.stop(worker)
+        self._num_running -= 1
+        if self._num_running:
+            return
+        if message.is_rewound:
+            self._go_to_start()
+        else:
+            self._batches_done += sum(1 for _ in self._current_items())  # the sampler may carry state
+        self._start()
+
+    def _go_to_start(self) -> None:
+        self._items = itertools.islice(self._spec.source.items(self._spec.start), self._spec.max_batches)
+        self._next_epoch: list[Item] = []  # its first item, which is how the end of an epoch shows
+        self._batches_done = 0
+
+    def _current_items(self) -> Iterator[Item]:
+        """Yield the items that the running workers share."""
+        items, self._next_epoch = itertools.chain(self._next_epoch, self._items), []
+        epoch = None
+        for item in items:
+            if self._spec.source.restarts_workers and epoch not in (None, item[0].epoch):
+                self._next_epoch = [item]
+                return
+            epoch = item[0].epoch
+            yield item
+
+    def _start(self) -> None:
+        self.workers = [
+            self._supervisor.start(f"input worker {index}", partial(self._work, index))
+            for index in range(len(self._senders))
+        ]
+        self._num_running = len(self.workers)
+
+    def _work(self, index: int, parent: Connection) -> None:
+        source, sender, count = self._spec.source, self._senders[index], len(self._senders)
+        while True:
+            turn = (index - self._batches_done) % count  # the executor's round goes on across epochs
+            try:
+                self._next_epoch = self._next_epoch or list(itertools.islice(self._items, 1))
+                first = self._next_epoch[0][0] if self._next_epoch else self._spec.start
+                items = itertools.islice(self._current_items(), turn, None, count)
+                for position, batch in source.load(items, first.epoch, (first.batch + turn) % count, count):
+                    note_progress()
+                    sender.send(position, batch, parent)
+            except Exception as error:
+                sender.fail(BadBatch(as_user_error(f"input worker {index}", error)), parent)
+            else:
+                if self._next_epoch:
+                    return sender.retire(parent, is_rewound=False)
+            sender.finish(parent)
+            if source.restarts_workers:
+                return sender.retire(parent, is_rewound=True)
+            self._go_to_start()
 
 
 class _PipeSender:
@@ -105,6 +164,12 @@ class _PipeSender:
     def finish(self, parent: Connection) -> None:
         self._put(None, parent)
         parent.recv()
+
+    def retire(self, parent: Connection, *, is_rewound: bool) -> None:
+        self._put(Retired(None, is_rewound), parent)
+
+    def resume(self, state: Any) -> None:
+        """A pipe has no state."""
 
     def _put(self, message: object, parent: Connection) -> None:
         def forward() -> None:
@@ -151,16 +216,18 @@ def read_batches(
         yield from itertools.islice(source.read(start), max_batches)
         return
     with explain_resource_errors(), closing(Supervisor()) as supervisor:
-        workers = start_input_workers(
-            supervisor, spec, [_PipeSender(source.prefetch_factor)] * spec.num_workers
-        )
-        for worker in itertools.cycle(workers):
+        inputs = InputWorkers(supervisor, spec, [_PipeSender(source.prefetch_factor)] * spec.num_workers)
+        for index in itertools.cycle(range(spec.num_workers)):
             try:
-                message = worker.receive()
+                if isinstance(message := inputs.workers[index].receive(), Retired):
+                    for worker in inputs.workers:  # all of them have reached the end of the epoch
+                        inputs.retire(worker, message)
+                    message = inputs.workers[index].receive()
             except WorkerLost:  # the Trainer would restart the run, which is only meant for the pipeline
+                code = inputs.workers[index].process.exitcode
                 raise UserError(
-                    f"An input worker died (exit code {worker.process.exitcode}). If memory ran out, lower "
-                    "num_workers; with num_workers: 0 the data loads in the main process."
+                    f"An input worker died (exit code {code}). If memory ran out, lower num_workers; "
+                    "with num_workers: 0 the data loads in the main process."
                 ) from None
             if message is None:
                 return

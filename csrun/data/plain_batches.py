@@ -14,12 +14,13 @@ from csrun.data.batch_layout import take_apart
 from csrun.data.batch_source import BatchSource, no_batch_error, seed_generators
 from csrun.data.input_workers import compact
 from csrun.data.torch_workers import start_loader
+from csrun.system.stalls import note_progress
 from csrun.system.supervisor import Supervisor, explain_resource_errors
 
 
-def plain_batches(source: BatchSource, count: int, seed: int) -> list[Any]:
+def plain_batches(source: BatchSource, count: int, seed: int, stall_seconds: float) -> list[Any]:
     """Return the loader's first batches. Another process reads them, so the loader's state stays as it is."""
-    with explain_resource_errors(), closing(Supervisor()) as supervisor:
+    with explain_resource_errors(), closing(Supervisor(stall_seconds)) as supervisor:
         supervisor.start("input worker 0", partial(_send_batches, source, count, seed))
         _, pickled = next(supervisor.listen())
     return pickle.loads(pickled)
@@ -42,4 +43,6 @@ def _epochs(source: BatchSource) -> Iterator[Any]:
         batches = itertools.islice(start_loader(source.loader), source.batches_per_epoch)
         if not (first := list(itertools.islice(batches, 1))):
             raise no_batch_error(epoch)
-        yield from itertools.chain(first, batches)
+        for batch in itertools.chain(first, batches):
+            note_progress()
+            yield batch

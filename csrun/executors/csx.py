@@ -40,10 +40,10 @@ class CSXExecutor:
                 yield result
             return
         except CannotCompile as error:
-            if not (isinstance(self._current, PipelineExecutor) and self._current.can_hand_over):
+            if isinstance(self._current, PipelineExecutor) and self._current.plan.num_nodes > 1:
                 raise UserError(
-                    f"{error}\nPlain PyTorch cannot take over on several nodes, or within an accumulated "
-                    "step that has changed buffers. Give all batches one shape with drop_last, or run on CPU."
+                    f"{error}\nOn several nodes, plain PyTorch cannot take over in the middle of a run. "
+                    "Resume it on one node."
                 ) from None
         self._change_to_lockstep()
         yield from self._current.run(steps)

@@ -4,7 +4,7 @@ Of n ranks, rank i takes batches i, i + n and so on, so a step equals gradient a
 """
 
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
-from csrun.data.batch_source import BatchSource, Position
+from csrun.data.batch_source import Position
 from csrun.distributed.ranks import Ranks
 from csrun.errors import UserError
 from csrun.executors.eager import EagerExecutor
@@ -31,7 +31,7 @@ class DDPExecutor(EagerExecutor):
         self._group = group
         shard = replace(
             workload,
-            batches=_RankShard(workload.batches, group),
+            batches=workload.batches.for_rank(group.rank, group.size),
             update=replace(workload.update, batches_per_step=workload.update.batches_per_step // group.size),
             max_batches=workload.max_batches // group.size,
         )
@@ -67,19 +67,6 @@ class DDPExecutor(EagerExecutor):
         is_last = index == self._workload.update.batches_per_step - 1
         with nullcontext() if is_last else self._ddp.no_sync():
             return super()._run_batch(batch, step, index * self._group.size + self._group.rank, scale)
-
-
-class _RankShard(BatchSource):
-    """One rank's batches, which are sharded again over its input workers."""
-
-    def __init__(self, whole: BatchSource, group: Ranks) -> None:
-        vars(self).update(vars(whole))
-        self._rank, self._size = group.rank, group.size
-
-    def read(
-        self, start: Position, shard: int = 0, num_shards: int = 1, on_skip: Callable[[], None] = lambda: None
-    ) -> Iterator[tuple[Position, Any]]:
-        return super().read(start, shard * self._size + self._rank, num_shards * self._size, on_skip)
 
 
 def undo_sharding(loader: Iterable[Any]) -> None:

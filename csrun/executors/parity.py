@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -44,14 +45,15 @@ def check_parity(
 ) -> bool:
     """Print the largest difference of each layer, and return whether all are within the tolerances."""
     per_step = workload.update.batches_per_step if workload.update else 1
-    batches, reseeded = (plain_batches(workload.batches, steps * per_step, workload.seed + i) for i in (0, 1))
+    runtime = runtime or RuntimeContext(WeightStore(settings.compile_dir), None)
+    read = partial(plain_batches, workload.batches, steps * per_step, stall_seconds=runtime.stall_timeout())
+    batches, reseeded = read(workload.seed), read(workload.seed + 1)
     lr = _choose_lr(_with_sgd(workload, batches)) if workload.update else 0.0
     pipeline_workload, eager_workload = _with_sgd(workload, batches, lr), _with_sgd(workload, batches, lr)
     # csrun seeds the global RNGs in its own way. A loader that does not use them must give the same batches.
     if are_equal(batches, reseeded):
         pipeline_workload = replace(pipeline_workload, batches=workload.batches, max_batches=len(batches))
     settings = replace(settings, fixed_noise=True, eager_fallback=False)
-    runtime = runtime or RuntimeContext(WeightStore(settings.compile_dir), None)
 
     loss_error = 0.0
     errors: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # by layer: gradient, values

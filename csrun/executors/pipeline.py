@@ -49,7 +49,7 @@ class PipelineExecutor:
             settings = replace(settings, resumed_plan=None, node_plan=nodes.receive()["plan"])
         self._update = update = workload.update
         optimizer = update.optimizer if update else None
-        source = workload.batches
+        source = workload.batches.with_own_sampler()  # another executor may take over from an earlier batch
         layout, examples, shapes_vary = first_batches(source, runtime.stall_timeout())
         settings = replace(settings, shapes_vary=shapes_vary)
         start = time.perf_counter()
@@ -57,7 +57,7 @@ class PipelineExecutor:
             workload.model, layout, CompileRequest(settings, optimizer, workload.autocast)
         )
         compiled.build(examples)
-        self._model, self._seed, self._source = workload.model, workload.seed, source
+        self._model, self._seed, self._source = workload.model, workload.seed, workload.batches
         self._require_independent_closures(compiled.first)
         self.plan = compiled.plan
         self.plan_record: dict[str, Any] | None = compiled.plan_record
@@ -83,8 +83,6 @@ class PipelineExecutor:
         set_mode(self._model, update is not None)
         first = compiled.first
         self._python_inputs = python_inputs(self._model, first.assumptions.attributes_read, first.host_calls)
-        # Whether another executor can go on after CannotCompile.
-        self.can_hand_over = self.plan.num_nodes == 1
         self._programming_time = time.perf_counter() - start - self._compile_time
 
     def run(self, steps: range) -> Iterator[StepResult]:
@@ -113,9 +111,6 @@ class PipelineExecutor:
         for count, reports in enumerate(self._coordinator.run(steps)):
             # Host calls wait for the end of the step, since another executor may repeat an unfinished one.
             step, batches = steps.start + count // per_step, [*batches, reports]
-            if self._routes[reports[0].header.route].assumptions.state_written and self._update:
-                # Repeating the first batches of a step would change the buffers twice.
-                self.can_hand_over = self.plan.num_nodes == 1 and len(batches) == per_step
             if len(batches) == per_step:
                 yield self._finish_step(batches, step)
                 batches = []
@@ -188,13 +183,12 @@ class PipelineExecutor:
         self._compiled.programs.close()
 
     def _require_independent_closures(self, programs: Specialised) -> None:
-        """Closures run late here. So they must not reach the model, or a loader that has no workers."""
+        """Closures run late here. So they must not reach the model, or the data of later batches."""
         if self._compiled.plan.streams_weights or self._compiled.settings.assume_static:
             return
         closures, source = closure_state(programs.host_calls), self._source
-        may_reach_data = programs.host_calls.has_step_closures and not getattr(
-            source.loader, "num_workers", 0
-        )
+        is_persistent = getattr(source.loader, "persistent_workers", False)  # they keep their own copies
+        may_reach_data = programs.host_calls.has_step_closures and not is_persistent
         if programs.assumptions.closures_reach_model or (
             may_reach_data and closures.overlaps(Snapshot([("", source.loader)]))
         ):

@@ -41,6 +41,7 @@ class Wiring:
     boundaries: tuple[Boundary, ...]
     outputs: tuple[tuple[int, ...], ...]  # for each stage, the indices of the graph outputs that it returns
     owners: dict[str, int]  # the stage that updates each trained weight
+    writes: tuple[tuple[str, ...], ...]  # for each stage, the buffers and weights that `forward` changes
     totals: tuple[Message, ...]  # for each stage, the sums over micro-batches that the systems all-reduce
     stored: Message  # under weight streaming, the other tensors that wait in the store
     sharing: int  # a digest of which stages read and change each of the model's weights and buffers

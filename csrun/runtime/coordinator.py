@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from csrun.data.input_workers import BadBatch, start_input_workers
+from csrun.data.batch_layout import unpack
+from csrun.data.input_workers import BadBatch, InputWorkers, Retired
 from csrun.distributed.nodes import Nodes
 from csrun.errors import UserError
 from csrun.model_api.model_state import named_state
@@ -105,10 +106,9 @@ class Coordinator:
             self._optimizer_memories = [owned(new_memory()) for _ in plan.stages]
             supervisor = owned(Supervisor(runtime.stall_timeout(plan), nodes.poll if nodes else None))
             self._supervisor = supervisor
-            self._input_workers = []
             if inputs:
                 senders = [StreamSender(stream, inputs.loss_denominator) for stream in streams]
-                self._input_workers = start_input_workers(supervisor, inputs.spec, senders)
+                self._input_workers = InputWorkers(supervisor, inputs.spec, senders)
             peers = nodes if plan.num_nodes > 1 else None
             node = peers.rank if peers else 0
             self._start_stages(
@@ -146,6 +146,9 @@ class Coordinator:
             while all(self._reports):
                 remaining -= 1
                 yield [reports.popleft() for reports in self._reports]
+        writes = [write for summary in self.summaries.values() for write in summary.unfinished_writes]
+        for write in sorted(writes, key=lambda write: -write.batch_in_step):
+            self._state[write.name].data.copy_(unpack(write.before))
         # Input workers load ahead, so a bad batch is an error only if these steps needed it.
         if remaining and self._input_error and not self._stop_flag[0]:
             raise self._input_error
@@ -174,7 +177,7 @@ class Coordinator:
     def rewind(self) -> None:
         """Go back to the start of the data, which must have ended, and reset the measurements."""
         self.summaries, self._spans = {}, {}
-        for worker in (*self._input_workers, *self._stages):
+        for worker in (*self._input_workers.workers, *self._stages):
             worker.send(REWIND)
         while not self.is_idle:
             self._listen()
@@ -197,6 +200,8 @@ class Coordinator:
             if isinstance(message, RouteRequest):
                 assert self._inputs
                 worker.send(self._inputs.route_for(message.layout))
+            elif isinstance(message, Retired):
+                self._input_workers.retire(worker, message)
             elif isinstance(message, BadBatch):
                 self._input_error = self._input_error or message.error
             elif isinstance(message, TimedBatch):

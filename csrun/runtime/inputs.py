@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from csrun.data.batch_layout import Layout, take_apart, without_numbers
 from csrun.data.batch_source import Position
-from csrun.data.input_workers import BadBatch, InputSpec
+from csrun.data.input_workers import BadBatch, InputSpec, Retired
 from csrun.errors import UserError
 from csrun.plan.wiring import Wiring
 from csrun.runtime.stream import END, REWOUND, BatchHeader, Stream
-from csrun.system.stalls import waiting
+from csrun.system.stalls import note_waiting, waiting
 
 MAX_ROUTES = 512  # cached in each input worker
 REWIND = "rewind"  # the coordinator's request to go back to the start of the data
@@ -67,6 +67,13 @@ class StreamSender:
             self._stream.send_marker(END)
         coordinator.recv()  # REWIND
         self._stream.send_marker(REWOUND)
+
+    def retire(self, coordinator: Connection, *, is_rewound: bool) -> None:
+        coordinator.send(Retired((self._stream.writer_state, self._routes), is_rewound))
+        note_waiting()
+
+    def resume(self, state: Any) -> None:
+        self._stream.writer_state, self._routes = state
 
     def _find_route(self, layout: Layout, coordinator: Connection) -> Route:
         route = self._routes.get(layout) or self._routes.get(without_numbers(layout))

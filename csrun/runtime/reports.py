@@ -18,6 +18,14 @@ class BatchReport(NamedTuple):
     ended: float  # from time.perf_counter, which is the same clock in every process
 
 
+class StateWrite(NamedTuple):
+    """A batch's first change, within an accumulated step, to one of the model's tensors."""
+
+    name: str
+    batch_in_step: int
+    before: PackedTensor
+
+
 class StageSummary(NamedTuple):
     """Sent whenever a stage becomes idle. The times are total seconds since the start or the last rewind."""
 
@@ -26,6 +34,7 @@ class StageSummary(NamedTuple):
     waiting: float
     waiting_for_input: float
     peak_memory: int  # resident bytes, including shared pages
+    unfinished_writes: list[StateWrite]  # of a step that a bad batch cut short, to be undone
 
 
 class TimedBatch(NamedTuple):

@@ -45,24 +45,24 @@ class Semaphore:
         self._descriptor = os.eventfd(count)
         self._poll = select.poll()
         self._poll.register(self._descriptor, select.POLLIN)
-        self._collected = 0
+        self.collected = 0
         self.waited = 0.0
 
     def release(self) -> None:
         os.eventfd_write(self._descriptor, 1)
 
     def acquire(self) -> None:
-        if not self._collected:
+        if not self.collected:
             start = time.perf_counter()
             note_waiting()
             # Unlike os.eventfd_read, os.read keeps waiting after a signal.
-            self._collected = int.from_bytes(os.read(self._descriptor, 8), sys.byteorder)
+            self.collected = int.from_bytes(os.read(self._descriptor, 8), sys.byteorder)
             note_progress()
             self.waited += time.perf_counter() - start
-        self._collected -= 1
+        self.collected -= 1
 
     def is_available(self) -> bool:
-        return self._collected > 0 or bool(self._poll.poll(0))
+        return self.collected > 0 or bool(self._poll.poll(0))
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -136,6 +136,15 @@ class Stream:
             flat = iter(self._buffers[self._current].tensors(slots))
             self._mapped[key, self._current] = [[next(flat) for _ in message] for message in messages]
         return self._mapped[key, self._current]
+
+    @property
+    def writer_state(self) -> tuple[int, int]:
+        """What another process needs to take over the writing."""
+        return self._current, self._free.collected
+
+    @writer_state.setter
+    def writer_state(self, state: tuple[int, int]) -> None:
+        self._current, self._free.collected = state
 
     @property
     def waited(self) -> float:

@@ -23,7 +23,7 @@ from csrun.optim.update_rule import UpdateRule
 from csrun.results.timeline import INPUT, WAIT
 from csrun.runtime.inputs import REWIND
 from csrun.runtime.program import explain_model_errors, open_library
-from csrun.runtime.reports import BatchReport, StageSummary
+from csrun.runtime.reports import BatchReport, StageSummary, StateWrite
 from csrun.runtime.shared_memory import SharedMemory, bytes_behind
 from csrun.runtime.stage import StageRunner, StageSetup
 from csrun.runtime.stream import DRAIN, END, REWOUND, Stream, sum_over_stages
@@ -88,6 +88,7 @@ class StageWorker:
         self._sources = itertools.cycle(sources)
         self._state_sharing = stage.program(setup.programs.key).wiring.sharing
         self._steps_begun = 0
+        self._writes: dict[str, StateWrite] = {}  # of the step under way
         self._elapsed = 0.0
         self._waits_at_rewind = (0.0, 0.0)
         self._updater: Updater | GradientExporter | None = None
@@ -171,6 +172,7 @@ class StageWorker:
         if self._peers:
             (batch,) = source.tensors(header.key, [stage.program(header.key).wiring.batch])
             self._peers.check_batch(header.key, map(bytes_behind, batch))
+        self._note_writes(header.key, batch_in_step)
         outputs, gradients = stage.run_batch(source, header)
         squared_norms = None
         if self._updater:
@@ -178,6 +180,15 @@ class StageWorker:
             stage.stopwatch.lap("update")
         stage.stopwatch.end()
         return BatchReport(header, list(map(pack, outputs)), squared_norms, time.perf_counter())
+
+    def _note_writes(self, key: int, batch_in_step: int) -> None:
+        """Keep what this batch overwrites, since another executor may have to repeat the step."""
+        update, stage = self._context.update, self.stage
+        if not update or batch_in_step + 1 == update.batches_per_step:
+            self._writes = {}
+            return
+        for name in set(stage.program(key).wiring.writes[stage.index]) - self._writes.keys():
+            self._writes[name] = StateWrite(name, batch_in_step, pack(stage.setup.state[name].clone()))
 
     def _is_stop_requested(self) -> bool:
         """On several nodes, node 0's flag decides for all."""
@@ -217,4 +228,6 @@ class StageWorker:
         waited, for_input = (a - b for a, b in zip(self._waits(), self._waits_at_rewind, strict=True))
         peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         new_state = self._updater.export_new_state() if self._updater else {}
-        return StageSummary(new_state, self._elapsed - waited, waited, for_input, peak_memory)
+        return StageSummary(
+            new_state, self._elapsed - waited, waited, for_input, peak_memory, [*self._writes.values()]
+        )

@@ -135,21 +135,26 @@ class Supervisor:
                 + "\nIf it is only slow, raise runconfig.stall_timeout_sec."
             )
 
-    @interrupts.deferred()
     def close(self) -> None:
-        """Kill the workers. They need no time to stop, since all of their state is in shared memory."""
-        for worker in self.workers:
+        self.stop(*self.workers)
+
+    @interrupts.deferred()
+    def stop(self, *workers: Worker) -> None:
+        """Kill workers. They need no time to stop, since all of their state is in shared memory."""
+        for worker in workers:
             if worker.process.is_alive():
                 for descendant in _descendants(worker):
                     with suppress(psutil.Error):
                         descendant.kill()
                 worker.process.kill()
-        for worker in self.workers:
+        for worker in workers:
+            self.workers.remove(worker)
+            with suppress(KeyError):  # an interrupt came before it was registered
+                self._selector.unregister(worker.connection)
             worker.process.join()
             worker.process.close()
             worker.connection.close()
             worker.probe.close()
-        self.workers.clear()
 
 
 @contextmanager

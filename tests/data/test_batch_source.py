@@ -60,7 +60,8 @@ LOADERS = {
 
 
 def read(loader, count, start=None, *share):
-    batches = BatchSource(loader, 7, repeat=True).read(start or Position(), *share)
+    source = BatchSource(loader, 7, repeat=True)
+    batches = (source.for_rank(*share) if share else source).read(start or Position())
     return [(position, batch.tolist()) for position, batch in itertools.islice(batches, count)]
 
 

@@ -49,7 +49,7 @@ def batches(sizes=(4,)):
     generator = torch.Generator().manual_seed(1)
     return [
         {"x": torch.randn(size, 6, generator=generator), "y": torch.arange(size) % 3, "n": torch.tensor(n)}
-        for n, size in zip(range(2 * STEPS), itertools.cycle(sizes))
+        for n, size in zip(range(4 * STEPS), itertools.cycle(sizes))
     ]
 
 
@@ -223,12 +223,12 @@ def test_a_loop_that_the_router_decides(tmp_path):
     assert check(loops_over_experts, tmp_path) < STEPS
 
 
-@pytest.mark.parametrize("per_step", [1, 2])
+@pytest.mark.parametrize("per_step", [1, 2, 4])
 def test_a_later_shape_that_is_not_static_does_not_end_the_run(tmp_path, per_step):
     def middle(m, h, batch):
-        return h * m.python_rng.random() if len(h) == 3 else m.second(h)
+        return h * m.python_rng.random() if len(h) == 3 else m.norm(m.second(h))
 
-    assert 0 < check(middle, tmp_path, batches([4] * 6 + [3]), per_step) < STEPS
+    assert 0 < check(middle, tmp_path, batches([4] * 5 + [3]), per_step) < STEPS
 
 
 def asserts(m, h, batch):

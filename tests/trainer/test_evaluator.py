@@ -56,8 +56,8 @@ def evaluate_everywhere(folder, after_step=lambda model: None, modes=("train_and
     ("changes", "batches"),
     [
         ({}, 3),
-        ({"eval_input": {"num_workers": 2}}, 3),
-        ({"eval_input": {"num_workers": 2}, "eval_steps": 1}, 1),
+        ({"eval_input": {"num_workers": 2, "persistent_workers": True}}, 3),
+        ({"eval_input": {"num_workers": 2, "persistent_workers": True}, "eval_steps": 1}, 1),
         ({"modes": ("train", "eval_all")}, 3),
     ],
 )

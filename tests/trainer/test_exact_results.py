@@ -97,6 +97,68 @@ def test_fields_that_share_memory_see_each_others_writes(tmp_path, device, worke
     torch.testing.assert_close(train(model, loader, tmp_path, 3, **device), expected)
 
 
+class Counting:
+    """Each copy counts its own loads, from a number that its worker sets."""
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        self.loads += 1
+        return torch.tensor([index, self.loads, 1.0, 2.0]) / 10
+
+
+class Rotating:
+    def __init__(self):
+        self.order = list(range(10))
+
+    def __iter__(self):
+        self.order = self.order[3:] + self.order[:3]
+        return iter(self.order)
+
+
+def counting_loader(workers, **options):
+    def start(worker_id):
+        torch.utils.data.get_worker_info().dataset.loads = 5 * worker_id
+
+    return DataLoader(Counting(), 2, sampler=Rotating(), num_workers=workers, worker_init_fn=start, **options)
+
+
+@everywhere
+@pytest.mark.parametrize(("workers", "persistent"), [(1, True), (1, False), (2, False), (7, False)])
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_workers_last_for_one_epoch_unless_they_are_persistent(tmp_path, device, workers, persistent):
+    model = two_layers(lambda m, x: (m.net(x) - x[:, :3]).square().mean() / 4)
+    plain, loader = (counting_loader(workers, persistent_workers=persistent) for _ in range(2))
+    expected = train_plainly(copy.deepcopy(model), [batch for _ in range(4) for batch in plain][:18])
+    torch.testing.assert_close(train(model, loader, tmp_path, 18, **device), expected)
+
+
+def test_the_fallback_takes_over_a_sampler_in_a_later_epoch(tmp_path):
+    def forward(m, x):
+        return (m.net(x) - x[:, :3]).square().mean() / (4 if len(x) == 2 else 4 + float(x.numpy().sum()))
+
+    def make_loader():
+        loader = counting_loader(2)
+        loader.collate_fn = lambda rows: torch.stack(rows[: 1 if rows[0][:2].tolist() == odd else 2])
+        return loader
+
+    model, odd = two_layers(forward), torch.tensor([0.9, 0.1]).tolist()  # the first batch of epoch 3
+    plain = make_loader()
+    expected = train_plainly(copy.deepcopy(model), [batch for _ in range(4) for batch in plain])
+    torch.testing.assert_close(train(model, make_loader(), tmp_path, 20, **CSX), expected)
+    assert json.loads((tmp_path / "performance.json").read_text())["eager_steps"] == 1
+
+
+@everywhere
+def test_each_evaluation_gets_new_workers(tmp_path, device):
+    model = two_layers(lambda m, x: m.net(x).sum() * 0 + x[:, 1].mean())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    settings = {"mode": "train_and_eval", "max_steps": 3, "eval_frequency": 1, "model_dir": tmp_path}
+    Trainer.from_objects(model, optimizer, [torch.ones(2, 4)], counting_loader(1), **settings, **device).run()
+    assert list(toy.scalars(tmp_path / "eval")["loss"].values()) == pytest.approx([0.55] * 3)
+
+
 @everywhere
 def test_a_checkpoint_holds_the_current_learning_rate(tmp_path, device):
     warm_up = {"scheduler": "Linear", "initial_learning_rate": 0.0, "end_learning_rate": 0.1, "steps": 10}

@@ -63,7 +63,8 @@ class Points(Dataset):
 
 
 def loader(settings):
-    options = {key: settings[key] for key in ("batch_size", "shuffle", "num_workers") if key in settings}
+    keys = ("batch_size", "shuffle", "num_workers", "persistent_workers")
+    options = {key: settings[key] for key in keys if key in settings}
     return DataLoader(Points(settings), **options)
 
 

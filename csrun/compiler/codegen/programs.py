@@ -63,6 +63,7 @@ def build_programs(
         boundaries=tuple(_boundary(stage, training=plan.mode == "train") for stage in stages[:-1]),
         outputs=tuple(tuple(stage.outputs) for stage in stages),
         owners={name: index for index, stage in enumerate(stages) for name in stage.gradients},
+        writes=tuple(tuple(str(graph.sources[b].key) for b in stage.writes) for stage in stages),
         totals=tuple(_message(stage.totals) for stage in stages),
         stored=_message(stages[0].stored),
         tells_skipped_share=graph.skipped_share is not None,

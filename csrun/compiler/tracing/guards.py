@@ -110,8 +110,8 @@ class GuardRecorder:
             return guards.compute(guard, (), self._known)  # the same for every batch
         if guard.is_random and InputKind.PARAMETER not in kinds:
             raise UserError(
-                "Python chooses a path at random there. Set that probability to 0, as with layerdrop=0, or "
-                "choose between the results with torch.where."
+                "Python reads a value there that depends on random numbers. If it is a check, move it before "
+                "the dropout. If it is layer drop, set layerdrop=0. Or choose a result with torch.where."
             )
         if isinstance(guard.expression, sympy.Expr) and not guard.expression.is_integer:
             raise UserError("Python needs a tensor's value as a plain float there. Keep it in a tensor.")

@@ -75,6 +75,7 @@ def _loader(params: dict[str, Any], section: str, split: str) -> DataLoader[Batc
         shuffle=config.shuffle,
         drop_last=drop_last,
         num_workers=config.num_workers,
+        persistent_workers=config.num_workers > 0,
         collate_fn=_already_a_batch,
     )
 
