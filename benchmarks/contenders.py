@@ -43,6 +43,8 @@ def command(name: str, contender: str) -> list[str]:
     """A run.py keeps its results and its compile cache in the subfolder that is named after the contender."""
     run_py = ["-m", "benchmarks.run"]
     flags = ["--params=params.yaml", f"--model_dir={contender}"]
+    if WORKLOADS[name].own_loop:
+        return ["env", "XDG_CACHE_HOME=cache", sys.executable, "-m", "benchmarks.own_loop", name, contender]
     if contender == "csrun":
         return [*CSRUN_WSE, "--admin-defaults=site.yaml", "python-pt", *run_py, *flags]
     if WORKLOADS[name].against_cpu_run:

@@ -47,8 +47,11 @@ def in_turns(name: str, peers: Sequence[str], folder: Path, rounds: int, seconds
             for contender in _order(list(jobs), number):
                 rates[contender].append(workload.batch_size * jobs[contender].take_turn(seconds))
             _show_round(name, rates)
-        csrun.terminate()  # it then writes performance.json
+        if not workload.own_loop:
+            csrun.terminate()  # it then writes performance.json
     peak_bytes = {contender: job.peak_bytes for contender, job in jobs.items()}
+    if workload.own_loop:
+        return Result(describe_machine(), rates, peak_bytes)
     return _result(folder, rates, peak_bytes, training_rate=median(rates["csrun"]))
 
 

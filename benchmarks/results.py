@@ -30,9 +30,10 @@ class Result:
     machine: str
     rates: dict[str, list[float]]  # samples/s, by contender and round
     peak_bytes: dict[str, int]
-    compile_seconds: float
-    prediction_error: float  # the planner's rate over the measured one, less 1
-    skipped_token_share: float | None
+    # These come from performance.json, which only a run.py writes.
+    compile_seconds: float | None = None
+    prediction_error: float | None = None  # the planner's rate over the measured one, less 1
+    skipped_token_share: float | None = None
 
     def ratio_to(self, *peers: str) -> Ratio | None:
         """Compare with the fastest of these peers. Return None if none of them was measured."""

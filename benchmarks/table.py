@@ -25,7 +25,11 @@ def table(results: Mapping[str, Result]) -> str:
 
 
 def _row(name: str, result: Result) -> list[str]:
-    skipped = result.skipped_token_share
+    figures = {
+        ".0%": result.skipped_token_share,
+        "+.0%": result.prediction_error,
+        ".0f": result.compile_seconds,
+    }
     memory = [
         result.peak_bytes[contender] for contender in ("csrun", "eager") if contender in result.peak_bytes
     ]
@@ -34,9 +38,7 @@ def _row(name: str, result: Result) -> list[str]:
         *(_rate(result.rates.get(contender)) for contender in ("csrun", "eager", "compile")),
         _ratio(result.speed_up, "**"),
         _ratio(result.ratio_to("packed")),
-        "" if skipped is None else f"{skipped:.0%}",
-        f"{result.prediction_error:+.0%}",
-        f"{result.compile_seconds:.0f}",
+        *("" if figure is None else format(figure, spec) for spec, figure in figures.items()),
         " / ".join(f"{size / 1e6:,.0f}" for size in memory),
     ]
 

@@ -24,10 +24,13 @@ class Workload:
     packed_loss: Callable[[Any, data.Sample], Tensor] | None = None  # given the Hugging Face model
     against_cpu_run: bool = False  # the only peer is the same run.py on CPU, which counts as `eager`
     command_steps: int | None = None  # if set, whole commands of this many steps are timed
+    own_loop: Literal["loss inside", "loss outside"] | None = (
+        None  # times own_loop.py, with and without csrun
+    )
 
     @property
     def peers(self) -> list[str]:
-        if self.against_cpu_run:
+        if self.against_cpu_run or self.own_loop:
             return ["eager"]
         return ["eager", "compile", "packed"] if self.packed_loss else ["eager", "compile"]
 
@@ -93,6 +96,9 @@ WORKLOADS = {
         against_cpu_run=True,
         command_steps=data.DYNAMIC_BATCHES,
     ),
+    "loop_bert_classify": Workload(bert_classifier, data.classification, own_loop="loss inside"),
+    "loop_llama_sft": Workload(llama, data.prompts_and_answers, own_loop="loss inside"),
+    "loop_loss_outside": Workload(bert_classifier, data.classification, own_loop="loss outside"),
     "gpt2_mini": Workload(
         partial(zoo, "gpt2", **GPT2_MINI), partial(data.random_tokens, 4096, 128), source="random"
     ),

@@ -38,12 +38,14 @@ class CompileRequest:
     """What to compile a model for: training with this optimizer or evaluation, and at which precision."""
 
     settings: PipelineSettings
-    optimizer: torch.optim.Optimizer | None  # None compiles for evaluation
+    optimizer: torch.optim.Optimizer | None  # None compiles for evaluation, unless `wants_gradients`
     autocast: torch.dtype | None = None
+    is_own_loop: bool = False  # for `csrun.compile`; see tracing/own_loop.py
+    wants_gradients: bool = False
 
     @property
     def training(self) -> bool:
-        return self.optimizer is not None
+        return self.wants_gradients or self.optimizer is not None
 
     @property
     def mode(self) -> str:

@@ -244,7 +244,7 @@ class Unreadable:
 class PackedTensor(NamedTuple):
     """A tensor in a form that pickles quickly. A tensor sent through a pipe would use /dev/shm."""
 
-    values: Any  # a number or a NumPy array
+    values: Any  # a number, a NumPy array, or a reference to shared memory
     dtype: torch.dtype
 
 

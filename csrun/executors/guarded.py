@@ -6,11 +6,13 @@ from collections.abc import Callable
 from multiprocessing.util import Finalize
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from csrun.compiler.compilation import Compilation, Specialised
 from csrun.compiler.request import CompileRequest
 from csrun.compiler.tracing.assumptions import python_inputs
+from csrun.compiler.tracing.own_loop import Unsettled
 from csrun.compiler.tracing.python_state import Snapshot
 from csrun.data.batch_layout import Layout, without_numbers
 from csrun.errors import CannotCompile, UserError
@@ -56,7 +58,7 @@ class GuardedPipeline:
         self.python_inputs: Snapshot | None = None  # of the latest stages, even after they have been closed
         self.compiled_batches = 0
         self.compile_time = self.skipped_sum = 0.0
-        self._refused: list[Layout] = []  # while there were no stages
+        self._refused: list[Layout | None] = []  # while there were no stages
         self._wait = 0  # how many more batches are declined without an attempt
         self._has_given_up = False  # whether all of them are
         self._failures = 0  # in a row: batches whose guard failed, or whose closure had a conflict
@@ -77,10 +79,11 @@ class GuardedPipeline:
             raise Declined(self._reason)
         start = time.perf_counter()
         try:
-            return self._compile(layout, tensors)
+            with torch.random.fork_rng(devices=[]):  # the planner times kernels on random tensors
+                return self._compile(layout, tensors)
         except CannotCompile as error:
             if not self.stages:
-                self._refused.append(without_numbers(layout))
+                self._refused.append(None if isinstance(error, Unsettled) else without_numbers(layout))
                 self._has_given_up = len(self._refused) == MAX_FIRST_ATTEMPTS
             raise self._declined(str(error)) from None
         finally:

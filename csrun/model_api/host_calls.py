@@ -57,18 +57,19 @@ class HostCalls:
     def code(self) -> set[CodeType]:
         return {function.__code__ for function in self._functions if hasattr(function, "__code__")}
 
-    def __bool__(self) -> bool:
-        return bool(self._functions)
+    def __len__(self) -> int:
+        return len(self._functions)
 
     def make(self, tensors: list[torch.Tensor]) -> None:
-        """Replay the calls, with `tensors` in place of the traced ones, in order."""
-        if not self._functions:
-            return
+        for call in self.with_values(tensors) if self._functions else ():
+            call.function(*call.args, **call.kwargs)
+
+    def with_values(self, tensors: list[torch.Tensor]) -> list[HostCall]:
+        """Return the calls, with `tensors` in place of the traced ones, in order."""
         remaining = iter(tensors)
         leaves = [next(remaining) if leaf is torch.Tensor else leaf for leaf in self._leaves]
         arguments = tree_unflatten(leaves, self._spec)
-        for function, (args, kwargs) in zip(self._functions, arguments, strict=True):
-            function(*args, **kwargs)
+        return [HostCall(function, *each) for function, each in zip(self._functions, arguments, strict=True)]
 
 
 def _is_same(first: Any, second: Any, depth: int = 8) -> bool:
@@ -77,7 +78,7 @@ def _is_same(first: Any, second: Any, depth: int = 8) -> bool:
         return True
     if type(first) is not type(second) or not depth:
         return False
-    if isinstance(first, int | float | str | MethodType | BuiltinMethodType):
+    if isinstance(first, int | float | str | bytes | MethodType | BuiltinMethodType):
         return first == second
     parts, others = _components(first), _components(second)
     if parts is None or others is None or len(parts) != len(others):

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from csrun.data.batch_layout import unpack
+from csrun.data.batch_layout import PackedTensor, unpack
 from csrun.data.input_workers import BadBatch, InputWorkers, Retired
 from csrun.distributed.nodes import Nodes
 from csrun.errors import UserError
@@ -104,6 +104,7 @@ class Coordinator:
             if plan.num_systems > 1:
                 channels = [[owned(ReplicaChannel(new_memory())) for _ in replicas] for _ in plan.stages]
             self._optimizer_memories = [owned(new_memory()) for _ in plan.stages]
+            self._output_memories = [] if inputs else [owned(SharedMemory()) for _ in plan.stages]
             supervisor = owned(Supervisor(runtime.stall_timeout(plan), nodes.poll if nodes else None))
             self._supervisor = supervisor
             if inputs:
@@ -114,7 +115,13 @@ class Coordinator:
             self._start_stages(
                 StageSetup(programs, self._state, node, links, channels, store),
                 StepContext(
-                    update, seed, streams, self._optimizer_memories, self._stop_flag, peers, not inputs
+                    update,
+                    seed,
+                    streams,
+                    self._optimizer_memories,
+                    self._stop_flag,
+                    peers,
+                    self._output_memories,
                 ),
             )
             self.close = stack.pop_all().close
@@ -159,6 +166,11 @@ class Coordinator:
         """Run one batch, whose `number` seeds its random ops. The gradients are valid until the next call."""
         self._first_stream.send_batch(BatchHeader(key), wiring.batch, tensors)
         (reports,) = self.run(range(number, number + 1))
+        for report, memory in zip(reports, self._output_memories, strict=True):
+            for number, (ref, dtype) in enumerate(report.outputs):
+                if isinstance(ref, SharedTensorRef):
+                    (values,) = memory.tensors([ref.slot], ref.offset)
+                    report.outputs[number] = PackedTensor(values.clone(), dtype)
         gradients = {}
         for index, summary in self.summaries.items():
             for (name, _), ref in summary.exported.items():

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from csrun.errors import UserError
 from csrun.plan.wiring import Slot
+from csrun.system import torch_private
 
 ALIGNMENT = 64
 
@@ -142,6 +143,12 @@ def move_to_shared_memory(
         groups.get(alias.untyped_storage().data_ptr(), []).append(alias)
     for group in groups.values():
         storage = (copy or _anonymous_copy)(bytes_behind(group[0])).untyped_storage()
+        # A swap also moves the views that we cannot find, such as a `state_dict` that the script has kept.
+        if not copy and torch_private.swap_memory(old := group[0].untyped_storage(), storage):
+            _mark_shared(group[0])
+            if not storage.resizable():  # a NumPy array may still point into the old memory
+                old.csrun_old_memory = storage  # type: ignore[attr-defined]
+            continue
         for tensor in group:
             tensor.data = tensor.new_empty(0).set_(
                 storage, int(tensor.storage_offset()), tensor.shape, tensor.stride()

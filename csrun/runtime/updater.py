@@ -24,6 +24,13 @@ class SharedTensorRef(NamedTuple):
     slot: Slot
 
 
+def share(tensor: Tensor, memory: SharedMemory) -> SharedTensorRef:
+    """Copy the tensor to `memory`, for another process to read."""
+    ref = SharedTensorRef(memory.used, slot_for(tensor))
+    memory.append(tensor)
+    return ref
+
+
 NewOptimizerState = dict[tuple[str, str], SharedTensorRef | Any]  # by the weight's name and the state's key
 
 

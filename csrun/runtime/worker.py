@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from csrun.data.batch_layout import pack
+from csrun.data.batch_layout import PackedTensor, pack
 from csrun.data.batch_source import derive_seed
 from csrun.distributed.allreduce import NodeAllReduce
 from csrun.distributed.nodes import Nodes
@@ -27,11 +27,12 @@ from csrun.runtime.reports import BatchReport, StageSummary, StateWrite
 from csrun.runtime.shared_memory import SharedMemory, bytes_behind
 from csrun.runtime.stage import StageRunner, StageSetup
 from csrun.runtime.stream import DRAIN, END, REWOUND, Stream, sum_over_stages
-from csrun.runtime.updater import GradientExporter, Updater
+from csrun.runtime.updater import GradientExporter, Updater, share
 from csrun.system import stalls
 from csrun.system.heap import return_freed_memory
 
 REPORT_SECONDS = 0.05  # reports are sent in bundles, so that the coordinator does not wake for every step
+PIPE_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class StepContext:
     optimizer_memories: list[SharedMemory]  # one for each stage
     stop_flag: mmap  # one byte, which the coordinator sets to end the steps early
     nodes: Nodes | None  # None if the plan has one node
-    is_lockstep: bool  # whether the coordinator sends each batch, and takes the gradients
+    # One for each stage in lockstep, where the coordinator sends each batch and takes the gradients.
+    output_memories: list[SharedMemory]
 
 
 def run_stage(index: int, setup: StageSetup, context: StepContext, coordinator: Connection) -> None:
@@ -92,7 +94,7 @@ class StageWorker:
         self._elapsed = 0.0
         self._waits_at_rewind = (0.0, 0.0)
         self._updater: Updater | GradientExporter | None = None
-        if context.is_lockstep:
+        if context.output_memories:
             self._updater = GradientExporter(context.optimizer_memories[index])
         elif rule := context.update:
             library = open_library(setup.programs.folder_of(setup.programs.key))
@@ -179,7 +181,18 @@ class StageWorker:
             squared_norms = self._updater.apply(gradients, step, batch_in_step, header.loss_denominator)
             stage.stopwatch.lap("update")
         stage.stopwatch.end()
-        return BatchReport(header, list(map(pack, outputs)), squared_norms, time.perf_counter())
+        return BatchReport(header, self._exported(outputs), squared_norms, time.perf_counter())
+
+    def _exported(self, outputs: list[torch.Tensor]) -> list[PackedTensor]:
+        """In lockstep, large outputs such as logits go through shared memory, and not through the pipe."""
+        if not self._context.output_memories:
+            return list(map(pack, outputs))
+        memory = self._context.output_memories[self.stage.index]
+        memory.used = 0
+        return [
+            PackedTensor(share(output, memory), output.dtype) if output.nbytes > PIPE_BYTES else pack(output)
+            for output in outputs
+        ]
 
     def _note_writes(self, key: int, batch_in_step: int) -> None:
         """Keep what this batch overwrites, since another executor may have to repeat the step."""

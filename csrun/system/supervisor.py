@@ -96,8 +96,7 @@ class Supervisor:
         probe = StallProbe()
         arguments = (name, work, worker_end, probe, threads, heap_bytes, os.getpid())
         process = context.Process(target=_worker_main, args=arguments, name=name)
-        # Stop the OpenMP threads. A forked child does not inherit them, and would wait for them for ever.
-        _libc.omp_pause_resource_all(_OMP_PAUSE_HARD)
+        stop_idle_threads()  # a forked child does not inherit them, and would wait for them for ever
         with interrupts.deferred():  # this covers the worker too, until it has installed its own handlers
             process.start()
             worker = Worker(name, process, parent_end, probe)
@@ -155,6 +154,11 @@ class Supervisor:
             worker.process.close()
             worker.connection.close()
             worker.probe.close()
+
+
+def stop_idle_threads() -> None:
+    """End torch's OpenMP threads. The next parallel op starts them again."""
+    _libc.omp_pause_resource_all(_OMP_PAUSE_HARD)
 
 
 @contextmanager

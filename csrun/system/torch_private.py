@@ -5,7 +5,7 @@ ATen operators such as `aten._softmax` are not listed: they are registered opera
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -76,6 +76,66 @@ def current_autograd_sequence_number() -> int | None:
 
 def has_post_accumulate_grad_hooks(weight: Tensor) -> bool:
     return bool(weight._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def without_gradient_hooks(weights: Iterable[Tensor]) -> Iterator[None]:
+    tables = [t for w in weights for t in (w._backward_hooks, w._post_accumulate_grad_hooks) if t]
+    with ExitStack() as stack:
+        for table in tables:
+            stack.enter_context(patch.dict(table, clear=True))
+        yield
+
+
+def retains_graph() -> bool:
+    """Whether the backward pass that is running was asked to keep the graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def intercept_calls(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    """Make `module(...)` call `function`, as `Module.compile` does. A copy or a pickle of it is plain."""
+
+    def intercepted(*args: Any, **kwargs: Any) -> Any:  # a `Snapshot` does not look inside our functions
+        return function(*args, **kwargs)
+
+    module._compiled_call_impl = intercepted
+
+
+def call_plainly(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the module with its hooks, whether or not its calls are intercepted."""
+    return module._call_impl(*args, **kwargs)
+
+
+def is_transforming() -> bool:
+    """Whether a tracer, a function transform or a debugging mode needs to see each op."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch.is_anomaly_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def with_tensors(module: torch.nn.Module, tensors: dict[str, Tensor]) -> AbstractContextManager[Any]:
+    """Put these in place of the module's weights and buffers for the length of the block."""
+    return torch.nn.utils.stateless._reparametrize_module(module, tensors, tie_weights=True)
+
+
+def tensor_without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype)
+
+
+def ignoring_tensor_subclasses() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> bool:
+    """Exchange the memory of two storages, for every tensor that uses them. Torch 2.11 cannot: False."""
+    if swap := getattr(first, "_swap_data_ptr_", None):
+        swap(second)
+    return bool(swap)
 
 
 @contextmanager

@@ -23,6 +23,8 @@ class Assumptions:
     constants_read: Mapping[int, str]  # by storage id, the names of the other tensors that it reads
     tensors_passed: Mapping[int, str]  # the arguments of step closures that are the model's own, by position
     closures_reach_model: bool  # whether a step closure could read or change what `forward` uses
+    has_dropout: bool
+    unused_draws: int  # how many numbers plain PyTorch would take from torch's generator, to no effect
 
 
 def python_inputs(model: nn.Module, attributes_read: AttributesRead, host_calls: HostCalls) -> Snapshot:

@@ -43,8 +43,6 @@ class FunctionOverrides(TorchFunctionMode):
             return self._set_data(*args)
         if func is Tensor.tolist:
             return _to_list(args[0])
-        if func is Tensor.__format__ and args[0].dim() == 0 and args[0].dtype == torch.int64:
-            return format(int(args[0]), args[1])  # as in `self[f"expert_{index}"]`
         if func in (Tensor.numpy, Tensor.__array__):
             raise UserError("It hands a tensor to NumPy, which is not compiled. Use torch's ops.")
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and _is_list_of_tensors(args[-1:]):

@@ -59,6 +59,11 @@ def find_source_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     return library or "the model's forward"
 
 
+def current_line() -> str:
+    """Return the line of the model that is running."""
+    return find_source_line(traceback.walk_stack(sys._getframe()))
+
+
 class OriginTracker:
     """Tracks which layer is running during a trace, and links each backward op to its forward op."""
 
@@ -83,7 +88,7 @@ class OriginTracker:
         """Create an op with the current origin and phase and, in the backward pass, its forward op."""
         if forward := self._current_forward_op():
             return Op(target, args, results, forward.origin, self.phase, forward)
-        origin = Origin(*self._stack[-1], find_source_line(traceback.walk_stack(sys._getframe())))
+        origin = Origin(*self._stack[-1], current_line())
         op = Op(target, args, results, origin, self.phase)
         if self.phase is Phase.FORWARD:
             self._forward_ops.append((torch_private.next_autograd_sequence_number() - 1, op))

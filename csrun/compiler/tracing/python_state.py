@@ -3,6 +3,7 @@
 A compiled program does not run the model's Python, so it neither repeats such a change nor notices one.
 """
 
+import copy
 import dis
 import io
 import logging
@@ -10,7 +11,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import pairwise
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
@@ -121,6 +122,17 @@ class Snapshot:
 
     def retaken(self) -> "Snapshot":
         return Snapshot(self._roots, self._attributes, self._skipped_code)
+
+    @contextmanager
+    def reverted(self) -> Iterator[None]:
+        """Restore the recorded state for the length of the block."""
+        present = copy.copy(self)
+        present._saved = [(name, holder, holder.read()) for name, holder, _ in self._saved]
+        try:
+            self.restore()
+            yield
+        finally:
+            present.restore()
 
     def changes(self) -> Iterator[Change]:
         for name, holder, before in self._saved:

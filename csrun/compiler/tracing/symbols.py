@@ -113,8 +113,8 @@ class Symbols:
     def posing_as_numbers(self) -> Iterator[None]:
         """Make symbols look like plain numbers to the model's code.
 
-        Otherwise `isinstance(length, int)` and `str(length)` would give other answers than in a concrete
-        trace, and no guard would record that.
+        Otherwise `isinstance(length, int)` would give another answer than in a concrete trace, and no guard
+        would record that.
         """
 
         def attribute(number: Any, name: str) -> Any:
@@ -122,16 +122,18 @@ class Symbols:
                 return number.node.pytype
             return object.__getattribute__(number, name)
 
-        def text(number: Any) -> str:
-            return repr(number.node.pytype(number)) if is_seen_by_model(number) else str(number.node)
-
         def is_seen_by_model(number: Any) -> bool:
             return is_backed(number) and not is_framework_file(sys._getframe(2).f_code.co_filename)
 
         with ExitStack() as stack:
             for kind in SYMBOLIC if self._symbols else ():
-                stack.enter_context(patch.multiple(kind, __getattribute__=attribute, __repr__=text))
+                stack.enter_context(patch.object(kind, "__getattribute__", attribute))
             yield
+
+
+def number_as_tensor(number: Any) -> torch.Tensor:
+    dtypes = {torch.SymBool: torch.bool, torch.SymInt: torch.int64, torch.SymFloat: torch.float64}
+    return torch.full((), number, dtype=dtypes[type(number)])
 
 
 def is_backed(number: Any) -> bool:

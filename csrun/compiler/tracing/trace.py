@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from csrun.compiler.ir.graph import Graph, InputKind, Op
 from csrun.compiler.request import CompileRequest
+from csrun.compiler.tracing import own_loop
 from csrun.compiler.tracing.assumptions import (
     Assumptions,
     closure_state,
@@ -79,6 +80,8 @@ def trace(
     try:
         set_mode(model, request.training)
         run = run_model()
+        if request.is_own_loop:
+            own_loop.require_no_visible_difference(model, run, training=request.training)
         harmless = set() if harmless is None else harmless
         strings = {(change.name, change.new) for change in run.changes if isinstance(change.new, str)}
         if not is_trusted and (twice or len(run.changes) > len(strings & harmless)):
@@ -136,6 +139,8 @@ def _assumptions(model: nn.Module, run: TracedRun, is_trusted: bool) -> Assumpti
         constants_read=constants,
         tensors_passed=run.tensors_passed,
         closures_reach_model=(reaches or bool(run.tensors_passed)) and not is_trusted,
+        has_dropout=any(map(own_loop.is_dropout, run.all_ops)),
+        unused_draws=len({op.rng_id for op in run.all_ops if own_loop.is_coin_toss(op)}),
     )
 
 
@@ -146,6 +151,8 @@ def _check_second_run(first: TracedRun, second: TracedRun, run_model: Callable[.
     if lasting := lasting or [change for change in first.changes if change.is_random_draw]:
         second.before.restore()
         raise changed_state_error(lasting[0], place_of(lasting[0], run_model))
+    if len(first.host_calls) != len(second.host_calls):
+        raise CannotCompile("The model prints values or calls a step closure only for its first batch.")
     if first.changes:
         differing = first_difference(work_on_inputs(first.graph), work_on_inputs(second.graph))
     elif any(isinstance(tensor, fake_tensor.FakeTensor) for tensor in second.constants.values()):

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,7 +25,8 @@ from csrun.compiler.tracing.function_overrides import (
     traceable_cond,
 )
 from csrun.compiler.tracing.guards import GuardRecorder, Guards
-from csrun.compiler.tracing.origins import OriginTracker, call_model_code, find_source_line
+from csrun.compiler.tracing.origins import OriginTracker, call_model_code, current_line, find_source_line
+from csrun.compiler.tracing.printing import PrintRecorder
 from csrun.compiler.tracing.python_state import Snapshot
 from csrun.compiler.tracing.recorder import Recorder
 from csrun.compiler.tracing.side_effects import carried_state_error
@@ -68,15 +68,14 @@ class TracedRun:
         self.guards = Guards(recorder.sources, recorder.constants, self._state)
         decide = partial(self._decide, GuardRecorder(self.guards, example))
         tensor_numbers = itertools.count()
-        overlapping: dict[Tensor, Buffer] = {}
+        inputs: list[tuple[TensorSpec, Tensor, Buffer]] = []
 
         def make_tensor(spec: TensorSpec) -> Tensor:
             number = next(tensor_numbers)
             tensor = recorder.new_input(
                 symbols.shape(number), spec.dtype, GraphInput(InputKind.BATCH, number)
             )
-            if spec.overlaps:
-                overlapping[tensor] = recorder.view(tensor).buffer
+            inputs.append((spec, tensor, recorder.view(tensor).buffer))
             return tensor
 
         self.before = before = Snapshot.with_global_generators(model)
@@ -84,6 +83,7 @@ class TracedRun:
             self._explaining_errors(),
             torch.set_grad_enabled(request.training),
             _export_settings(),
+            PrintRecorder().recording(),
             symbols.posing_as_numbers(),
             patch.object(symbols.shape_env, "decide", decide),  # not for good: torch's caches keep a ShapeEnv
             recording_attribute_reads() as self.attributes_read,
@@ -92,7 +92,9 @@ class TracedRun:
         ):
             batch = put_together(layout, make_tensor)
             loss, gradients = call_model_code(self._forward_and_backward, batch, request)
-        if any(recorder.view(tensor).buffer is not buffer for tensor, buffer in overlapping.items()):
+        changed = [spec for spec, tensor, buffer in inputs if recorder.view(tensor).buffer is not buffer]
+        self.changes_batch = bool(changed)
+        if any(spec.overlaps for spec in changed):
             raise CannotCompile(
                 "The model changes a tensor of the batch in place, and another tensor of the batch shares "
                 "its memory. Clone one of them in the data loader."
@@ -141,7 +143,12 @@ class TracedRun:
                 name: weight for name, weight in self._model.named_parameters() if weight.requires_grad
             }
             self._origins.phase = Phase.BACKWARD
-            return loss, _backward(loss, trained)
+            if not request.is_own_loop:
+                return loss, _backward(loss, trained)
+            if any(constant.requires_grad for constant in self._recorder.constants.values()):
+                raise UserError("It reads a tensor that needs a gradient. Make that one of its parameters.")
+            with torch_private.without_gradient_hooks(trained.values()):  # the script's backward runs them
+                return loss, _backward(loss, trained)
 
     def first_read_of(self, constant: Tensor) -> str:
         buffers = {
@@ -152,21 +159,21 @@ class TracedRun:
 
     def _decide(self, guards: GuardRecorder, expression: Any) -> Any:
         """Answer Python's read of an expression that depends on tensor values."""
-        place = _current_line()
+        place = current_line()
         with torch_private.running_real_ops():
             return guards.decide(expression, self._recorder.scalars_of(expression), self.all_ops, place)
 
     def _record_check(self, check: Callable[..., None], kind: type, condition: Any, message: Any) -> None:
         """Repeat a check of torch's after every batch. While tracing, torch assumes that it holds."""
         if depends_on_values(condition) and not self._recorder.current_op:
-            place = _current_line()
+            place = current_line()
             text = f"The check at {place} failed."
             with suppress(Exception):  # the message may format values that are not known yet
                 text += f" {message()}"
             self._record_host_call(HostCall(_check, (check, kind, text, torch.full((), condition)), {}))
 
     def _record_distribution_check(self, is_valid: Tensor) -> bool:
-        place = _current_line()
+        place = current_line()
         text = f"A distribution at {place} got an invalid parameter or value."
         self._record_host_call(HostCall(_check_distribution, (text, is_valid.all()), {}))
         return True
@@ -228,11 +235,6 @@ class TracedRun:
             place = find_source_line(reversed(list(traceback.walk_tb(error.__traceback__))))
             op = f" in the op {self._recorder.current_op}" if self._recorder.current_op else ""
             raise CannotCompile(f"Cannot compile the model{op} at {place}. {_explain(error)}") from error
-
-
-def _current_line() -> str:
-    """Return the line of the model that is running."""
-    return find_source_line(traceback.walk_stack(sys._getframe()))
 
 
 def _check(check: Callable[..., None], kind: type, text: str, condition: Tensor) -> None:

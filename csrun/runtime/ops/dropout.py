@@ -20,6 +20,13 @@ def kept(row_keys: Tensor, column_keys: Tensor, keep: float) -> Tensor:
     return torch.from_numpy(bits >> 8 < numpy.float32(keep) * 2**24)
 
 
+def draw_mask(shape: torch.Size, keep: float) -> Tensor:
+    """Return the mask that a program would draw from torch's generator. See passes/keyed_dropout.py."""
+    rows = shape[:-1].numel()
+    keys = torch.randint(-(2**31), 2**31 - 1, [rows + shape[-1]], dtype=torch.int32)
+    return kept(keys[:rows].view(*shape[:-1], 1), keys[rows:], keep)
+
+
 def dropout(self: Tensor, row_keys: Tensor, column_keys: Tensor, keep: float, gain: float) -> Tensor:
     return torch.where(kept(row_keys, column_keys, keep), self * gain, 0)
 

@@ -1,0 +1,143 @@
+"""Runs a call of the model on the pipeline, and returns outputs that autograd can differentiate.
+
+The stages compute the loss and its gradients together. `loss.backward()` only scales those and hands them on.
+Whatever else the script turns out to need comes from a `Replay`, and later calls provide for it.
+"""
+
+import multiprocessing
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from csrun.compiler.request import CompileRequest, PipelineSettings
+from csrun.data.batch_layout import take_apart
+from csrun.data.batch_source import derive_seed
+from csrun.errors import UserError
+from csrun.executors.guarded import Declined, GuardedPipeline
+from csrun.own_loop.backward import Node
+from csrun.own_loop.call_module import CallModule, Output, Returned
+from csrun.own_loop.lazy_tensor import LazyTensor
+from csrun.own_loop.replay import Replay
+from csrun.own_loop.unread import UnreadOutputs
+from csrun.runtime.coordinator import RuntimeContext
+from csrun.runtime.weight_store import WeightStore
+from csrun.system import host
+from csrun.system.supervisor import WorkerLost, stop_idle_threads
+
+_SEED = 0  # of every pipeline; each call's number comes from torch's generator
+
+
+class CompiledCalls:
+    """The pipeline for one way of calling a model: in one mode, and with or without gradients."""
+
+    def __init__(self, model: nn.Module, autocast: torch.dtype | None, *, wants_gradients: bool) -> None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "csrun"
+        cores = min(host.usable_cores(), torch.get_num_threads())
+        settings = PipelineSettings(cache, strategy="pipeline", target_cores=cores)
+        self._request = CompileRequest(
+            settings, None, autocast, is_own_loop=True, wants_gradients=wants_gradients
+        )
+        self._model, self._unread = model, UnreadOutputs()
+        self._refusal: str | None = None  # why every further call is declined
+        self._new_pipeline()
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return what the model would. Raises Declined if plain PyTorch must run the call."""
+        if self._refusal:
+            self.close()
+            raise Declined(self._refusal)
+        if self._unread.wanted != self._module.wanted:
+            self.close()
+            self._new_pipeline()
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            try:
+                return self._run_on_stages((args, kwargs))
+            except WorkerLost as error:  # a later call starts new workers
+                raise Declined(str(error)) from None
+            except UserError as error:
+                raise self._pipeline.give_up(str(error)) from None
+
+    @property
+    def summary(self) -> str:
+        assert self._pipeline.stages
+        plan = self._pipeline.stages.compiled.plan
+        purpose = "training" if self._request.training else "evaluation"
+        skipped = self._pipeline.skipped_sum / self._pipeline.compiled_batches
+        return (
+            f"compiled {type(self._model).__name__} for {purpose} in {self._pipeline.compile_time:.0f} s: "
+            f"{plan.num_stages} stage(s), {plan.num_micro_batches} micro-batch(es), {skipped:.0%} of the "
+            f"arithmetic skipped as padding{'' if plan.generated_code else '; install g++ for full speed'}."
+        )
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+    def _new_pipeline(self) -> None:
+        self._module = CallModule(self._model, self._unread.wanted)
+        runtime = RuntimeContext(WeightStore(self._request.settings.compile_dir), None)
+        self._pipeline = GuardedPipeline(self._module, self._request, _SEED, runtime)
+
+    def _run_on_stages(self, batch: Any) -> Any:
+        layout, inputs = take_apart(batch)
+        self._check_can_run(inputs)
+        programs = self._pipeline.programs_for(layout, inputs)
+        # Without dropout, torch's generator must move as in plain PyTorch, since it also shuffles the data.
+        number = int(torch.randint(2**31, ())) if programs.assumptions.has_dropout else 0
+        stop_idle_threads()  # or they would spin on the stages' cores
+        result = self._pipeline.run(programs, inputs, number)
+        for _ in range(programs.assumptions.unused_draws):
+            torch.rand(())
+        assert self._pipeline.python_inputs
+        replay = Replay(
+            self._module,
+            layout,
+            [tensor.detach().clone() for tensor in inputs],
+            self._pipeline.python_inputs,
+            result.overwritten,
+            self._request.autocast,
+            self._request.training,
+            derive_seed(_SEED, number, 0),
+        )
+        returned = Returned(*programs.host_calls.with_values(result.outputs[1:])[-1].args)
+        tensors = self._tensors(returned.outputs, replay, result.gradients)
+        return returned.rebuild([tensors[i] for i in returned.order], [n.item() for n in returned.numbers])
+
+    def _check_can_run(self, inputs: list[Tensor]) -> None:
+        for tensor in [*inputs, *self._model.parameters()]:
+            if not (
+                type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+            ):
+                raise Declined("The pipeline takes only ordinary dense tensors on the CPU.")
+        if self._request.training and any(tensor.requires_grad for tensor in inputs):
+            raise Declined("An argument needs a gradient. Compile a module that also computes that argument.")
+        if any(weight.is_shared() for weight in self._model.parameters()):
+            raise Declined("Other processes share its weights, which the pipeline would have to move.")
+        if multiprocessing.current_process().daemon:
+            raise Declined("A daemonic process cannot start the pipeline's workers.")
+
+    def _tensors(
+        self, outputs: dict[int, Output], replay: Replay, gradients: dict[str, Tensor]
+    ) -> dict[int, Tensor]:
+        """Return the output's tensors, each with its path to the weights."""
+        tensors = {index: output.values for index, output in outputs.items()}
+        missing = [index for index, output in outputs.items() if not output.is_computed]
+        for index, compute in self._unread.defer(replay, missing).items():
+            tensors[index] = LazyTensor(tensors[index].shape[1:], tensors[index].dtype, compute)
+        if self._request.training:
+            loss = next(index for index, output in outputs.items() if output.is_loss)
+            others = {i: tensors[i] for i, output in outputs.items() if output.requires_grad and i != loss}
+            weights = {name: w for name, w in self._module.named_parameters() if w.requires_grad}
+            copies = [gradient.clone() for gradient in gradients.values()]  # another call may come first
+            reached = {name: weights[name] for name in gradients}
+            tensors |= Node(reached, {loss: tensors[loss]}, replay, self._refuse, copies).attach()
+            tensors |= Node(weights, others, replay, self._refuse).attach()
+        return tensors
+
+    def _refuse(self) -> None:
+        self._refusal = (
+            "The script differentiates more than the loss that the model returns, or differentiates twice. "
+            "To have that compiled, compute the whole loss in forward."
+        )
