@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class CannotCompile(UserError):
     """The compiled programs cannot do what the model does. Plain PyTorch may still be able to run it."""
+
+
+class OpFailed(UserError):
+    """One of the model's ops raised an exception in a stage."""

@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 from csrun.config.flags import FLAGS
 from csrun.config.runconfig import RunConfig
-from csrun.optim.config import DEFAULTS, PAIR_KEYS, OptimizerConfig
+from csrun.optim.config import DEFAULTS, PAIR_KEYS, GroupConfig, OptimizerConfig
 from csrun.optim.lr_schedules import SCHEDULERS, SchedulerConfig
 from csrun.user_input.keys import (
     IGNORED_INPUT_KEYS,
@@ -36,6 +36,7 @@ _TYPE_NAMES = {
     Path: "path",
     dict: "mapping",
     SchedulerConfig: "scheduler",
+    GroupConfig: "group",
 }
 
 
@@ -46,6 +47,7 @@ def rewritten(page: str) -> str:
         "runconfig": _runconfig,
         "optimizer": _optimizer,
         "optimizer_types": _optimizer_types,
+        "groups": lambda: _table(GroupConfig, GroupConfig.model_fields),
         "scheduler": lambda: _table(SchedulerConfig, SchedulerConfig.model_fields),
         "scheduler_keys": _scheduler_keys,
         "ignored": _ignored_keys,

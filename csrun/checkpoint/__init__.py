@@ -6,6 +6,6 @@ a training run saves, and restoring.py puts that back into a model and an optimi
 
 from csrun.checkpoint.errors import DamagedCheckpoint
 from csrun.checkpoint.loading import load, load_lazily
-from csrun.checkpoint.saving import save
+from csrun.checkpoint.saving import check_savable, save
 
-__all__ = ["DamagedCheckpoint", "load", "load_lazily", "save"]
+__all__ = ["DamagedCheckpoint", "check_savable", "load", "load_lazily", "save"]

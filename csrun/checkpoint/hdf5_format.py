@@ -31,8 +31,7 @@ LeafRecord = dict[str, Any]
 
 def write_hdf5(state: Any, target: BinaryIO, after_leaf: Callable[[], None]) -> None:
     """Write `state` to an open file, and call `after_leaf` after each of its values."""
-    spec, leaves = flatten(state)
-    leaves = [(path, _to_storable(path, value)) for path, value in leaves]
+    spec, leaves = storable_leaves(state)
     renamed = _rename_clashes([path for path, _ in leaves])
     first_key: dict[Hashable, str] = {}  # a tied tensor is stored once, under its first key
     texts: dict[str, str] = {}
@@ -60,6 +59,11 @@ def write_hdf5(state: Any, target: BinaryIO, after_leaf: Callable[[], None]) -> 
         attributes["__cstorch_version__"] = _VENDOR_RELEASE
         attributes["__csrun_version__"] = csrun.__version__
         attributes["__SUCCESS__"] = True
+
+
+def storable_leaves(state: Any) -> tuple[list[Any], list[tuple[str, Any]]]:
+    spec, leaves = flatten(state)
+    return spec, [(path, _to_storable(path, value)) for path, value in leaves]
 
 
 def _is_state_attribute(name: str) -> bool:

@@ -13,6 +13,9 @@ from csrun.checkpoint.restoring_optimizer import OptimizerMismatch, SavedOptimiz
 from csrun.checkpoint.training_state import VERSION, TrainingState
 from csrun.data.batch_source import Position
 from csrun.errors import UserError
+from csrun.optim.own_optimizers import describe
+from csrun.optim.update_rule import is_separable
+from csrun.system.torch_private import tree_map_only
 
 
 class SavedState:
@@ -68,6 +71,23 @@ class SavedState:
             warnings.append(f"{self.path} holds no place in the data, so the data starts from its beginning.")
         if "global_step" in parts:
             state.plan = self._entry("csrun", "plan", dict, None)
+            state.evaluated_step, state.is_resumed = self._count("csrun", "evaluated_step", 0), True
+        return warnings + self._restore_parts(state, parts)
+
+    def part(self, name: str) -> Any:
+        """The saved `state_dict` of one of `TrainingState.parts`, or None."""
+        return read_all(self._entry("parts", name, object, None))
+
+    def _restore_parts(self, state: TrainingState, wanted: Collection[str]) -> list[str]:
+        warnings = []
+        for name, part in state.parts.items():
+            needs = {"optimizer", "lr_scheduler"} if name == "scheduler" else {"global_step"}
+            if not needs <= set(wanted):
+                continue
+            if (saved := self.part(name)) is not None:
+                part.load_state_dict(saved)
+            elif name != "best":
+                warnings.append(f"{self.path} holds no state of the {name}, so that starts afresh.")
         return warnings
 
     def _entry(self, part: str, key: str, kind: type, default: Any) -> Any:
@@ -123,12 +143,28 @@ class SavedState:
             global_step=lambda: self.step,
         )
         try:
-            saved.restore(optimizer, state.model, state.place)
+            if state.has_own_settings or not is_separable(optimizer):
+                self._restore_whole_optimizer(optimizer, state)
+            else:
+                saved.restore(optimizer, state.model, state.place)
         except OptimizerMismatch as reason:
             raise UserError(
                 f"The optimizer state in {self.path} does not fit: {reason}. To go on with a fresh "
                 "optimizer, add --load_checkpoint_states model,global_step,lr_scheduler,dataloader."
             ) from None
+
+    def _restore_whole_optimizer(self, optimizer: torch.optim.Optimizer, state: TrainingState) -> None:
+        """Load its `state_dict` as a plain script would. Torch matches the weights by position alone."""
+        if (kind := self._entry("csrun", "optimizer", str, None)) not in (None, describe(optimizer)):
+            raise OptimizerMismatch(f"it is that of {kind}, not of {describe(optimizer)}")
+        if self._entry("csrun", "trained", list, None) not in (None, state.trained_names()):
+            raise OptimizerMismatch("it is for other weights, or has them in another order")
+        try:
+            optimizer.load_state_dict(
+                tree_map_only(torch.Tensor, torch.clone, read_all(self._content["optimizer"]))
+            )
+        except (LookupError, TypeError, ValueError) as error:
+            raise OptimizerMismatch(str(error)) from None
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ import torch
 from csrun.checkpoint.lazy import AnyTensor, can_fill, read, read_all, shape_of
 from csrun.checkpoint.names import match_weights
 from csrun.optim.build import parameter_groups
-from csrun.optim.update_rule import sample_state
+from csrun.optim.update_rule import FIXED_LR, sample_state
 
 _FACTORED = ("row_var", "col_var")  # Adafactor's state; other programs may drop its axis of length 1
 
@@ -39,24 +39,29 @@ class SavedOptimizer:
         model: torch.nn.Module,
         place: Callable[[torch.Tensor], torch.Tensor],
     ) -> None:
-        """Load the per-weight state. Learning rates and other settings always come from the params."""
+        """Load the per-weight state. Settings come from the params, unless a callback has set them."""
         try:
-            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            group_of = {weight: group for group in optimizer.param_groups for weight in group["params"]}
             entries = self._entries_by_weight(optimizer, model)
             names = {weight: name for name, weight in model.named_parameters()}
-            samples = {rank: sample_state(optimizer, rank) for rank in {weight.dim() for weight in weights}}
+            samples: dict[tuple[int, int], dict[str, Any]] = {}  # by rank and group
             state = {}
-            for index, weight in enumerate(weights):
+            for index, (weight, group) in enumerate(group_of.items()):
                 if not (entry := entries.get(weight)):
                     continue
                 if "step" not in entry:
                     entry["step"] = self._infer_step(entry)
-                for key, sample in samples[weight.dim()].items():
+                if (kind := (weight.dim(), id(group))) not in samples:
+                    samples[kind] = sample_state(optimizer, weight.dim(), group)
+                for key, sample in samples[kind].items():
                     if key not in entry:
                         raise OptimizerMismatch(f"it has no {key}, which {type(optimizer).__name__} needs")
                     _check_shape(key, entry[key], sample, weight, names[weight])
-                state[index] = {key: place(_cast(key, entry[key], weight)) for key in samples[weight.dim()]}
+                state[index] = {key: place(_cast(key, entry[key], weight)) for key in samples[kind]}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+            for group, saved in zip(optimizer.param_groups, self.groups, strict=False):
+                if FIXED_LR in saved:
+                    group["lr"] = group[FIXED_LR] = float(saved[FIXED_LR])
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
             raise OptimizerMismatch(f"it is not laid out as torch's state_dict is ({error})") from None
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from csrun.checkpoint.errors import FormatError
-from csrun.checkpoint.hdf5_format import write_hdf5
+from csrun.checkpoint.hdf5_format import storable_leaves, write_hdf5
 from csrun.errors import UserError
 from csrun.system import interrupts, locks
 
@@ -34,6 +34,13 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         with suppress(OSError):
             temporary.unlink()
     _sync_folder(target.parent)
+
+
+def check_savable(state: Any) -> None:
+    try:
+        storable_leaves(state)
+    except FormatError as error:
+        raise UserError(f"A checkpoint could not hold this run's state: {error}") from None
 
 
 class _DeferredErrorFile(io.FileIO):

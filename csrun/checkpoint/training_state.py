@@ -8,6 +8,7 @@ import torch
 
 from csrun.data.batch_source import Position
 from csrun.optim.loss_scaling import LossScaler
+from csrun.optim.own_optimizers import describe
 
 VERSION = 1  # of the `csrun` and `dataloader` entries; the others have the Model Zoo's layout
 
@@ -29,20 +30,41 @@ class TrainingState:
     scaler: LossScaler | None = None  # only for training in float16
     # Copies each tensor of a loaded optimizer state to where it will live, such as the weight store.
     place: Callable[[torch.Tensor], torch.Tensor] = torch.clone
+    # Whether the user's code sets the optimizer's settings. They are then restored along with its state.
+    has_own_settings: bool = False
+    parts: dict[str, Any] = field(default_factory=dict)  # further objects with a `state_dict`, by name
+    evaluated_step: int = 0  # the step of the latest evaluation that `parts` have seen
+    is_resumed: bool = False
 
-    def to_checkpoint(self) -> dict[str, Any]:
+    def own_entries(self) -> dict[str, Any]:
+        """What the user's code puts into a checkpoint."""
+        assert self.optimizer is not None
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        return {"optimizer": self.optimizer.state_dict(), **({"parts": parts} if parts else {})}
+
+    def trained_names(self) -> list[str]:
         assert self.optimizer is not None
         names = {weight: name for name, weight in self.model.named_parameters()}
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         # A weight has no name if the model replaced it after the optimizer was built.
-        trained = [names.get(weight, "") for weight in weights]
+        return [names.get(weight, "") for weight in weights]
+
+    def to_checkpoint(self) -> dict[str, Any]:
+        assert self.optimizer is not None
         return {
             "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
+            **self.own_entries(),
             "lr_scheduler": {"last_epoch": self.step + self.schedule_offset},
             "global_step": self.step,
             "dataloader": {"epoch": self.position.epoch, "batch": self.position.batch},
-            "csrun": {"version": VERSION, "seed": self.seed, "plan": self.plan, "trained": trained},
+            "csrun": {
+                "version": VERSION,
+                "seed": self.seed,
+                "plan": self.plan,
+                "trained": self.trained_names(),
+                "optimizer": describe(self.optimizer),
+                "evaluated_step": self.evaluated_step,
+            },
             **({"grad_scaler": self.scaler.state_dict()} if self.scaler else {}),
         }
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from csrun.optim.update_rule import sample_state
+from csrun.optim.update_rule import is_separable, sample_state
 
 
 @dataclass(frozen=True)
@@ -53,5 +53,7 @@ class CompileRequest:
 
     def optimizer_state_copies(self) -> int:
         """Return how many weight-sized tensors the optimizer keeps for a matrix, such as 2 for Adam."""
+        if self.optimizer and not is_separable(self.optimizer):
+            return 2  # a guess, since it may not run on a dummy weight
         kept = sample_state(self.optimizer, rank=2).values() if self.optimizer else ()
         return sum(getattr(value, "shape", None) == (2, 2) for value in kept)

@@ -13,6 +13,8 @@ from csrun.user_input.messages import did_you_mean
 ExtraParsers = Callable[[], Sequence[argparse.ArgumentParser] | argparse.ArgumentParser]
 
 DEFAULT_PARITY_STEPS = 3
+OVERRIDES = "--set"  # the key of that flag's values, which no flag of the user's can have
+_YIELDING_FLAGS = ("--set", "--seed")  # a run.py's own flag of the same name wins
 
 
 def _whole_number(least: int) -> dict[str, Any]:
@@ -57,7 +59,17 @@ FLAGS: dict[str, list[tuple[str, dict[str, Any], str]]] = {
     "what to run": [
         ("-p --params", _FILE, "the params file; by default configs/params.yaml beside run.py"),
         ("--config", {"metavar": "NAME"}, "take the params from this top-level section of the file"),
-        ("-m --mode", {"type": _one_of(get_args(Mode))}, "train (default), eval, train_and_eval or eval_all"),
+        (
+            "-m --mode",
+            {"type": _one_of(get_args(Mode))},
+            "train (default), eval, train_and_eval, eval_all or predict",
+        ),
+        (
+            "--set",
+            {"action": "append", "dest": OVERRIDES, "metavar": "SECTION.KEY=VALUE"},
+            "change any key of the params; may be repeated",
+        ),
+        ("--seed", _whole_number(0), "decides the initial weights, the order of the data and dropout"),
         ("-o --model_dir", _FOLDER, "where results go; by default ./model_dir"),
         ("--logging", {"type": _one_of(get_args(LogLevel)), "metavar": "LEVEL"}, "INFO by default"),
         ("-cpu --cpu", _SWITCH, "the same as the word CPU"),
@@ -157,10 +169,12 @@ def build_parser(extra_parsers: ExtraParsers | None) -> FlagParser:
         help="CPU or GPU for plain PyTorch, CSX for the compiled pipeline. By default CSX under csrun_wse, "
         "CPU under csrun_cpu, and otherwise a GPU if there is one",
     )
+    taken = {f"--{name.lstrip('-')}" for name in parser._option_string_actions}.intersection(_YIELDING_FLAGS)
     for title, flags in FLAGS.items():
         group = parser.add_argument_group(title)
         for names, options, text in flags:
-            group.add_argument(*names.split(), default=argparse.SUPPRESS, help=text, **options)
+            if names not in taken:
+                group.add_argument(*names.split(), default=argparse.SUPPRESS, help=text, **options)
     for names, options in _IGNORED_FLAGS:
         for name in names.split():
             parser.add_argument(

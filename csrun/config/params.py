@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from csrun.config.flags import ExtraParsers, build_parser, device_keys
+from csrun.config.flags import OVERRIDES, ExtraParsers, build_parser, device_keys
+from csrun.config.overrides import apply_override
 from csrun.config.runconfig import EXCLUSIVE_KEYS
 from csrun.config.schema import VERSION
 from csrun.errors import UserError
@@ -36,6 +37,8 @@ def read_params(
                 f"--config {name}: {path} has no such section.{did_you_mean(name, map(str, params))}"
             )
         params = params[name]
+    for text in flags.get(OVERRIDES, ()):
+        params = apply_override(params, text)
     from_file = params.get("runconfig") or {}
     if not isinstance(from_file, dict):
         raise UserError(f"{path}: runconfig should be a group of 'key: value' lines.")
@@ -52,6 +55,7 @@ def read_params(
         if key in flags and (more := from_file.get(key)):
             run[key] += more if isinstance(more, list) else [more]
     run.pop("config", None)
+    run.pop(OVERRIDES, None)
     run.pop("detach", None)  # or a run from the saved params would detach too
     run.update(device_keys(run.pop("device_words", []), run.pop("cpu", False)), params=str(path))
     for key, default in (("mode", "train"), ("model_dir", "./model_dir")):

@@ -1,5 +1,6 @@
 """The `runconfig` section of the params."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -10,7 +11,7 @@ from csrun.user_input.files import expanded
 from csrun.user_input.keys import IGNORED_RUN_KEYS
 from csrun.user_input.section import Section, any_case
 
-Mode = Literal["train", "eval", "train_and_eval", "eval_all"]
+Mode = Literal["train", "eval", "train_and_eval", "eval_all", "predict"]
 Device = Literal["CPU", "GPU", "CSX"]
 Strategy = Literal["pipeline", "weight_streaming"]
 LogLevel = Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
@@ -21,6 +22,11 @@ CHECKPOINT_PARTS = frozenset(get_args(CheckpointPart))
 # The keys of a group exclude each other, so a flag for one overrides the others in the params file.
 EXCLUSIVE_KEYS = ("num_steps", "num_epochs"), ("validate_only", "compile_only", "check_parity")
 
+# A run.py may have had flags of its own with these names before csrun had the keys. They stay its own.
+YIELDING_KEYS = frozenset(
+    {"best_metric", "best_metric_mode", "early_stopping_patience", "early_stopping_min_delta"}
+)
+
 _UPPER = BeforeValidator(lambda word: word.upper() if isinstance(word, str) else word)
 _PATH = BeforeValidator(lambda path: expanded(str(path)) if isinstance(path, str | int) else path)
 
@@ -28,6 +34,12 @@ _PATH = BeforeValidator(lambda path: expanded(str(path)) if isinstance(path, str
 def is_ignored(key: object) -> bool:
     """Whether a key of `runconfig` is accepted but has no effect. `Target.keys_in_use` has exceptions."""
     return key in IGNORED_RUN_KEYS or str(key).endswith("_memory_gi")
+
+
+def _usual_mode(metric: str) -> str | None:
+    words = set(re.split(r"[^a-z0-9]+", metric.lower()))
+    is_low, is_high = words & {"loss", "perplexity", "error"}, words & {"accuracy", "acc", "f1"}
+    return None if bool(is_low) == bool(is_high) else "min" if is_low else "max"
 
 
 class RunConfig(Section):
@@ -92,6 +104,23 @@ class RunConfig(Section):
     is_pretrained_checkpoint: bool = False
     load_checkpoint_states: list[CheckpointPart] | None = None
     disable_strict_checkpoint_loading: bool = False
+
+    best_metric: str | None = Field(
+        default=None,
+        description="Keep the checkpoint whose evaluation has the [best value](own-training-code.md#the-best-"
+        "checkpoint-and-early-stopping) of this metric, such as `loss`",
+    )
+    best_metric_mode: Annotated[Literal["min", "max"], any_case()] | None = Field(
+        default=None,
+        description="Which value is best. Not needed for a loss, perplexity, accuracy or F1 score",
+    )
+    early_stopping_patience: PositiveInt | None = Field(
+        default=None,
+        description="Stop after this many evaluations in which `best_metric`, or the loss, is no better",
+    )
+    early_stopping_min_delta: float = Field(
+        default=0.0, ge=0, description="A change that is no larger than this does not renew the patience"
+    )
 
     max_restarts: NonNegativeInt = Field(
         default=0,
@@ -176,6 +205,14 @@ class RunConfig(Section):
                 raise ValueError(f"{' and '.join(given)} exclude each other. Keep one")
         if self.is_pretrained_checkpoint and not self.checkpoint_path:
             raise ValueError("is_pretrained_checkpoint needs --checkpoint_path, the weights to start from")
+        if self.best_metric and not (self.best_metric_mode or _usual_mode(self.best_metric)):
+            raise ValueError(
+                f"say whether the best {self.best_metric} is low or high: set best_metric_mode to min or max"
+            )
+        if self.mode == "train" and self.keeps_best and not self.only_checks:
+            raise ValueError(
+                "best_metric and early stopping follow the evaluations. Use --mode train_and_eval"
+            )
         if self.mode == "eval_all" and self.checkpoint_path:
             raise ValueError(
                 "eval_all takes every checkpoint in model_dir. For checkpoint_path use --mode eval"
@@ -188,7 +225,15 @@ class RunConfig(Section):
 
     @property
     def evaluates(self) -> bool:
-        return self.mode != "train"
+        return "eval" in self.mode
+
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self.best_metric or self.early_stopping_patience)
+
+    @property
+    def best_is_highest(self) -> bool:
+        return (self.best_metric_mode or _usual_mode(self.best_metric or "loss")) == "max"
 
     @property
     def phases(self) -> list[str]:

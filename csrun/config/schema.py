@@ -7,9 +7,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from csrun.config.config_class import MODEL_SECTIONS, apply_config_class
-from csrun.config.runconfig import RunConfig, is_ignored
+from csrun.config.runconfig import YIELDING_KEYS, RunConfig, is_ignored
 from csrun.errors import UserError
-from csrun.optim.config import OptimizerConfig
+from csrun.optim.config import OptimizerConfig, for_own_optimizer
 from csrun.user_input.keys import MicroBatchSize
 from csrun.user_input.section import Section
 from csrun.user_input.validation import validate
@@ -65,7 +65,10 @@ class CheckedParams:
 
 
 def check_params(
-    params: Mapping[str, Any], config_class: type[BaseModel] | None = None, own_keys: Collection[str] = ()
+    params: Mapping[str, Any],
+    config_class: type[BaseModel] | None = None,
+    own_keys: Collection[str] = (),
+    has_own_optimizer: bool = False,
 ) -> CheckedParams:
     """Validate the params, and fill in their defaults.
 
@@ -81,21 +84,26 @@ def check_params(
     source = str(run.get("params") or "The params")
     ignored = _ignored_in(run)
 
-    foreign = {"params", *own_keys} - RunConfig.model_fields.keys()
+    foreign = {"params", *own_keys} - (RunConfig.model_fields.keys() - YIELDING_KEYS)
     to_validate = {**params, "runconfig": {key: value for key, value in run.items() if key not in foreign}}
     if config_class:
         ignored += apply_config_class(
             config_class, params, to_validate, source, {"runconfig": RunConfig, "optimizer": OptimizerConfig}
         )
+    if has_own_optimizer and isinstance(section := to_validate.get("optimizer") or {}, Mapping):
+        to_validate["optimizer"] = for_own_optimizer(section)
     config = validate(Config, to_validate, source)
     if config.runconfig.trains and config.optimizer is None:
         raise UserError(
             f"{source}: training needs an optimizer section, with optimizer_type and learning_rate."
         )
-    params["runconfig"] = {**(params.get("runconfig") or {}), **config.runconfig.model_dump(mode="json")}
+    params["runconfig"] = {
+        **(params.get("runconfig") or {}),
+        **config.runconfig.model_dump(mode="json", exclude=foreign),
+    }
     if "csconfig" in params:
         ignored.append("csconfig")
-    if config.optimizer:
+    if config.optimizer and not has_own_optimizer:
         unused = [key for key in params["optimizer"] if key in OptimizerConfig.keys_without_effect()]
         ignored += [f"optimizer.{key}" for key in [*config.optimizer.ignored_keys(), *unused]]
     return CheckedParams(config, params, ignored)

@@ -6,9 +6,11 @@ from typing import Any
 
 from csrun.compiler.request import PipelineSettings
 from csrun.errors import CannotCompile, UserError
+from csrun.executors.guarded import needs_streaming
 from csrun.executors.interface import Measurements, StepResult, Workload
 from csrun.executors.lockstep import LockstepExecutor
 from csrun.executors.pipeline import PipelineExecutor
+from csrun.optim.update_rule import is_separable
 from csrun.runtime.coordinator import RuntimeContext
 
 
@@ -21,12 +23,17 @@ class CSXExecutor:
         self._is_stopping = False
         self._earlier = Measurements()  # of the pipeline, after a change
         self._current: PipelineExecutor | LockstepExecutor
-        try:
-            self._current = PipelineExecutor(workload, settings, runtime)
-            return
-        except CannotCompile:
-            if runtime.nodes and runtime.nodes.rank:
-                raise
+        is_follower = bool(runtime.nodes and runtime.nodes.rank)  # it waits for a plan, which may never come
+        if (reason := _lockstep_reason(workload)) and not is_follower:
+            if runtime.store.is_used or settings.strategy == "weight_streaming":
+                raise needs_streaming(reason)
+        else:
+            try:
+                self._current = PipelineExecutor(workload, settings, runtime)
+                return
+            except CannotCompile:
+                if is_follower:
+                    raise
         self._current = LockstepExecutor(workload, settings, runtime)
 
     @property
@@ -79,3 +86,16 @@ class CSXExecutor:
         self._current = LockstepExecutor(workload, self._settings, self._runtime)
         if self._is_stopping:
             self._current.stop_early()
+
+
+def _lockstep_reason(workload: Workload) -> str | None:
+    """Return why the stages must leave the update to this process, whatever the model does."""
+    if workload.lockstep_reason or not workload.update:
+        return workload.lockstep_reason
+    optimizer = workload.update.optimizer
+    if not is_separable(optimizer):
+        return f"{type(optimizer).__name__} is not known to treat each weight separately."
+    updated = {weight for group in optimizer.param_groups for weight in group["params"]}
+    if any(weight.requires_grad and weight not in updated for weight in workload.model.parameters()):
+        return "The optimizer leaves out weights that are not frozen."
+    return None

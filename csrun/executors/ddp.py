@@ -40,7 +40,9 @@ class DDPExecutor(EagerExecutor):
 
     def run(self, steps: range) -> Iterator[StepResult]:
         if self._group.rank == 0:
-            self._group.send(steps=[steps.start, steps.stop])
+            assert self._workload.update
+            rates = [float(group["lr"]) for group in self._workload.update.optimizer.param_groups]
+            self._group.send(steps=[steps.start, steps.stop], learning_rates=rates)
         return super().run(steps)
 
     def _should_stop(self) -> bool:

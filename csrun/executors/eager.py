@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,7 +13,9 @@ from csrun.data.batch_layout import count_samples, take_apart, to_device
 from csrun.data.batch_source import MODEL_SEED, derive_seed, seed_generators
 from csrun.data.input_workers import read_batches
 from csrun.errors import UserError
+from csrun.executors import faults
 from csrun.executors.interface import Measurements, StepResult, Workload
+from csrun.model_api.model_call import compute_loss
 from csrun.model_api.model_state import set_mode
 from csrun.optim.loss_scaling import LossScaler
 from csrun.optim.update_rule import UpdateRule
@@ -32,6 +35,7 @@ class EagerExecutor:
         self._position = workload.start
         self._input_wait_time = 0.0
         self._stopping = False
+        self._fault = ""
         self._steps_begun, self._lap_start = 0, 0.0
         self._spans: list[Span] | None = None  # None unless the current step is timed
         self._timeline: Timeline | None = None
@@ -68,7 +72,7 @@ class EagerExecutor:
         update.optimizer.zero_grad()
         loss, samples = 0.0, 0
         for index, (batch, scale) in enumerate(self._scaled_batches(update.batches_per_step)):
-            loss += self._run_batch(batch, step, index, scale) * scale
+            loss += self._run_explained(batch, step, index, scale) * scale
             samples += _count_samples(batch)
         if not samples:
             return None
@@ -89,7 +93,7 @@ class EagerExecutor:
             update.optimizer.step()
         parameter_norm = _norm([w for w in weights if w.grad is not None]) if update.reports_norms else None
         self._lap("update")
-        return StepResult(loss, samples, self._position, gradient_norm, parameter_norm)
+        return StepResult(loss, samples, self._position, gradient_norm, parameter_norm, self._fault)
 
     def _scaled_batches(self, count: int) -> Iterable[tuple[Any, float]]:
         """Return the step's batches, each with its share of the step's loss."""
@@ -102,6 +106,24 @@ class EagerExecutor:
 
     def _mean_over_ranks(self, number: float) -> float:
         return number
+
+    def _run_explained(self, batch: Any, step: int, index: int, scale: float | None) -> float:
+        """Run the batch, and look into any fault while the weights are still those that it had."""
+        workload = self._workload
+        try:
+            loss = self._run_batch(batch, step, index, scale)
+        except UserError:
+            raise
+        except Exception as error:
+            error.add_note(
+                f"This happened in {workload.name_of(step)}. {faults.describe_operands(error)}".strip()
+            )
+            raise
+        if workload.ends_at_non_finite and not (math.isfinite(loss) or self._fault):
+            self._seed_generators(step, index)
+            moved = batch if self._device.type == "cpu" else to_device(batch, self._device)
+            self._fault = faults.find_non_finite(workload.model, moved, workload.autocast)
+        return loss
 
     def _run_batch(self, batch: Any, step: int, index: int, scale: float | None) -> float:
         """Return the batch's loss. In training, also accumulate the gradients of `scale` times that loss."""
@@ -120,7 +142,8 @@ class EagerExecutor:
     @torch.no_grad()
     def _evaluate(self, step: int) -> StepResult | None:
         for batch in self._next_batches(1):
-            return StepResult(self._run_batch(batch, step, 0, None), _count_samples(batch), self._position)
+            loss = self._run_explained(batch, step, 0, None)
+            return StepResult(loss, _count_samples(batch), self._position, fault=self._fault)
         return None
 
     def _next_batches(self, count: int) -> Iterator[Any]:
@@ -142,13 +165,7 @@ class EagerExecutor:
             torch.cuda.manual_seed(derive_seed(workload.seed, step, index, MODEL_SEED))
             batch = to_device(batch, device, pins=getattr(workload.batches.loader, "pin_memory", False))
         with torch.autocast(device.type, workload.autocast, enabled=workload.autocast is not None):
-            loss = self._module(batch)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-            raise UserError(
-                f"{type(workload.model).__name__}.forward(batch) must return the loss as a tensor with one "
-                f"element, but it returned {got}."
-            )
+            loss = compute_loss(workload.model, batch, self._module)
         self._lap("forward")
         return loss
 

@@ -1,12 +1,13 @@
 """Runs single batches on the pipeline, and declines those for which plain PyTorch would do something else."""
 
+import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from multiprocessing.util import Finalize
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from csrun.compiler.compilation import Compilation, Specialised
@@ -21,7 +22,7 @@ from csrun.executors.pipeline import unpack_outputs
 from csrun.model_api.model_state import named_state
 from csrun.runtime.coordinator import Coordinator, RuntimeContext
 from csrun.runtime.stage import Programs
-from csrun.system.supervisor import WorkerLost
+from csrun.system.supervisor import WorkerLost, stop_idle_threads
 
 MAX_FIRST_ATTEMPTS = 3  # layouts that may fail to compile before any has succeeded
 MAX_PATHS = 8  # through the model's branches, compiled for one batch layout
@@ -79,7 +80,7 @@ class GuardedPipeline:
             raise Declined(self._reason)
         start = time.perf_counter()
         try:
-            with torch.random.fork_rng(devices=[]):  # the planner times kernels on random tensors
+            with _compiler_quiet() if self._request.is_own_loop else nullcontext():
                 return self._compile(layout, tensors)
         except CannotCompile as error:
             if not self.stages:
@@ -129,7 +130,7 @@ class GuardedPipeline:
             compiled = Compilation(self._model, layout, self._request, tensors)
             compiled.build([tensors])
             if compiled.plan.streams_weights:
-                raise needs_streaming("The model branches on the values of tensors.")
+                raise needs_streaming("The run has guards, callbacks, or its own optimizer or scheduler.")
             self.stages = Stages(compiled, self._model, self._seed, self._runtime)
             programs = compiled.first
         calls = self.stages.compiled.first.host_calls
@@ -154,6 +155,7 @@ class GuardedPipeline:
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
         stages = self.stages
         assert stages
+        stop_idle_threads()  # or they would spin on the stages' cores
         try:
             reports, gradients = stages.coordinator.run_batch(programs.key, programs.wiring, tensors, number)
         except BaseException as error:
@@ -190,10 +192,21 @@ class GuardedPipeline:
             )
 
 
+@contextmanager
+def _compiler_quiet() -> Iterator[None]:
+    """A script's own log level is not meant for the compiler."""
+    level = (logger := logging.getLogger("csrun.compiler")).level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def needs_streaming(reason: str) -> UserError:
     return UserError(
-        f"{reason}\nThat needs plain PyTorch as a fallback, which weight streaming cannot offer. Change the "
-        "model, or give the job enough memory for a pipeline and name no strategy."
+        f"{reason}\nThat needs all weights in plain PyTorch, which weight streaming cannot offer. Do without "
+        "it, or give the job enough memory for a pipeline and name no strategy."
     )
 
 

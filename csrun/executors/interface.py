@@ -26,6 +26,11 @@ class Workload:
     max_batches: int | None = None  # no more are loaded; an evaluation also ends with its data
     # What a batch's loss is the mean over, such as its number of tokens. Accumulation weights batches by it.
     loss_denominator: Callable[[Any], float] | None = None
+    ends_at_non_finite: bool = False  # whether the caller gives up at a loss that is NaN or infinite
+    lockstep_reason: str | None = None  # why the caller must see and change the state between any two steps
+
+    def name_of(self, step: int) -> str:
+        return f"step {step + 1}" if self.update else f"evaluation batch {step + 1}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +42,7 @@ class StepResult:
     position: Position  # of the next batch
     gradient_norm: float | None = None  # before clipping; both norms need `UpdateRule.reports_norms`
     parameter_norm: float | None = None
+    fault: str = ""  # with `ends_at_non_finite`: where a NaN or an infinity came from, if there is one
     ended: float = field(default_factory=time.perf_counter, compare=False)  # the result may arrive later
 
 

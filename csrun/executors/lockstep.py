@@ -15,6 +15,7 @@ from csrun.executors.eager import EagerExecutor
 from csrun.executors.guarded import Declined, GuardedPipeline, needs_streaming
 from csrun.executors.interface import Measurements, StepResult, Workload
 from csrun.executors.pipeline import plan_measurements
+from csrun.optim.update_rule import is_separable
 from csrun.runtime.coordinator import RuntimeContext
 
 log = logging.getLogger(__name__)
@@ -32,25 +33,24 @@ class LockstepExecutor(EagerExecutor):
         super().__init__(workload)
         self._poll_nodes = runtime.nodes.poll if runtime.nodes else lambda: None
         if settings.num_nodes > 1:
-            log.warning("The model is not static, so it trains on node 0 alone.")
+            log.warning("The model runs in lockstep, so it trains on node 0 alone.")
         settings = replace(settings, num_systems=settings.num_systems // settings.num_nodes, num_nodes=1)
         self._settings, self._store = settings, runtime.store
         optimizer = workload.update.optimizer if workload.update else None
         request = CompileRequest(settings, optimizer, workload.autocast)
         self._pipeline = GuardedPipeline(workload.model, request, workload.seed, runtime._replace(nodes=None))
+        self._may_keep_gradients = bool(
+            workload.lockstep_reason or (optimizer and not is_separable(optimizer))
+        )
         self._eager_steps: set[int] = set()
-        self._eager_threads = torch.get_num_threads()
         self._reason: str | None = None  # for the latest eager batch
 
     def run(self, steps: range) -> Iterator[StepResult]:
-        try:
-            for result in super().run(steps):
-                self._poll_nodes()
-                if stages := self._pipeline.stages:
-                    self.plan_record = self.plan_record or stages.compiled.plan_record
-                yield result
-        finally:
-            torch.set_num_threads(self._eager_threads)
+        for result in super().run(steps):
+            self._poll_nodes()
+            if stages := self._pipeline.stages:
+                self.plan_record = self.plan_record or stages.compiled.plan_record
+            yield result
 
     def measurements(self) -> Measurements:
         measured, pipeline = super().measurements(), self._pipeline
@@ -77,7 +77,6 @@ class LockstepExecutor(EagerExecutor):
         except Declined as declined:
             self._reason = reason = str(declined)
         self._refuse_if_no_fallback(reason)
-        torch.set_num_threads(self._eager_threads)
         loss = super()._run_batch(batch, step, index, scale)
         self._eager_steps.add(step)
         self._warn_once(reason)  # only now, so that a model with a bug shows just its own exception
@@ -92,10 +91,9 @@ class LockstepExecutor(EagerExecutor):
         self._lap("forward")
         for name, gradient in result.gradients.items():
             weight = self._workload.model.get_parameter(name)
-            if scale is not None and per_step > 1:  # the stages overwrite their gradients in the next batch
-                gradient = gradient * scale
+            if scale is not None and (per_step > 1 or self._may_keep_gradients):
+                gradient = gradient * scale  # a copy, since the stages overwrite theirs in the next batch
             weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
-        torch.set_num_threads(1)  # after the optimizer's step, idle threads would spin on the stages' cores
         return float(result.outputs[0])
 
     def _refuse_if_no_fallback(self, reason: str) -> None:

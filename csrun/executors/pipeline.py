@@ -18,7 +18,8 @@ from csrun.compiler.tracing.python_state import Snapshot
 from csrun.data.batch_layout import Layout, take_apart, unpack, without_numbers
 from csrun.data.batch_source import MODEL_SEED, Position, seed_generators
 from csrun.data.input_workers import InputSpec, first_batches
-from csrun.errors import CannotCompile, UserError
+from csrun.errors import CannotCompile, OpFailed, UserError
+from csrun.executors import faults
 from csrun.executors.closures import run_closures_or_find_conflict
 from csrun.executors.interface import Measurements, StepResult, Workload
 from csrun.model_api.model_state import set_mode
@@ -32,6 +33,8 @@ from csrun.runtime.stage import Programs
 from csrun.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
+
+MAX_REREAD_BATCHES = 1000  # of an iterable data set, to explain a fault
 
 
 class PipelineExecutor:
@@ -47,7 +50,9 @@ class PipelineExecutor:
         nodes = runtime.nodes
         if nodes and nodes.rank != 0:
             settings = replace(settings, resumed_plan=None, node_plan=nodes.receive()["plan"])
-        self._update = update = workload.update
+        self._update = update = workload.update and replace(
+            workload.update, halts_at_nan=workload.ends_at_non_finite
+        )
         optimizer = update.optimizer if update else None
         source = workload.batches.with_own_sampler()  # another executor may take over from an earlier batch
         layout, examples, shapes_vary = first_batches(source, runtime.stall_timeout())
@@ -58,6 +63,7 @@ class PipelineExecutor:
         )
         compiled.build(examples)
         self._model, self._seed, self._source = workload.model, workload.seed, workload.batches
+        self._workload, self._position = workload, workload.start  # of the first batch without a result
         self._require_independent_closures(compiled.first)
         self.plan = compiled.plan
         self.plan_record: dict[str, Any] | None = compiled.plan_record
@@ -70,7 +76,7 @@ class PipelineExecutor:
         self._new_shapes = 0
         self._compile_time = time.perf_counter() - start
         self._stalled_time = 0.0
-        self._running = False
+        self._running, self._fault = False, ""
         self._num_batches, self._skipped_sum = 0, 0.0
 
         num_workers = 1
@@ -97,12 +103,29 @@ class PipelineExecutor:
         if self._followers:
             self._followers.send(steps=[steps.start, steps.stop])
         try:
-            yield from self._run_steps(steps)
-        except UserError as error:
-            for programs in self._routes.values():
-                if (message := self._compiled.with_current_lines(str(error), programs)) != str(error):
-                    raise UserError(message) from None
-            raise
+            for result in self._run_steps(steps):
+                steps = steps[1:]
+                yield result
+        except OpFailed as error:
+            raise UserError(self._explain_failure(str(error), steps.start)) from None
+
+    def _explain_failure(self, message: str, step: int) -> str:
+        corrected = (
+            self._compiled.with_current_lines(message, programs) for programs in self._routes.values()
+        )
+        message = next((text for text in corrected if text != message), message)
+        details = [f"This happened in {self._workload.name_of(step)}."]
+        batch = self._read_again()
+        if batch is not None and (plain := faults.run_again(self._model, batch, self._workload.autocast)):
+            details += [f"Plain PyTorch says: {plain}"] if str(plain) not in message else []
+            details.append(faults.describe_operands(plain))
+        return f"{message}\n{' '.join(details).strip()}"
+
+    def _read_again(self) -> Any:
+        """Return the first batch that has no result, or None if it would take long to reach."""
+        if self._source.is_indexed or self._position <= Position(0, MAX_REREAD_BATCHES):
+            return next((batch for _, batch in self._source.read(self._position)), None)
+        return None
 
     def _run_steps(self, steps: range) -> Iterator[StepResult]:
         per_step = self._update.batches_per_step if self._update else 1
@@ -111,11 +134,28 @@ class PipelineExecutor:
         for count, reports in enumerate(self._coordinator.run(steps)):
             # Host calls wait for the end of the step, since another executor may repeat an unfinished one.
             step, batches = steps.start + count // per_step, [*batches, reports]
+            self._look_for_non_finite(reports)
             if len(batches) == per_step:
                 yield self._finish_step(batches, step)
                 batches = []
         if self._update and step is not None:  # the stages set it only in their own copies of the optimizer
             self._update.set_learning_rate(step)
+
+    def _look_for_non_finite(self, reports: list[BatchReport]) -> None:
+        """A stage whose gradients are not finite stops updating, so the batch can be run again as it was."""
+        header = reports[0].header
+        if self._workload.ends_at_non_finite and not self._fault:
+            owners = self._routes[header.route].wiring.outputs
+            loss = next(
+                report.outputs[own.index(0)] for report, own in zip(reports, owners, strict=True) if 0 in own
+            )
+            if not math.isfinite(loss.values) and (batch := self._read_again()) is not None:
+                self._fault = faults.find_non_finite(self._model, batch, self._workload.autocast)
+            if name := next(
+                (report.non_finite_gradient for report in reports if report.non_finite_gradient), None
+            ):
+                self._fault = self._fault or f"The gradient of `{name}` is not finite."
+        self._position = Position(header.epoch, header.batch)
 
     def _finish_step(self, batches: list[list[BatchReport]], step: int) -> StepResult:
         total = denominator = 0.0
@@ -125,8 +165,8 @@ class PipelineExecutor:
             loss, batch_size = self._finish_batch(reports, step, index)
             total += loss * header.loss_denominator
             denominator, samples = denominator + header.loss_denominator, samples + batch_size
-        position, ended = Position(header.epoch, header.batch), max(report.ended for report in reports)
-        return StepResult(total / (denominator or 1), samples, position, *_norms(reports), ended)
+        loss, ended = total / (denominator or 1), max(report.ended for report in reports)
+        return StepResult(loss, samples, self._position, *_norms(reports), self._fault, ended)
 
     def _finish_batch(self, reports: list[BatchReport], step: int, index: int) -> tuple[float, int]:
         """Call the model's metrics and closures with the stages' outputs. Return the loss and batch size."""
@@ -155,6 +195,7 @@ class PipelineExecutor:
         self._stalled_time, self._new_shapes, self._running = 0.0, 0, False
         self._num_batches, self._skipped_sum = 0, 0.0
         self._coordinator.rewind()
+        self._position = self._workload.start
         self._programming_time = time.perf_counter() - start - self._compile_time
         return True
 

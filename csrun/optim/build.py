@@ -2,12 +2,13 @@
 
 import math
 import re
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 
 from csrun.errors import UserError
-from csrun.optim.config import LAYER_PATTERNS, OptimizerConfig
+from csrun.optim.config import LAYER_PATTERNS, GroupConfig, OptimizerConfig
 from csrun.optim.lr_schedules import Schedule
 from csrun.optim.update_rule import LR_FACTOR, UpdateRule
 
@@ -40,7 +41,57 @@ def build_optimizer(config: OptimizerConfig, model: torch.nn.Module) -> torch.op
     for kind, factor in sorted((config.adjust_learning_rate or {}).items()):
         for group in _split_off(kind, groups, model):
             groups.append({**group, "lr": lr * factor, LR_FACTOR: factor})
+    if config.optimizer_type == "Muon":
+        hidden = _hidden_matrices(model)
+        groups = _regrouped([group | {"muon": False} for group in groups], hidden, {"muon": True})
+    unclaimed = {weight for group in groups for weight in group["params"]}
+    for number, entry in enumerate(config.groups or ()):
+        chosen = _matching(entry, f"optimizer.groups.{number}", model, unclaimed)
+        unclaimed -= chosen
+        factor = entry.learning_rate_factor if entry.learning_rate is None else entry.learning_rate / lr
+        groups = _regrouped(groups, chosen, entry.settings, factor, lr)
+    for group in groups:
+        if group.get("muon") and any(weight.dim() != 2 for weight in group["params"]):
+            raise UserError("optimizer.groups gives Muon a weight that is not a matrix. Narrow its pattern.")
     return optimizer_class(groups, lr=lr, **arguments)  # type: ignore[call-arg]
+
+
+def _hidden_matrices(model: torch.nn.Module) -> set[torch.Tensor]:
+    """Muon is not meant for embeddings or for the output layer, which we take to be the last `Linear`."""
+    embeddings = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    excluded = {module.weight for module in [*embeddings, *linears[-1:]]}
+    return {weight for weight in model.parameters() if weight.dim() == 2 and weight not in excluded}
+
+
+def _matching(entry: GroupConfig, key: str, model: torch.nn.Module, unclaimed: set[Any]) -> set[Any]:
+    named = dict(model.named_parameters(remove_duplicate=False))
+    chosen = set()
+    for pattern in entry.params:
+        if not (matches := {weight for name, weight in named.items() if fnmatchcase(name, pattern)}):
+            raise UserError(
+                f"{key}: no weight's whole name matches {pattern!r}. Use * for any text, as in "
+                f"'*.bias'. The names are like {', '.join([*named][:2] + [*named][-1:])}."
+            )
+        chosen |= matches
+    if not chosen & unclaimed and any(weight.requires_grad for weight in chosen):
+        raise UserError(f"{key}: earlier groups have taken all of its weights. Move it ahead of them.")
+    return chosen & unclaimed
+
+
+def _regrouped(
+    groups: list[dict[str, Any]], chosen: set[Any], settings: dict[str, Any], factor: float = 1, lr: float = 0
+) -> list[dict[str, Any]]:
+    """Move the chosen weights to new groups at the end, which add `settings` to those of their old groups."""
+    kept, added = [], []
+    for group in groups:
+        kept.append(group | {"params": [weight for weight in group["params"] if weight not in chosen]})
+        if members := [weight for weight in group["params"] if weight in chosen]:
+            added.append(group | settings | {"params": members})
+            if factor != 1:
+                total = factor * group.get(LR_FACTOR, 1)
+                added[-1] |= {"lr": lr * total, LR_FACTOR: total}
+    return [group for number, group in enumerate(kept) if number < 2 or group["params"]] + added
 
 
 def _split_off(kind: str, groups: list[dict[str, Any]], model: torch.nn.Module) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from csrun.optim import custom_optimizers
 from csrun.optim.lr_schedules import NonNegative, Schedule, SchedulerConfig, build_schedule
@@ -30,6 +30,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "NAdam": {**_ADAM, "momentum_decay": 0.004},
     "Lamb": {**_ADAM, "adam": False},
     "Lion": {"betas": (0.9, 0.99), "weight_decay": 0.0},
+    "Muon": {"momentum": 0.95, "nesterov": True, "ns_steps": 5, **_ADAM},
     "Adafactor": {
         "eps": (1e-30, 1e-3),
         "clip_threshold": 1.0,
@@ -62,6 +63,30 @@ LAYER_PATTERNS = {
 }
 
 
+class GroupConfig(SectionWithSynonyms):
+    """An entry of `optimizer.groups`: some weights, and the settings in which they differ from the others."""
+
+    params: Annotated[
+        list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
+    ] = Field(
+        min_length=1, description="A pattern for the weights' whole names, or several. `*` matches anything"
+    )
+    learning_rate_factor: NonNegative = Field(1.0, description="Multiplies the scheduled learning rate")
+    learning_rate: NonNegative | None = Field(
+        None, description="In place of a factor, if the optimizer's own learning rate is a number"
+    )
+    weight_decay: NonNegative | None = Field(None, description="Also for biases and normalisation layers")
+    momentum: NonNegative | None = Field(None, description="As the optimizer's key, as are the next two")
+    betas: tuple[Beta, Beta] | None = None
+    eps: NonNegative | None = None
+    muon: bool | None = Field(None, description="With Muon: whether it takes these matrices, or AdamW does")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keys that go to the optimizer as they are."""
+        return self.model_dump(exclude_none=True, exclude={"params", "learning_rate_factor", "learning_rate"})
+
+
 class UpdateConfig(SectionWithSynonyms):
     """The keys that every optimizer has: the learning rate, gradient accumulation and clipping."""
 
@@ -86,6 +111,10 @@ class UpdateConfig(SectionWithSynonyms):
         None,
         description="Factors on the learning rate, for muP: `decoder_kernel` for weights with `linear` or "
         "`dense` in their name, and `embedding`. These weights form parameter groups 2 and up",
+    )
+
+    groups: list[GroupConfig] | None = Field(
+        None, description="[Other settings for some weights](#groups), chosen by name"
     )
 
     @field_validator("optimizer_type")
@@ -154,6 +183,7 @@ class OptimizerConfig(UpdateConfig):
         description="false leaves out AdamW's bias correction. Releases 1.7 and 1.8 default to false, so "
         "set it to reproduce their runs",
     )
+    ns_steps: int | None = Field(None, ge=1, lt=100, description="[Muon's](#muon) Newton-Schulz iterations")
     momentum_decay: NonNegative | None = None
     clip_threshold: float | None = Field(None, ge=1)
     decay_rate: float | None = Field(None, le=0)
@@ -208,13 +238,32 @@ class OptimizerConfig(UpdateConfig):
         settings, _ = self._split_settings()
         if "eps" in settings and isinstance(settings["eps"], tuple) != (kind == "Adafactor"):
             raise ValueError("eps should be a pair of numbers for Adafactor, and one number for the others")
-        if settings.get("nesterov") and (not settings["momentum"] or settings["dampening"]):
+        if settings.get("nesterov") and (not settings["momentum"] or settings.get("dampening")):
             raise ValueError("nesterov needs a momentum above 0 and no dampening")
         if settings.get("warmup_init") and not settings["relative_step"]:
             raise ValueError("warmup_init needs relative_step: true")
         if "etas" in settings and not 0 < settings["etas"][0] < 1 < settings["etas"][1]:
             raise ValueError("the first of etas should lie between 0 and 1, and the second above 1")
+        for number, group in enumerate(self.groups or ()):
+            self._check_group(group, f"groups.{number}", settings)
         return self
+
+    def _check_group(self, group: GroupConfig, name: str, settings: dict[str, Any]) -> None:
+        known = {key for key, value in settings.items() if key != "eps" or not isinstance(value, tuple)}
+        known |= {"muon"} if self.optimizer_type == "Muon" else set()
+        if unknown := sorted(group.settings.keys() - known):
+            raise ValueError(
+                f"{name} sets {unknown[0]}, which {self.optimizer_type} does not have. Remove it"
+            )
+        if group.learning_rate is not None and group.learning_rate_factor != 1:
+            raise ValueError(f"{name} has both learning_rate and learning_rate_factor. Keep one")
+        if group.learning_rate is not None and not (self.is_constant and self.schedule()(0)):
+            raise ValueError(f"{name}.learning_rate cannot follow a schedule. Use learning_rate_factor")
+
+    @property
+    def is_constant(self) -> bool:
+        first, *others = self.learning_rate
+        return not (others or self._computes_own_lr) and first.scheduler == "Constant"
 
     def schedule(self) -> Schedule:
         if self._computes_own_lr:
@@ -261,6 +310,15 @@ class OptimizerConfig(UpdateConfig):
                 default = (given.pop(pair_keys[0], default[0]), given.pop(pair_keys[1], default[1]))
             settings[key] = given.pop(key, default)
         return settings, given
+
+
+def for_own_optimizer(section: Mapping[str, Any]) -> dict[str, Any]:
+    """With an `optimizer_fn`, csrun reads only a few keys of the section. The others are the user's."""
+    shared = ("grad_accum_steps", "max_gradient_", "log_summaries", "steps_per_increase")
+    ours = {
+        key: value for key, value in section.items() if str(key).startswith(shared) or "loss_scal" in str(key)
+    }
+    return {"optimizer_type": "SGD", "learning_rate": 0, **ours}
 
 
 _OPTIMIZER_SPECIFIC_KEYS = OptimizerConfig.model_fields.keys() - UpdateConfig.model_fields.keys()

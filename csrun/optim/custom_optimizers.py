@@ -83,6 +83,27 @@ class Adafactor(_PerWeightOptimizer):
         weight.mul_(1 - lr * group["weight_decay"]).sub_(direction)
 
 
+class Muon(torch.optim.Optimizer):
+    """torch's Muon for the groups that have `muon` set, and its AdamW for the others."""
+
+    def __init__(self, groups: Iterable[Any], **defaults: Any) -> None:
+        super().__init__(groups, {"muon": True, **defaults})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+                continue
+            keys = ("momentum", "nesterov", "ns_steps") if group["muon"] else ("betas", "eps")
+            settings = {key: group[key] for key in ("lr", "weight_decay", *keys) if key in group}
+            inner: torch.optim.Optimizer
+            if group["muon"]:  # scaled so that one learning rate suits both
+                inner = torch.optim.Muon(weights, **settings, adjust_lr_fn="match_rms_adamw")
+            else:
+                inner = torch.optim.AdamW(weights, **settings)
+            inner.state = self.state
+            inner.step()
+
+
 def _adam_direction(weight: Tensor, grad: Tensor, state: State, group: ParamGroup) -> Tensor:
     beta1, beta2 = group["betas"]
     average = _get_or_zeros(state, "exp_avg", weight).lerp_(grad, 1 - beta1)

@@ -6,6 +6,12 @@ from typing import Any
 
 import torch
 
+from csrun.optim import custom_optimizers
+from csrun.system.torch_private import has_step_hooks
+
+_NOT_SEPARABLE = ("LBFGS", "SparseAdam")
+
+FIXED_LR = "fixed_lr"  # a learning rate that a callback has given a parameter group, in place of the schedule
 LR_FACTOR = "rate_factor"  # a parameter group's multiplier on the scheduled LR; checkpoints store this key
 
 
@@ -24,26 +30,39 @@ class UpdateRule:
     max_gradient_norm: float | None = None
     max_gradient_value: float | None = None
     reports_norms: bool = False  # whether to log the norms of the gradients and the weights
+    halts_at_nan: bool = (
+        False  # a stage stops updating at a gradient that is not finite, to keep the evidence
+    )
 
     def learning_rates(self, updates_made: int) -> list[float]:
         """The learning rate of each parameter group."""
         if self.learning_rate is None:
             return [group["lr"] for group in self.optimizer.param_groups]
         lr = self.learning_rate(updates_made)
-        return [lr * group.get(LR_FACTOR, 1) for group in self.optimizer.param_groups]
+        return [group.get(FIXED_LR, lr * group.get(LR_FACTOR, 1)) for group in self.optimizer.param_groups]
 
     def set_learning_rate(self, updates_made: int) -> None:
         for group, lr in zip(self.optimizer.param_groups, self.learning_rates(updates_made), strict=True):
             group["lr"] = lr
 
 
-def sample_state(optimizer: torch.optim.Optimizer, rank: int) -> dict[str, Any]:
+def is_separable(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer is known to treat each weight separately, so that each stage can step its own."""
+    kind = type(optimizer)
+    is_torchs = kind is getattr(torch.optim, kind.__name__, None) and kind.__name__ not in _NOT_SEPARABLE
+    return (is_torchs or kind.__module__ == custom_optimizers.__name__) and not has_step_hooks(optimizer)
+
+
+def sample_state(
+    optimizer: torch.optim.Optimizer, rank: int, group: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """The state that this optimizer keeps for a weight with `rank` axes, each of length 2.
 
     Optimizers create their state lazily, so this runs one step of a new optimizer on a dummy weight.
     """
     weight = torch.ones([2] * rank, requires_grad=True)
     weight.grad = torch.ones_like(weight)
-    probe = type(optimizer)([{**optimizer.defaults, "params": [weight]}])  # type: ignore[call-arg]
+    muon = {"muon": group["muon"]} if group and "muon" in group else {}
+    probe = type(optimizer)([{**optimizer.defaults, **muon, "params": [weight]}])  # type: ignore[call-arg]
     probe.step()
     return probe.state[weight]

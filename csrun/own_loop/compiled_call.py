@@ -25,7 +25,7 @@ from csrun.own_loop.unread import UnreadOutputs
 from csrun.runtime.coordinator import RuntimeContext
 from csrun.runtime.weight_store import WeightStore
 from csrun.system import host
-from csrun.system.supervisor import WorkerLost, stop_idle_threads
+from csrun.system.supervisor import WorkerLost
 
 _SEED = 0  # of every pipeline; each call's number comes from torch's generator
 
@@ -86,7 +86,6 @@ class CompiledCalls:
         programs = self._pipeline.programs_for(layout, inputs)
         # Without dropout, torch's generator must move as in plain PyTorch, since it also shuffles the data.
         number = int(torch.randint(2**31, ())) if programs.assumptions.has_dropout else 0
-        stop_idle_threads()  # or they would spin on the stages' cores
         result = self._pipeline.run(programs, inputs, number)
         for _ in range(programs.assumptions.unused_draws):
             torch.rand(())

@@ -1,6 +1,5 @@
 """Intercepts a model's calls, and sends each to the pipeline or to plain PyTorch."""
 
-import logging
 import os
 import sys
 import threading
@@ -22,8 +21,6 @@ MAX_PIPELINES = 4  # for one model: training, evaluation, and other sets of froz
 def install(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"csrun.compile needs a torch.nn.Module, but it got {type(model).__name__}.")
-    if not (logger := logging.getLogger("csrun")).level:
-        logger.setLevel(logging.WARNING)  # the script's own log level is not meant for the compiler
     # A Lightning module's `training_step` may call the inner model, and never the module itself.
     inner = list(model.children()) if hasattr(model, "training_step") else []
     said: set[str] = set()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from csrun.errors import UserError
 from csrun.system import leftovers, locks
@@ -23,7 +24,7 @@ class ModelDir:
 
     def folder(self, mode: str) -> Path:
         """The folder that holds this mode's events, log and params."""
-        return self.root / ("train" if mode.startswith("train") else "eval")
+        return self.root / mode.partition("_")[0]
 
     def log(self, mode: str) -> Path:
         return self.folder(mode) / "run.log"
@@ -38,6 +39,17 @@ class ModelDir:
     @property
     def report(self) -> Path:
         return self.root / "report.html"
+
+    @property
+    def best_checkpoint(self) -> Path:
+        return self.root / "checkpoint_best.mdl"
+
+    @property
+    def predictions(self) -> Path:
+        return self.folder("predict") / "predictions.jsonl"
+
+    def results(self, mode: str) -> Path:
+        return self.folder(mode) / "results.json"
 
     def last_run(self, mode: str) -> Path:
         return self.folder(mode) / "last_run.json"
@@ -84,13 +96,19 @@ def writing(path: Path, remedy: str = _REMEDY) -> Iterator[None]:
 
 
 def replace_text(path: Path, text: str, remedy: str = _REMEDY) -> None:
+    with replacing(path, remedy) as file:
+        file.write(text)
+
+
+@contextmanager
+def replacing(path: Path, remedy: str = _REMEDY) -> Iterator[TextIO]:
     """Write a file atomically: readers see either the old text or the new."""
     temporary = path.with_name(f".writing-{secrets.token_hex(6)}.tmp")  # unique, as jobs may share the folder
     with writing(path, remedy):
         try:
             with temporary.open("x", encoding="utf-8") as file:
                 locks.hold(file.fileno())
-                file.write(text)
+                yield file
                 file.flush()
                 temporary.replace(path)
         finally:

@@ -12,9 +12,9 @@ from csrun.errors import UserError
 from csrun.plan.plan import Plan
 from csrun.results.model_dir import ModelDir, replace_text
 from csrun.results.performance import Performance
+from csrun.results.saved_params import read_saved_params
 from csrun.results.timeline import Timeline
 from csrun.user_input.files import read_json
-from csrun.user_input.yaml_file import read_yaml
 from csrun.wafer.placement import Placement, placement_of
 
 VERSION = 1
@@ -37,6 +37,15 @@ class Compiled:
 
 
 @dataclass(frozen=True)
+class Best:
+    """The evaluation that the best checkpoint is from."""
+
+    metric: str
+    value: float
+    step: int
+
+
+@dataclass(frozen=True)
 class RunRecord:
     mode: str
     outcome: Outcome = "running"
@@ -48,6 +57,7 @@ class RunRecord:
     compiled: Compiled | None = None
     timeline: Timeline | None = None
     figures_are_older: bool = False  # this run has made no step, so the figures are the previous run's
+    best: Best | None = None
 
     @property
     def plan(self) -> Plan | None:
@@ -88,8 +98,7 @@ def _from_other_files(model_dir: ModelDir, mode: str) -> RunRecord | None:
 def _saved_runconfig(model_dir: ModelDir, mode: str) -> dict[str, str]:
     """The string values in `runconfig` of the newest saved params."""
     with suppress(*_UNREADABLE):
-        newest = max(model_dir.folder(mode).glob("params_*.yaml"), key=lambda path: path.stat().st_mtime)
-        settings = dict(read_yaml(newest)["runconfig"])
+        settings = dict(read_saved_params(model_dir, mode)["runconfig"])
         return {key: value for key, value in settings.items() if isinstance(value, str)}
     return {}
 

@@ -3,7 +3,7 @@
 import mmap
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from csrun.data.batch_layout import PackedTensor, unpack
 from csrun.data.input_workers import BadBatch, InputWorkers, Retired
 from csrun.distributed.nodes import Nodes
-from csrun.errors import UserError
+from csrun.errors import OpFailed, UserError
 from csrun.model_api.model_state import named_state
 from csrun.optim.update_rule import UpdateRule
 from csrun.plan.plan import Plan
@@ -32,6 +32,7 @@ from csrun.system.heap import return_freed_memory
 from csrun.system.supervisor import Supervisor, explain_resource_errors
 
 INPUT_DEPTH = 4  # how many batches each input worker may load ahead, unless its prefetch_factor is larger
+LAST_REPORT_SECONDS = 1.0
 STALL_SECONDS, STALL_BATCHES = 900, 10  # the default stall timeout is the longer of these
 
 _Closable = TypeVar("_Closable", Stream, Link, ReplicaChannel, SharedMemory, Supervisor)
@@ -148,11 +149,18 @@ class Coordinator:
         for stage in self._stages:
             stage.send(steps)
         remaining = len(steps) * (self._update.batches_per_step if self._update else 1)
-        while not self.is_idle:
-            self._listen()
+        failure = None
+        while not (self.is_idle or failure):
+            try:
+                self._listen()
+            except OpFailed as error:
+                failure = error
+                self._collect_late_reports()
             while all(self._reports):
                 remaining -= 1
                 yield [reports.popleft() for reports in self._reports]
+        if failure:
+            raise failure
         writes = [write for summary in self.summaries.values() for write in summary.unfinished_writes]
         for write in sorted(writes, key=lambda write: -write.batch_in_step):
             self._state[write.name].data.copy_(unpack(write.before))
@@ -222,6 +230,12 @@ class Coordinator:
                 self._record_summary(self._stages.index(worker), message)
             else:  # a list of BatchReports
                 self._reports[self._stages.index(worker)] += message
+
+    def _collect_late_reports(self) -> None:
+        """After a stage has failed, the others still have results of earlier batches to send."""
+        with suppress(UserError):
+            while self._inputs and self._supervisor.has_messages(LAST_REPORT_SECONDS):
+                self._listen()
 
     def _record_summary(self, index: int, summary: StageSummary) -> None:
         self.summaries[index] = summary

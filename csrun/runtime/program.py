@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from csrun.errors import UserError
+from csrun.errors import OpFailed, UserError
 from csrun.plan.wiring import CONSTANTS_FILE, LIBRARY_FILE, program_file
 
 MAX_COMPILED = 256  # how many programs are cached as bytecode
@@ -74,7 +74,7 @@ def explain_model_errors(stage: int) -> Iterator[None]:
         lines = [frame.line or "" for frame in frames if Path(frame.filename).name == f"stage_{stage}.py"]
         if lines and "  # " in lines[-1]:
             location = lines[-1].partition("  # ")[2][1:-1]
-            raise UserError(
+            raise OpFailed(
                 f"The model failed at {location}, in stage {stage}. {type(error).__name__}: {error}"
             ) from None
         raise

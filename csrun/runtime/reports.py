@@ -16,6 +16,7 @@ class BatchReport(NamedTuple):
     outputs: list[PackedTensor]
     squared_norms: tuple[float, float] | None  # of this stage's gradients and weights, at the end of a step
     ended: float  # from time.perf_counter, which is the same clock in every process
+    non_finite_gradient: str | None  # the name of its weight; see `UpdateRule.halts_at_nan`
 
 
 class StateWrite(NamedTuple):

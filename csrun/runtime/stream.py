@@ -6,8 +6,8 @@ import select
 import struct
 import sys
 import time
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -20,6 +20,7 @@ END = -1  # there are no more batches for now
 DRAIN = -2  # wait until every stage has finished the batches so far
 REWOUND = -3  # the next batch is the first of the data
 
+LONG_WAIT_MS = 100
 MAX_MAPPED = 256  # how many sets of tensors a stream caches, one for each program and buffer
 _HEADER = struct.Struct("7qd")
 _ONE_NUMBER = [(Slot((), (), "float64"),)]
@@ -41,6 +42,9 @@ class BatchHeader(NamedTuple):
 class Semaphore:
     """A semaphore that only one process acquires. One system call collects all releases so far."""
 
+    # What this process does once a wait has gone on for LONG_WAIT_MS.
+    on_long_wait: ClassVar[Callable[[], None] | None] = None
+
     def __init__(self, count: int) -> None:
         self._descriptor = os.eventfd(count)
         self._poll = select.poll()
@@ -55,6 +59,8 @@ class Semaphore:
         if not self.collected:
             start = time.perf_counter()
             note_waiting()
+            if Semaphore.on_long_wait and not self._poll.poll(LONG_WAIT_MS):
+                Semaphore.on_long_wait()
             # Unlike os.eventfd_read, os.read keeps waiting after a signal.
             self.collected = int.from_bytes(os.read(self._descriptor, 8), sys.byteorder)
             note_progress()

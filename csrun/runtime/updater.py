@@ -58,6 +58,8 @@ class Updater:
         self._denominator = 0.0  # the sum over the current step's batches
         self._owned: dict[str, Tensor] = {}
         self._new_state: NewOptimizerState = {}
+        self._probed = ""
+        self.non_finite_gradient: str | None = None
         rule.optimizer.zero_grad()
 
     def apply(
@@ -83,10 +85,20 @@ class Updater:
         if rule.max_gradient_norm is not None:
             total_norm = math.sqrt(self._sum_over_stages(squared_norm))
             scale *= min(rule.max_gradient_norm / (total_norm + 1e-6), 1.0)  # keeps a NaN, as torch does
+        if rule.halts_at_nan and gradients and not self.non_finite_gradient:
+            self._probe(gradients)
         rule.set_learning_rate(step)
-        for group in self._in_groups(gradients):
+        for group in () if self.non_finite_gradient else self._in_groups(gradients):
             self._step(group, scale)
         return (squared_norm, self._squared_norm(self._owned)) if rule.reports_norms else None
+
+    def _probe(self, gradients: dict[str, Tensor]) -> None:
+        """Test only the smallest gradient. A loss that is not finite reaches nearly all of them."""
+        if self._probed not in gradients:
+            self._probed = min(gradients, key=lambda name: gradients[name].numel())
+        total = abs(gradients[self._probed].sum().item())
+        if math.isnan(total) or (total == math.inf and self._rule.max_gradient_value is None):
+            self.non_finite_gradient = self._probed
 
     def export_new_state(self) -> NewOptimizerState:
         """Return the optimizer state that the coordinator does not have yet, for `import_new_state`."""

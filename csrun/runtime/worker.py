@@ -26,7 +26,7 @@ from csrun.runtime.program import explain_model_errors, open_library
 from csrun.runtime.reports import BatchReport, StageSummary, StateWrite
 from csrun.runtime.shared_memory import SharedMemory, bytes_behind
 from csrun.runtime.stage import StageRunner, StageSetup
-from csrun.runtime.stream import DRAIN, END, REWOUND, Stream, sum_over_stages
+from csrun.runtime.stream import DRAIN, END, REWOUND, Semaphore, Stream, sum_over_stages
 from csrun.runtime.updater import GradientExporter, Updater, share
 from csrun.system import stalls
 from csrun.system.heap import return_freed_memory
@@ -89,6 +89,8 @@ class StageWorker:
         sources = [stage.previous_link.forward] if stage.previous_link else context.inputs
         self._sources = itertools.cycle(sources)
         self._state_sharing = stage.program(setup.programs.key).wiring.sharing
+        self._unsent: list[BatchReport] = []
+        Semaphore.on_long_wait = self._send_reports  # the stage that we wait for may have failed
         self._steps_begun = 0
         self._writes: dict[str, StateWrite] = {}  # of the step under way
         self._elapsed = 0.0
@@ -113,18 +115,23 @@ class StageWorker:
                 self._run_and_report(request)
 
     def _run_and_report(self, steps: range) -> None:
-        start = last_sent = time.perf_counter()
-        reports = []
-        for report in self._run_steps(steps):
-            reports.append(report)
-            if time.perf_counter() - last_sent > REPORT_SECONDS:
-                self._coordinator.send(reports)
-                reports, last_sent = [], time.perf_counter()
-        self._coordinator.send(reports)
+        start = self._last_sent = time.perf_counter()
+        try:
+            for report in self._run_steps(steps):
+                self._unsent.append(report)
+                if time.perf_counter() - self._last_sent > REPORT_SECONDS:
+                    self._send_reports()
+        finally:
+            self._send_reports()
         self._elapsed += time.perf_counter() - start
         if not self._updater:  # an evaluation is over, and training needs the memory until the next one
             self.stage.evict()
             return_freed_memory()
+
+    def _send_reports(self) -> None:
+        if self._unsent:
+            self._coordinator.send(self._unsent)
+            self._unsent, self._last_sent = [], time.perf_counter()
 
     def _run_steps(self, steps: range) -> Iterator[BatchReport]:
         batches_per_step = self._context.update.batches_per_step if self._context.update else 1
@@ -181,7 +188,8 @@ class StageWorker:
             squared_norms = self._updater.apply(gradients, step, batch_in_step, header.loss_denominator)
             stage.stopwatch.lap("update")
         stage.stopwatch.end()
-        return BatchReport(header, self._exported(outputs), squared_norms, time.perf_counter())
+        non_finite = self._updater.non_finite_gradient if isinstance(self._updater, Updater) else None
+        return BatchReport(header, self._exported(outputs), squared_norms, time.perf_counter(), non_finite)
 
     def _exported(self, outputs: list[torch.Tensor]) -> list[PackedTensor]:
         """In lockstep, large outputs such as logits go through shared memory, and not through the pipe."""

@@ -8,7 +8,6 @@ import os
 import resource
 import selectors
 import signal
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,10 +18,11 @@ from typing import Any
 import psutil
 import torch
 
-from csrun.errors import CannotCompile, UserError
+from csrun.errors import CannotCompile, OpFailed, UserError
 from csrun.system import interrupts
 from csrun.system.heap import keeping_freed_memory
 from csrun.system.stalls import StallProbe, has_progressed
+from csrun.system.tracebacks import format_user_traceback
 
 _libc = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
@@ -105,6 +105,9 @@ class Supervisor:
         self._selector.register(parent_end, selectors.EVENT_READ, worker)
         return worker
 
+    def has_messages(self, within_seconds: float) -> bool:
+        return bool(self._selector.select(within_seconds))
+
     def listen(self) -> Iterator[tuple[Worker, Any]]:
         """Wait until there are messages, and yield them. Raise if a worker fails, dies or stalls."""
         idle_seconds = 0.0  # counted in polls, so that suspending the whole job does not look like a stall
@@ -178,8 +181,8 @@ def explain_resource_errors() -> Iterator[None]:
 def as_user_error(name: str, error: Exception) -> UserError:
     """Convert an exception in the worker `name` to a form that can be sent to the parent and shown there."""
     if isinstance(error, UserError):
-        return error if type(error) is CannotCompile else UserError(str(error))
-    return UserError(f"{name.capitalize()} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+        return error if type(error) in (CannotCompile, OpFailed) else UserError(str(error))
+    return UserError(f"{name.capitalize()} failed:\n{format_user_traceback(error)}")
 
 
 def _descendants(worker: Worker) -> list[psutil.Process]:

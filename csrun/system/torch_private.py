@@ -87,6 +87,10 @@ def without_gradient_hooks(weights: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def retains_graph() -> bool:
     """Whether the backward pass that is running was asked to keep the graph."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -42,19 +42,20 @@ def find_checkpoints(run: RunConfig) -> list[Path]:
     """For evaluation, the checkpoints to evaluate. For training, those to resume from, the newest first."""
     if run.checkpoint_path:
         return [run.checkpoint_path]
-    found = ModelDir(run.model_dir).checkpoints()
+    found, best = ModelDir(run.model_dir).checkpoints(), ModelDir(run.model_dir).best_checkpoint
+    takes_one = run.mode in ("eval", "predict")
     if run.mode != "eval_all" and not run.autoload_last_checkpoint:
         found = []
     elif run.trains:
         found = found[::-1]
-    elif run.mode == "eval":
-        found = found[-1:]
+    elif takes_one:
+        found = [best] if run.keeps_best and best.exists() else found[-1:]
     if not found and not run.trains:
-        if run.mode == "eval" and not run.autoload_last_checkpoint:
+        if takes_one and not run.autoload_last_checkpoint:
             raise UserError("autoload_last_checkpoint is false, so evaluation needs --checkpoint_path.")
         raise UserError(
             f"There is no checkpoint to evaluate in {run.model_dir}. Train first, or give --model_dir"
-            f"{' or --checkpoint_path' if run.mode == 'eval' else ''}.{mount_hint(run.model_dir)}"
+            f"{' or --checkpoint_path' if takes_one else ''}.{mount_hint(run.model_dir)}"
         )
     return found
 
@@ -190,11 +191,12 @@ class CheckpointWriter:
             with writing(oldest := self.written.pop(0)):
                 oldest.unlink(missing_ok=True)
 
-    def divergence(self, finding: str) -> UserError:
+    def divergence(self, finding: str, cause: str = "") -> UserError:
         """The error for a run that has diverged, which names its last good checkpoint."""
         kept = self.written or ModelDir(self._run.model_dir).checkpoints()
         return UserError(
             f"{finding}, so training stopped. "
+            + (f"{cause} " if cause else "")
             + (f"The last good checkpoint is {kept[-1]}. " if kept else "No checkpoint was written. ")
             + "Check the data, lower the learning rate or set optimizer.max_gradient_norm."
         )

@@ -114,10 +114,11 @@ class ProgressBar:
         if self._shown:
             self._progress.stop()
 
-    def show(self, done: int, loss: float) -> None:
+    def show(self, done: int, loss: float | None = None) -> None:
         if self._shown and (now := time.monotonic()) >= self._next_redraw:
             self._next_redraw = now + _REDRAW_SECONDS
-            self._progress.update(self._task, completed=done, description=f"loss {loss:.4f}", refresh=True)
+            text = "" if loss is None else f"loss {loss:.4f}"
+            self._progress.update(self._task, completed=done, description=text, refresh=True)
 
 
 def show_summary(rows: Mapping[str, str]) -> None:

@@ -18,6 +18,9 @@ class Duration:
     batches_per_epoch: int | None  # None leaves each epoch as long as the loader makes it
     eval_interval: int | None
 
+    def is_evaluated_at(self, step: int) -> bool:
+        return bool(self.eval_interval and step % self.eval_interval == 0)
+
     def next_multiple(self, interval: int | None, step: int) -> int:
         """The first multiple of `interval` after `step`, or the last step if that comes first."""
         if not interval:

@@ -24,27 +24,28 @@ class Evaluator:
         self._start_executor, self._length, self._reporter = start_executor, length, reporter
         self._executor: Executor | None = None
 
-    def run(self, global_step: int) -> None:
-        """Go through the data once, and report the loss and the metrics at `global_step`."""
+    def run(self, global_step: int) -> dict[str, float]:
+        """Go through the data once. Report and return the loss and the metrics at `global_step`."""
         self._reporter.reset_metrics()
         try:
             executor = self._executor
             if not (isinstance(executor, Rewindable) and executor.rewind()):
                 self.close()
                 executor = self._executor = self._start_executor()
-            self._evaluate(executor, global_step)
+            metrics = self._evaluate(executor, global_step)
         except BaseException:
             self.close()
             raise
         if not isinstance(executor, Rewindable):
             self.close()
+        return metrics
 
     def close(self) -> None:
         executor, self._executor = self._executor, None
         if executor:
             executor.close()
 
-    def _evaluate(self, executor: Executor, global_step: int) -> None:
+    def _evaluate(self, executor: Executor, global_step: int) -> dict[str, float]:
         reporter, config = self._reporter, self._reporter.config
         sums: Counter[str] = Counter()  # each batch is weighted by its samples
         counts: Counter[str] = Counter()
@@ -55,7 +56,8 @@ class Evaluator:
                 meter.count(result)
                 if not math.isfinite(result.loss) and config.check_loss_values:
                     raise UserError(
-                        f"The loss of evaluation batch {meter.steps} is {result.loss}. Check the data and "
+                        f"The loss of evaluation batch {meter.steps} is {result.loss}. {result.fault}".strip()
+                        + " Check the data and "
                         "the checkpoint, or set runconfig.check_loss_values to false."
                     )
                 scalars = {**reporter.summaries, "loss": result.loss}
@@ -69,6 +71,9 @@ class Evaluator:
             meter.log_step(meter.steps, result.loss)
         if config.eval_steps and meter.steps < config.eval_steps:
             log.info("eval_steps is %d, but the data ends after %d batches.", config.eval_steps, meter.steps)
-        reporter.log_evaluation(global_step, {tag: sums[tag] / counts[tag] for tag in sums})
+        metrics = reporter.log_evaluation(
+            global_step, meter.samples, {tag: sums[tag] / counts[tag] for tag in sums}
+        )
         log.info("Evaluation completed successfully!")
         reporter.finish(meter, executor.measurements())
+        return metrics

@@ -5,12 +5,14 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import TracebackType
 from typing import NoReturn
 
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.system import interrupts
 from csrun.system.interrupts import Terminated
+from csrun.system.tracebacks import user_traceback
 
 
 @contextmanager
@@ -25,10 +27,20 @@ def reported_exits() -> Iterator[None]:
         _exit(128 + signal.SIGINT, "Interrupted.")
     except Terminated:
         _exit(128 + signal.SIGTERM, "Stopped by SIGTERM.")
-    except FileNotFoundError as error:
-        if isinstance(error.filename, str) and (hint := mount_hint(error.filename)):
+    except Exception as error:
+        missing = error.filename if isinstance(error, FileNotFoundError) else None
+        if isinstance(missing, str) and (hint := mount_hint(missing)):
             error.add_note(hint.strip())
+        if sys.excepthook is sys.__excepthook__:
+            sys.excepthook = _print_user_traceback
         raise
+
+
+def _print_user_traceback(
+    kind: type[BaseException], error: BaseException, whole: TracebackType | None
+) -> None:
+    shown = user_traceback(whole)
+    sys.__excepthook__(kind, error.with_traceback(shown), shown)
 
 
 @contextmanager

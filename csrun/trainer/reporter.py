@@ -11,10 +11,11 @@ from csrun.executors.interface import Executor, Measurements, StepResult
 from csrun.model_api.metrics import Metric
 from csrun.optim.update_rule import UpdateRule
 from csrun.results.diagnosis import COMPILE_ADVICE, INPUT_ADVICE
+from csrun.results.evaluations import record_evaluation
 from csrun.results.events import EventFile
 from csrun.results.model_dir import ModelDir
 from csrun.results.performance import Performance
-from csrun.results.run_record import RunRecord
+from csrun.results.run_record import Best, RunRecord
 from csrun.trainer.report_keeper import ReportKeeper
 
 log = logging.getLogger(__name__)
@@ -95,6 +96,7 @@ class Reporter:
         self.config, self.device, self.metrics = run, device, metrics
         self.summaries: dict[str, float] = {}  # the latest value of each `scalar_summary`
         self.summary_rows: dict[str, str] = {}
+        self.best: Best | None = None
         self.report = ReportKeeper(run)
         self._events: dict[str, EventFile] = {}
 
@@ -113,6 +115,7 @@ class Reporter:
                 performance=meter.performance(measured) if meter.steps else None,
                 compiled=measured.compiled,
                 timeline=measured.timeline,
+                best=self.best if meter.mode == "train" else None,
             )
 
         with self.report.tracking(meter.mode, record):
@@ -137,14 +140,21 @@ class Reporter:
         self._add_scalars("train", step, scalars)
         self.reset_metrics()
 
-    def log_evaluation(self, step: int, means: dict[str, float]) -> None:
-        """`means` has the loss and the model's summaries, averaged over the samples."""
-        metrics = self._metric_values()
+    def log_evaluation(self, step: int, samples: int, means: dict[str, float]) -> dict[str, float]:
+        """`means` has the loss and the model's summaries, averaged over the samples. Return all values."""
+        summaries = {name: value for name, value in means.items() if name != "loss"}
+        for name, value in summaries.items():
+            log.info("Metric: %s = %s", name, value)
+        metrics = summaries | self._metric_values()
         log.info("Avg Eval Loss: %s", means["loss"])
         self._add_scalars("eval", step, means | metrics)
         self.reset_metrics()
         self.summary_rows["Evaluated"] = f"step {step:,}, loss {means['loss']:.5f}"
         self.summary_rows |= {name: f"{value:.5g}" for name, value in metrics.items()}
+        record_evaluation(
+            ModelDir(self.config.model_dir), step, samples, means | metrics, rewinds=self.config.trains
+        )
+        return means | metrics
 
     def _add_scalars(self, mode: str, step: int, scalars: Mapping[str, float]) -> None:
         if mode not in self._events:

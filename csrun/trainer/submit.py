@@ -10,7 +10,7 @@ from typing import Any
 
 from csrun.config.flags import ExtraParsers, own_keys, typed_flags
 from csrun.config.runconfig import RunConfig
-from csrun.config.schema import CheckedParams, check_params
+from csrun.config.schema import CheckedParams
 from csrun.errors import UserError
 from csrun.launch.containers.host import host_python
 from csrun.launch.job.builder import allocate
@@ -20,6 +20,7 @@ from csrun.launch.job_context import STRATEGY_VARIABLE, SUBMITTED_VARIABLE, JobC
 from csrun.launch.schedulers.interface import choose_scheduler
 from csrun.launch.site import values
 from csrun.launch.site.file import SiteFile, load_site_file
+from csrun.trainer.recipe import UserCode
 from csrun.trainer.target import Target
 from csrun.user_input.files import expanded
 
@@ -27,7 +28,7 @@ _CLUSTER_KEYS = ("mgmt_address", "credentials_path", "mgmt_namespace")
 _LAUNCH_KEYS = ("mount_dirs", "python_paths", "job_labels", "job_time_sec", *_CLUSTER_KEYS)
 
 
-def submit_if_asked(params: dict[str, Any], config_class: Any, extra_parsers: ExtraParsers | None) -> None:
+def submit_if_asked(params: dict[str, Any], code: UserCode, extra_parsers: ExtraParsers | None) -> None:
     """Submit the run as a job if the command line asks for CSX outside one. In that case this never returns.
 
     Otherwise `params` may gain defaults, and the run continues in this process.
@@ -43,12 +44,12 @@ def submit_if_asked(params: dict[str, Any], config_class: Any, extra_parsers: Ex
 
     site_file = load_site_file(None)
     # Report mistakes now, and not after the wait in the queue.
-    check_params(params, config_class, own_keys(extra_parsers))
+    code.check(params, own_keys(extra_parsers))
     given = params.get("runconfig") or {}
     defaults = {key: value for key, value in site_file.run_defaults.items() if given.get(key) in (None, "")}
     defaults |= strategy
     params["runconfig"] = given | defaults
-    checked = check_params(params, config_class, own_keys(extra_parsers))
+    checked = code.check(params, own_keys(extra_parsers))
     if Target.choose(checked).device != "CSX":
         return
     run, site = checked.config.runconfig, site_file.site

@@ -1,6 +1,7 @@
 """The Trainer. Its methods stand in the order in which a run goes through them."""
 
 import gc
+import itertools
 import logging
 import math
 import secrets
@@ -9,13 +10,13 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 
 from csrun.checkpoint.training_state import TrainingState
 from csrun.config.runconfig import RunConfig
-from csrun.config.schema import CheckedParams, check_params, check_runconfig
+from csrun.config.schema import CheckedParams, check_runconfig
 from csrun.data.batch_source import BatchSource
 from csrun.distributed.group import Group
 from csrun.distributed.nodes import Nodes, join_nodes
@@ -39,13 +40,17 @@ from csrun.trainer import checkpoints
 from csrun.trainer.console import ProgressBar, logging_to_file, logging_to_stdout, show_summary
 from csrun.trainer.duration import AlreadyTrained, Duration, find_duration, length_of
 from csrun.trainer.evaluator import Evaluator
+from csrun.trainer.hooks import Hooks
 from csrun.trainer.model_dir_lock import locked
+from csrun.trainer.predictor import predict
 from csrun.trainer.recipe import ObjectRecipe, ParamsRecipe, Recipe, UserCode
 from csrun.trainer.reporter import Reporter, ThroughputMeter
 from csrun.trainer.submit import still_ignored
 from csrun.trainer.target import Target
 
 log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 
 class Trainer:
@@ -64,6 +69,7 @@ class Trainer:
     """
 
     _reporter: Reporter
+    _hooks: Hooks  # of the latest model
     _runtime: RuntimeContext  # belongs to the latest model, whose weights may lie in its store
 
     def __init__(self, recipe: Recipe, params: CheckedParams) -> None:
@@ -75,14 +81,13 @@ class Trainer:
         self._group: Group | None = None  # of the job's nodes, or of torchrun's ranks
         self._restarts = 0
         self._last_step = 0  # where training ends, which a restart must not move
-        self._loss = 0.0  # of the latest step
+        self._loss: float | None = None  # of the latest step
         self._terminated = False
 
     @classmethod
     def from_params(cls, params: Mapping[str, Any], code: UserCode, own_keys: Collection[str] = ()) -> Self:
         """The Trainer of a run.py. `own_keys` are the keys that its own flags add to `runconfig`."""
-        config_class = code.config_class or getattr(code.model_fn, "config_class", None)
-        checked = check_params(params, config_class, own_keys)
+        checked = code.check(params, own_keys)
         return cls(ParamsRecipe(checked, code), checked)
 
     @classmethod
@@ -107,7 +112,7 @@ class Trainer:
         return cls(ObjectRecipe(model, rule, train_loader, eval_loader), checked)
 
     def run(self) -> None:
-        """Do what `runconfig` asks: compile, check parity, train or evaluate."""
+        """Do what `runconfig` asks: compile, check parity, train, evaluate or predict."""
         config, target = self._config, self._target
         checkpoints.refuse_unmounted_outputs(config)
         if not (target.is_main or target.spans_nodes or target.spans_ranks):
@@ -128,8 +133,11 @@ class Trainer:
             if config.trains:
                 checkpoints.warn_if_not_resuming(config)
                 self._with_restarts(partial(self._train, source))
+            elif config.mode == "predict":
+                self._predict(source)
             else:
                 self._evaluate_checkpoints(source, verified)
+            self._hooks.after_run(self._loss, next(reversed(self._writer.written), source))
             show_summary({**self._reporter.summary_rows, "Results": str(config.model_dir.absolute())})
 
     @contextmanager
@@ -161,11 +169,11 @@ class Trainer:
             enter(running(target.device == "CSX", target.autocast, is_main=target.is_main or not target.rank))
             self._reporter = Reporter(config, target.device, enter(collect_metrics()))
             enter(summaries_to(self._reporter.summaries.__setitem__))
-            if writes_results:
+            if writes_results and config.mode != "predict":
                 enter(self._reporter.report.keeping())
             yield found
 
-    def _with_restarts(self, attempt: Callable[[], None]) -> None:
+    def _with_restarts(self, attempt: Callable[[], _Result]) -> _Result:
         """Try again after a worker dies or stalls. Training and all evaluations share `max_restarts`."""
         allowed = 0 if self._target.spans_nodes else self._config.max_restarts
         while True:
@@ -197,7 +205,7 @@ class Trainer:
                 raise
             log.info("Training has reached step %d, but its last evaluation did not finish.", state.step)
             with closing(self._evaluator(state)) as last:
-                last.run(state.step)
+                self._hooks.after_evaluation(last.run(state.step))
             return
         self._last_step = duration.last_step
         evaluator = self._evaluator(state) if config.evaluates else None
@@ -205,21 +213,29 @@ class Trainer:
         executor = self._target.executor(workload, self._runtime, state, self._group)
         with closing(executor), closing(evaluator) if evaluator else nullcontext():
             meter = self._reporter.meter("train")
-            self._loss = 0.0
+            self._loss = None
             with self._stopping_on_sigterm(executor), self._reporter.tracking(meter, executor, state.step):
                 if config.save_initial_checkpoint and not start_is_saved:
                     with meter.paused():
                         self._save(state, executor, meter)
                 self._training_loop(state, workload, duration, executor, meter, evaluator)
-            self._reporter.summary_rows["Trained to"] = f"step {state.step:,}, loss {self._loss:.5f}"
-            if self._writer.written:
-                self._reporter.summary_rows["Checkpoint"] = str(self._writer.written[-1])
-            if not self._terminated:
-                log.info("Training completed successfully!")
+            self._summarise_training(state)
             if meter.steps:
                 self._reporter.finish(meter, executor.measurements())
             if self._terminated:
                 raise Terminated
+
+    def _summarise_training(self, state: TrainingState) -> None:
+        rows, loss = self._reporter.summary_rows, "" if self._loss is None else f", loss {self._loss:.5f}"
+        rows["Trained to"] = f"step {state.step:,}{loss}"
+        if self._writer.written:
+            rows["Checkpoint"] = str(self._writer.written[-1])
+        if best := self._hooks.best:
+            rows["Best"] = f"{best.metric} {best.value:.5g} at step {best.step:,}"
+        if self._hooks.wants_to_stop:
+            log.info("Stopping early at step %d: %s.", state.step, self._hooks.stop_reason)
+        if not self._terminated:
+            log.info("Training completed successfully!")
 
     def _last_evaluation_is_missing(self, state: TrainingState) -> bool:
         record = read_run(ModelDir(self._config.model_dir), "eval")
@@ -246,8 +262,17 @@ class Trainer:
             state.place = store.place
         if optimizer and self._target.autocast is torch.float16:
             state.scaler = self._recipe.loss_scaler(self._target.torch_device)
+        state.has_own_settings = self._recipe.has_own_settings
+        scheduler = self._recipe.scheduler(optimizer) if optimizer else None
+        self._hooks = Hooks(config, state, scheduler, self._recipe.callbacks)
+        if self._target.spans_ranks and self._hooks.has_callbacks_in_training:
+            raise UserError(
+                "Under torchrun, a callback could make the ranks' weights differ, so only on_run_end is "
+                "offered. Train in one process, or use the params' early stopping."
+            )
         if saved:
             checkpoints.restore(saved, state, config)
+        self._reporter.best = self._hooks.best
         return state
 
     def _build_model_within_memory(self, store: WeightStore) -> torch.nn.Module:
@@ -291,6 +316,8 @@ class Trainer:
             start=state.position,
             max_batches=(duration.last_step - state.step) * update.batches_per_step,
             loss_denominator=loss_denominator_of(state.model) if update.batches_per_step > 1 else None,
+            ends_at_non_finite=config.check_loss_values,
+            lockstep_reason=self._hooks.lockstep_reason,
         )
         return workload, duration
 
@@ -328,9 +355,13 @@ class Trainer:
     ) -> None:
         """The executor runs without a pause from one checkpoint or evaluation to the next."""
         assert workload.update
-        config = self._config
+        config, hooks = self._config, self._hooks
+        # A checkpoint is saved before its step's evaluation, so the hooks may not have seen that.
+        was_due = state.step > state.evaluated_step and duration.is_evaluated_at(state.step)
+        if evaluator and hooks.follows_evaluations and was_due:
+            self._evaluate_during_training(evaluator, state, executor, meter)
         bar = ProgressBar("Training", state.step, duration.last_step)
-        while state.step < duration.last_step and not self._terminated:
+        while state.step < duration.last_step and not (self._terminated or hooks.wants_to_stop):
             checkpoint_at = duration.next_multiple(config.checkpoint_steps, state.step)
             evaluation_at = duration.next_multiple(duration.eval_interval, state.step)
             log_at, unlogged = duration.next_multiple(config.log_steps, state.step), None
@@ -340,24 +371,31 @@ class Trainer:
                     state.step += 1
                     state.position, self._loss, unlogged = result.position, result.loss, result
                     meter.count(result)
-                    if not math.isfinite(result.loss) and config.check_loss_values:
-                        raise self._writer.divergence(f"The loss at step {state.step} is {result.loss}")
+                    if result.fault or (config.check_loss_values and not math.isfinite(result.loss)):
+                        finding = f"The loss at step {state.step} is {result.loss}"
+                        finding = f"Step {state.step} diverged" if math.isfinite(result.loss) else finding
+                        raise self._writer.divergence(finding, result.fault)
+                    summaries = dict(self._reporter.summaries)
                     if state.step == log_at:
                         self._reporter.log_training_step(meter, state.step, result, workload.update)
                         log_at, unlogged = duration.next_multiple(config.log_steps, state.step), None
                     bar.show(state.step, result.loss)
-            assert state.step == pause_at or self._terminated, "the executor ran too few steps"
-            if unlogged and self._terminated:
+                    hooks.after_step(result.loss, summaries)
+                    if hooks.wants_to_stop:
+                        executor.stop_early()
+            is_stopping = self._terminated or hooks.wants_to_stop
+            assert state.step == pause_at or is_stopping, "the executor ran too few steps"
+            if unlogged and is_stopping:
                 self._reporter.log_training_step(meter, state.step, unlogged, workload.update)
             if state.step == checkpoint_at and config.checkpoint_steps != 0:
                 self._save(state, executor, meter)
-            if evaluator and state.step == evaluation_at and not self._terminated:
+            if evaluator and state.step == evaluation_at and not is_stopping:
                 self._evaluate_during_training(evaluator, state, executor, meter)
-        if self._terminated and meter.steps:
+        if meter.steps and (self._terminated or (hooks.wants_to_stop and config.checkpoint_steps != 0)):
             self._save(state, executor, meter)
 
     def _save(self, state: TrainingState, executor: Executor, meter: ThroughputMeter) -> None:
-        if not math.isfinite(self._loss):
+        if not math.isfinite(self._loss or 0):
             log.warning("Not saving step %d: its loss is %s.", state.step, self._loss)
             return
         state.plan = executor.plan_record
@@ -370,9 +408,13 @@ class Trainer:
         self, evaluator: Evaluator, state: TrainingState, executor: Executor, meter: ThroughputMeter
     ) -> None:
         # SIGTERM ends an evaluation at once: it changes no state, and there may be little time left to save.
+        state.plan = executor.plan_record
         try:
-            with meter.paused(), on_sigterm(terminate):
-                self._with_restarts(partial(evaluator.run, state.step))
+            with meter.paused():
+                with on_sigterm(terminate):
+                    metrics = self._with_restarts(partial(evaluator.run, state.step))
+                self._hooks.after_evaluation(metrics)
+                self._reporter.best = self._hooks.best
         except Terminated:
             self._terminated = True
         except Exception:
@@ -384,22 +426,44 @@ class Trainer:
         state = self._load_state(first, self._config)
         with closing(self._evaluator(state)) as evaluator:
             self._recipe.save_params(self._seed)
-            self._with_restarts(partial(evaluator.run, state.step))
-            for path in others:
-                checkpoints.restore(checkpoints.read_checkpoint(path), state, self._config)
-                self._with_restarts(partial(evaluator.run, state.step))
+            for path in itertools.chain([None], others):
+                if path:
+                    checkpoints.restore(checkpoints.read_checkpoint(path), state, self._config)
+                self._hooks.after_evaluation(self._with_restarts(partial(evaluator.run, state.step)))
+                if self._hooks.wants_to_stop:
+                    break
 
     def _evaluator(self, state: TrainingState) -> Evaluator:
         loader, eval_steps = self._loader("eval"), self._config.eval_steps
         if length_of(loader) is None and not eval_steps:
             log.warning("The evaluation loader has no length. If its data has no end, set eval_steps.")
         batches = BatchSource(loader, self._seed, repeat=False)
-        autocast = self._target.autocast
-        workload = Workload(state.model, batches, state.seed, autocast=autocast, max_batches=eval_steps)
+        workload = Workload(
+            state.model,
+            batches,
+            state.seed,
+            autocast=self._target.autocast,
+            max_batches=eval_steps,
+            ends_at_non_finite=self._config.check_loss_values,
+        )
         start_executor = partial(self._target.executor, workload, self._runtime)
         return Evaluator(start_executor, length_of(loader), self._reporter)
 
     # The other kinds of run
+
+    def _predict(self, source: Path | None) -> None:
+        state, target = self._load_state(source, self._config), self._target
+        self._recipe.save_params(self._seed)
+        predict(
+            state.model,
+            self._loader("predict"),
+            model_dir := ModelDir(self._config.model_dir),
+            seed=self._seed,
+            device=target.torch_device,
+            autocast=target.autocast,
+            source={"checkpoint": str(source), "step": state.step},
+        )
+        self._reporter.summary_rows["Predictions"] = str(model_dir.predictions)
 
     def _follow_main_process(self) -> None:
         """On the other nodes, or torchrun's other ranks, run the steps that the main process sends."""
@@ -416,8 +480,15 @@ class Trainer:
                 return
             with closing(self._target.executor(workload, self._runtime, state, self._group)) as executor:
                 while message := group.receive():
-                    for _ in executor.run(range(*message["steps"])):
+                    assert state.optimizer
+                    # Only the main process evaluates, and so only its scheduler may know of a plateau.
+                    for settings, lr in zip(
+                        state.optimizer.param_groups, message.get("learning_rates", ()), strict=False
+                    ):
+                        settings["lr"] = lr
+                    for result in executor.run(range(*message["steps"])):
                         self._reporter.reset_metrics()
+                        self._hooks.after_step(result.loss, {})
 
     def _compile(self) -> None:
         """Compile, or only validate, without allocating the weights."""

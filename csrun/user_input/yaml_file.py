@@ -56,6 +56,17 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return data
 
 
+def parse_value(text: str, source: str) -> Any:
+    """Read one value as it would be read in a file."""
+    try:
+        return _Loader(os.fsencode(text)).get_single_data()
+    except yaml.YAMLError as error:
+        problem = getattr(error, "problem", None) or "it is not text"
+        raise UserError(
+            f"{source}: {problem}. Write the value as in YAML, in quotes if it is text."
+        ) from None
+
+
 def _read_start(path: Path) -> bytes:
     """Read up to one byte past the limit. A pipe works, as in `--params <(...)`, if it has a writer."""
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:

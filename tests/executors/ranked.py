@@ -2,11 +2,13 @@
 
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader, DistributedSampler
 
 from csrun.trainer.exits import reported_exits
@@ -61,6 +63,14 @@ def train_data(params):
 CODE = UserCode(Model, train_data, toy.eval_data)
 
 
+def code_for(params):
+    schedulers = {
+        "step": lambda optimizer, _: StepLR(optimizer, 1, 0.7),
+        "plateau": lambda optimizer, _: ReduceLROnPlateau(optimizer, patience=0, threshold=0.9),
+    }
+    return replace(CODE, scheduler_fn=schedulers.get(params["model"].get("scheduler")))
+
+
 def run_as_rank(rank, count, params, log, float16):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
@@ -70,4 +80,4 @@ def run_as_rank(rank, count, params, log, float16):
     if float16:  # which only a GPU would choose
         Target.autocast = torch.float16
     with reported_exits():
-        Trainer.from_params(params, CODE).run()
+        Trainer.from_params(params, code_for(params)).run()

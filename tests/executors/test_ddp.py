@@ -60,6 +60,16 @@ def assert_close(first, second):
     assert first["dataloader"] == second["dataloader"]
 
 
+@pytest.mark.parametrize("scheduler", ["step", "plateau"])
+def test_all_ranks_follow_the_users_scheduler_and_stop_early(tmp_path, scheduler):
+    stopping = {"early_stopping_patience": 2, "early_stopping_min_delta": 9, "max_steps": 20}
+    settings = {"model": {"scheduler": scheduler}, "mode": "train_and_eval", "eval_frequency": 2, **stopping}
+    train(tmp_path / "many", **settings)
+    run_toy(tmp_path / "one", ranked.code_for(settings), optimizer={"grad_accum_steps": 2}, **settings)
+    assert saved_steps(tmp_path / "many") == [6]
+    assert_close(saved(tmp_path / "many", 6), saved(tmp_path / "one", 6))
+
+
 @pytest.mark.parametrize(("count", "accumulated", "workers"), [(2, 1, 0), (3, 2, 2)])
 def test_ranks_equal_one_process_that_accumulates(tmp_path, count, accumulated, workers):
     def settings(batches):

@@ -63,9 +63,9 @@ def test_a_check_in_place_finds_the_python_paths_that_a_job_would(folder, tmp_pa
     site_of(folder, python_paths="first, second:ro")
     script = folder.path / "check.py"
     script.write_text(
-        "from csrun.trainer.submit import submit_if_asked\n"
+        "from csrun.trainer.submit import UserCode, submit_if_asked\n"
         "run = {'validate_only': True, 'mode': 'eval', 'python_paths': ['~/own']}\n"
-        "submit_if_asked({'runconfig': run}, None, None)\n"
+        "submit_if_asked({'runconfig': run}, UserCode(None), None)\n"
         "import from_first, from_second, from_own\n"
         "print('found')"
     )

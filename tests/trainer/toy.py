@@ -97,7 +97,7 @@ def saved(model_dir, step):
 
 
 def saved_steps(model_dir):
-    return sorted(int(path.stem.split("_")[1]) for path in Path(model_dir).glob("*.mdl"))
+    return sorted(int(path.stem.split("_")[1]) for path in Path(model_dir).glob("checkpoint_[0-9]*.mdl"))
 
 
 def scalars(folder):

@@ -35,9 +35,11 @@ from csrun.data.batch_layout import Layout, TensorSpec, Unreadable, put_together
 from csrun.errors import CannotCompile, UserError
 from csrun.model_api.fixed_noise import FixedNoise
 from csrun.model_api.host_calls import HostCall, HostCalls, divert_host_calls
+from csrun.model_api.model_call import compute_loss
 from csrun.model_api.model_state import named_state
 from csrun.system import torch_private
 from csrun.system.torch_private import fake_tensor, storage_id, tree_leaves, tree_map_only
+from csrun.system.tracebacks import format_user_traceback
 
 TRACE_SEED = 0x5EED_C5
 
@@ -129,10 +131,7 @@ class TracedRun:
             divert_host_calls(self._record_host_call),
         ):
             with torch.autocast("cpu", request.autocast, enabled=request.autocast is not None):
-                loss = self._model(batch)
-            if not isinstance(loss, Tensor) or loss.numel() != 1:
-                got = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-                raise UserError(f"It must return the loss as a tensor of one number, but gave {got}.")
+                loss = compute_loss(self._model, batch)
             loss = loss.reshape(())
             self.forward_ops = list(self.all_ops)
             if not (request.training and self._backward):
@@ -278,7 +277,7 @@ def _explain(error: Exception) -> str:
         )
     if isinstance(error, fake_tensor.UnsupportedOperatorException | fake_tensor.DynamicOutputShapeException):
         return "No kernel matches it, because its result's shape is unknown. See torch.library.register_fake."
-    return "It raised:\n" + "".join(traceback.format_exception(error)).rstrip()
+    return f"It raised:\n{format_user_traceback(error)}"
 
 
 @contextmanager

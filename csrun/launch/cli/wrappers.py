@@ -3,9 +3,11 @@
 import argparse
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
@@ -15,8 +17,10 @@ from csrun.launch.job.mounts import parse_mounts
 from csrun.launch.job.spec import Allocation, Invocation, Job, parse_labels
 from csrun.launch.launcher import Launch
 from csrun.launch.site.file import SITE_FILE_HELP, flatten, load_site_file
+from csrun.user_input.files import regular
 from csrun.user_input.flags import FlagParser
 
+MAX_SCRIPT_BYTES = 1 << 20
 _DEVICES = {"csrun_cpu": "CPU", "csrun_wse": "CSX"}
 _PURPOSES = {
     "csrun_cpu": "Run a command in the container on an ordinary node: to validate, compile or open a shell.",
@@ -53,6 +57,11 @@ def launch(wrapper: str, words: Sequence[str]) -> int:
     prepared = Launch.prepare(options, site_file)
 
     notices = list(prepared.notices)
+    if wrapper == "csrun_wse" and (script := _plain_training_script(command)):
+        notices.append(
+            f"{script} has its own training loop and does not mention csrun, so it may run as plain PyTorch. "
+            "To have its model compiled, add `import csrun` and `model = csrun.compile(model)`."
+        )
     if flags.logging:
         notices.append(f"Running {shlex.join(command)} ({prepared.back_end}) as {prepared.job.id}.")
     for notice in notices:
@@ -61,6 +70,16 @@ def launch(wrapper: str, words: Sequence[str]) -> int:
         sys.stdout.buffer.write(os.fsencode(_dry_run(prepared, options)))  # paths need not be valid UTF-8
         return 0
     return prepared.start()
+
+
+def _plain_training_script(command: Sequence[str]) -> str | None:
+    """Return the command's Python script if, by the look of its text, it trains without csrun."""
+    if script := next((word for word in command if word.endswith(".py")), None):
+        with suppress(OSError), regular(script).open("rb") as file:
+            text = file.read(MAX_SCRIPT_BYTES)
+            trains = re.search(rb"\.backward\(|Trainer\(", text)
+            return script if trains and not re.search(rb"csrun|modelzoo|cerebras", text) else None
+    return None
 
 
 def _flag_parser(wrapper: str) -> FlagParser:

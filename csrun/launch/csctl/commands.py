@@ -34,9 +34,11 @@ def csctl(words: Sequence[str]) -> int:
     if flags.action == "check":
         return check_site(flags.admin_defaults)
     if flags.action == "report":
-        from csrun.results.report.page import report_on  # slow to import, and no other command needs it
+        from csrun.results.report import comparison, page  # slow to import, and no other command needs them
 
-        sys.stdout.buffer.write(os.fsencode(report_on(flags.model_dir, flags.path)) + b"\n")
+        first, *others = folders = flags.model_dirs
+        written = comparison.compare(folders, flags.path) if others else page.report_on(first, flags.path)
+        sys.stdout.buffer.write(os.fsencode(written) + b"\n")
         return 0
     try:
         getattr(Csctl(flags), flags.action)()
@@ -233,9 +235,13 @@ def _parse(words: Sequence[str]) -> Namespace:
     export.add_argument("id", metavar="ID")
     export.add_argument("-p", "--path", default=".", metavar="DIR", help="where to put it (default: here)")
 
-    report = _command(verbs, "report", "write MODEL_DIR/report.html, on what its runs did", "report")
-    report.add_argument("model_dir", metavar="MODEL_DIR")
-    report.add_argument("-p", "--path", metavar="DIR", help="where to put it (default: MODEL_DIR)")
+    report = _command(
+        verbs, "report", "write MODEL_DIR/report.html, or for several, comparison.html", "report"
+    )
+    report.add_argument("model_dirs", nargs="+", metavar="MODEL_DIR")
+    report.add_argument(
+        "-p", "--path", metavar="DIR", help="where to put it (default: MODEL_DIR; for several, here)"
+    )
 
     _command(verbs, "metrics", "print the jobs, their progress and the systems for Prometheus", "metrics")
     _command(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from csrun.plan.plan import Plan
-from csrun.results.curves import Curves
+from csrun.results.curves import Curves, Points
 from csrun.results.diagnosis import TimeBreakdown, diagnose
 from csrun.results.labels import layers_of, plural, short_names
 from csrun.results.performance import Performance
@@ -17,7 +17,7 @@ SHORT_STEPS, SHORT_SECONDS = 10, 1.0  # a shorter run gets a caveat
 PREDICTION_TOLERANCE = 0.25  # a larger relative error in the predicted throughput gets a caveat
 
 
-def _card(name: str, title: str, source: str, *content: str | None) -> Markup:
+def card(name: str, title: str, source: str, *content: str | None) -> Markup:
     return tag(f"section.card.{name}", tag("h3", title, tag(f"span.badge.{source}", source)), *content)
 
 
@@ -35,7 +35,7 @@ def limits(record: RunRecord, times: TimeBreakdown) -> Markup:
     caveat, measured = None, record.performance
     if measured and (measured.total_steps < SHORT_STEPS or measured.total_time < SHORT_SECONDS):
         caveat = tag("p.note", "This run was short, so its first steps, which are slower, weigh heavily.")
-    return _card("limits", f"What limits {ACTIVITY[record.mode]}", "measured", tag("ol", *items), caveat)
+    return card("limits", f"What limits {ACTIVITY[record.mode]}", "measured", tag("ol", *items), caveat)
 
 
 def throughput(measured: Performance | None, plan: Plan | None, times: TimeBreakdown | None) -> Markup:
@@ -67,7 +67,7 @@ def throughput(measured: Performance | None, plan: Plan | None, times: TimeBreak
         }
         sentence = ", ".join(f"{words} {duration(time)}" for words, time in seconds.items() if time)
         parts.append(tag("p.note", f"{sentence}."))
-    return _card("rate", "Rate on this host", "measured" if measured else "predicted", *parts)
+    return card("rate", "Rate on this host", "measured" if measured else "predicted", *parts)
 
 
 def _stage_table(plan: Plan, times: TimeBreakdown | None) -> Markup:
@@ -90,7 +90,7 @@ def wafer(compiled: Compiled) -> Markup:
     simulated = placement.simulated_samples_per_sec * plan.num_systems
     systems = f" on {plan.num_systems} systems" if plan.num_systems > 1 else ""
     layout = "has the whole fabric in turn" if placement.takes_turns else "has an area that follows its work"
-    return _card(
+    return card(
         "wafer",
         f"On a simulated {placement.fabric.name}",
         "simulated",
@@ -115,7 +115,7 @@ def one_step(record: RunRecord) -> Markup | None:
         )
     if record.plan and record.plan.num_nodes > 1:
         text += " These are the processes of node 0."
-    return _card(
+    return card(
         "step",
         f"One {'step' if record.mode == 'train' else 'batch'}: number {timeline.step:,}, "
         f"in {duration(timeline.seconds)}",
@@ -133,12 +133,35 @@ def training_curves(training: Curves, evaluation: Curves, predicted: float | Non
         Series("training", "measured", training.by_tag.get("loss", {})),
         Series("evaluation", "evaluated", evaluation.by_tag.get("loss", {})),
     ]
-    yield _card("loss", "Loss", "measured", line_chart(losses, training.resumes), note)
+    yield card("loss", "Loss", "measured", line_chart(losses, training.resumes), note)
     rates = [Series("measured", "measured", training.rates)]
     level = Series("predicted for the latest run", "predicted", {0: predicted}) if predicted else None
     chart = line_chart(rates, training.resumes, from_zero=True, level=level)
     note = tag("p.note", "By the clock, so checkpoints and evaluations show as dips.")
-    yield _card("speed", "Samples a second", "measured", chart, note)
+    yield card("speed", "Samples a second", "measured", chart, note)
+    if groups := learning_rates(training):
+        lines = [Series(name, f"run{n % 10}", points) for n, (name, points) in enumerate(groups.items())]
+        yield card("lr", "Learning rate", "measured", line_chart(lines, training.resumes, from_zero=True))
+
+
+def learning_rates(training: Curves) -> dict[str, Points]:
+    """Return each distinct curve, named by the parameter groups that follow it."""
+    distinct: list[tuple[list[str], Points]] = []
+    for name, points in training.by_tag.items():
+        if name.startswith("lr/"):
+            if not (numbers := next((numbers for numbers, other in distinct if other == points), [])):
+                distinct.append((numbers, points))
+            numbers.append(name.removeprefix("lr/"))
+    return {f"group{'s' * (len(numbers) > 1)} {', '.join(numbers)}": points for numbers, points in distinct}
+
+
+def params(by_key: dict[str, str]) -> Markup | None:
+    if not by_key:
+        return None
+    rows = ([layer_name(key), text] for key, text in by_key.items())
+    return tag(
+        "details", tag("summary", "The params"), tag("section.card.params", table(["Key", "Value"], rows))
+    )
 
 
 def metrics(evaluation: Curves) -> Markup | None:
@@ -150,4 +173,4 @@ def metrics(evaluation: Curves) -> Markup | None:
         [name, *(number(points[step]) if step in points else "" for step in steps)]
         for name, points in sorted(by_tag.items())
     ]
-    return _card("metrics", "Results", "measured", table(["Step", *(f"{step:,}" for step in steps)], rows))
+    return card("metrics", "Results", "measured", table(["Step", *(f"{step:,}" for step in steps)], rows))

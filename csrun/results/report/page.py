@@ -1,7 +1,8 @@
 """Reads the results in a model_dir, and writes report.html and each mode's trace.json."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from csrun.results.model_dir import ModelDir, replace_text
 from csrun.results.report import cards
 from csrun.results.report.markup import Markup, number, prose, tag
 from csrun.results.run_record import MODES, RunRecord, read_run
+from csrun.results.saved_params import params_as_text
 from csrun.results.timeline import chrome_trace
 
 # The security policy backs up the escaping: injected markup could neither run nor fetch anything.
@@ -33,7 +35,7 @@ _OUTCOMES = {
 }
 
 
-class _ModeResults(NamedTuple):
+class ModeResults(NamedTuple):
     record: RunRecord
     curves: Curves
     times: TimeBreakdown | None
@@ -42,61 +44,78 @@ class _ModeResults(NamedTuple):
 def report_on(folder: str, destination: str | None) -> Path:
     """Write the report for `csctl report`, in `destination` or else in `folder`. Return its path."""
     source, target = ModelDir(Path(folder)), ModelDir(Path(destination or folder))
-    try:
-        if not source.root.is_dir():
-            raise UserError(f"{folder} is not a folder. Name a run's --model_dir.")
-        next(source.root.iterdir(), None)  # raises if unreadable, where glob would find nothing
-        if not any(read_run(source, mode) for mode in MODES):
-            logs = [*source.root.glob("*/train/run.log"), *source.root.absolute().glob("run.log")]
-            hint = f"Did you mean {min(logs).parent.parent}?" if logs else "Name a run's --model_dir."
-            raise UserError(f"{folder} is no model_dir: no run or compile has left results in it. {hint}")
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
-    try:
-        contents = _render(source, target)
-    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
-        raise UserError(
-            f"The figures in {folder} do not fit together ({error!r}). If a last_run.json or "
-            "performance.json in train/ or eval/ was edited or damaged, remove it."
-        ) from None
+    runs = read_model_dir(folder)
+    with _explaining_bad_figures(folder):
+        contents = _render(source, target, runs)
     for path, text in contents.items():
         replace_text(path, text, remedy="Name a folder of your own with --path.")
     return target.report.absolute()
 
 
 def write_report(model_dir: ModelDir) -> None:
-    for path, text in _render(model_dir, model_dir).items():
+    for path, text in _render(model_dir, model_dir, _read_modes(model_dir)).items():
         replace_text(path, text)
 
 
-def _render(source: ModelDir, target: ModelDir) -> dict[Path, str]:
-    runs = {mode: _read_results(source, record) for mode in MODES if (record := read_run(source, mode))}
-    contents = {target.report: _page(source.root.resolve(), runs)}
+def read_model_dir(folder: str) -> dict[str, ModeResults]:
+    """Return the results of each mode in a folder that the user has named."""
+    source = ModelDir(Path(folder))
+    try:
+        if not source.root.is_dir():
+            raise UserError(f"{folder} is not a folder. Name a run's --model_dir.")
+        next(source.root.iterdir(), None)  # raises if unreadable, where glob would find nothing
+        with _explaining_bad_figures(folder):
+            runs = _read_modes(source)
+        if not runs:
+            logs = [*source.root.glob("*/train/run.log"), *source.root.absolute().glob("run.log")]
+            hint = f"Did you mean {min(logs).parent.parent}?" if logs else "Name a run's --model_dir."
+            raise UserError(f"{folder} is no model_dir: no run or compile has left results in it. {hint}")
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
+    return runs
+
+
+@contextmanager
+def _explaining_bad_figures(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            f"The figures in {folder} do not fit together ({error!r}). If a last_run.json or "
+            "performance.json in train/ or eval/ was edited or damaged, remove it."
+        ) from None
+
+
+def _read_modes(model_dir: ModelDir) -> dict[str, ModeResults]:
+    return {mode: _read_results(model_dir, record) for mode in MODES if (record := read_run(model_dir, mode))}
+
+
+def _read_results(model_dir: ModelDir, record: RunRecord) -> ModeResults:
+    events = ModelDir(Path(record.summary_dir or model_dir.root)).folder(record.mode)
+    times = TimeBreakdown.of(record.performance, record.plan, record.timeline) if record.performance else None
+    return ModeResults(record, read_curves(events, rewinds=record.mode == "train"), times)
+
+
+def _render(source: ModelDir, target: ModelDir, runs: dict[str, ModeResults]) -> dict[Path, str]:
+    root = source.root.resolve()
+    articles = [tag("article", *_section(mode, runs), id=mode) for mode in runs]
+    parts = [*articles, cards.params(params_as_text(source))]
+    contents = {target.report: whole_page("/".join(root.parts[1:][-2:]), _tiles(runs), parts, str(root))}
     for mode, (record, *_) in runs.items():
         if record.timeline:
             contents[target.trace(mode)] = chrome_trace(record.timeline, record.plan)
     return contents
 
 
-def _read_results(model_dir: ModelDir, record: RunRecord) -> _ModeResults:
-    events = ModelDir(Path(record.summary_dir or model_dir.root)).folder(record.mode)
-    times = TimeBreakdown.of(record.performance, record.plan, record.timeline) if record.performance else None
-    return _ModeResults(record, read_curves(events, rewinds=record.mode == "train"), times)
-
-
-def _page(root: Path, runs: dict[str, _ModeResults]) -> str:
-    title = "/".join(root.parts[1:][-2:])
+def whole_page(title: str, tiles: Iterable[Markup], parts: Iterable[Markup | None], folder: str) -> str:
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
-    header = tag("header", tag("p.brand", "csrun report"), tag("h1", title), tag("div.tiles", *_tiles(runs)))
-    footer = tag(
-        "footer", prose(f"Written at {_clock(time.time())}. `csctl report` renews it from "), str(root)
-    )
+    header = tag("header", tag("p.brand", "csrun report"), tag("h1", title), tag("div.tiles", *tiles))
+    footer = tag("footer", prose(f"Written at {_clock(time.time())}. `csctl report` renews it from "), folder)
     head = tag("head", _HEAD, tag("title", f"{title} · csrun report"), tag("style", Markup(style)))
-    body = tag("body", header, *(tag("article", *_section(mode, runs), id=mode) for mode in runs), footer)
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+    return f"<!doctype html>\n{tag('html', head, tag('body', header, *parts, footer), lang='en')}\n"
 
 
-def _tiles(runs: dict[str, _ModeResults]) -> Iterator[Markup]:
+def _tiles(runs: dict[str, ModeResults]) -> Iterator[Markup]:
     """The headline figures: each mode's last loss, and the speed of the first mode that has one."""
 
     def tile(label: str, value: str, detail: str, style: str = "figure") -> Markup:
@@ -114,7 +133,7 @@ def _tiles(runs: dict[str, _ModeResults]) -> Iterator[Markup]:
             return
 
 
-def _section(mode: str, runs: dict[str, _ModeResults]) -> Iterator[str | None]:
+def _section(mode: str, runs: dict[str, ModeResults]) -> Iterator[str | None]:
     record, curves, times = runs[mode]
     compiled, plan, measured = record.compiled, record.plan, record.performance
     yield from _heading(record)
@@ -158,6 +177,8 @@ def _heading(record: RunRecord) -> Iterator[Markup]:
 def _facts(record: RunRecord) -> Iterator[str]:
     if record.step is not None:
         yield f"Step {record.step:,}"
+    if best := record.best:
+        yield f"best {best.metric} {number(best.value)} at step {best.step:,}"
     if record.performance and record.performance.device != "CSX":
         yield f"plain PyTorch on the {record.performance.device}"
     if record.performance and record.performance.is_eager:

@@ -1,14 +1,15 @@
 """The entry points of a model folder's run.py. They read the params and start the Trainer."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from csrun.config.flags import ExtraParsers, own_keys
+from csrun.model_api.model_call import MetricsFn
 from csrun.model_api.run_context import half_dtype_instance
 from csrun.trainer.exits import reported_exits
-from csrun.trainer.recipe import DataFn, ModelFn, UserCode
+from csrun.trainer.recipe import DataFn, ModelFn, OptimizerFn, SchedulerFn, UserCode
 from csrun.trainer.submit import submit_if_asked
 from csrun.trainer.trainer import Trainer
 from modelzoo.common.dataclass_sections import as_section
@@ -24,6 +25,12 @@ def run(
     eval_data_fn: DataFn | None = None,
     default_params_fn: Callable[[dict[str, Any]], dict[str, Any] | None] | None = None,
     extra_args_parser_fn: ExtraParsers | None = None,
+    *,
+    optimizer_fn: OptimizerFn | None = None,
+    scheduler_fn: SchedulerFn | None = None,
+    metrics_fn: MetricsFn | None = None,
+    predict_data_fn: DataFn | None = None,
+    callbacks: Sequence[Any] = (),
 ) -> None:
     """Read the command line and the params file, then train, evaluate or compile the model.
 
@@ -31,12 +38,24 @@ def run(
 
     `model_fn` and the data functions each take the params. `default_params_fn` may change the params or
     return new ones. `extra_args_parser_fn` returns argparse parsers, whose values are added to `runconfig`.
+    docs/own-training-code.md describes the other arguments.
     """
     params = get_params_from_args(Path(inspect.stack(0)[1].filename).parent, extra_args_parser_fn)
     if default_params_fn:
         with reported_exits():
             params = default_params_fn(params) or params
-    main(params, model_fn, train_data_fn, eval_data_fn, extra_args_parser_fn=extra_args_parser_fn)
+    main(
+        params,
+        model_fn,
+        train_data_fn,
+        eval_data_fn,
+        extra_args_parser_fn=extra_args_parser_fn,
+        optimizer_fn=optimizer_fn,
+        scheduler_fn=scheduler_fn,
+        metrics_fn=metrics_fn,
+        predict_data_fn=predict_data_fn,
+        callbacks=callbacks,
+    )
 
 
 def main(
@@ -46,12 +65,28 @@ def main(
     eval_data_fn: DataFn | None = None,
     script: str | None = None,
     extra_args_parser_fn: ExtraParsers | None = None,
+    *,
+    optimizer_fn: OptimizerFn | None = None,
+    scheduler_fn: SchedulerFn | None = None,
+    metrics_fn: MetricsFn | None = None,
+    predict_data_fn: DataFn | None = None,
+    callbacks: Sequence[Any] = (),
 ) -> None:
     """Like `run`, for params that are already read. `script` is accepted for compatibility and ignored."""
     with reported_exits():
         config_class = as_section(registry.config_for(model_fn, _callers_folder()))
-        submit_if_asked(params, config_class, extra_args_parser_fn)
-        code = UserCode(model_fn, train_data_fn, eval_data_fn, config_class)
+        code = UserCode(
+            model_fn,
+            train_data_fn,
+            eval_data_fn,
+            config_class,
+            optimizer_fn,
+            scheduler_fn,
+            metrics_fn,
+            predict_data_fn,
+            callbacks,
+        )
+        submit_if_asked(params, code, extra_args_parser_fn)
         Trainer.from_params(params, code, own_keys(extra_args_parser_fn)).run()
 
 

@@ -54,6 +54,10 @@ class MNISTModel(nn.Module):
             self.accuracy(labels=labels, predictions=logits.argmax(-1))
         return self.loss(logits, labels)
 
+    def predict_batch(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        logits = self.model(batch[0])
+        return {"prediction": logits.argmax(-1), "logits": logits}
+
     @staticmethod
     def example_batch(params: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """Return a batch with the loader's shapes, so that the model can be compiled without its data."""

@@ -32,6 +32,13 @@ def test_a_dry_run_says_where_each_setting_came_from(site, capsys):
     assert not (site.parent / "ran").exists()
 
 
+@pytest.mark.parametrize("first_line", ["", "import csrun"])
+def test_a_training_script_that_does_not_use_csrun_gets_a_notice(tmp_path, capsys, first_line):
+    (tmp_path / "train.py").write_text(f"{first_line}\nloss.backward()")
+    launch("csrun_wse", ["--dry-run", "python-pt", "train.py"])
+    assert ("csrun.compile(model)" in capsys.readouterr().err) == (not first_line)
+
+
 def test_the_request_of_a_dry_run_is_the_real_one(tmp_path):
     launcher = Launcher(BUBBLEWRAP, tmp_path)
     command = ["sh", "-c", 'env | sort; ls /; echo "$0"', "it's $(text)"]

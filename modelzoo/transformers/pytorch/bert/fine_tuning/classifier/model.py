@@ -69,6 +69,11 @@ class BertForSequenceClassificationModel(nn.Module):
             self._update_metrics(batch, logits_BL, labels)
         return self.loss(logits_BL, labels)
 
+    def predict_batch(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            "logits": self.model(batch["input_ids"], batch["attention_mask"], batch.get("token_type_ids"))
+        }
+
     def _update_metrics(self, batch: dict[str, Tensor], logits_BL: Tensor, labels: Tensor) -> None:
         if self.config.problem_type == "regression":
             return

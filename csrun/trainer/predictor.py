@@ -1,0 +1,124 @@
+"""--mode predict: writes the model's outputs as JSON Lines, one line for each sample."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+from csrun.data.batch_layout import count_samples, take_apart, to_device
+from csrun.data.batch_source import BatchSource, Position
+from csrun.data.input_workers import read_batches
+from csrun.errors import UserError
+from csrun.model_api.model_call import call_model
+from csrun.model_api.model_state import set_mode
+from csrun.results.model_dir import ModelDir, replace_text, replacing
+from csrun.trainer.console import ProgressBar
+from csrun.trainer.duration import length_of
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+def predict(
+    model: nn.Module,
+    loader: Iterable[Any],
+    model_dir: ModelDir,
+    *,
+    seed: int,
+    device: str,
+    autocast: torch.dtype | None,
+    source: dict[str, Any],
+) -> None:
+    """Run plain PyTorch, since every output is needed, padding included. `source` describes the weights."""
+    _read_in_order(loader)
+    set_mode(model, False)
+    count = 0
+    with (
+        closing(read_batches(BatchSource(loader, seed, repeat=False), Position(), None)) as batches,
+        replacing(model_dir.predictions) as file,
+        ProgressBar("Predicting", 0, length_of(loader)) as bar,
+    ):
+        for position, batch in batches:
+            size = count_samples(take_apart(batch)[0])
+            columns = _passed_through(batch, size)
+            with torch.no_grad(), torch.autocast(device, autocast, enabled=autocast is not None):
+                moved = batch if device == "cpu" else to_device(batch, torch.device(device))
+                outputs = _outputs(model, moved, size)
+            columns = {
+                f"input.{name}" if name in outputs else name: v for name, v in columns.items()
+            } | outputs
+            for row in zip(*columns.values(), strict=True):
+                line = json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False, default=_as_json)
+                file.write(line + "\n")
+            count += size
+            bar.show(position.batch)
+    summary = {"version": VERSION, **source, "samples": count}
+    replace_text(model_dir.results("predict"), json.dumps(summary, indent=1) + "\n")
+    log.info("Wrote the outputs for %d sample(s) to %s", count, model_dir.predictions)
+
+
+def _read_in_order(loader: Any) -> None:
+    """A loader that is shared with training may shuffle, and drop its last batch."""
+    if type(batching := getattr(loader, "batch_sampler", None)) is BatchSampler:
+        batching.drop_last = False
+        if type(batching.sampler) is RandomSampler:
+            batching.sampler = SequentialSampler(loader.dataset)
+
+
+def _passed_through(batch: Any, size: int) -> dict[str, Any]:
+    """Return the fields that have one number for each sample, and all that are not tensors."""
+    kept = ((name, value) for name, value in _fields(batch, "field") if _has_rows(value, size))
+    return {name: value for name, value in kept if not _holds_features(value)}
+
+
+def _holds_features(value: Any) -> bool:
+    return value.dim() > 1 if isinstance(value, Tensor) else isinstance(value[0], Tensor)
+
+
+def _outputs(model: nn.Module, batch: Any, size: int) -> dict[str, Any]:
+    method = getattr(model, "predict_batch", None)
+    returned = method(batch) if method else call_model(model, batch, is_labelled=False)
+    # Of the rest, the loss is a mean over the batch, and hidden states and caches are lists of layers.
+    outputs = {
+        name: value
+        for name, value in _fields(returned, "output")
+        if _has_rows(value, size) and (method or isinstance(value, Tensor))
+    }
+    if not outputs:
+        raise UserError(
+            f"{type(model).__name__} returns nothing that has a row for each sample. Give it a method "
+            "predict_batch(batch) that returns such a tensor or list, or a dict of them."
+        )
+    return outputs
+
+
+def _fields(value: Any, stem: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        yield from ((str(name), item) for name, item in value.items())
+    elif is_dataclass(value):
+        yield from ((field.name, getattr(value, field.name)) for field in fields(value))
+    elif hasattr(value, "_asdict"):
+        yield from value._asdict().items()
+    elif isinstance(value, list | tuple) and any(isinstance(item, Tensor | Mapping) for item in value):
+        for index, item in enumerate(value):
+            yield from _fields(item, "") if isinstance(item, Mapping) else [(f"{stem}_{index}", item)]
+    else:
+        yield stem, value
+
+
+def _has_rows(value: Any, size: int) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.shape[:1] == (size,)
+    return isinstance(value, list | tuple) and len(value) == size
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else str(value)
