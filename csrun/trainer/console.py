@@ -59,6 +59,10 @@ def logging_to_stdout(level: str) -> Iterator[None]:
     handler.setFormatter(_FORMAT)
     root.handlers = [handler, *(other for other in root.handlers if type(other) is not logging.StreamHandler)]
     root.setLevel(level)
+    for client in map(
+        logging.getLogger, ("httpx", "httpx2")
+    ):  # they log each of `from_pretrained`'s requests
+        client.setLevel(client.level or logging.WARNING)
     try:
         yield
     finally:

@@ -71,7 +71,7 @@ def test_dropout_masks_differ_between_steps():
     ("spoil", "message"),
     [
         (lambda loss: loss.expand(2), r"returned shape \[2\]"),
-        (lambda loss: {"loss": loss}, "returned dict"),
+        (lambda loss: {"logits": loss}, "returned dict"),
         (lambda loss: loss.detach(), "depends on no trainable weight"),
     ],
 )

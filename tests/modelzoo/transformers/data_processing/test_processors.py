@@ -75,7 +75,10 @@ def test_workers_share_a_shuffled_order_and_resume_it(ten):
     def read(start, count, share=0, shares=1, seed=3):
         source = BatchSource(loader(ten, shuffle=True, shuffle_seed=seed, batch_size=2), 0, repeat=True)
         assert source.is_indexed
-        return [numbers([batch]) for _, batch in itertools.islice(source.read(start, share, shares), count)]
+        return [
+            numbers([batch])
+            for _, batch in itertools.islice(source.for_rank(share, shares).read(start), count)
+        ]
 
     whole = read(Position(), 15)
     epochs = np.reshape(whole, (3, 10))
