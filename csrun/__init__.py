@@ -14,7 +14,7 @@ def compile(model: _Model) -> _Model:
     """Make the model's calls run on csrun's pipeline, and return the same model.
 
     A call that returns its loss is compiled, with its backward pass. Any other call, and anything that cannot
-    be compiled, runs in plain PyTorch. The results are plain PyTorch's either way.
+    be compiled, runs in plain PyTorch. The results are plain PyTorch's, apart from dropout's masks.
 
     Example:
         model = csrun.compile(model)

@@ -34,7 +34,7 @@ class Nested(NamedTuple):
 
 
 class Literal(NamedTuple):
-    """A number, an enum member or None, which is compiled into the program."""
+    """A number, an enum member, a dtype, a device or None, which is compiled into the program."""
 
     kind: type  # makes 1, 1.0 and True compare unequal
     value: Hashable
@@ -77,7 +77,7 @@ def take_apart(batch: Any) -> tuple[Layout, list[torch.Tensor]]:
             tensors[value] = len(tensors)
             return TensorSpec(tuple(value.shape), value.dtype, value in overlapping)
         kind = _importable(value.__class__)
-        if value is None or isinstance(value, int | float | Enum):
+        if value is None or isinstance(value, int | float | Enum | torch.dtype | torch.device):
             return Literal(type(value), value)
         if (named := _fields(value, kind)) is not None:
             return Nested(kind, tuple(named), tuple(map(visit, named.values())))
@@ -191,6 +191,10 @@ def tensor_specs(layout: Layout) -> Iterator[TensorSpec]:
     return (leaf for leaf in _leaves(layout) if isinstance(leaf, TensorSpec))
 
 
+def omitted_kinds(layout: Layout) -> set[type]:
+    return {leaf.kind for leaf in _leaves(layout) if isinstance(leaf, Omitted)}
+
+
 def _leaves(layout: Layout) -> Iterator[Layout]:
     if isinstance(layout, Nested):
         for item in layout.items:
@@ -234,6 +238,7 @@ class Unreadable:
 
     __class__ = property(lambda self: self._kind)
     __eq__ = __hash__ = __iter__ = __bool__ = __len__ = __getitem__ = __str__ = __add__ = __array__ = _refuse
+    __repr__ = __format__ = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):

@@ -15,6 +15,7 @@ from csrun.compiler.request import CompileRequest
 from csrun.compiler.tracing.assumptions import python_inputs
 from csrun.compiler.tracing.own_loop import Unsettled
 from csrun.compiler.tracing.python_state import Snapshot
+from csrun.compiler.tracing.side_effects import only_stores_tensors
 from csrun.data.batch_layout import Layout, without_numbers
 from csrun.errors import CannotCompile, UserError
 from csrun.executors.closures import run_closures_or_find_conflict
@@ -28,6 +29,7 @@ MAX_FIRST_ATTEMPTS = 3  # layouts that may fail to compile before any has succee
 MAX_PATHS = 8  # through the model's branches, compiled for one batch layout
 FAILURES_PER_PATH = 3  # after this many failed guards in a row, the path that the model takes now is traced
 SETTLING_BATCHES = 8  # how long changed Python state must stay the same before the model is compiled again
+WORTHWHILE_BATCHES = 16  # stages that ran this many are replaced without a wait
 MAX_WAIT = 1024  # declined batches between two attempts
 
 
@@ -63,7 +65,7 @@ class GuardedPipeline:
         self._wait = 0  # how many more batches are declined without an attempt
         self._has_given_up = False  # whether all of them are
         self._failures = 0  # in a row: batches whose guard failed, or whose closure had a conflict
-        self._recompiles = 0
+        self._recompiles = self._batches_at_change = 0
         self._reason = ""  # for the latest declined batch
 
     def programs_for(self, layout: Layout, tensors: list[Tensor]) -> Specialised:
@@ -138,17 +140,22 @@ class GuardedPipeline:
         return programs
 
     def _notice_python_changes(self) -> None:
-        """The programs are stale once an attribute that they depend on changes. Wait for it to settle."""
-        if self.python_inputs and (change := self.python_inputs.first_change()):
-            if self.stages:
-                self.close()
-                self._recompiles += 1
-            self._reason = (
-                f"`{change.name}` has changed since the model was compiled, and its forward reads it. "
-                "Keep it in a buffer."
-            )
-            self._wait = SETTLING_BATCHES * 2 ** (self._recompiles - 1)
-            self.python_inputs = self.python_inputs.retaken()
+        """The programs are stale once an attribute that they depend on changes. If that recurs, wait."""
+        if not (self.python_inputs and (changes := list(self.python_inputs.changes()))):
+            return
+        self.python_inputs = self.python_inputs.retaken()
+        if not (change := next((c for c in changes if not only_stores_tensors(c.old, c.new)), None)):
+            return  # equal values, such as those that `save_pretrained` writes to the config each time
+        if self.stages:
+            self.close()
+            has_paid_off = self.compiled_batches - self._batches_at_change >= WORTHWHILE_BATCHES
+            self._recompiles = 1 if has_paid_off else self._recompiles + 1
+            self._batches_at_change = self.compiled_batches
+        self._reason = (
+            f"`{change.name}` keeps changing between batches, and the model's forward can read it. If it is "
+            "a number, keep it in a buffer. If it is a tensor, change it in place."
+        )
+        self._wait = min(SETTLING_BATCHES * (2 ** (self._recompiles - 1) - 1), MAX_WAIT)
 
     def _run_programs(
         self, programs: Specialised, tensors: list[Tensor], number: int

@@ -14,7 +14,7 @@ from csrun.errors import UserError
 from csrun.executors.eager import EagerExecutor
 from csrun.executors.guarded import Declined, GuardedPipeline, needs_streaming
 from csrun.executors.interface import Measurements, StepResult, Workload
-from csrun.executors.pipeline import plan_measurements
+from csrun.executors.pipeline import NOT_LINEAR, plan_measurements
 from csrun.optim.update_rule import is_separable
 from csrun.runtime.coordinator import RuntimeContext
 
@@ -86,6 +86,8 @@ class LockstepExecutor(EagerExecutor):
         per_step = self._workload.update.batches_per_step if self._workload.update else 1
         layout, tensors = take_apart(batch)
         programs = self._pipeline.programs_for(layout, tensors)
+        if per_step > 1 and not programs.assumptions.is_backward_linear:
+            raise self._pipeline.give_up(NOT_LINEAR)
         self._seed_generators(step, index)  # for the step closures
         result = self._pipeline.run(programs, tensors, step * per_step + index)
         self._lap("forward")

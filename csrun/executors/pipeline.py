@@ -34,6 +34,10 @@ from csrun.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
 
+NOT_LINEAR = (
+    "A hook or a custom function of the model clips or rescales gradients, so accumulation cannot scale them "
+    "afterwards. Use one larger batch in place of grad_accum_steps."
+)
 MAX_REREAD_BATCHES = 1000  # of an iterable data set, to explain a fault
 
 
@@ -64,7 +68,7 @@ class PipelineExecutor:
         compiled.build(examples)
         self._model, self._seed, self._source = workload.model, workload.seed, workload.batches
         self._workload, self._position = workload, workload.start  # of the first batch without a result
-        self._require_independent_closures(compiled.first)
+        self._require_free_running(compiled.first)
         self.plan = compiled.plan
         self.plan_record: dict[str, Any] | None = compiled.plan_record
         # Node 0 sends its plan and its steps to the other nodes, if the plan uses them.
@@ -223,6 +227,11 @@ class PipelineExecutor:
         self._coordinator.close()
         self._compiled.programs.close()
 
+    def _require_free_running(self, programs: Specialised) -> None:
+        if self._update and self._update.batches_per_step > 1 and not programs.assumptions.is_backward_linear:
+            raise CannotCompile(NOT_LINEAR)
+        self._require_independent_closures(programs)
+
     def _require_independent_closures(self, programs: Specialised) -> None:
         """Closures run late here. So they must not reach the model, or the data of later batches."""
         if self._compiled.plan.streams_weights or self._compiled.settings.assume_static:
@@ -243,7 +252,7 @@ class PipelineExecutor:
             start = time.perf_counter()
             try:
                 programs = self._compiled.specialise(layout)
-                self._require_independent_closures(programs)
+                self._require_free_running(programs)
             except UserError as error:  # the worker reports a bad batch, so the earlier batches still run
                 return (CannotCompile if isinstance(error, CannotCompile) else UserError)(str(error))
             spent = time.perf_counter() - start

@@ -63,9 +63,13 @@ def compute_loss(model: nn.Module, batch: Any, wrapper: nn.Module | None = None)
 
 def find_loss(output: Any) -> Tensor | None:
     """Return the output's `loss`, or else its first tensor that could be one."""
-    for value in [_named_loss(output), *tree_leaves(output)]:
-        is_scalar = isinstance(value, Tensor) and value.dim() == 0 and value.is_floating_point()
-        if is_scalar and (value.requires_grad or not torch.is_grad_enabled()):
+    named = output if isinstance(output, Tensor) else _named_loss(output)
+    for value in [named, *tree_leaves(output)]:
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            continue
+        if (value.dim() == 0 or (value is named and value.shape == (1,))) and (
+            value.requires_grad or not torch.is_grad_enabled()
+        ):
             return value
     return None
 

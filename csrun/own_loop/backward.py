@@ -1,7 +1,14 @@
-"""Joins the outputs of a compiled call to the weights in autograd's graph."""
+"""Joins the outputs of a compiled call to the weights in autograd's graph.
+
+    weights --> _Others --> the other outputs --> _Loss --> the loss
+       '--------------------------------------------^
+
+Usually `_Loss` returns the stages' gradients to the weights, and nothing to the other outputs. Anything else
+needs a replay: a gradient through another output, one with respect to it, or a second derivative.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,48 +19,87 @@ from csrun.system import torch_private
 
 
 @dataclass
-class Node:
-    """How to backpropagate from some of a call's outputs."""
+class Backward:
+    """What the backward pass of one call needs. An output is known by its index."""
 
-    weights: Mapping[str, Tensor]
-    outputs: dict[int, Tensor]  # by their index
+    weights: Mapping[str, Tensor]  # all that are trained
     replay: Replay
     on_replay: Callable[[], None]
-    gradients: list[Tensor] | None = None  # of the only output, the loss, for each of the weights
+    is_linear: bool  # whether scaling the loss scales the gradients alike
+    # Whether the script has asked for each other output's gradient, with a hook or with `retain_grad`.
+    watchers: dict[int, Callable[[], bool]] = field(default_factory=dict)
+    # The loss's gradients for those outputs. They are already part of the weights' gradients.
+    counted: dict[int, Tensor] = field(default_factory=dict)
 
-    def attach(self) -> dict[int, Tensor]:
-        """Return the outputs, each with this node as its `grad_fn`."""
-        indices = list(self.outputs)
-        return (
-            dict(zip(indices, _Function.apply(self, *self.weights.values()), strict=True)) if indices else {}
-        )
+    def attach(
+        self, outputs: dict[int, Tensor], loss: int, gradients: dict[str, Tensor]
+    ) -> dict[int, Tensor]:
+        """Return the outputs, which all need gradients, each with its `grad_fn`."""
+        others = {index: output for index, output in outputs.items() if index != loss}
+        if others:
+            others = dict(zip(others, _Others.apply(self, others, *self.weights.values()), strict=True))
+            self.watchers = {index: torch_private.gradient_watcher(each) for index, each in others.items()}
+        reached = [self.weights[name] for name in gradients]
+        return others | {
+            loss: _Loss.apply(self, {loss: outputs[loss]}, gradients, *reached, *others.values())
+        }
 
 
-class _Function(torch.autograd.Function):
+def _take_backward(ctx: Any) -> Backward:
+    _ = ctx.saved_tensors  # raises for a second backward pass, as in plain PyTorch
+    backward = ctx.call
+    if not torch_private.retains_graph():  # a script that sums its losses keeps the graph for ever
+        del ctx.call
+    return backward
+
+
+class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, node: Node, *weights: Tensor) -> tuple[Tensor, ...]:
-        outputs, node.outputs = node.outputs, {}  # or the graph would keep them alive
-        ctx.node, ctx.indices = node, list(outputs)
+    def forward(
+        ctx: Any, call: Backward, loss: dict[int, Tensor], gradients: dict[str, Tensor], *_: Tensor
+    ) -> Tensor:
+        ctx.call, ctx.gradients, (ctx.index,) = call, gradients, loss
+        return loss[ctx.index]
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        call, gradients, scale = _take_backward(ctx), ctx.gradients, incoming[0].reshape(())
+        if is_last_use := not torch_private.retains_graph():
+            del ctx.gradients
+        is_watched = any(watcher() for watcher in call.watchers.values())
+        is_watched |= bool(call.watchers) and torch_private.backward_has_named_inputs()
+        if is_watched or torch.is_grad_enabled() or not (call.is_linear or scale == 1):
+            call.on_replay()
+            weights = {name: call.weights[name] for name in gradients}
+            watched = list(call.watchers) if is_watched else []
+            of_weights, call.counted = call.replay.gradients(weights, {ctx.index: incoming[0]}, watched)
+            return None, None, None, *of_weights, *map(call.counted.get, call.watchers)
+        scaled = list(gradients.values())
+        if scale != 1 or not is_last_use:
+            scaled = [gradient.mul_(scale) if is_last_use else gradient * scale for gradient in scaled]
+        return None, None, None, *scaled, *[None] * len(call.watchers)
+
+
+class _Others(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Backward, outputs: dict[int, Tensor], *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.indices = call, list(outputs)
         ctx.set_materialize_grads(False)
-        # A replay reads the weights as they are then. Saving them makes torch object if they have changed.
-        ctx.save_for_backward(*([] if node.gradients else weights))
         return tuple(outputs.values())
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        _ = ctx.saved_tensors  # raises for a second backward pass, as in plain PyTorch
-        node, is_last_use = ctx.node, not torch_private.retains_graph()
-        if is_last_use:  # a script that sums its losses keeps this part of the graph for ever
-            del ctx.node
-        given = {index: each for index, each in zip(ctx.indices, incoming, strict=True) if each is not None}
-        if not given:
-            return (None,) * (1 + len(node.weights))
-        if node.gradients is None or torch.is_grad_enabled():
-            node.on_replay()
-            return None, *node.replay.gradients(node.weights, given)
-        (scale,) = given.values()
-        if not is_last_use:
-            return None, *(gradient * scale for gradient in node.gradients)
-        return None, *(
-            node.gradients if scale == 1 else (gradient.mul_(scale) for gradient in node.gradients)
-        )
+        call, extra = _take_backward(ctx), {}
+        counted, call.counted = call.counted, {}
+        for index, gradient in zip(ctx.indices, incoming, strict=True):
+            if gradient is not None and not (index in counted and torch.equal(gradient, counted[index])):
+                extra[index] = gradient - counted.get(index, 0)
+        if not extra:
+            return (None,) * (2 + len(call.weights))
+        call.on_replay()
+        if any(watcher() and extra.keys() - {index} for index, watcher in call.watchers.items()):
+            raise RuntimeError(
+                "csrun.compile cannot show one output's gradient while that of another is changed or added "
+                "to. Call model.forward(...) for this, which is plain PyTorch."
+            )
+        return None, None, *call.replay.gradients(call.weights, extra, [])[0]

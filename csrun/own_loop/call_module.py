@@ -1,6 +1,7 @@
 """Presents a call of the user's model as the compiler expects one: a module from a batch to its loss."""
 
 import io
+import itertools
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,6 +19,7 @@ from csrun.model_api.model_call import find_loss
 from csrun.system import torch_private
 from csrun.system.torch_private import tree_leaves
 
+Batch = tuple[tuple[Any, ...], dict[str, Any]]  # a call's args and kwargs
 Rebuild = Callable[[Sequence[Tensor], Sequence[Any]], Any]
 
 
@@ -25,9 +27,22 @@ class Output(NamedTuple):
     """One tensor in what the model returns."""
 
     values: Tensor  # if it is not computed: an empty tensor, whose other axes give the shape
+    axes: list[int]  # in the order in which they lie in memory, or empty for the usual order
     is_computed: bool
     is_loss: bool
     requires_grad: bool
+
+    def like(self) -> Tensor:
+        """Return a tensor without values that is laid out as the model's was."""
+        shape = self.values.shape if self.is_computed else self.values.shape[1:]
+        return torch.empty_permuted(
+            shape, self.axes or [*range(len(shape))], dtype=self.values.dtype, device="meta"
+        )
+
+    def laid_out(self) -> Tensor:
+        if not self.axes:
+            return self.values.contiguous()
+        return torch.empty_like(self.like(), device="cpu").copy_(self.values)
 
 
 class Returned(NamedTuple):
@@ -53,7 +68,7 @@ class CallModule(nn.Module):
         """Do nothing, since the script sets the modes."""
         return self
 
-    def forward(self, batch: tuple[tuple[Any, ...], dict[str, Any]]) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         arguments = Snapshot([("", batch)])
         returned = self.call_model(batch)
         if (loss := find_loss(returned)) is None:
@@ -67,13 +82,21 @@ class CallModule(nn.Module):
         for tensor, index in first_indices.items():
             is_computed = index in self.wanted or _is_small(tensor.shape, shapes)
             values = tensor if is_computed else torch.zeros(0, *tensor.shape, dtype=tensor.dtype)
-            outputs[index] = Output(values, is_computed, tensor is loss, tensor.requires_grad)
+            axes = (
+                sorted(range(tensor.dim()), key=tensor.stride, reverse=True) if _is_permuted(tensor) else []
+            )
+            outputs[index] = Output(values, axes, is_computed, tensor is loss, tensor.requires_grad)
         call_on_host(Returned, rebuild, order, outputs, list(map(number_as_tensor, numbers)))
         return loss
 
-    def call_model(self, batch: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
+    def call_model(self, batch: Batch) -> Any:
         args, kwargs = batch
         return torch_private.call_plainly(self.model, *args, **kwargs)
+
+
+def _is_permuted(tensor: Tensor) -> bool:
+    strides = [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size != 1]
+    return any(0 < earlier < later for earlier, later in itertools.pairwise(strides))
 
 
 def _is_small(shape: torch.Size, input_shapes: list[torch.Size]) -> bool:

@@ -4,6 +4,7 @@ The stages compute the loss and its gradients together. `loss.backward()` only s
 Whatever else the script turns out to need comes from a `Replay`, and later calls provide for it.
 """
 
+import gc
 import multiprocessing
 import os
 from pathlib import Path
@@ -13,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from csrun.compiler.request import CompileRequest, PipelineSettings
-from csrun.data.batch_layout import take_apart
+from csrun.data.batch_layout import Layout, omitted_kinds, take_apart
 from csrun.data.batch_source import derive_seed
 from csrun.errors import UserError
 from csrun.executors.guarded import Declined, GuardedPipeline
-from csrun.own_loop.backward import Node
-from csrun.own_loop.call_module import CallModule, Output, Returned
+from csrun.own_loop.backward import Backward
+from csrun.own_loop.call_module import Batch, CallModule, Output, Returned
 from csrun.own_loop.lazy_tensor import LazyTensor
 from csrun.own_loop.replay import Replay
 from csrun.own_loop.unread import UnreadOutputs
@@ -69,20 +70,21 @@ class CompiledCalls:
         return (
             f"compiled {type(self._model).__name__} for {purpose} in {self._pipeline.compile_time:.0f} s: "
             f"{plan.num_stages} stage(s), {plan.num_micro_batches} micro-batch(es), {skipped:.0%} of the "
-            f"arithmetic skipped as padding{'' if plan.generated_code else '; install g++ for full speed'}."
+            f"arithmetic skipped{'' if plan.generated_code else '; install g++ for full speed'}."
         )
 
     def close(self) -> None:
         self._pipeline.close()
 
     def _new_pipeline(self) -> None:
+        gc.collect()  # ends the workers of models that the script has dropped
         self._module = CallModule(self._model, self._unread.wanted)
         runtime = RuntimeContext(WeightStore(self._request.settings.compile_dir), None)
         self._pipeline = GuardedPipeline(self._module, self._request, _SEED, runtime)
 
-    def _run_on_stages(self, batch: Any) -> Any:
+    def _run_on_stages(self, batch: Batch) -> Any:
         layout, inputs = take_apart(batch)
-        self._check_can_run(inputs)
+        self._check_can_run(batch, layout, inputs)
         programs = self._pipeline.programs_for(layout, inputs)
         # Without dropout, torch's generator must move as in plain PyTorch, since it also shuffles the data.
         number = int(torch.randint(2**31, ())) if programs.assumptions.has_dropout else 0
@@ -101,42 +103,50 @@ class CompiledCalls:
             derive_seed(_SEED, number, 0),
         )
         returned = Returned(*programs.host_calls.with_values(result.outputs[1:])[-1].args)
-        tensors = self._tensors(returned.outputs, replay, result.gradients)
+        tensors = self._tensors(
+            returned.outputs, replay, result.gradients, is_linear=programs.assumptions.is_backward_linear
+        )
         return returned.rebuild([tensors[i] for i in returned.order], [n.item() for n in returned.numbers])
 
-    def _check_can_run(self, inputs: list[Tensor]) -> None:
-        for tensor in [*inputs, *self._model.parameters()]:
-            if not (
-                type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
-            ):
-                raise Declined("The pipeline takes only ordinary dense tensors on the CPU.")
+    def _check_can_run(self, batch: Batch, layout: Layout, inputs: list[Tensor]) -> None:
+        weights = list(self._model.parameters())
+        if any(
+            type(tensor) is not Tensor for tensor in inputs if not isinstance(tensor, nn.Parameter)
+        ) or any(not (tensor.is_cpu and tensor.layout is torch.strided) for tensor in [*inputs, *weights]):
+            raise Declined("The pipeline takes only ordinary dense tensors on the CPU.")
+        if any(type(weight) is not nn.Parameter or weight.is_shared() for weight in weights):
+            raise Declined("Its weights are not ordinary parameters, or other processes share them.")
         if self._request.training and any(tensor.requires_grad for tensor in inputs):
             raise Declined("An argument needs a gradient. Compile a module that also computes that argument.")
-        if any(weight.is_shared() for weight in self._model.parameters()):
-            raise Declined("Other processes share its weights, which the pipeline would have to move.")
+        # The model would be traced with a placeholder for these, which `is` and `callable` can tell apart.
+        arguments = [*batch[0], *batch[1].values()]
+        if any(isinstance(each, str) for each in arguments) or any(map(_is_function, omitted_kinds(layout))):
+            raise Declined("An argument is a string or a function. Keep it in an attribute of the model.")
         if multiprocessing.current_process().daemon:
             raise Declined("A daemonic process cannot start the pipeline's workers.")
 
     def _tensors(
-        self, outputs: dict[int, Output], replay: Replay, gradients: dict[str, Tensor]
+        self, outputs: dict[int, Output], replay: Replay, gradients: dict[str, Tensor], *, is_linear: bool
     ) -> dict[int, Tensor]:
         """Return the output's tensors, each with its path to the weights."""
-        tensors = {index: output.values for index, output in outputs.items()}
-        missing = [index for index, output in outputs.items() if not output.is_computed]
-        for index, compute in self._unread.defer(replay, missing).items():
-            tensors[index] = LazyTensor(tensors[index].shape[1:], tensors[index].dtype, compute)
-        if self._request.training:
-            loss = next(index for index, output in outputs.items() if output.is_loss)
-            others = {i: tensors[i] for i, output in outputs.items() if output.requires_grad and i != loss}
-            weights = {name: w for name, w in self._module.named_parameters() if w.requires_grad}
-            copies = [gradient.clone() for gradient in gradients.values()]  # another call may come first
-            reached = {name: weights[name] for name in gradients}
-            tensors |= Node(reached, {loss: tensors[loss]}, replay, self._refuse, copies).attach()
-            tensors |= Node(weights, others, replay, self._refuse).attach()
-        return tensors
+        tensors = {index: output.laid_out() for index, output in outputs.items() if output.is_computed}
+        for index, compute in self._unread.defer(replay, sorted(outputs.keys() - tensors.keys())).items():
+            tensors[index] = LazyTensor(outputs[index].like(), compute)
+        if not self._request.training:
+            return tensors
+        weights = {name: weight for name, weight in self._module.named_parameters() if weight.requires_grad}
+        return tensors | Backward(weights, replay, self._refuse, is_linear).attach(
+            {index: tensors[index] for index, output in outputs.items() if output.requires_grad},
+            next(index for index, output in outputs.items() if output.is_loss),
+            {name: gradient.clone() for name, gradient in gradients.items()},  # another call may come first
+        )
 
     def _refuse(self) -> None:
         self._refusal = (
-            "The script differentiates more than the loss that the model returns, or differentiates twice. "
-            "To have that compiled, compute the whole loss in forward."
+            "The script differentiates more than the loss that the model returns, or needs other gradients "
+            "than the weights' own. To have it compiled, compute the whole loss in forward."
         )
+
+
+def _is_function(kind: type) -> bool:
+    return "__call__" in dir(kind)

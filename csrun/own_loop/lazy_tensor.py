@@ -1,6 +1,6 @@
 """A tensor whose values are computed only if the script uses them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -9,55 +9,46 @@ from torch import Tensor
 from csrun.system import torch_private
 from csrun.system.torch_private import tree_map_only
 
-_PROPERTIES = ("device", "dtype", "grad_fn", "is_cpu", "is_cuda", "layout", "ndim", "requires_grad", "shape")
-_NEEDS_NO_VALUES = {
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-    *(Tensor.__len__, Tensor.dim, Tensor.is_floating_point, Tensor.numel, Tensor.size),
+# These read a tensor's memory or show its class, without going through the dispatcher.
+_DIRECT = {
+    *(Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.numpy, Tensor.tolist),
+    *(Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.storage, Tensor.untyped_storage),
+    *(Tensor.__format__, Tensor.__repr__, Tensor.share_memory_, Tensor.apply_),
 }
 
 
 class LazyTensor(Tensor):
-    """Has a shape, a dtype and a place in autograd. Any other use gets an ordinary tensor in its place."""
+    """Has the layout of `like`, and its own place in autograd. Ops on it give ordinary tensors."""
 
     _compute: Callable[[], Tensor] | None
     _computed: Tensor
-    _plain: Tensor | None
 
-    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor]) -> Self:
-        tensor = torch_private.tensor_without_memory(cls, shape, dtype)
-        tensor._compute, tensor._plain = compute, None
+    def __new__(cls, like: Tensor, compute: Callable[[], Tensor]) -> Self:
+        tensor = torch_private.tensor_without_memory(cls, like)
+        tensor._compute = compute
         return tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch_private.ignoring_tensor_subclasses():
-            if func not in _NEEDS_NO_VALUES:
-                args, kwargs = tree_map_only(LazyTensor, LazyTensor._as_plain, (args, kwargs))
+            if func in _DIRECT:
+                args = (args[0]._read().detach().requires_grad_(args[0].requires_grad), *args[1:])
             return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Serve the calls that bypass `__torch_function__`, such as `torch.tensor(lazy)`."""
-        args, kwargs = tree_map_only(LazyTensor, LazyTensor._read, (args, kwargs))
-        return func(*args, **(kwargs or {}))
+        plain_args, plain_kwargs = tree_map_only(LazyTensor, LazyTensor._read, (args, kwargs or {}))
+        result = func(*plain_args, **plain_kwargs)
+        if torch.Tag.inplace_view in func.tags and isinstance(args[0], LazyTensor):
+            torch_private.copy_layout(args[0], result)
+        return result
 
     def _read(self) -> Tensor:
         if self._compute:
-            self._computed, self._compute = self._compute(), None
+            with torch_private.outside_any_op():
+                values = self._compute()
+                self._computed = torch.empty_strided(self.shape, self.stride(), dtype=self.dtype).copy_(
+                    values
+                )
+            self._compute = None
         return self._computed
-
-    def _as_plain(self) -> Tensor:
-        if self._plain is None:
-            with torch.inference_mode(False):  # with gradients, which a later use may need
-                self._plain = _Read.apply(self)
-        return self._plain
-
-
-class _Read(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, lazy: LazyTensor) -> Tensor:
-        return lazy._read().detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return gradients[0]

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from csrun.model_api.host_calls import divert_host_calls
 from csrun.own_loop.call_module import CallModule, split_output
 from csrun.runtime.ops import basic, dropout
 from csrun.system import torch_private
+from csrun.system.threads import TRACING_LOCK, patched_in_this_thread
 from csrun.system.torch_private import TorchDispatchMode
 
 
@@ -43,28 +43,33 @@ class Replay:
             return [output.detach() for output in outputs]
 
     def gradients(
-        self, weights: Mapping[str, Tensor], wrt_outputs: dict[int, Tensor]
-    ) -> Sequence[Tensor | None]:
-        """Backpropagate from some outputs. In a backward pass with `create_graph`, the result has a graph."""
-        if torch.is_grad_enabled():
-            views = {name: weight.view_as(weight) for name, weight in weights.items()}  # without the hooks
-            with self._running(views) as outputs:
-                roots, seeds = [outputs[index] for index in wrt_outputs], list(wrt_outputs.values())
-                return torch.autograd.grad(
-                    roots, [*views.values()], seeds, create_graph=True, allow_unused=True
-                )
-        # Reentrant checkpointing supports only `backward`. The other weights must not get a `.grad` from it.
-        leaves = {
-            name: w.detach().requires_grad_(name in weights) for name, w in self.module.named_parameters()
+        self, weights: Mapping[str, Tensor], incoming: dict[int, Tensor], watched: list[int]
+    ) -> tuple[Sequence[Tensor | None], dict[int, Tensor]]:
+        """Backpropagate from some outputs. Return the gradients of the weights and of the watched outputs."""
+        creates_graph = torch.is_grad_enabled()
+        # The script's hooks on the weights must not run here, and no weight may get a `.grad`.
+        copies = {
+            name: weight.view_as(weight) if creates_graph else weight.detach().requires_grad_(name in weights)
+            for name, weight in self.module.named_parameters()
         }
-        with self._running(leaves) as outputs:
-            torch.autograd.backward([outputs[index] for index in wrt_outputs], list(wrt_outputs.values()))
-        return [leaves[name].grad for name in weights]
+        with self._running(copies) as outputs:
+            roots, seeds = [outputs[index] for index in incoming], list(incoming.values())
+            targets = [*(copies[name] for name in weights), *(outputs[index] for index in watched)]
+            if creates_graph or watched:
+                found = torch.autograd.grad(
+                    roots, targets, seeds, create_graph=creates_graph, allow_unused=True
+                )
+            else:  # reentrant checkpointing supports only this
+                torch.autograd.backward(roots, seeds)
+                found = tuple(target.grad for target in targets)  # type: ignore[misc]
+        of_outputs = zip(watched, found[len(weights) :], strict=True)
+        return found[: len(weights)], {index: each for index, each in of_outputs if each is not None}
 
     @contextmanager
     def _running(self, state: dict[str, Tensor]) -> Iterator[list[Tensor]]:
         """Run the forward pass. The model stays as it was then until the block ends, for a backward pass."""
         with (
+            TRACING_LOCK,
             torch.inference_mode(False),
             torch.set_grad_enabled(self.wants_gradients),
             torch.autocast("cpu", enabled=False),
@@ -74,7 +79,7 @@ class Replay:
                 self.module, state | {k: v.clone() for k, v in self.overwritten.items()}
             ),
             divert_host_calls(lambda _: None),
-            patch.object(builtins, "print", lambda *args, **kwargs: None),
+            patched_in_this_thread(builtins, "print", lambda *args, **kwargs: None),
             _CompiledDropout(self.seed),
         ):
             torch.default_generator.manual_seed(TRACE_SEED)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
@@ -14,6 +13,7 @@ from csrun.executors.guarded import Declined
 from csrun.model_api.model_call import find_loss
 from csrun.own_loop.compiled_call import CompiledCalls
 from csrun.system import torch_private
+from csrun.system.threads import TRACING_LOCK
 
 MAX_PIPELINES = 4  # for one model: training, evaluation, and other sets of frozen weights
 
@@ -21,11 +21,13 @@ MAX_PIPELINES = 4  # for one model: training, evaluation, and other sets of froz
 def install(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"csrun.compile needs a torch.nn.Module, but it got {type(model).__name__}.")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
     # A Lightning module's `training_step` may call the inner model, and never the module itself.
     inner = list(model.children()) if hasattr(model, "training_step") else []
     said: set[str] = set()
     for module in [model, *(child for child in inner if list(child.parameters()))]:
-        torch_private.intercept_calls(module, Router(module, said).call)
+        torch_private.intercept_calls(module, Router(module, said, is_inner=module is not model).call)
 
 
 class Router:
@@ -34,43 +36,52 @@ class Router:
     `said` holds the topics of the lines that have been printed. Each is printed once.
     """
 
-    def __init__(self, model: nn.Module, said: set[str]) -> None:
+    def __init__(self, model: nn.Module, said: set[str], *, is_inner: bool) -> None:
         self._model, self._said = model, said
-        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._pid, self._is_inner, self._is_running = os.getpid(), is_inner, False
         self._returns_loss: dict[Hashable, bool] = {}  # by the kind of call
         self._pipelines: OrderedDict[Hashable, CompiledCalls] = OrderedDict()  # the least recently used first
         self._evicted: set[Hashable] = set()
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
         given = frozenset(key for key, value in [*enumerate(args), *kwargs.items()] if value is not None)
         kind = torch.is_grad_enabled(), given
         # Most calls without gradients have no loss, as in `generate`. Running one is quicker than tracing it.
         is_worth_trying = self._returns_loss.get(kind, torch.is_grad_enabled())
-        reason = None
-        if is_worth_trying and self._may_compile() and self._lock.acquire(blocking=False):
-            try:
-                calls = self._pipeline_for(kind)
-                output = calls.run(args, kwargs)
-                self._say("compiled", calls.summary)
-                return output
-            except Declined as declined:
-                reason = str(declined)
-            finally:
-                self._lock.release()
+        reason, is_plain_anyway = None, os.getpid() != self._pid  # the workers belong to one process
+        if not is_plain_anyway:
+            with TRACING_LOCK:
+                is_plain_anyway = self._is_running or torch_private.is_transforming()
+                try:
+                    if is_worth_trying and not is_plain_anyway and self._has_weights_to_compile():
+                        return self._run_compiled(kind, args, kwargs)
+                except Declined as declined:
+                    reason = str(declined)
+        if not self._is_inner:
+            self._said.add("outer")
         output = torch_private.call_plainly(self._model, *args, **kwargs)
-        if reason or (kind not in self._returns_loss and not torch_private.is_transforming()):
+        if reason or not (kind[0] or kind in self._returns_loss or is_plain_anyway):
             self._returns_loss[kind] = find_loss(output) is not None
         if reason:  # only now, so that a model with a bug shows just its own exception
             self._explain(reason, returns_loss=self._returns_loss[kind])
         return output
 
-    def _may_compile(self) -> bool:
-        """The workers belong to one process. A lazy module gets its weights in its first call."""
-        return (
-            os.getpid() == self._pid
-            and not torch_private.is_transforming()
-            and not any(map(nn.parameter.is_lazy, self._model.parameters()))
-        )
+    def _has_weights_to_compile(self) -> bool:
+        """A lazy module gets its weights in its first call. A frozen model has no backward pass."""
+        weights = list(self._model.parameters())
+        is_frozen = torch.is_grad_enabled() and not any(weight.requires_grad for weight in weights)
+        return not (is_frozen or any(map(nn.parameter.is_lazy, weights)))
+
+    def _run_compiled(self, kind: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        calls = self._pipeline_for(kind)
+        self._is_running = True  # a step closure may call the model
+        try:
+            output = calls.run(args, kwargs)
+        finally:
+            self._is_running = False
+        if "compiled" not in self._said:
+            self._say("compiled", calls.summary)
+        return output
 
     def _pipeline_for(self, kind: Hashable) -> CompiledCalls:
         model = self._model
@@ -91,8 +102,11 @@ class Router:
     def _explain(self, reason: str, *, returns_loss: bool) -> None:
         name = type(self._model).__name__
         if returns_loss:
-            self._say("declined", f"plain PyTorch runs some calls of {name}, with no speed-up. {reason}")
-        else:
+            self._say(
+                "declined",
+                f"plain PyTorch runs some calls of {name}, with no speed-up. {_in_one_line(reason)}",
+            )
+        elif not (self._is_inner and "outer" in self._said):  # else the outer module speaks for it
             self._say(
                 "no loss",
                 f"{name} returns no loss, so plain PyTorch runs it. To have it compiled, compute the loss in "
@@ -103,3 +117,10 @@ class Router:
         if topic not in self._said:
             self._said.add(topic)
             print(f"csrun: {text}", file=sys.stderr, flush=True)
+
+
+def _in_one_line(reason: str) -> str:
+    """Leave out a traceback and the compile's log, and name the script's own remedy for a bad cache."""
+    first, *others = (line for line in reason.splitlines() if not line.startswith("The compile's log"))
+    text = " ".join([first, *others[-1:]])
+    return text.replace("Give --compile_dir a folder", "Set XDG_CACHE_HOME to a folder")

@@ -47,11 +47,15 @@ class UnreadOutputs:
         changed = {
             name: tensor.detach().clone().requires_grad_(tensor.requires_grad)
             for name, tensor in state.items()
-            if name not in replay.overwritten and not (name in earlier and torch.equal(tensor, earlier[name]))
+            if name not in replay.overwritten and not _is_same(tensor, earlier.get(name))
         }
         if changed:
             self._state = earlier | changed
         return self._state
+
+
+def _is_same(tensor: Tensor, copy: Tensor | None) -> bool:
+    return copy is not None and copy.dtype == tensor.dtype and torch.equal(tensor, copy)
 
 
 class _DeferredCall:
@@ -62,4 +66,4 @@ class _DeferredCall:
     def output(self, index: int) -> Tensor:
         if not self._outputs:
             self._outputs, self.state = self._replay.outputs(self.state), {}
-        return self._outputs[index].contiguous()  # as the LazyTensor has said
+        return self._outputs[index]

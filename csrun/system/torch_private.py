@@ -4,6 +4,7 @@ ATen operators such as `aten._softmax` are not listed: they are registered opera
 """
 
 import ctypes
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
@@ -25,6 +26,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import fetch, worker
 
+from csrun.system.threads import patched_in_this_thread
+
 __all__ = [
     "BatchNorm",
     "FakeTensor",
@@ -44,6 +47,10 @@ __all__ = [
 
 # The attributes in which an nn.Module keeps its weights, buffers and submodules.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+    _USUAL_KEYS = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:
@@ -91,6 +98,18 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def gradient_watcher(tensor: Tensor) -> Callable[[], bool]:
+    """Return a function that says whether the tensor has a hook or retains its gradient by then."""
+    tensor.register_hook(lambda _: None).remove()  # creates the table, which outlives the Python object
+    hooks, alive = tensor._backward_hooks, weakref.ref(tensor)
+    return lambda: bool(hooks or getattr(alive(), "retains_grad", False))
+
+
+def backward_has_named_inputs() -> bool:
+    """Whether the running backward pass is `autograd.grad`, or was given `inputs`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
 def retains_graph() -> bool:
     """Whether the backward pass that is running was asked to keep the graph."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
@@ -111,7 +130,7 @@ def call_plainly(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def is_transforming() -> bool:
-    """Whether a tracer, a function transform or a debugging mode needs to see each op."""
+    """Whether a tracer, a function transform, a global hook or a debugging mode needs to see each op."""
     return bool(
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
@@ -119,6 +138,7 @@ def is_transforming() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
         or torch.autograd.forward_ad._current_level >= 0
+        or torch.nn.modules.module._has_any_global_hook()
     )
 
 
@@ -127,8 +147,20 @@ def with_tensors(module: torch.nn.Module, tensors: dict[str, Tensor]) -> Abstrac
     return torch.nn.utils.stateless._reparametrize_module(module, tensors, tie_weights=True)
 
 
-def tensor_without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype)
+def tensor_without_memory(kind: Any, like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype)
+
+
+def copy_layout(wrapper: Tensor, plain: Tensor) -> None:
+    """Give a tensor without memory the shape and the strides of another."""
+    with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        torch.ops.aten.as_strided_(wrapper, plain.shape, plain.stride(), plain.storage_offset())
+
+
+def outside_any_op() -> AbstractContextManager[Any]:
+    """Inside `__torch_dispatch__` autograd and autocast are off. This gives the dispatcher's usual state."""
+    return torch._C._ForceDispatchKeyGuard(_USUAL_KEYS[0], _USUAL_KEYS[1])
 
 
 def ignoring_tensor_subclasses() -> AbstractContextManager[Any]:
@@ -175,7 +207,7 @@ def as_if_exporting() -> AbstractContextManager[Any]:
 
 def replacing_distribution_checks(check: Callable[[Tensor], bool]) -> AbstractContextManager[Any]:
     """Have `torch.distributions` ask `check` whether all the elements of a tensor are true."""
-    return patch.object(torch, "_is_all_true", check)
+    return patched_in_this_thread(torch, "_is_all_true", check)
 
 
 def count_writes(tensor: Tensor) -> int:

@@ -219,6 +219,15 @@ def test_a_batch_that_fails_a_guard_on_activations_runs_eagerly(tmp_path, per_st
     assert 0 < check(middle, tmp_path, per_step=per_step) < STEPS
 
 
+@pytest.mark.parametrize(("per_step", "eager_steps"), [(1, 0), (2, STEPS)])
+def test_a_hook_that_clips_gradients(tmp_path, per_step, eager_steps):
+    def middle(m, h, batch):
+        h.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        return h
+
+    assert check(middle, tmp_path, per_step=per_step) == eager_steps
+
+
 def test_a_loop_that_the_router_decides(tmp_path):
     assert check(loops_over_experts, tmp_path) < STEPS
 

@@ -3,11 +3,13 @@
 import copy
 import gc
 import inspect
+import io
 import pickle
 import random
 import signal
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -193,6 +195,83 @@ def test_other_uses_of_autograd(step, middle, capsys):
     assert "differentiates more than the loss" in capsys.readouterr().err
 
 
+def watching(how):
+    def step(model, number):
+        logits, loss = model(*points(number))
+        if how == "grad":
+            seen = torch.autograd.grad(loss * 2, logits, retain_graph=True)
+        elif how == "hook":
+            logits.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        else:
+            logits.retain_grad()
+        (loss + logits.mean() if how == "retain" else loss).backward()
+        return seen if how == "grad" else logits.grad if how == "retain" else None
+
+    return step
+
+
+@pytest.mark.parametrize("how", ["grad", "hook", "retain"])
+def test_the_losss_gradient_passes_through_the_other_outputs(how):
+    assert compare(Net, watching(how)) == 3
+
+
+@pytest.mark.parametrize(("scale", "plain"), [(1, 0), (0.1, 3)])
+def test_a_hook_that_clips_sees_the_scaled_gradient(scale, plain):
+    def clipping(m, h):
+        h.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+        return h
+
+    assert compare(lambda: Net(clipping), lambda m, n: backward(m(*points(n))[1] * scale)) == plain
+
+
+class Transposing(Net):
+    def forward(self, x, y):
+        logits, loss = super().forward(x, y)
+        return logits.transpose(1, 2), loss
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda z: z.transpose(1, 2).view(-1).detach(),
+        lambda z: (z.detach().numpy().sum(), torch.tensor(z.tolist()), len(repr(z.detach()))),
+        lambda z: pickle.loads(pickle.dumps(z)).detach(),
+        lambda z: torch.autograd.grad(checkpoint(torch.sin, z.div_(4), use_reentrant=False).sum(), z),
+        lambda z: (z.transpose_(1, 2).shape, z.detach()),
+    ],
+)
+def test_an_unread_output_behaves_as_a_tensor(use):
+    assert compare(Transposing, lambda model, step: use(model(*points(step))[0]), 2) == 0
+
+
+def test_saving_a_model_costs_no_plain_call(tmp_path):
+    model = csrun.compile(llama())
+    for step in range(4):
+        model(**text(step))
+        model.save_pretrained(tmp_path)
+    assert not plain_calls
+
+
+def test_an_iterator_that_forward_does_not_read_is_no_obstacle():
+    def make():
+        (model := Net()).trainer = {"batches": iter(range(9))}
+        return model
+
+    assert compare(make, lambda model, step: (train(model, step), next(model.trainer["batches"]))) == 0
+
+
+def test_other_threads_do_not_notice_the_tracing():
+    texts, plain_print = [], print
+
+    def formats_elsewhere(m, h):
+        (thread := threading.Thread(target=lambda: texts.append(f"{torch.ones(()):.1f}"))).start()
+        thread.join()
+        return h
+
+    train(csrun.compile(Net(formats_elsewhere)), 0)
+    assert set(texts) == {"1.0"} and print is plain_print
+
+
 def test_a_loss_outside_the_model_with_several_calls_before_one_backward(capsys):
     def step(model, number):
         return backward((model(points(number)[0]) - model(points(9)[0])).square().mean())
@@ -231,7 +310,7 @@ def test_freezing_and_changed_attributes():
         model.scale = 1.0 if number < 4 else 0.5
         return train(model, number)
 
-    assert compare(Net, step, 6) == 2
+    assert compare(Net, step, 6) == 0
 
 
 def test_views_of_the_weights_stay_alive():
@@ -272,6 +351,7 @@ def caches(m, h):
         (stores, 4, "stores a tensor in `model.features`"),
         (caches, 1, "changes `model.table`"),
         (lambda m, h: h + torch.randn_like(h), 4, "draws random numbers at"),
+        (lambda m, h: print(h.sum().item(), file=io.StringIO()) or h, 4, "prints to a file"),
         (lambda m, h: F.dropout1d(h), 4, "draws random numbers at"),
         (lambda m, h: h * random.Random(m.first.bias.sum().item()).random(), 4, "Cannot compile"),
         (lambda m, h: h if torch.rand([]) < 0.0 else h.sin(), 0, "compiled"),

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from csrun.compiler.tracing.ctc import ctc_loss
 from csrun.errors import UserError
 from csrun.system import interrupts
+from csrun.system.threads import patched_in_this_thread
 from csrun.system.torch_private import (
     TorchDispatchMode,
     tree_flatten,
@@ -127,7 +128,7 @@ def fused_attention() -> AbstractContextManager[Any]:
     This patches the function, because a function mode does not see the blocks that activation checkpointing
     recomputes in the backward pass.
     """
-    return patch.object(torch.nn.functional, "scaled_dot_product_attention", _attention)
+    return patched_in_this_thread(torch.nn.functional, "scaled_dot_product_attention", _attention)
 
 
 def _attention(

@@ -11,15 +11,15 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from csrun.compiler.tracing.origins import current_line, is_framework_file, is_user_file
 from csrun.compiler.tracing.symbols import SYMBOLIC, depends_on_values, number_as_tensor
-from csrun.errors import UserError
+from csrun.errors import CannotCompile
 from csrun.model_api.host_calls import call_on_host
+from csrun.system.threads import patched_in_this_thread
 from csrun.system.torch_private import tree_leaves
 
 _PLACEHOLDER = "<value {}, which csrun does not have while it compiles>"
@@ -42,18 +42,20 @@ class PrintRecorder:
             handle(logger, record)
 
         with ExitStack() as stack:
-            stack.enter_context(patch.object(builtins, "print", self._record_print))
-            stack.enter_context(patch.object(logging.Logger, "handle", handle_record))
+            stack.enter_context(patched_in_this_thread(builtins, "print", self._record_print))
+            stack.enter_context(patched_in_this_thread(logging.Logger, "handle", handle_record))
             for kind in (torch.Tensor, *SYMBOLIC):
-                stack.enter_context(patch.object(kind, "__format__", self._formatter(kind.__format__)))
-                stack.enter_context(patch.object(kind, "__repr__", self._formatter(kind.__repr__)))
+                for name in ("__format__", "__repr__"):
+                    stack.enter_context(
+                        patched_in_this_thread(kind, name, self._formatter(getattr(kind, name)))
+                    )
             yield
         if self._unprinted:
             raise _not_printed(next(iter(self._unprinted.values())))
 
     def _formatter(self, original: Callable[..., str]) -> Callable[..., str]:
         def to_text(value: Any, spec: str | None = None, **options: Any) -> str:
-            file = sys._getframe(1).f_code.co_filename
+            file = sys._getframe(2).f_code.co_filename
             if is_framework_file(file) and not self._is_printing:
                 return original(value, **options) if spec is None else original(value, spec)
             if not _has_no_value(value):  # a size that varies; this adds a guard on it
@@ -68,7 +70,11 @@ class PrintRecorder:
 
         return to_text
 
-    def _record_print(self, *args: Any, sep: str | None = None, **options: Any) -> None:
+    def _record_print(self, *args: Any, sep: str | None = None, file: Any = None, **options: Any) -> None:
+        if file not in (None, sys.stdout, sys.stderr):
+            raise CannotCompile(
+                f"The model prints to a file at {current_line()}. Do that outside its forward."
+            )
         self._is_printing = True
         try:
             text = (" " if sep is None else sep).join(map(str, args))
@@ -76,30 +82,36 @@ class PrintRecorder:
             self._is_printing = False
         parts = _PATTERN.split(text)
         if len(parts) == 1:
-            return self._print(text, **options)
+            return self._print(text, file=file, **options)
         numbers = list(map(int, parts[1::2]))
         for number in numbers:
             self._unprinted.pop(number, None)
-        return call_on_host(_print_with_values, parts[::2], [self._values[n - 1] for n in numbers], **options)
+        return call_on_host(
+            _print_with_values,
+            parts[::2],
+            [self._values[n - 1] for n in numbers],
+            file is sys.stderr,
+            **options,
+        )
 
 
 def _has_no_value(value: Any) -> bool:
     return isinstance(value, Tensor) or depends_on_values(value)
 
 
-def _not_printed(place: str) -> UserError:
-    return UserError(
-        f"It turns a tensor's value into text at {place}. To have that compiled, show the text with `print`, "
-        "or make it in a step closure."
+def _not_printed(place: str) -> CannotCompile:
+    return CannotCompile(
+        f"The model turns a tensor's value into text at {place}. To have that compiled, show the text with "
+        "`print`, or make it outside forward."
     )
 
 
 def _print_with_values(
-    texts: list[str], values: list[tuple[Tensor, bool, str | None]], **options: Any
+    texts: list[str], values: list[tuple[Tensor, bool, str | None]], to_stderr: bool, **options: Any
 ) -> None:
     """Each value says whether it was a tensor or a number, and has its format, or None for `repr`."""
     line = texts[0]
     for (tensor, is_tensor, spec), text in zip(values, texts[1:], strict=True):
         value = tensor if is_tensor else tensor.item()
         line += (repr(value) if spec is None else format(value, spec)) + text
-    print(line, **options)
+    print(line, file=sys.stderr if to_stderr else None, **options)

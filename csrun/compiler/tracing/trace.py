@@ -1,6 +1,7 @@
 """Traces a model on one shape of batch, and returns the graph that computes its loss and gradients."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +14,8 @@ from csrun.compiler.tracing import own_loop
 from csrun.compiler.tracing.assumptions import (
     Assumptions,
     closure_state,
+    hiding_iterators,
+    is_backward_linear,
     python_inputs,
 )
 from csrun.compiler.tracing.python_state import Snapshot
@@ -69,15 +72,11 @@ def trace(
         CannotCompile: If the model does something that a compiled program cannot repeat for every batch.
     """
     symbols = symbols or Symbols(layout)
-    run_model = partial(TracedRun, model, layout, request, symbols, example)
     is_trusted = request.settings.assume_static
-    before = Snapshot.with_global_generators(model)
-    if before.iterators and not is_trusted:  # refuse now, because a step of an iterator cannot be undone
-        raise CannotCompile(
-            f"The model keeps the iterator `{before.iterators[0]}`, and a compiled model's Python runs only "
-            "once. If forward does not use it, set runconfig.assume_static."
-        )
+    before, stack = Snapshot.with_global_generators(model), ExitStack()
     try:
+        hidden = stack.enter_context(hiding_iterators(model)) if before.iterators and not is_trusted else {}
+        run_model = partial(TracedRun, model, layout, request, symbols, example, hidden)
         set_mode(model, request.training)
         run = run_model()
         if request.is_own_loop:
@@ -93,8 +92,11 @@ def trace(
             if second.stored_tensors and request.training:
                 set_mode(model, False)
                 evaluation = replace(request, optimizer=None)
-                _check_evaluation(second, partial(TracedRun, model, layout, evaluation, symbols, example))
+                _check_evaluation(
+                    second, partial(TracedRun, model, layout, evaluation, symbols, example, hidden)
+                )
     finally:
+        stack.close()
         before.restore()
         before.clear_memoised_functions(model)
     if any(isinstance(tensor, fake_tensor.FakeTensor) for tensor in run.constants.values()):
@@ -139,6 +141,7 @@ def _assumptions(model: nn.Module, run: TracedRun, is_trusted: bool) -> Assumpti
         constants_read=constants,
         tensors_passed=run.tensors_passed,
         closures_reach_model=(reaches or bool(run.tensors_passed)) and not is_trusted,
+        is_backward_linear=is_backward_linear(graph),
         has_dropout=any(map(own_loop.is_dropout, run.all_ops)),
         unused_draws=len({op.rng_id for op in run.all_ops if own_loop.is_coin_toss(op)}),
     )

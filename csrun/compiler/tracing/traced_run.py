@@ -27,7 +27,7 @@ from csrun.compiler.tracing.function_overrides import (
 from csrun.compiler.tracing.guards import GuardRecorder, Guards
 from csrun.compiler.tracing.origins import OriginTracker, call_model_code, current_line, find_source_line
 from csrun.compiler.tracing.printing import PrintRecorder
-from csrun.compiler.tracing.python_state import Snapshot
+from csrun.compiler.tracing.python_state import AttributesRead, Snapshot
 from csrun.compiler.tracing.recorder import Recorder
 from csrun.compiler.tracing.side_effects import carried_state_error
 from csrun.compiler.tracing.symbols import SYMBOLIC, Symbols, depends_on_values
@@ -54,6 +54,7 @@ class TracedRun:
         request: CompileRequest,
         symbols: Symbols,
         example: Sequence[Tensor] | None,
+        hidden: AttributesRead,
         backward: bool = True,
     ) -> None:
         self.stored_tensors: dict[int, str] = {}  # by storage id, the attributes that it left tensors in
@@ -88,7 +89,7 @@ class TracedRun:
             PrintRecorder().recording(),
             symbols.posing_as_numbers(),
             patch.object(symbols.shape_env, "decide", decide),  # not for good: torch's caches keep a ShapeEnv
-            recording_attribute_reads() as self.attributes_read,
+            recording_attribute_reads(hidden) as self.attributes_read,
             torch_private.intercepting_checks(self._record_check),
             torch_private.replacing_distribution_checks(self._record_distribution_check),
         ):
@@ -230,6 +231,8 @@ class TracedRun:
         """Turn any error into a CannotCompile that names the op and the model's line."""
         try:
             yield
+        except CannotCompile:
+            raise
         except Exception as error:
             place = find_source_line(reversed(list(traceback.walk_tb(error.__traceback__))))
             op = f" in the op {self._recorder.current_op}" if self._recorder.current_op else ""
