@@ -1,6 +1,7 @@
 """Restores a TrainingState from a checkpoint, checking each entry on the way."""
 
 import reprlib
+from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -81,12 +82,12 @@ class SavedState:
     def _restore_parts(self, state: TrainingState, wanted: Collection[str]) -> list[str]:
         warnings = []
         for name, part in state.parts.items():
-            needs = {"optimizer", "lr_scheduler"} if name == "scheduler" else {"global_step"}
+            needs = {"optimizer", "lr_scheduler"} if name.startswith("scheduler") else {"global_step"}
             if not needs <= set(wanted):
                 continue
             if (saved := self.part(name)) is not None:
-                part.load_state_dict(saved)
-            elif name != "best":
+                part.load_state_dict(_with_counters(saved, part.state_dict()))
+            elif name not in ("best", "freezing"):
                 warnings.append(f"{self.path} holds no state of the {name}, so that starts afresh.")
         return warnings
 
@@ -165,6 +166,16 @@ class SavedState:
             )
         except (LookupError, TypeError, ValueError) as error:
             raise OptimizerMismatch(str(error)) from None
+
+
+def _with_counters(saved: Any, present: Any) -> Any:
+    """A checkpoint holds a Counter, such as MultiStepLR's milestones, as a dict."""
+    if isinstance(saved, dict) and isinstance(present, dict):
+        items = {key: _with_counters(value, present.get(key)) for key, value in saved.items()}
+        return Counter(items) if isinstance(present, Counter) else items
+    if isinstance(saved, list) and isinstance(present, list) and len(saved) == len(present):
+        return list(map(_with_counters, saved, present))
+    return saved
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ import torch
 from csrun.checkpoint.lazy import AnyTensor, can_fill, read, read_all, shape_of
 from csrun.checkpoint.names import match_weights
 from csrun.optim.build import parameter_groups
-from csrun.optim.update_rule import FIXED_LR, sample_state
+from csrun.optim.update_rule import SET_BY_CALLBACK, sample_state
 
 _FACTORED = ("row_var", "col_var")  # Adafactor's state; other programs may drop its axis of length 1
 
@@ -60,8 +60,8 @@ class SavedOptimizer:
                 state[index] = {key: place(_cast(key, entry[key], weight)) for key in samples[kind]}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
             for group, saved in zip(optimizer.param_groups, self.groups, strict=False):
-                if FIXED_LR in saved:
-                    group["lr"] = group[FIXED_LR] = float(saved[FIXED_LR])
+                if keys := saved.get(SET_BY_CALLBACK):
+                    group |= {key: read_all(saved[key]) for key in [*keys, SET_BY_CALLBACK]}
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
             raise OptimizerMismatch(f"it is not laid out as torch's state_dict is ({error})") from None
 

@@ -14,7 +14,7 @@ ExtraParsers = Callable[[], Sequence[argparse.ArgumentParser] | argparse.Argumen
 
 DEFAULT_PARITY_STEPS = 3
 OVERRIDES = "--set"  # the key of that flag's values, which no flag of the user's can have
-_YIELDING_FLAGS = ("--set", "--seed")  # a run.py's own flag of the same name wins
+_REPLACEABLE_FLAGS = ("--set", "--seed")  # a run.py's own flag of the same name wins
 
 
 def _whole_number(least: int) -> dict[str, Any]:
@@ -169,7 +169,9 @@ def build_parser(extra_parsers: ExtraParsers | None) -> FlagParser:
         help="CPU or GPU for plain PyTorch, CSX for the compiled pipeline. By default CSX under csrun_wse, "
         "CPU under csrun_cpu, and otherwise a GPU if there is one",
     )
-    taken = {f"--{name.lstrip('-')}" for name in parser._option_string_actions}.intersection(_YIELDING_FLAGS)
+    taken = {f"--{name.lstrip('-')}" for name in parser._option_string_actions}.intersection(
+        _REPLACEABLE_FLAGS
+    )
     for title, flags in FLAGS.items():
         group = parser.add_argument_group(title)
         for names, options, text in flags:

@@ -23,7 +23,7 @@ CHECKPOINT_PARTS = frozenset(get_args(CheckpointPart))
 EXCLUSIVE_KEYS = ("num_steps", "num_epochs"), ("validate_only", "compile_only", "check_parity")
 
 # A run.py may have had flags of its own with these names before csrun had the keys. They stay its own.
-YIELDING_KEYS = frozenset(
+REPLACEABLE_KEYS = frozenset(
     {"best_metric", "best_metric_mode", "early_stopping_patience", "early_stopping_min_delta"}
 )
 
@@ -45,7 +45,7 @@ def _usual_mode(metric: str) -> str | None:
 class RunConfig(Section):
     """How to run the model. A field without a description is described by its flag in flags.py."""
 
-    mode: Annotated[Mode, any_case()] = "train"
+    mode: Annotated[Mode, any_case()] = Field(default="train", description="[What to do](training.md#modes)")
     target_device: Annotated[Device, _UPPER] | None = Field(
         default=None, description="As the [device word](training.md#devices)"
     )

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from csrun.config.config_class import MODEL_SECTIONS, apply_config_class
-from csrun.config.runconfig import YIELDING_KEYS, RunConfig, is_ignored
+from csrun.config.runconfig import REPLACEABLE_KEYS, RunConfig, is_ignored
 from csrun.errors import UserError
 from csrun.optim.config import OptimizerConfig, for_own_optimizer
 from csrun.user_input.keys import MicroBatchSize
@@ -84,7 +84,7 @@ def check_params(
     source = str(run.get("params") or "The params")
     ignored = _ignored_in(run)
 
-    foreign = {"params", *own_keys} - (RunConfig.model_fields.keys() - YIELDING_KEYS)
+    foreign = {"params", *own_keys} - (RunConfig.model_fields.keys() - REPLACEABLE_KEYS)
     to_validate = {**params, "runconfig": {key: value for key, value in run.items() if key not in foreign}}
     if config_class:
         ignored += apply_config_class(

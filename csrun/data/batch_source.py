@@ -38,7 +38,7 @@ class Position:
 Item = tuple[Position, Any]  # a batch's position, with its sample indices or else with the batch itself
 
 # Last parts for `seed_generators`, which make these seeds differ from the data's.
-MODEL_SEED, _WORKER_SEED = 1, 2
+MODEL_SEED, _WORKER_SEED, CALLBACK_SEED = 1, 2, 3
 
 
 def derive_seed(*parts: int) -> int:
@@ -112,6 +112,9 @@ class BatchSource:
         shard = copy.copy(self)
         shard._rank, shard._num_ranks = rank, num_ranks
         return shard
+
+    def number_in_rank(self, position: Position) -> int:
+        return position.batch // self._num_ranks
 
     def with_own_sampler(self) -> "BatchSource":
         """Return a source whose epochs can be run through in this process, without affecting this one."""

@@ -1,6 +1,6 @@
 """Input workers: the processes that load batches ahead of the model, for every executor.
 
-Of n workers, worker i loads batches i, i + n, i + 2n and so on, and the executor reads from the workers in
+Of n workers, worker i loads each epoch's batches i, i + n and so on, and the executor reads from them in
 turn. Only the `BatchSender` differs: the eager executor gets its batches through pipes (`read_batches`), and
 the pipeline through shared memory (`runtime/inputs.py`).
 
@@ -13,7 +13,8 @@ import itertools
 import pickle
 import queue
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -38,6 +39,9 @@ from csrun.system.supervisor import Supervisor, Worker, WorkerLost, as_user_erro
 MAX_EXAMPLES, MAX_EXAMPLE_SECONDS, MAX_EXAMPLE_BYTES = 12, 0.5, 2**24
 
 
+_SKIP = "skip"
+
+
 class InputSpec(NamedTuple):
     """Which batches to load, and in how many processes."""
 
@@ -58,6 +62,9 @@ class BatchSender(Protocol):
 
     def send(self, position: Position, batch: Any, parent: Connection) -> None:
         """Hand over a batch. Block if the executor is too far behind."""
+
+    def skip(self, parent: Connection) -> None:
+        """Pass this worker's turn, since the epoch has no batch for it."""
 
     def fail(self, error: BadBatch, parent: Connection) -> None:
         """Report a batch that could not be loaded."""
@@ -100,13 +107,12 @@ class InputWorkers:
         if message.is_rewound:
             self._go_to_start()
         else:
-            self._batches_done += sum(1 for _ in self._current_items())  # the sampler may carry state
+            deque(self._current_items(), maxlen=0)  # the sampler may carry state
         self._start()
 
     def _go_to_start(self) -> None:
         self._items = itertools.islice(self._spec.source.items(self._spec.start), self._spec.max_batches)
         self._next_epoch: list[Item] = []  # its first item, which is how the end of an epoch shows
-        self._batches_done = 0
 
     def _current_items(self) -> Iterator[Item]:
         """Yield the items that the running workers share."""
@@ -119,6 +125,20 @@ class InputWorkers:
             epoch = item[0].epoch
             yield item
 
+    def _share_of(self, index: int, skip: Callable[[], None]) -> Iterator[Item]:
+        """Yield one worker's items. As in a DataLoader, every epoch's first batch goes to worker 0."""
+        count, turn = len(self._senders), 0
+        for item in self._current_items():
+            while turn != self._spec.source.number_in_rank(item[0]) % count:
+                if turn == index:
+                    skip()
+                turn = (turn + 1) % count
+            if turn == index:
+                yield item
+            turn = (turn + 1) % count
+        if 0 < turn <= index:
+            skip()
+
     def _start(self) -> None:
         self.workers = [
             self._supervisor.start(f"input worker {index}", partial(self._work, index))
@@ -129,12 +149,11 @@ class InputWorkers:
     def _work(self, index: int, parent: Connection) -> None:
         source, sender, count = self._spec.source, self._senders[index], len(self._senders)
         while True:
-            turn = (index - self._batches_done) % count  # the executor's round goes on across epochs
             try:
                 self._next_epoch = self._next_epoch or list(itertools.islice(self._items, 1))
                 first = self._next_epoch[0][0] if self._next_epoch else self._spec.start
-                items = itertools.islice(self._current_items(), turn, None, count)
-                for position, batch in source.load(items, first.epoch, (first.batch + turn) % count, count):
+                items = self._share_of(index, partial(sender.skip, parent))
+                for position, batch in source.load(items, first.epoch, index, count):
                     note_progress()
                     sender.send(position, batch, parent)
             except Exception as error:
@@ -157,6 +176,9 @@ class _PipeSender:
 
     def send(self, position: Position, batch: Any, parent: Connection) -> None:
         self._put((position, compact(batch)), parent)
+
+    def skip(self, parent: Connection) -> None:
+        self._put(_SKIP, parent)
 
     def fail(self, error: BadBatch, parent: Connection) -> None:
         self._put(error, parent)
@@ -233,7 +255,8 @@ def read_batches(
                 return
             if isinstance(message, BadBatch):
                 raise message.error
-            yield message
+            if message != _SKIP:
+                yield message
 
 
 class FirstBatches(NamedTuple):

@@ -10,6 +10,7 @@ from csrun.executors.guarded import needs_streaming
 from csrun.executors.interface import Measurements, StepResult, Workload
 from csrun.executors.lockstep import LockstepExecutor
 from csrun.executors.pipeline import PipelineExecutor
+from csrun.optim.own_optimizers import describe
 from csrun.optim.update_rule import is_separable
 from csrun.runtime.coordinator import RuntimeContext
 
@@ -94,7 +95,7 @@ def _lockstep_reason(workload: Workload) -> str | None:
         return workload.lockstep_reason
     optimizer = workload.update.optimizer
     if not is_separable(optimizer):
-        return f"{type(optimizer).__name__} is not known to treat each weight separately."
+        return f"{describe(optimizer)} is not known to treat each weight separately."
     updated = {weight for group in optimizer.param_groups for weight in group["params"]}
     if any(weight.requires_grad and weight not in updated for weight in workload.model.parameters()):
         return "The optimizer leaves out weights that are not frozen."

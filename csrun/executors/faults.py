@@ -22,8 +22,12 @@ class _Found(BaseException):
 
 def find_non_finite(model: nn.Module, batch: Any, autocast: torch.dtype | None) -> str:
     """Run the batch again, and return a sentence on where its first NaN or infinity appears, or ""."""
-    if value := _bad_value(take_apart(batch)[1]):
-        return f"The batch itself holds {value}."
+    finding = _first_layer(model, batch, autocast)
+    value = _bad_value(take_apart(batch)[1])
+    return f"The batch itself holds {value}. {finding}".strip() if value else finding
+
+
+def _first_layer(model: nn.Module, batch: Any, autocast: torch.dtype | None) -> str:
     for name, weight in model.named_parameters():
         if value := _bad_value(weight):
             return f"The weight `{name}` already held {value}, as after a gradient that was not finite."

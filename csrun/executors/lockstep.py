@@ -15,6 +15,7 @@ from csrun.executors.eager import EagerExecutor
 from csrun.executors.guarded import Declined, GuardedPipeline, needs_streaming
 from csrun.executors.interface import Measurements, StepResult, Workload
 from csrun.executors.pipeline import NOT_LINEAR, plan_measurements
+from csrun.model_api.model_state import has_sparse_gradients
 from csrun.optim.update_rule import is_separable
 from csrun.runtime.coordinator import RuntimeContext
 
@@ -42,6 +43,10 @@ class LockstepExecutor(EagerExecutor):
         self._may_keep_gradients = bool(
             workload.lockstep_reason or (optimizer and not is_separable(optimizer))
         )
+        if optimizer and not is_separable(optimizer) and has_sparse_gradients(workload.model):
+            self._pipeline.give_up(
+                "The optimizer may need sparse gradients. Remove the embedding's sparse=True."
+            )
         self._eager_steps: set[int] = set()
         self._reason: str | None = None  # for the latest eager batch
 

@@ -65,11 +65,15 @@ def check_callbacks(callbacks: Any) -> None:
             raise UserError(f"callbacks holds the class {callback.__name__}. Pass an instance of it.")
         name = getattr(callback, "__name__", type(callback).__name__)
         if unknown := [
-            method for method in dir(callback) if method.startswith("on_") and method not in EVENTS
+            key
+            for key in dir(callback)
+            if key.startswith("on_") and key not in EVENTS and callable(getattr(callback, key))
         ]:
             raise UserError(
                 f"csrun would never call {name}.{unknown[0]}.{did_you_mean(unknown[0], EVENTS)} "
                 f"It calls {', '.join(EVENTS)}."
             )
+        if hasattr(callback, "state_dict") and not hasattr(callback, "load_state_dict"):
+            raise UserError(f"{name} has state_dict, so it needs load_state_dict too, for a resumed run.")
         if not any(hasattr(callback, event) for event in EVENTS):
             raise UserError(f"The callback {name} should be an object with any of {', '.join(EVENTS)}.")

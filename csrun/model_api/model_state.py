@@ -15,6 +15,10 @@ def named_state(model: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in named if tensor.layout is torch.strided}
 
 
+def has_sparse_gradients(model: nn.Module) -> bool:
+    return any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in model.modules())
+
+
 def set_mode(model: nn.Module, training: bool) -> None:
     """Like `model.train(training)`, but a submodule that was built frozen and in eval mode stays so."""
     if model not in _kept_in_eval:  # only now, since an evaluation puts every submodule in eval mode

@@ -1,5 +1,6 @@
 """The `optimizer` section of the params: the optimizers, their defaults, and the checks on their settings."""
 
+import difflib
 import math
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from csrun.errors import UserError
 from csrun.optim import custom_optimizers
 from csrun.optim.lr_schedules import NonNegative, Schedule, SchedulerConfig, build_schedule
 from csrun.user_input.keys import IGNORED_OPTIMIZER_KEYS
@@ -314,10 +316,22 @@ class OptimizerConfig(UpdateConfig):
 
 def for_own_optimizer(section: Mapping[str, Any]) -> dict[str, Any]:
     """With an `optimizer_fn`, csrun reads only a few keys of the section. The others are the user's."""
-    shared = ("grad_accum_steps", "max_gradient_", "log_summaries", "steps_per_increase")
-    ours = {
-        key: value for key, value in section.items() if str(key).startswith(shared) or "loss_scal" in str(key)
-    }
+    shared = ["grad_accum_steps", "max_gradient_norm", "max_gradient_value", "log_summaries"]
+    shared += [
+        "loss_scaling_factor",
+        "initial_loss_scale",
+        "min_loss_scale",
+        "max_loss_scale",
+        "steps_per_increase",
+    ]
+    for key in map(str, section.keys() - shared):
+        if key in ("groups", "adjust_learning_rate"):
+            raise UserError(f"optimizer.{key} has no effect on the optimizer from optimizer_fn. Remove it.")
+        if near := difflib.get_close_matches(key, shared, n=1, cutoff=0.8):
+            raise UserError(
+                f"csrun does not read optimizer.{key}. Did you mean {near[0]}? If not, rename it."
+            )
+    ours = {key: value for key, value in section.items() if key in shared}
     return {"optimizer_type": "SGD", "learning_rate": 0, **ours}
 
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from csrun.errors import UserError
 
 
-def as_one_optimizer(built: Any) -> Optimizer:
+def as_one_optimizer(built: Any, model: torch.nn.Module) -> Optimizer:
     """Check what `optimizer_fn` returned: an optimizer, or several for different weights."""
     parts = list(built) if isinstance(built, list | tuple) and built else [built]
     for part in parts:
@@ -19,6 +19,13 @@ def as_one_optimizer(built: Any) -> Optimizer:
             raise UserError(f"optimizer_fn must return a torch optimizer or a list of them, not {name}.")
         if any(each.default is each.empty for each in _named_parameters(part.step)):
             raise UserError(f"{name}.step needs a closure. Write your own loop, with csrun.compile.")
+        if not {weight for group in part.param_groups for weight in group["params"]} <= set(
+            model.parameters()
+        ):
+            raise UserError(
+                f"{name} has a tensor that is not among the model's parameters, so no checkpoint would hold "
+                "it. Make it an nn.Parameter of the model."
+            )
     return parts[0] if len(parts) == 1 else Combined(parts)
 
 
@@ -36,6 +43,7 @@ class Combined(Optimizer):
             super().__init__([group for part in parts for group in part.param_groups], {})
         except ValueError:
             raise UserError("Two of the optimizers from optimizer_fn have a weight in common.") from None
+        self.defaults = {key: value for part in parts for key, value in part.defaults.items()}
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for part in self.parts:

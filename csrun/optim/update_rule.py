@@ -11,7 +11,7 @@ from csrun.system.torch_private import has_step_hooks
 
 _NOT_SEPARABLE = ("LBFGS", "SparseAdam")
 
-FIXED_LR = "fixed_lr"  # a learning rate that a callback has given a parameter group, in place of the schedule
+SET_BY_CALLBACK = "set_by_callback"  # lists the keys of a parameter group that the params no longer decide
 LR_FACTOR = "rate_factor"  # a parameter group's multiplier on the scheduled LR; checkpoints store this key
 
 
@@ -30,16 +30,18 @@ class UpdateRule:
     max_gradient_norm: float | None = None
     max_gradient_value: float | None = None
     reports_norms: bool = False  # whether to log the norms of the gradients and the weights
-    halts_at_nan: bool = (
-        False  # a stage stops updating at a gradient that is not finite, to keep the evidence
-    )
+    # A stage stops updating once its smallest gradient is not finite, so that the cause can be found.
+    halts_at_nan: bool = False
 
     def learning_rates(self, updates_made: int) -> list[float]:
         """The learning rate of each parameter group."""
         if self.learning_rate is None:
             return [group["lr"] for group in self.optimizer.param_groups]
         lr = self.learning_rate(updates_made)
-        return [group.get(FIXED_LR, lr * group.get(LR_FACTOR, 1)) for group in self.optimizer.param_groups]
+        return [
+            group["lr"] if "lr" in group.get(SET_BY_CALLBACK, ()) else lr * group.get(LR_FACTOR, 1)
+            for group in self.optimizer.param_groups
+        ]
 
     def set_learning_rate(self, updates_made: int) -> None:
         for group, lr in zip(self.optimizer.param_groups, self.learning_rates(updates_made), strict=True):

@@ -3,11 +3,10 @@
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
 
 from csrun.errors import UserError
 from csrun.system import leftovers, locks
@@ -95,21 +94,20 @@ def writing(path: Path, remedy: str = _REMEDY) -> Iterator[None]:
         raise UserError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from None
 
 
-def replace_text(path: Path, text: str, remedy: str = _REMEDY) -> None:
-    with replacing(path, remedy) as file:
-        file.write(text)
-
-
-@contextmanager
-def replacing(path: Path, remedy: str = _REMEDY) -> Iterator[TextIO]:
-    """Write a file atomically: readers see either the old text or the new."""
+def replace_text(path: Path, text: str | Iterable[str], remedy: str = _REMEDY) -> None:
+    """Write a file atomically: readers see either the old text or the new. The text may come in pieces."""
     temporary = path.with_name(f".writing-{secrets.token_hex(6)}.tmp")  # unique, as jobs may share the folder
     with writing(path, remedy):
-        try:
-            with temporary.open("x", encoding="utf-8") as file:
-                locks.hold(file.fileno())
-                yield file
-                file.flush()
-                temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        file = temporary.open("x", encoding="utf-8", errors="backslashreplace")
+    try:
+        locks.hold(file.fileno())
+        for piece in [text] if isinstance(text, str) else text:  # an error in making a piece is not ours
+            with writing(path, remedy):
+                file.write(piece)
+        with writing(path, remedy):
+            file.flush()
+            temporary.replace(path)
+    finally:
+        with suppress(OSError):
+            file.close()
+        temporary.unlink(missing_ok=True)

@@ -14,7 +14,7 @@ from csrun.data.batch_source import Position
 from csrun.data.input_workers import BadBatch, InputSpec, Retired
 from csrun.errors import UserError
 from csrun.plan.wiring import Wiring
-from csrun.runtime.stream import END, REWOUND, BatchHeader, Stream
+from csrun.runtime.stream import END, REWOUND, SKIP, BatchHeader, Stream
 from csrun.system.stalls import note_waiting, waiting
 
 MAX_ROUTES = 512  # cached in each input worker
@@ -58,6 +58,9 @@ class StreamSender:
         if self._loss_denominator:
             header = header._replace(loss_denominator=self._loss_denominator(batch))
         self._stream.send_batch(header, route.wiring.batch, tensors)
+
+    def skip(self, coordinator: Connection) -> None:
+        self._stream.send_marker(SKIP)
 
     def fail(self, error: BadBatch, coordinator: Connection) -> None:
         coordinator.send(error)

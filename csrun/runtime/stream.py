@@ -19,6 +19,7 @@ from csrun.system.stalls import note_progress, note_waiting
 END = -1  # there are no more batches for now
 DRAIN = -2  # wait until every stage has finished the batches so far
 REWOUND = -3  # the next batch is the first of the data
+SKIP = -4  # this input worker has no batch in this round
 
 LONG_WAIT_MS = 100
 MAX_MAPPED = 256  # how many sets of tensors a stream caches, one for each program and buffer

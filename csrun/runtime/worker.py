@@ -26,7 +26,7 @@ from csrun.runtime.program import explain_model_errors, open_library
 from csrun.runtime.reports import BatchReport, StageSummary, StateWrite
 from csrun.runtime.shared_memory import SharedMemory, bytes_behind
 from csrun.runtime.stage import StageRunner, StageSetup
-from csrun.runtime.stream import DRAIN, END, REWOUND, Semaphore, Stream, sum_over_stages
+from csrun.runtime.stream import DRAIN, END, REWOUND, SKIP, Semaphore, Stream, sum_over_stages
 from csrun.runtime.updater import GradientExporter, Updater, share
 from csrun.system import stalls
 from csrun.system.heap import return_freed_memory
@@ -155,12 +155,13 @@ class StageWorker:
         """Return the stream that holds the next batch, or None if there are no more batches."""
         source = next(self._sources)
         key = source.next_header().key
-        if key in (END, DRAIN):
+        if key in (END, DRAIN, SKIP):
             source.end_read()
         if key == END:
             return None
         if key == DRAIN:
             self._drain()
+        if key in (DRAIN, SKIP):
             return self._wait_for_batch()
         # The messages between stages order their accesses to weights and buffers, but only among programs
         # in which the same stages read and write them. A switch to other programs needs an empty pipeline.

@@ -94,6 +94,10 @@ def without_gradient_hooks(weights: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
+def count_gradient_hooks(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 

@@ -16,6 +16,7 @@ from csrun.config.runconfig import CHECKPOINT_PARTS, RunConfig
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.results.model_dir import ModelDir, writing
+from csrun.results.run_record import read_run
 from csrun.system.torch_private import tree_leaves
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def find_checkpoints(run: RunConfig) -> list[Path]:
     elif run.trains:
         found = found[::-1]
     elif takes_one:
-        found = [best] if run.keeps_best and best.exists() else found[-1:]
+        found = [best] if best.exists() and _has_kept_best(run) else found[-1:]
     if not found and not run.trains:
         if takes_one and not run.autoload_last_checkpoint:
             raise UserError("autoload_last_checkpoint is false, so evaluation needs --checkpoint_path.")
@@ -58,6 +59,11 @@ def find_checkpoints(run: RunConfig) -> list[Path]:
             f"{' or --checkpoint_path' if takes_one else ''}.{mount_hint(run.model_dir)}"
         )
     return found
+
+
+def _has_kept_best(run: RunConfig) -> bool:
+    trained = read_run(ModelDir(run.model_dir), "train")
+    return run.keeps_best or bool(trained and trained.best)
 
 
 def warn_if_not_resuming(run: RunConfig) -> None:
@@ -153,9 +159,9 @@ class CheckpointWriter:
         self._step: int | None = None
         self.written: list[Path] = []
 
-    def save(self, state: TrainingState) -> None:
+    def save(self, state: TrainingState, *, again: bool = False) -> None:
         """Save the state, unless this step is already saved or a weight is not finite."""
-        if state.step == self._step:
+        if state.step == self._step and not again:
             return
         if name := state.first_non_finite():
             if self._run.check_loss_values:

@@ -59,9 +59,8 @@ def logging_to_stdout(level: str) -> Iterator[None]:
     handler.setFormatter(_FORMAT)
     root.handlers = [handler, *(other for other in root.handlers if type(other) is not logging.StreamHandler)]
     root.setLevel(level)
-    for client in map(
-        logging.getLogger, ("httpx", "httpx2")
-    ):  # they log each of `from_pretrained`'s requests
+    # These log each of the requests that `from_pretrained` makes.
+    for client in map(logging.getLogger, ("httpx", "httpx2")):
         client.setLevel(client.level or logging.WARNING)
     try:
         yield

@@ -24,28 +24,32 @@ class Evaluator:
         self._start_executor, self._length, self._reporter = start_executor, length, reporter
         self._executor: Executor | None = None
 
-    def run(self, global_step: int) -> dict[str, float]:
-        """Go through the data once. Report and return the loss and the metrics at `global_step`."""
+    def run(self, global_step: int, then: Callable[[dict[str, float]], None]) -> None:
+        """Go through the data once, and report the loss and the metrics at `global_step`.
+
+        The evaluation counts as finished only once `then` has dealt with them.
+        """
         self._reporter.reset_metrics()
         try:
             executor = self._executor
             if not (isinstance(executor, Rewindable) and executor.rewind()):
                 self.close()
                 executor = self._executor = self._start_executor()
-            metrics = self._evaluate(executor, global_step)
+            self._evaluate(executor, global_step, then)
         except BaseException:
             self.close()
             raise
         if not isinstance(executor, Rewindable):
             self.close()
-        return metrics
 
     def close(self) -> None:
         executor, self._executor = self._executor, None
         if executor:
             executor.close()
 
-    def _evaluate(self, executor: Executor, global_step: int) -> dict[str, float]:
+    def _evaluate(
+        self, executor: Executor, global_step: int, then: Callable[[dict[str, float]], None]
+    ) -> None:
         reporter, config = self._reporter, self._reporter.config
         sums: Counter[str] = Counter()  # each batch is weighted by its samples
         counts: Counter[str] = Counter()
@@ -76,4 +80,5 @@ class Evaluator:
         )
         log.info("Evaluation completed successfully!")
         reporter.finish(meter, executor.measurements())
-        return metrics
+        with reporter.tracking(meter, executor, global_step):
+            then(metrics)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,14 @@ from csrun import checkpoint
 from csrun.checkpoint.restoring import SavedState
 from csrun.checkpoint.training_state import TrainingState
 from csrun.config.runconfig import RunConfig
+from csrun.data.batch_source import CALLBACK_SEED, seed_generators
 from csrun.errors import UserError
 from csrun.model_api.callbacks import Run, handlers_of
 from csrun.model_api.model_state import set_mode
-from csrun.optim.update_rule import FIXED_LR
 from csrun.results.model_dir import ModelDir
 from csrun.results.run_record import Best
 from csrun.trainer.best import BestMetric
+from csrun.trainer.callback_changes import CallbackChanges
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,10 @@ class Hooks:
         if self._is_plateau and not config.only_checks:
             self._check_plateau()
         if scheduler:
-            state.parts["scheduler"] = scheduler
+            state.parts[f"scheduler {type(scheduler).__name__}"] = scheduler
+        self._changes = None
+        if state.optimizer and self.has_callbacks_in_training:
+            self._changes = state.parts["freezing"] = CallbackChanges(state.model, state.optimizer)
         if self._keeps_best:
             state.parts["best"] = self._best
         for number, callback in enumerate(each for each in callbacks if hasattr(each, "state_dict")):
@@ -70,10 +74,18 @@ class Hooks:
         return self._run.is_stopping or self._best.has_lost_patience
 
     @property
+    def has_callback_stopped(self) -> bool:
+        return self._run.is_stopping
+
+    @property
     def stop_reason(self) -> str:
         if self._run.is_stopping:
             return "a callback asked for it"
         return f"{self._best.name} has not improved in {self._config.early_stopping_patience} evaluation(s)"
+
+    def after_restore(self) -> None:
+        if not self._best_path.exists():  # as when the checkpoint is from another model_dir
+            self._best.value = None
 
     def after_step(self, loss: float, summaries: dict[str, float]) -> None:
         if self._scheduler and not self._is_plateau:
@@ -90,12 +102,12 @@ class Hooks:
         if self._is_plateau:
             self._scheduler.step(self._best.read(metrics))
         is_best = self._keeps_best and self._best.update(state.step, self._best.read(metrics))
-        self._call(self._evaluation_handlers, metrics)
         if is_best and self._beats_saved_best():
             checkpoint.save(state.to_checkpoint(), self._best_path)
             log.info(
                 "The best %s so far is %.5g. Saved %s", self._best.name, self._best.value, self._best_path
             )
+        self._call(self._evaluation_handlers, metrics)
 
     def after_run(self, loss: float | None, last_checkpoint: Path | None) -> None:
         results = {
@@ -114,17 +126,17 @@ class Hooks:
         return None if best.value is None else Best(best.name, best.value, best.step)
 
     def _call(self, handlers: list[Any], argument: dict[str, Any]) -> None:
-        run, model = self._run, self._state.model
-        groups = run.optimizer.param_groups if run.optimizer and handlers else []
-        before, was_training = [float(group["lr"]) for group in groups], model.training
-        for handler in handlers:
-            run.step = self._state.step
-            handler(run, dict(argument))
-        for group, lr in zip(groups, before, strict=False):
-            if float(group["lr"]) != lr:
-                group[FIXED_LR] = float(group["lr"])
-        if was_training and not model.training:  # as after a callback that generates samples
-            set_mode(model, True)
+        if not handlers:
+            return
+        state, was_training = self._state, self._state.model.training
+        self._run.step = state.step
+        # The executors leave the generators in different states.
+        seed_generators(state.seed, state.step, state.evaluated_step == state.step, CALLBACK_SEED)
+        with self._changes.noting() if self._changes else nullcontext():
+            for handler in handlers:
+                handler(self._run, dict(argument))
+        if was_training and not state.model.training:  # as after a callback that generates samples
+            set_mode(state.model, True)
 
     def _beats_saved_best(self) -> bool:
         """The file may be from after the checkpoint that this run resumed, and so hold a better value."""

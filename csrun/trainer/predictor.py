@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import fields, is_dataclass
@@ -10,7 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from csrun.data.batch_layout import count_samples, take_apart, to_device
 from csrun.data.batch_source import BatchSource, Position
@@ -18,7 +26,7 @@ from csrun.data.input_workers import read_batches
 from csrun.errors import UserError
 from csrun.model_api.model_call import call_model
 from csrun.model_api.model_state import set_mode
-from csrun.results.model_dir import ModelDir, replace_text, replacing
+from csrun.results.model_dir import ModelDir, replace_text
 from csrun.trainer.console import ProgressBar
 from csrun.trainer.duration import length_of
 
@@ -41,25 +49,32 @@ def predict(
     _read_in_order(loader)
     set_mode(model, False)
     count = 0
+
+    def lines_of(batch: Any) -> str:
+        nonlocal count
+        size = count_samples(take_apart(batch)[0])
+        fields = _passed_through(batch, size)
+        with torch.no_grad(), torch.autocast(device, autocast, enabled=autocast is not None):
+            outputs = _outputs(
+                model, batch if device == "cpu" else to_device(batch, torch.device(device)), size
+            )
+        columns = {
+            f"input.{name}" if name in outputs else name: each for name, each in fields.items()
+        } | outputs
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        count += size
+        return "".join(json.dumps(_plain(row), ensure_ascii=False) + "\n" for row in rows)
+
+    def pieces() -> Iterator[str]:
+        for position, batch in batches:
+            yield lines_of(batch)
+            bar.show(position.batch)
+
     with (
         closing(read_batches(BatchSource(loader, seed, repeat=False), Position(), None)) as batches,
-        replacing(model_dir.predictions) as file,
         ProgressBar("Predicting", 0, length_of(loader)) as bar,
     ):
-        for position, batch in batches:
-            size = count_samples(take_apart(batch)[0])
-            columns = _passed_through(batch, size)
-            with torch.no_grad(), torch.autocast(device, autocast, enabled=autocast is not None):
-                moved = batch if device == "cpu" else to_device(batch, torch.device(device))
-                outputs = _outputs(model, moved, size)
-            columns = {
-                f"input.{name}" if name in outputs else name: v for name, v in columns.items()
-            } | outputs
-            for row in zip(*columns.values(), strict=True):
-                line = json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False, default=_as_json)
-                file.write(line + "\n")
-            count += size
-            bar.show(position.batch)
+        replace_text(model_dir.predictions, pieces())
     summary = {"version": VERSION, **source, "samples": count}
     replace_text(model_dir.results("predict"), json.dumps(summary, indent=1) + "\n")
     log.info("Wrote the outputs for %d sample(s) to %s", count, model_dir.predictions)
@@ -69,8 +84,10 @@ def _read_in_order(loader: Any) -> None:
     """A loader that is shared with training may shuffle, and drop its last batch."""
     if type(batching := getattr(loader, "batch_sampler", None)) is BatchSampler:
         batching.drop_last = False
-        if type(batching.sampler) is RandomSampler:
+        if type(batching.sampler) in (RandomSampler, WeightedRandomSampler, DistributedSampler):
             batching.sampler = SequentialSampler(loader.dataset)
+        elif type(batching.sampler) is SubsetRandomSampler:
+            batching.sampler = batching.sampler.indices
 
 
 def _passed_through(batch: Any, size: int) -> dict[str, Any]:
@@ -85,7 +102,7 @@ def _holds_features(value: Any) -> bool:
 
 def _outputs(model: nn.Module, batch: Any, size: int) -> dict[str, Any]:
     method = getattr(model, "predict_batch", None)
-    returned = method(batch) if method else call_model(model, batch, is_labelled=False)
+    returned = method(batch) if method else call_model(model, batch, predicts=True)
     # Of the rest, the loss is a mean over the batch, and hidden states and caches are lists of layers.
     outputs = {
         name: value
@@ -102,7 +119,9 @@ def _outputs(model: nn.Module, batch: Any, size: int) -> dict[str, Any]:
 
 def _fields(value: Any, stem: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
-        yield from ((str(name), item) for name, item in value.items())
+        for name, item in value.items():
+            inner = _fields(item, "") if isinstance(item, Mapping) else [(None, item)]
+            yield from ((f"{name}.{key}" if key else str(name), each) for key, each in inner)
     elif is_dataclass(value):
         yield from ((field.name, getattr(value, field.name)) for field in fields(value))
     elif hasattr(value, "_asdict"):
@@ -120,5 +139,14 @@ def _has_rows(value: Any, size: int) -> bool:
     return isinstance(value, list | tuple) and len(value) == size
 
 
-def _as_json(value: Any) -> Any:
-    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else str(value)
+def _plain(value: Any) -> Any:
+    """Convert to what JSON has. It has no NaN or infinity."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else str(value)

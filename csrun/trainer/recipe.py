@@ -83,7 +83,7 @@ class ParamsRecipe:
 
     def optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
         if self._code.optimizer_fn:
-            return as_one_optimizer(self._code.optimizer_fn(model, self._params))
+            return as_one_optimizer(self._code.optimizer_fn(model, self._params), model)
         assert self._config.optimizer
         return build_optimizer(self._config.optimizer, model)
 

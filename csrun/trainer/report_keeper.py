@@ -10,7 +10,7 @@ from csrun.config.runconfig import RunConfig
 from csrun.errors import UserError
 from csrun.results.model_dir import ModelDir
 from csrun.results.report.page import write_report
-from csrun.results.run_record import Outcome, RunRecord, read_run
+from csrun.results.run_record import Best, Outcome, RunRecord, read_run
 from csrun.system.interrupts import Terminated
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ class ReportKeeper:
         self._main_mode = "train" if run.trains else "eval"
         self._sources: dict[str, Callable[[], RunRecord]] = {}  # for each mode that is running
         self._latest: dict[str, RunRecord] = {}  # for each mode, from this run
+        self._best: Best | None = None
         self._due = 0.0
         self._warned = False
 
@@ -58,6 +59,9 @@ class ReportKeeper:
                 self._record(mode, *ending)
             del self._sources[mode]
 
+    def note_best(self, best: Best | None) -> None:
+        self._best = best
+
     def refresh_if_due(self) -> None:
         if time.monotonic() >= self._due:
             self._refresh("running")
@@ -81,6 +85,8 @@ class ReportKeeper:
             record = replace(earlier, figures_are_older=True)
         if not record.figures_are_older and self._summary_dir:
             record = replace(record, summary_dir=str(self._summary_dir.absolute()))
+        if mode == "train" and self._best:
+            record = replace(record, best=self._best)
         replace(record, outcome=outcome, error=error, time=time.time()).write(self._model_dir)
 
     @contextmanager

@@ -15,7 +15,7 @@ from csrun.results.evaluations import record_evaluation
 from csrun.results.events import EventFile
 from csrun.results.model_dir import ModelDir
 from csrun.results.performance import Performance
-from csrun.results.run_record import Best, RunRecord
+from csrun.results.run_record import RunRecord
 from csrun.trainer.report_keeper import ReportKeeper
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,6 @@ class Reporter:
         self.config, self.device, self.metrics = run, device, metrics
         self.summaries: dict[str, float] = {}  # the latest value of each `scalar_summary`
         self.summary_rows: dict[str, str] = {}
-        self.best: Best | None = None
         self.report = ReportKeeper(run)
         self._events: dict[str, EventFile] = {}
 
@@ -115,7 +114,6 @@ class Reporter:
                 performance=meter.performance(measured) if meter.steps else None,
                 compiled=measured.compiled,
                 timeline=measured.timeline,
-                best=self.best if meter.mode == "train" else None,
             )
 
         with self.report.tracking(meter.mode, record):

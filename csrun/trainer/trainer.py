@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 
@@ -49,8 +49,6 @@ from csrun.trainer.submit import still_ignored
 from csrun.trainer.target import Target
 
 log = logging.getLogger(__name__)
-
-_Result = TypeVar("_Result")
 
 
 class Trainer:
@@ -173,7 +171,7 @@ class Trainer:
                 enter(self._reporter.report.keeping())
             yield found
 
-    def _with_restarts(self, attempt: Callable[[], _Result]) -> _Result:
+    def _with_restarts(self, attempt: Callable[[], None]) -> None:
         """Try again after a worker dies or stalls. Training and all evaluations share `max_restarts`."""
         allowed = 0 if self._target.spans_nodes else self._config.max_restarts
         while True:
@@ -205,7 +203,8 @@ class Trainer:
                 raise
             log.info("Training has reached step %d, but its last evaluation did not finish.", state.step)
             with closing(self._evaluator(state)) as last:
-                self._hooks.after_evaluation(last.run(state.step))
+                last.run(state.step, self._hooks.after_evaluation)
+            self._reporter.report.note_best(self._hooks.best)
             return
         self._last_step = duration.last_step
         evaluator = self._evaluator(state) if config.evaluates else None
@@ -272,7 +271,9 @@ class Trainer:
             )
         if saved:
             checkpoints.restore(saved, state, config)
-        self._reporter.best = self._hooks.best
+        self._hooks.after_restore()
+        if config.trains:
+            self._reporter.report.note_best(self._hooks.best)
         return state
 
     def _build_model_within_memory(self, store: WeightStore) -> torch.nn.Module:
@@ -389,18 +390,21 @@ class Trainer:
                 self._reporter.log_training_step(meter, state.step, unlogged, workload.update)
             if state.step == checkpoint_at and config.checkpoint_steps != 0:
                 self._save(state, executor, meter)
-            if evaluator and state.step == evaluation_at and not is_stopping:
+            if evaluator and (state.step == evaluation_at or is_stopping) and not self._terminated:
                 self._evaluate_during_training(evaluator, state, executor, meter)
         if meter.steps and (self._terminated or (hooks.wants_to_stop and config.checkpoint_steps != 0)):
-            self._save(state, executor, meter)
+            # After the evaluation, a callback may have changed the weights that this step has saved.
+            self._save(state, executor, meter, again=bool(evaluator and hooks.has_callback_stopped))
 
-    def _save(self, state: TrainingState, executor: Executor, meter: ThroughputMeter) -> None:
+    def _save(
+        self, state: TrainingState, executor: Executor, meter: ThroughputMeter, *, again: bool = False
+    ) -> None:
         if not math.isfinite(self._loss or 0):
             log.warning("Not saving step %d: its loss is %s.", state.step, self._loss)
             return
         state.plan = executor.plan_record
         with meter.saving():
-            self._writer.save(state)
+            self._writer.save(state, again=again)
 
     # Evaluation
 
@@ -409,12 +413,18 @@ class Trainer:
     ) -> None:
         # SIGTERM ends an evaluation at once: it changes no state, and there may be little time left to save.
         state.plan = executor.plan_record
-        try:
-            with meter.paused():
-                with on_sigterm(terminate):
-                    metrics = self._with_restarts(partial(evaluator.run, state.step))
+
+        def run_hooks(metrics: dict[str, float]) -> None:
+            arrived = []
+            with on_sigterm(lambda: arrived.append(True)):  # a checkpoint must not hold half of what they do
                 self._hooks.after_evaluation(metrics)
-                self._reporter.best = self._hooks.best
+                self._reporter.report.note_best(self._hooks.best)
+            if arrived:
+                raise Terminated
+
+        try:
+            with meter.paused(), on_sigterm(terminate):
+                self._with_restarts(partial(evaluator.run, state.step, run_hooks))
         except Terminated:
             self._terminated = True
         except Exception:
@@ -429,7 +439,7 @@ class Trainer:
             for path in itertools.chain([None], others):
                 if path:
                     checkpoints.restore(checkpoints.read_checkpoint(path), state, self._config)
-                self._hooks.after_evaluation(self._with_restarts(partial(evaluator.run, state.step)))
+                self._with_restarts(partial(evaluator.run, state.step, self._hooks.after_evaluation))
                 if self._hooks.wants_to_stop:
                     break
 

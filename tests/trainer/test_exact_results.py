@@ -125,7 +125,9 @@ def counting_loader(workers, **options):
 
 
 @everywhere
-@pytest.mark.parametrize(("workers", "persistent"), [(1, True), (1, False), (2, False), (7, False)])
+@pytest.mark.parametrize(
+    ("workers", "persistent"), [(1, True), (3, True), (1, False), (2, False), (7, False)]
+)
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_workers_last_for_one_epoch_unless_they_are_persistent(tmp_path, device, workers, persistent):
     model = two_layers(lambda m, x: (m.net(x) - x[:, :3]).square().mean() / 4)

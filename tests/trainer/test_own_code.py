@@ -53,6 +53,11 @@ CODES = {
     "an optimizer": {"optimizer_fn": lambda model, _: Normalised(model.parameters(), 0.3)},
     "two and a scheduler": {"optimizer_fn": two_optimizers, "scheduler_fn": stepwise},
     "torch's optimizer": {"optimizer_fn": lambda model, _: torch.optim.SGD(model.parameters(), 0.2, 0.5)},
+    "a chain of schedulers": {
+        "scheduler_fn": lambda optimizer, _: lr_scheduler.SequentialLR(
+            optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.MultiStepLR(optimizer, [1])], [6]
+        )
+    },
     "a plateau": {"scheduler_fn": on_plateau},
 }
 
@@ -120,8 +125,8 @@ def test_callbacks_see_the_true_weights_and_can_stop_the_run(tmp_path, device):
     toy.run_toy(tmp_path, replace(toy.CODE, callbacks=[seen := Recorder()]), **EVALUATING, **device)
     for step in (1, 5):
         torch.testing.assert_close(seen.weights[step], plain_loop(step))
-    assert list(seen.evaluations) == [2, 4] and "eval/accuracy" in seen.evaluations[4]
-    assert seen.results["stopped_early"] and seen.results["eval"] == seen.evaluations[4]
+    assert list(seen.evaluations) == [2, 4, 5] and "eval/accuracy" in seen.evaluations[4]
+    assert seen.results["stopped_early"] and seen.results["eval"] == seen.evaluations[5]
     assert seen.results["checkpoint"] == tmp_path / "checkpoint_5.mdl"
     history = json.loads((tmp_path / "eval/results.json").read_text())["history"]
     assert {entry["step"]: entry["metrics"] for entry in history} == seen.evaluations
@@ -143,6 +148,63 @@ def test_a_learning_rate_that_a_callback_sets_stays_after_a_resume(tmp_path):
             **CSX,
         )
     torch.testing.assert_close(toy.saved(tmp_path, 6)["model"], plain_loop(2))
+
+
+def changes_everything(run, metrics):
+    if run.step == 1:
+        run.optimizer.param_groups[0]["momentum"] = 0.2
+        run.model.norm.requires_grad_(False)
+    run.model.head.weight.data.add_(torch.randn(3, 8) / 50)
+
+
+def test_what_callbacks_change_is_the_same_on_csx_and_after_a_resume(tmp_path):
+    code = replace(toy.CODE, callbacks=[SimpleNamespace(on_step_end=changes_everything)])
+    toy.run_toy(tmp_path / "cpu", code)
+    for steps in (3, 6):
+        toy.run_toy(tmp_path / "csx", code, max_steps=steps, **CSX)
+    torch.testing.assert_close(*(toy.saved(tmp_path / run, 6)["model"] for run in ("csx", "cpu")))
+
+
+def test_the_weights_that_a_stopping_callback_leaves_are_saved(tmp_path):
+    def stop(run, metrics):
+        run.model.head.weight.data.zero_()
+        run.stop()
+
+    results = {}
+    callback = SimpleNamespace(on_evaluation_end=stop, on_run_end=lambda run, given: results.update(given))
+    toy.run_toy(
+        tmp_path,
+        replace(toy.CODE, callbacks=[callback]),
+        checkpoint_steps=2,
+        best_metric="loss",
+        **EVALUATING,
+    )
+    assert not load(results["checkpoint"])["model"]["head.weight"].any()
+    assert load(results["best"]["checkpoint"])["model"]["head.weight"].any()
+
+
+def test_a_callback_that_failed_in_the_last_evaluation_is_called_again(tmp_path):
+    seen = []
+    failing = SimpleNamespace(on_evaluation_end=lambda run, _: 1 / (6 - run.step))
+    with pytest.raises(ZeroDivisionError):
+        toy.run_toy(tmp_path, replace(toy.CODE, callbacks=[failing]), **EVALUATING)
+    working = SimpleNamespace(on_evaluation_end=lambda run, _: seen.append(run.step))
+    toy.run_toy(tmp_path, replace(toy.CODE, callbacks=[working]), **EVALUATING)
+    assert seen == [6]
+
+
+def test_a_forward_that_takes_the_whole_batch_still_gets_it(tmp_path):
+    class Whole(toy.Model):
+        main_input_name = "data"
+
+        def forward(module, data, verbose=False):
+            return super().forward(data["data"])
+
+    toy.run_toy(
+        tmp_path,
+        replace(toy.CODE, model_fn=Whole, train_data_fn=lambda p: [{"data": b} for b in toy.train_data(p)]),
+    )
+    torch.testing.assert_close(toy.saved(tmp_path, 6)["model"], plain_loop(6))
 
 
 def scripted(values):
@@ -180,7 +242,7 @@ def test_the_best_checkpoint_and_early_stopping_hold_across_resumes(tmp_path, de
     torch.testing.assert_close(best["model"]["head.weight"], plain_loop(8)["head.weight"])
     assert "score has not improved in 2 evaluation(s)" in (tmp_path / "train/run.log").read_text()
     assert "best score 3.050 at step 8" in (tmp_path / "report.html").read_text()
-    toy.run_toy(tmp_path, code, **BEST | {"mode": "eval"})
+    toy.run_toy(tmp_path, code, mode="eval")
     assert json.loads((tmp_path / "eval/results.json").read_text())["step"] == 8
 
 
@@ -198,6 +260,12 @@ class Hoarder(torch.optim.SGD):
         ({"scheduler_fn": on_plateau}, {}, "Use --mode train_and_eval"),
         ({"scheduler_fn": on_plateau}, EVALUATING | {"best_metric": "accuracy"}, "does not suit"),
         ({"scheduler_fn": stepwise}, CSX | {"execution_strategy": "weight_streaming"}, "its own scheduler"),
+        ({"optimizer_fn": lambda m, _: torch.optim.SGD([torch.ones(1)])}, {}, "not among the model's"),
+        (
+            {"optimizer_fn": two_optimizers},
+            {"optimizer": {"grad_acum_steps": 2}},
+            "Did you mean grad_accum_steps",
+        ),
         ({"callbacks": [Recorder]}, {}, "Pass an instance"),
         ({"callbacks": [print]}, {}, "should be an object with"),
         ({"callbacks": [SimpleNamespace(on_eval_end=print)]}, {}, "Did you mean on_evaluation_end"),

@@ -91,8 +91,8 @@ def hiding_iterators(model: nn.Module) -> Iterator[AttributesRead]:
 
 def iterator_error(name: str) -> CannotCompile:
     return CannotCompile(
-        f"The model's forward can reach an iterator through `{name}`, and a compiled model's Python runs only "
-        "once. Put its values in the batch."
+        f"The model's forward can reach an iterator through `{name}`, and a compiled model's Python runs "
+        "only once. Put its values in the batch."
     )
 
 

@@ -9,6 +9,7 @@ from csrun.compiler.ir.graph import Op
 from csrun.compiler.passes.keyed_dropout import FUSED_ATTENTION, use_keyed_dropout
 from csrun.compiler.tracing.traced_run import TracedRun
 from csrun.errors import CannotCompile
+from csrun.model_api.model_state import has_sparse_gradients
 
 
 class Unsettled(CannotCompile):
@@ -31,9 +32,9 @@ def require_no_visible_difference(model: nn.Module, run: TracedRun, *, training:
             f"The model draws random numbers at {op.origin.place}, and the pipeline would draw others. Draw "
             "them before the call, and pass them as an argument."
         )
+    if training and has_sparse_gradients(model):
+        raise CannotCompile("The pipeline gives dense gradients. Remove sparse=True from the embedding.")
     for module in model.modules():
-        if training and isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
-            raise CannotCompile("The pipeline gives dense gradients. Remove sparse=True from the embedding.")
         if not training and isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:
             raise CannotCompile(
                 "Without gradients, nn.TransformerEncoder returns zeros for padding, and the pipeline does "

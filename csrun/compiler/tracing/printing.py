@@ -8,6 +8,7 @@ import builtins
 import logging
 import re
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from csrun.compiler.tracing.origins import current_line, is_framework_file, is_user_file
+from csrun.compiler.tracing.origins import current_line, is_framework_file
 from csrun.compiler.tracing.symbols import SYMBOLIC, depends_on_values, number_as_tensor
 from csrun.errors import CannotCompile
 from csrun.model_api.host_calls import call_on_host
@@ -23,6 +24,7 @@ from csrun.system.threads import patched_in_this_thread
 from csrun.system.torch_private import tree_leaves
 
 _PLACEHOLDER = "<value {}, which csrun does not have while it compiles>"
+_INSTALLED = sysconfig.get_path("purelib")
 _PATTERN = re.compile(_PLACEHOLDER.format(r"(\d+)"))
 
 
@@ -61,10 +63,18 @@ class PrintRecorder:
             if not _has_no_value(value):  # a size that varies; this adds a guard on it
                 return format(value.node.pytype(value), spec or "")
             is_tensor = isinstance(value, Tensor)
-            if is_tensor and spec is not None and (value.dim(), value.dtype) == (0, torch.int64):
+            is_library = file.startswith(_INSTALLED)
+            if (
+                is_library
+                and is_tensor
+                and spec is not None
+                and (value.dim(), value.dtype) == (0, torch.int64)
+            ):
                 return format(int(value), spec)  # as in `self[f"expert_{index}"]`
             self._values.append((value.clone() if is_tensor else number_as_tensor(value), is_tensor, spec))
-            if is_user_file(file):  # a library formats messages for errors that it may never raise
+            if not (
+                is_library or self._is_printing
+            ):  # a library formats messages for errors that it may never raise
                 self._unprinted[len(self._values)] = current_line()
             return _PLACEHOLDER.format(len(self._values))
 

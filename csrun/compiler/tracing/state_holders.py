@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from csrun.system.torch_private import count_writes
+from csrun.system.torch_private import count_gradient_hooks, count_writes
 
 # Limits on a snapshot, since a model may refer to something large, such as a tokenizer or a data set.
 MAX_ITEMS, MAX_COPIED_BYTES = 10_000, 2**22
@@ -219,6 +219,7 @@ class TensorState(Holder):
         if tensor.layout is not torch.strided or tensor.device.type != "cpu" or nn.parameter.is_lazy(tensor):
             return {}
         items = {"data": _Address(tensor.data), "requires_grad": tensor.requires_grad}
+        items["hooks"] = count_gradient_hooks(tensor)
         if not self._is_model_state and tensor.nbytes <= MAX_COPIED_BYTES:
             items[""] = Copy(tensor.detach().clone(memory_format=torch.contiguous_format))
         elif not self._is_model_state:

@@ -13,6 +13,7 @@ from csrun.results.report.markup import Markup, duration, layer_name, number, pr
 from csrun.results.run_record import Compiled, RunRecord
 
 ACTIVITY = {"train": "training", "eval": "evaluation"}
+COLOURS = 10  # style.css has the classes run0 to run9
 SHORT_STEPS, SHORT_SECONDS = 10, 1.0  # a shorter run gets a caveat
 PREDICTION_TOLERANCE = 0.25  # a larger relative error in the predicted throughput gets a caveat
 
@@ -140,7 +141,7 @@ def training_curves(training: Curves, evaluation: Curves, predicted: float | Non
     note = tag("p.note", "By the clock, so checkpoints and evaluations show as dips.")
     yield card("speed", "Samples a second", "measured", chart, note)
     if groups := learning_rates(training):
-        lines = [Series(name, f"run{n % 10}", points) for n, (name, points) in enumerate(groups.items())]
+        lines = [Series(name, f"run{n % COLOURS}", points) for n, (name, points) in enumerate(groups.items())]
         yield card("lr", "Learning rate", "measured", line_chart(lines, training.resumes, from_zero=True))
 
 

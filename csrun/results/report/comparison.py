@@ -9,12 +9,12 @@ from csrun.errors import UserError
 from csrun.results.curves import Curves, Points
 from csrun.results.model_dir import ModelDir, replace_text
 from csrun.results.report import cards
+from csrun.results.report.cards import COLOURS
 from csrun.results.report.charts import Series, line_chart
 from csrun.results.report.markup import Markup, layer_name, number, table, tag
 from csrun.results.report.page import ModeResults, read_model_dir, whole_page
 from csrun.results.saved_params import params_as_text
 
-COLOURS = 10  # style.css has a class for each
 _ONLY_PLACES = (
     "runconfig.model_dir",
     "runconfig.compile_dir",
