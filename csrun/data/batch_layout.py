@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -83,7 +83,7 @@ def take_apart(batch: Any) -> tuple[Layout, list[torch.Tensor]]:
             return Nested(kind, tuple(named), tuple(map(visit, named.values())))
         if isinstance(value, list | tuple):
             return Nested(kind, None, tuple(map(visit, value)))
-        return Omitted(kind)
+        return Omitted(partial if callable(value) and kind is SimpleNamespace else kind)  # any function
 
     layout = visit(batch)
     if groups := overlapping_groups(tensors):

@@ -377,6 +377,14 @@ def test_a_model_that_changes_its_arguments(change):
     assert compare(Changing, step) == 4
 
 
+def test_an_argument_that_is_a_function():
+    class Choosing(Net):
+        def forward(self, x, y, activation):
+            return super().forward(x.relu() if activation is F.relu else x, y)
+
+    assert compare(Choosing, lambda model, step: backward(model(*points(step), F.relu)[1])) == 4
+
+
 def test_an_argument_gets_its_gradient():
     def step(model, number):
         x, y = points(number)

@@ -45,7 +45,7 @@ def compare(folders: list[str], destination: str | None) -> Path:
     ]
     content = tag("article", _results(runs), _params(runs), tag("div.columns", *_charts(runs)))
     path = Path(destination or ".", "comparison.html").absolute()
-    page = whole_page(f"{len(runs)} runs in {Path(common).name or '/'}", [], [content], common)
+    page = whole_page(f"A comparison of {len(runs)} runs", [], [content], common)
     replace_text(path, page, remedy="Name a folder of your own with --path.")
     return path
 
