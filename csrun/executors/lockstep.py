@@ -40,22 +40,24 @@ class LockstepExecutor(EagerExecutor):
         optimizer = workload.update.optimizer if workload.update else None
         request = CompileRequest(settings, optimizer, workload.autocast)
         self._pipeline = GuardedPipeline(workload.model, request, workload.seed, runtime._replace(nodes=None))
-        self._may_keep_gradients = bool(
-            workload.lockstep_reason or (optimizer and not is_separable(optimizer))
-        )
+        self._runs_own_code = bool(workload.lockstep_reason or (optimizer and not is_separable(optimizer)))
         if optimizer and not is_separable(optimizer) and has_sparse_gradients(workload.model):
             self._pipeline.give_up(
                 "The optimizer may need sparse gradients. Remove the embedding's sparse=True."
             )
+        self._eager_threads = torch.get_num_threads()
         self._eager_steps: set[int] = set()
         self._reason: str | None = None  # for the latest eager batch
 
     def run(self, steps: range) -> Iterator[StepResult]:
-        for result in super().run(steps):
-            self._poll_nodes()
-            if stages := self._pipeline.stages:
-                self.plan_record = self.plan_record or stages.compiled.plan_record
-            yield result
+        try:
+            for result in super().run(steps):
+                self._poll_nodes()
+                if stages := self._pipeline.stages:
+                    self.plan_record = self.plan_record or stages.compiled.plan_record
+                yield result
+        finally:
+            torch.set_num_threads(self._eager_threads)
 
     def measurements(self) -> Measurements:
         measured, pipeline = super().measurements(), self._pipeline
@@ -82,6 +84,7 @@ class LockstepExecutor(EagerExecutor):
         except Declined as declined:
             self._reason = reason = str(declined)
         self._refuse_if_no_fallback(reason)
+        torch.set_num_threads(self._eager_threads)
         loss = super()._run_batch(batch, step, index, scale)
         self._eager_steps.add(step)
         self._warn_once(reason)  # only now, so that a model with a bug shows just its own exception
@@ -98,9 +101,11 @@ class LockstepExecutor(EagerExecutor):
         self._lap("forward")
         for name, gradient in result.gradients.items():
             weight = self._workload.model.get_parameter(name)
-            if scale is not None and (per_step > 1 or self._may_keep_gradients):
-                gradient = gradient * scale  # a copy, since the stages overwrite theirs in the next batch
+            if scale is not None and (per_step > 1 or self._runs_own_code):
+                gradient = gradient * scale  # a copy, which outlasts the next batch
             weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
+        if not self._runs_own_code:  # a built-in update gains less from threads than it costs to start them
+            torch.set_num_threads(1)
         return float(result.outputs[0])
 
     def _refuse_if_no_fallback(self, reason: str) -> None:
