@@ -92,8 +92,8 @@ _EXCEPTIONS = {
 
 
 def _dtype(name):
-    """In float32, MobileNet's many BatchNorms over four samples magnify rounding past any tolerance."""
-    return torch.float64 if name == "mobilenet_v2" else torch.float32
+    """In float32, these models' many BatchNorms over four samples magnify rounding past any tolerance."""
+    return torch.float64 if name in ("mobilenet_v2", "regnet") else torch.float32
 
 
 class WithLoss(nn.Module):
