@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
@@ -16,6 +16,7 @@ from csrun.system import torch_private
 from csrun.system.threads import TRACING_LOCK
 
 MAX_PIPELINES = 4  # for one model: training, evaluation, and other sets of frozen weights
+PLAIN_EVALUATIONS = 2  # calls without gradients before they are compiled; Lightning's sanity check makes two
 
 
 def install(model: nn.Module) -> None:
@@ -41,13 +42,17 @@ class Router:
         self._pid, self._is_inner, self._is_running = os.getpid(), is_inner, False
         self._returns_loss: dict[Hashable, bool] = {}  # by the kind of call
         self._pipelines: OrderedDict[Hashable, CompiledCalls] = OrderedDict()  # the least recently used first
+        self._num_calls: Counter[Hashable] = Counter()
         self._evicted: set[Hashable] = set()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         given = frozenset(key for key, value in [*enumerate(args), *kwargs.items()] if value is not None)
         kind = torch.is_grad_enabled(), given
         # Most calls without gradients have no loss, as in `generate`. Running one is quicker than tracing it.
-        is_worth_trying = self._returns_loss.get(kind, torch.is_grad_enabled())
+        self._num_calls[kind] += 1
+        is_worth_trying = self._returns_loss.get(kind, True) and (
+            kind[0] or self._num_calls[kind] > PLAIN_EVALUATIONS
+        )
         reason, is_plain_anyway = None, os.getpid() != self._pid  # the workers belong to one process
         if not is_plain_anyway:
             with TRACING_LOCK:

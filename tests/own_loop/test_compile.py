@@ -331,7 +331,7 @@ def test_evaluation_and_generation():
             tokens = model.generate(text(1)["input_ids"][:1], max_new_tokens=2, do_sample=False)
         return loss, output.loss, output.logits.clone(), tokens
 
-    assert compare(llama, step) == 1 + 4 * 2  # the first evaluation, and each new token
+    assert compare(llama, step) == 2 + 4 * 2  # the first evaluations, and each new token
 
 
 def stores(m, h):
