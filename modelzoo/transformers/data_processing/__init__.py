@@ -5,6 +5,7 @@ GPT          processors, input_config          text_to_hdf5 (from Python, datase
 BERT         bert_processors                   text_to_csv
 classifier   glue_processors                   text_to_tsv
 T5           t5_processors                     text_to_pieces
+any, direct  hugging_face_processors
 
 A model's data.py builds its loaders with `data_functions`. The processors' base classes are in `loading` and
 `example_processor`. `reading` has the helpers of the processors, and `preparing` those of prepare_data.py.

@@ -56,7 +56,7 @@ class Processor(ABC):
 
     @abstractmethod
     def dataset_and_sampler(self) -> tuple[Any, Any]:
-        """Return a map-style dataset and its sampler."""
+        """Return a dataset and its sampler, which is None for an iterable one."""
 
     @abstractmethod
     def collate(self, examples: Any) -> dict[str, Tensor]: ...
@@ -68,7 +68,7 @@ class Processor(ABC):
     def create_dataloader(self) -> DataLoader[Any]:
         config, (dataset, sampler) = self.config, self.dataset_and_sampler()
         drop_last = config.drops_last(self.section)
-        if drop_last and len(sampler) < config.batch_size:
+        if drop_last and sampler is not None and len(sampler) < config.batch_size:
             raise UserError(
                 f"{self.section}.batch_size is {config.batch_size}, but there are only {len(sampler)} "
                 "examples. Lower it, or set drop_last: false."

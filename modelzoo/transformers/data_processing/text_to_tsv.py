@@ -12,9 +12,10 @@ from csrun.errors import UserError
 from csrun.user_input.flags import FlagParser
 
 from .hdf5_layout import PARAMS_FILE
-from .preparing.command_line import add_text_flags, fraction, run_tool
-from .preparing.documents import DocumentReader, find_files
+from .preparing.command_line import add_text_flags, fraction, reader_for, run_tool
+from .preparing.documents import DocumentReader
 from .preparing.output_dir import replacing, split_index
+from .preparing.sources import find_files
 from .reading.meta_file import write_data_params
 
 FILES = ("train.tsv", "dev.tsv")
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _convert(options: argparse.Namespace) -> None:
-    reader = DocumentReader(options.format, options.jsonl_key, options.encoding)
+    reader = reader_for(options)
     classes = [find_files([path])[0] for path in options.classes]
     counts = [[0, 0] for _ in classes]
     with replacing(options.output_dir, [*FILES, PARAMS_FILE], options.force) as staging, ExitStack() as stack:
@@ -51,12 +52,12 @@ def _convert(options: argparse.Namespace) -> None:
 
 
 def _examples(reader: DocumentReader, path: Path) -> Iterator[str]:
-    """Yield each line or JSON record, with its whitespace collapsed. An example may span several chunks."""
-    unfinished, is_jsonl = "", reader.is_jsonl(path)
+    """Yield each line or record, with its whitespace collapsed. An example may span several chunks."""
+    unfinished, has_records = "", reader.format_of(path) != "text"
     for chunk in reader.chunks(path, lambda _: None):
         if chunk is None:  # the end of a document also ends an example
             parts = ["", ""]
-        elif is_jsonl:
+        elif has_records:
             parts = [chunk]
         else:
             parts = chunk.split("\n")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import Progress
@@ -17,7 +18,11 @@ from csrun.errors import UserError
 from csrun.system import interrupts
 from csrun.user_input.files import expanded
 
-from .documents import CHUNK_LENGTH, DocumentReader, TextChunk, find_files
+from .documents import DocumentReader, TextChunk
+from .records import CHUNK_LENGTH, Record
+from .sources import FORMATS, find_files
+
+_Item = TypeVar("_Item")
 
 
 def run_tool(work: Callable[[], None]) -> None:
@@ -37,8 +42,15 @@ def run_tool(work: Callable[[], None]) -> None:
 def add_text_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag("--output_dir", type=expanded, required=True, metavar="DIR")
-    flag("--format", type=str.lower, choices=["text", "jsonl"], help="default: by each file's suffix")
-    flag("--jsonl_key", default="text", metavar="KEY", help="the key that holds a document; default: text")
+    flag("--format", type=str.lower, choices=FORMATS, help="default: by each file's name and content")
+    flag("--split", metavar="NAME", help="of a data set that has several")
+    flag(
+        "--jsonl_key",
+        "--text_key",
+        default="text",
+        metavar="KEY",
+        help="the key or column that holds a document; default: text",
+    )
     flag("--encoding", type=_encoding, default="utf-8", help="default: utf-8")
     flag("--force", action="store_true", help="replace the data set in DIR")
 
@@ -46,7 +58,7 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
 def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags of a command that makes one pre-training data set from all its inputs."""
     flag, cores = parser.add_argument, len(os.sched_getaffinity(0))
-    flag("inputs", nargs="+", type=Path, metavar="INPUT", help="files, or folders to search for them")
+    flag("inputs", nargs="+", type=Path, metavar="INPUT", help="files, folders or a data set on the hub")
     add_text_flags(parser)
     flag("--eval_fraction", type=fraction, default="0", metavar="F", help="split into DIR/train and DIR/eval")
     flag(
@@ -58,12 +70,17 @@ def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def reader_for(options: argparse.Namespace, keep_empty_lines: bool = False) -> DocumentReader:
+    shared = {name: getattr(options, name) for name in ("format", "encoding", "split")}
+    return DocumentReader(**shared, key=options.jsonl_key, keep_empty_lines=keep_empty_lines)
+
+
 class Corpus:
     """The text of all the inputs of a command."""
 
     def __init__(self, options: argparse.Namespace, keep_empty_lines: bool = False) -> None:
         self._files, self._size = find_files(options.inputs)
-        self._reader = DocumentReader(options.format, options.jsonl_key, options.encoding, keep_empty_lines)
+        self._reader = reader_for(options, keep_empty_lines)
 
     @contextmanager
     def read(self) -> Iterator[Iterator[TextChunk]]:
@@ -71,14 +88,26 @@ class Corpus:
         with progress_bar(self._size) as advance:
             yield (chunk for path in self._files for chunk in self._reader.chunks(path, advance))
 
+    @contextmanager
+    def read_records(self) -> Iterator[Iterator[Record]]:
+        with progress_bar(self._size) as advance:
+            yield (record for path in self._files for record in self._reader.records(path, advance))
 
-def group_chunks(chunks: Iterable[TextChunk]) -> Iterator[list[TextChunk]]:
+    def first_record(self) -> Record | None:
+        """Return None if the data starts with plain text."""
+        path = self._files[0]
+        return None if self._reader.format_of(path) == "text" else next(self._reader.records(path), None)
+
+
+def group_chunks(
+    chunks: Iterable[_Item], length_of: Callable[[Any], int] = lambda chunk: len(chunk or " ")
+) -> Iterator[list[_Item]]:
     """Group chunks, so that each group has enough text to be worth sending to a worker process."""
-    group: list[TextChunk] = []
+    group: list[_Item] = []
     length = 0
     for chunk in chunks:
         group.append(chunk)
-        length += len(chunk or " ")
+        length += length_of(chunk)
         if length >= 2 * CHUNK_LENGTH:
             yield group
             group, length = [], 0

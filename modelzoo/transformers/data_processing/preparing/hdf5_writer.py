@@ -17,7 +17,7 @@ import numpy as np
 from csrun.errors import UserError
 from csrun.system import interrupts
 
-from ..hdf5_layout import FEATURES, PARAMS_FILE, VERSION, data_files
+from ..hdf5_layout import PARAMS_FILE, VERSION, VSL_FEATURES, data_files
 from .output_dir import SPLITS, flush, split_index, split_names
 
 SAMPLES_PER_FILE = 50_000
@@ -25,22 +25,36 @@ MAX_FILE_BYTES = 64 << 20  # a file is gathered in memory
 _CHECKSUMMED = ("v110", "v110")  # HDF5's first layout with checksums on both the shape and the chunk index
 
 
+class Storage(NamedTuple):
+    name: str = "examples"  # how the files' names start
+    dtype: str = "<i4"
+    compression: str | None = "gzip"
+
+
+DEFAULT_STORAGE = Storage()
+
+
 class CompressedExample(NamedTuple):
     """One example, ready to be written as an HDF5 chunk."""
 
     chunk: bytes  # as HDF5's gzip filter would store it
-    length: int
+    shape: tuple[int, int]  # the number of rows, and their length
     num_tokens: int
     max_token_id: int
 
 
-def compress(block: np.ndarray) -> list[CompressedExample]:
-    """Compress int32 [examples, 3, length]. This is the slow part of writing, so worker processes do it."""
+def compress(block: np.ndarray, storage: Storage = DEFAULT_STORAGE) -> list[CompressedExample]:
+    """Compress int32 [examples, rows, length]. It is the slow part of writing, so the workers do it."""
     num_tokens = block[:, 1].sum(1).tolist()  # row 1 is the mask
-    max_ids = block[:, ::2].max((1, 2)).tolist()  # rows 0 and 2 are the inputs and the labels
+    max_ids = block[:, :3:2].max((1, 2)).tolist()  # rows 0 and 2 are the inputs and the labels
     return [
-        CompressedExample(zlib.compress(rows.tobytes(), 4), block.shape[2], num_tokens[index], max_ids[index])
-        for index, rows in enumerate(block.astype("<i4", copy=False))
+        CompressedExample(
+            zlib.compress(rows.tobytes(), 4) if storage.compression else rows.tobytes(),
+            rows.shape,
+            num_tokens[index],
+            max_ids[index],
+        )
+        for index, rows in enumerate(block.astype(storage.dtype, copy=False))
     ]
 
 
@@ -52,6 +66,7 @@ def write_data_set(
     eval_fraction: Fraction = Fraction(0),
     samples_per_file: int = SAMPLES_PER_FILE,
     force: bool = False,
+    storage: Storage = DEFAULT_STORAGE,
 ) -> dict[Path, int]:
     """Write the examples, and return how many each folder got. Old data is replaced only at the end."""
     try:
@@ -60,7 +75,8 @@ def write_data_set(
         with ExitStack() as stack:
             folders = [output_dir / name for name in split_names(eval_fraction)]
             writers = [
-                stack.enter_context(closing(_FolderWriter(path, samples_per_file))) for path in folders
+                stack.enter_context(closing(_FolderWriter(path, samples_per_file, storage)))
+                for path in folders
             ]
             for count, example in enumerate((one for block in blocks for one in block), start=1):
                 writers[split_index(count, eval_fraction)].add(example)
@@ -118,20 +134,21 @@ def _write_params(folder: Path, content: Mapping[str, Any]) -> None:
 class _FolderWriter:
     """Writes one folder's files into a hidden subfolder, until `publish` moves them into place."""
 
-    def __init__(self, folder: Path, samples_per_file: int) -> None:
+    def __init__(self, folder: Path, samples_per_file: int, storage: Storage) -> None:
         folder.mkdir(exist_ok=True)
-        self.folder, self._samples_per_file = folder, samples_per_file
+        self.folder, self._samples_per_file, self._storage = folder, samples_per_file, storage
         self._staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder))
         self._files: dict[str, dict[str, int]] = {}
         self._pending: list[CompressedExample] = []
-        self.size = self._num_tokens = self._length = self._pending_bytes = 0
+        self.size = self._num_tokens = self._pending_bytes = 0
+        self._shape = 0, 0
 
     def add(self, example: CompressedExample) -> None:
         self._pending.append(example)
         self._pending_bytes += len(example.chunk)
         self.size += 1
         self._num_tokens += example.num_tokens
-        self._length = example.length
+        self._shape = example.shape
         if len(self._pending) == self._samples_per_file or self._pending_bytes >= MAX_FILE_BYTES:
             self.end_file()
 
@@ -139,13 +156,13 @@ class _FolderWriter:
         examples, self._pending, self._pending_bytes = self._pending, [], 0
         if not examples:
             return
-        path = self._staging / f"examples_{len(self._files):06}.h5"  # padded, because readers sort the names
-        shape = (len(FEATURES), self._length)
+        (stem, dtype, compression), shape = self._storage, self._shape
+        path = self._staging / f"{stem}_{len(self._files):06}.h5"  # padded, because readers sort the names
         # Through a Python file, a full disk is an ordinary OSError and no file lock is needed.
         with interrupts.deferred(), path.open("w+b") as raw, h5py.File(raw, "w", libver=_CHECKSUMMED) as file:
             file.attrs["n_examples"] = len(examples)
             table = file.create_dataset(
-                "data", (len(examples), *shape), "<i4", chunks=(1, *shape), compression="gzip"
+                "data", (len(examples), *shape), dtype, chunks=(1, *shape), compression=compression
             )
             for index, example in enumerate(examples):
                 table.id.write_direct_chunk((index, 0, 0), example.chunk)
@@ -156,8 +173,9 @@ class _FolderWriter:
     def publish(self, description: Mapping[str, Any]) -> None:
         for name in self._files:
             (self._staging / name).rename(self.folder / name)
-        sizes = {"max_sequence_length": self._length, "n_examples": self.size, "n_tokens": self._num_tokens}
-        _write_params(self.folder, {"features": FEATURES, **sizes, **description, "files": self._files})
+        features, length = VSL_FEATURES[: self._shape[0]], self._shape[1]
+        sizes = {"max_sequence_length": length, "n_examples": self.size, "n_tokens": self._num_tokens}
+        _write_params(self.folder, {"features": features, **sizes, **description, "files": self._files})
 
     def close(self) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)

@@ -18,9 +18,11 @@ from csrun.errors import UserError
 from csrun.user_input.keys import CEILINGS
 
 from ..hdf5_layout import FEATURES, DataParams, read_folder
+from .chunk_index import ChunkIndex
 from .hdf5_shard import REMEDY, TokenArray, open_file, read_header, reading
 
 MAX_OPEN_FILES = 32
+MAX_INDEXED_CHUNKS = 1 << 22  # 16 bytes and a few microseconds each
 MAX_LENGTH = CEILINGS["max_sequence_length"]
 
 
@@ -33,6 +35,7 @@ class Shard:
     size: int
     length: int
     is_stream: bool
+    indices: list[ChunkIndex]
 
 
 class HDF5Dataset(Dataset[dict[str, Tensor]]):
@@ -53,6 +56,7 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
         self._vocab_size = vocab_size or 2**31
         self._shards: list[Shard] = []
         self._starts = [0]
+        self._chunks_to_index = MAX_INDEXED_CHUNKS
         self._open_files = _OpenFiles()
 
     def add(self, folders: Sequence[Path]) -> range:
@@ -61,7 +65,9 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
         for folder in folders:
             paths, params = read_folder(folder, self._features)
             for path in paths:
-                shard = self._inspect(path, params)
+                shard = self._inspect(
+                    path, params, has_many_files=len(self._shards) + len(paths) > MAX_OPEN_FILES
+                )
                 self._shards.append(shard)
                 self._starts.append(len(self) + shard.size)
                 self._check_length(shard)
@@ -85,16 +91,17 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
         return {name: torch.tensor(rows) for name, rows in zip(self._features, batch, strict=True)}
 
     def _read(self, shard: Shard, index: int) -> list[np.ndarray]:
-        with reading(shard.path):
-            tables = self._open_files.tables(shard)
-            rows: dict[str, np.ndarray] = {}
-            if shard.is_stream:
-                tokens = tables[0].rows(index * shard.length, (index + 1) * shard.length + 1)
-                mask = np.ones(shard.length, np.int32)
-                rows.update(input_ids=tokens[:-1], attention_mask=mask, labels=tokens[1:])
-            else:
-                for table, names in zip(tables, shard.rows.values(), strict=True):
-                    rows.update(zip(names, table.rows(index, index + 1)[0], strict=True))
+        rows: dict[str, np.ndarray] = {}
+        if shard.is_stream:
+            (tokens,) = self._read_rows(shard, index * shard.length, (index + 1) * shard.length + 1)
+            rows.update(
+                input_ids=tokens[:-1], attention_mask=np.ones(shard.length, np.int32), labels=tokens[1:]
+            )
+        else:
+            for values, names in zip(
+                self._read_rows(shard, index, index + 1), shard.rows.values(), strict=True
+            ):
+                rows.update(zip(names, values[0], strict=True))
         ids, mask, labels = (rows[name] for name in FEATURES)
         for token in (min(ids.min(), labels.min()), max(ids.max(), labels.max())):
             self._check_token(int(token), f"Example {index} of {shard.path}")
@@ -111,9 +118,17 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
                 )
         return [rows[name] for name in self._features]
 
-    def _inspect(self, path: Path, params: DataParams) -> Shard:
+    def _read_rows(self, shard: Shard, first: int, stop: int) -> list[np.ndarray]:
+        found = [rows for index in shard.indices if (rows := index.rows(first, stop)) is not None]
+        if len(found) == len(shard.rows):
+            return found
+        with reading(shard.path):
+            return [table.rows(first, stop) for table in self._open_files.tables(shard)]
+
+    def _inspect(self, path: Path, params: DataParams, *, has_many_files: bool) -> Shard:
         rows = params.rows(self._features)
-        shapes, declared = read_header(path, rows)
+        shapes, declared, indices = read_header(path, rows, self._chunks_to_index if has_many_files else 0)
+        self._chunks_to_index -= sum(map(len, indices))
         is_stream = len(shapes) == 1 and len(shapes[0]) == 1
         if is_stream:
             size, length = self._cut_stream(path, shapes[0][0])
@@ -129,7 +144,7 @@ class HDF5Dataset(Dataset[dict[str, Tensor]]):
                     )
             if wrong := [count for count in declared if count != size]:
                 raise UserError(f"{path} should hold {wrong[0]} examples, but it has {size}. {REMEDY}")
-        return Shard(path, rows, size, length, is_stream)
+        return Shard(path, rows, size, length, is_stream, indices)
 
     def _cut_stream(self, path: Path, tokens: int) -> tuple[int, int]:
         if self._features != FEATURES:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -14,6 +15,8 @@ from csrun.launch.job_context import mount_hint
 from csrun.system import interrupts
 from csrun.user_input.files import regular
 from csrun.user_input.hdf5_file import MAX_COMPRESSION, Chunks, UnsafeFile, open_item
+
+from .chunk_index import ChunkIndex
 
 MAX_CHUNK_BYTES = 256 << 20
 CHUNK_CACHE_BYTES = 1 << 20
@@ -32,7 +35,7 @@ class TokenArray:
         if table.dtype.kind not in "iu":
             raise UserError(f"{path} holds values of type {table.dtype}, but token ids should be integers.")
         chunks = Chunks(table)
-        self._table, self.shape = table, table.shape
+        self.table, self.shape = table, table.shape
         self._rows_per_chunk = table.chunks[0] if table.chunks else None
         self._check_once = lru_cache(_MAX_REMEMBERED_CHECKS)(chunks.check)
         if table.chunks:
@@ -51,7 +54,7 @@ class TokenArray:
         if step := self._rows_per_chunk:
             for chunk_start in range(first - first % step, stop, step):
                 self._check_once(chunk_start)
-        return self._table[first:stop]
+        return self.table[first:stop]
 
 
 @contextmanager
@@ -69,20 +72,31 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is truncated, damaged or not HDF5 ({error}). {REMEDY}") from None
 
 
-def read_header(path: Path, names: Iterable[str]) -> tuple[list[tuple[int, ...]], list[float]]:
-    """Return the shapes of the named datasets, and the file's `n_examples` as a list, which may be empty."""
+class Header(NamedTuple):
+    shapes: list[tuple[int, ...]]  # of the datasets
+    declared: list[float]  # the file's `n_examples`, if it has that
+    indices: list[ChunkIndex]  # for each dataset, or empty
+
+
+def read_header(path: Path, names: Iterable[str], most_chunks: int) -> Header:
+    """Index the chunks if there are no more than `most_chunks`."""
     try:
         if not regular(path).stat().st_size:
             raise UserError(f"{path} is empty. {REMEDY}")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.{mount_hint(path)}") from None
     with interrupts.deferred(), reading(path), path.open("rb") as raw, h5py.File(raw, "r") as file:
-        shapes = [TokenArray(file, name, path).shape for name in names]
+        tables = [TokenArray(file, name, path).table for name in names]
+        found = [
+            ChunkIndex.of(table, path, most_chunks) if most_chunks > 0 and table.ndim and table.size else None
+            for table in tables
+        ]
+        shapes, indices = [table.shape for table in tables], list(filter(None, found)) if all(found) else []
         if "n_examples" not in file.attrs:
-            return shapes, []
+            return Header(shapes, [], indices)
         if file.attrs.get_id("n_examples").dtype.kind not in "iuf":
             raise ValueError("n_examples is not a number")
-        return shapes, np.ravel(file.attrs["n_examples"]).tolist()
+        return Header(shapes, np.ravel(file.attrs["n_examples"]).tolist(), indices)
 
 
 def open_file(path: Path) -> h5py.File:

@@ -16,6 +16,8 @@ PROCESSORS = (
     "DummyIterableDataProcessor",
     "GptHDF5DataProcessor",
     "GptHDF5MapDataProcessor",
+    "HuggingFaceDataProcessor",
+    "HuggingFaceIterableDataProcessor",
 )
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from csrun.errors import UserError
-from modelzoo.transformers.data_processing.preparing.documents import CHUNK_LENGTH, DocumentReader
+from modelzoo.transformers.data_processing.preparing.documents import DocumentReader
+from modelzoo.transformers.data_processing.preparing.records import CHUNK_LENGTH
 from modelzoo.transformers.data_processing.reading.hdf5_dataset import HDF5Dataset
 from modelzoo.transformers.data_processing.text_to_hdf5 import main
 

@@ -1,0 +1,1 @@
+"""Fine-tunes any `transformers` model from a params file."""
