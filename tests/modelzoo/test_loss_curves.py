@@ -58,6 +58,14 @@ def gpt3(folder):
     return model | {"fixed_sparse_attention": {"local_attn_ctx": 4, "vert_size": 1}}, inputs
 
 
+def llama(folder):
+    model, inputs = gpt2(folder)
+    model |= {"position_embedding_type": "rotary", "rotary_dim": 4, "attention_inner_dim": 8}
+    model |= {"pos_scaling_type": "llama3", "pos_scaling_factor": 8, "rope_theta": 500_000}
+    model |= {"norm_type": "rmsnorm", "nonlinearity": "swiglu", "attention_module": "multiquery_attention"}
+    return model, inputs
+
+
 def bert(folder):
     data = prepare(text_to_csv, folder, "--max_sequence_length=16", "--processes=1")
     inputs = {"data_dir": str(data), "vocab_file": str(data / "vocab.txt"), "max_sequence_length": 16}
@@ -85,6 +93,7 @@ SECTIONS = {
     "fc_mnist": fc_mnist,
     "gpt2": gpt2,
     "gpt3": gpt3,
+    "llama": llama,
     "bert": bert,
     "bert/classifier": bert_classifier,
     "t5": t5,

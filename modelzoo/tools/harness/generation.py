@@ -1,13 +1,13 @@
 """Generates text with a GPT, one token at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from modelzoo.transformers.pytorch.gpt2.model import GPT2LMHeadModel
+from modelzoo.transformers.pytorch.layers import KeyValueCache
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Sampling:
         return int(tokens[probabilities.multinomial(1)])
 
 
+@torch.inference_mode()
 def generate(
     model: GPT2LMHeadModel,
     context: Sequence[int],
@@ -36,39 +37,9 @@ def generate(
 ) -> list[int]:
     """Return the tokens that follow `context`. `vocab_size` is the tokenizer's; the model's may be larger."""
     generated: list[int] = []
-    with torch.inference_mode(), _caching_linear_outputs(model.transformer_decoder):
-        while not is_done(generated):
-            ids_BS = torch.tensor([[*context, *generated]], device=model.lm_head.weight.device)
-            generated.append(sampling.pick(model.logits(model.decode(ids_BS)[0, -1])[:vocab_size]))
+    caches = [KeyValueCache() for _ in model.transformer_decoder.layers]
+    while not is_done(generated):
+        new_ids_BS = torch.tensor([generated[-1:] or context], device=model.lm_head.weight.device)
+        hidden_H = model.decode(new_ids_BS, caches=caches)[0, -1]
+        generated.append(sampling.pick(model.logits(hidden_H)[:vocab_size]))
     return generated
-
-
-@contextmanager
-def _caching_linear_outputs(decoder: nn.Module) -> Iterator[None]:
-    """Make each linear layer cache its outputs and compute only the new positions.
-
-    Attention is causal, so a new token changes nothing at earlier positions. This saves most of what a
-    key-value cache would, and needs no code in the model.
-    """
-    linears = [module for module in decoder.modules() if isinstance(module, nn.Linear)]
-    for layer in linears:
-        vars(layer)["forward"] = _cached(layer.forward)
-    try:
-        yield
-    finally:
-        for layer in linears:
-            del vars(layer)["forward"]
-
-
-def _cached(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    cache: Tensor | None = None
-
-    def extend(hidden_BSH: Tensor) -> Tensor:
-        nonlocal cache
-        if cache is None:
-            cache = forward(hidden_BSH)
-        else:
-            cache = torch.cat([cache, forward(hidden_BSH[:, cache.shape[1] :])], 1)
-        return cache
-
-    return extend

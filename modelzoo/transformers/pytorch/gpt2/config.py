@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from modelzoo.common.config import ByProcessor, InputSection, LossName, ModelSection, Section
 from modelzoo.transformers.pytorch.initializers import Initializer
 from modelzoo.transformers.pytorch.key_types import AttentionType, Depth, Factor, PositionType, Rate
-from modelzoo.transformers.pytorch.layers import Nonlinearity, NormType
+from modelzoo.transformers.pytorch.layers import Llama3Scaling, Nonlinearity, NormType
 from modelzoo.transformers.spelling import any_case
 
 DEFAULT_PROCESSOR = "GptHDF5DataProcessor"
@@ -50,7 +50,10 @@ class ModelConfig(ModelSection):
     vocab_size: PositiveInt = Field(description="The size of the tokenizer's vocabulary")
     hidden_size: PositiveInt = Field(768, description="The width of the hidden state")
     num_hidden_layers: Depth = Field(12, description="Transformer layers")
-    num_heads: PositiveInt = Field(12, description="Attention heads, which share the hidden size")
+    num_heads: PositiveInt = Field(12, description="Attention heads")
+    attention_inner_dim: PositiveInt | None = Field(
+        None, le=2**20, description="`num_heads` times a head's size; `hidden_size` if unset"
+    )
     filter_size: PositiveInt = Field(3072, description="The inner width of the feed-forward network")
     nonlinearity: Nonlinearity = Field(
         "gelu", description="The activation. `gelu_new` is the tanh form, which OpenAI's weights use"
@@ -78,6 +81,10 @@ class ModelConfig(ModelSection):
     rope_theta: Factor = Field(10_000.0, description="The base of the `rotary` wavelengths")
     alibi_trainable_slopes: bool = Field(False, description="The slopes of `alibi` start at random and learn")
     pos_scaling_factor: Factor = Field(1.0, description="Divides the distances of `rotary` and `alibi`")
+    pos_scaling_type: Annotated[Literal["linear", "llama3"], any_case()] = Field(
+        "linear", description="`llama3` applies that factor only to the long wavelengths of `rotary`"
+    )
+    pos_scaling_extra_args: Llama3Scaling | None = Field(None, description="For `llama3`")
 
     attention_type: AttentionType = Field(
         "scaled_dot_product", description="Whether scores are divided by the square root of a head's size"
@@ -133,17 +140,18 @@ class ModelConfig(ModelSection):
             return {**data, "loss_weight": 1.0}
         return {"loss_scaling": "batch_size", **data}
 
-    @field_validator("fixed_sparse_attention", "extra_attention_params", mode="before")
+    @field_validator(
+        "fixed_sparse_attention", "extra_attention_params", "pos_scaling_extra_args", mode="before"
+    )
     @classmethod
     def _empty_is_off(cls, value: Any) -> Any:
         return value or None
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.hidden_size % self.num_heads:
-            raise ValueError(
-                f"hidden_size ({self.hidden_size}) should be a multiple of num_heads ({self.num_heads})"
-            )
+        key = "attention_inner_dim" if self.attention_inner_dim else "hidden_size"
+        if (width := getattr(self, key)) % self.num_heads:
+            raise ValueError(f"{key} ({width}) should be a multiple of num_heads ({self.num_heads})")
         if self.extra_attention_params and self.attention_module != "multiquery_attention":
             raise ValueError("extra_attention_params is only for attention_module: multiquery_attention")
         if self.num_heads % self.kv_groups:
@@ -156,6 +164,10 @@ class ModelConfig(ModelSection):
             raise ValueError("position_embedding_offset is only for position_embedding_type: learned")
         if self.pos_scaling_factor != 1 and self.position_type not in ("rotary", "alibi"):
             raise ValueError("pos_scaling_factor is only for position_embedding_type: rotary or alibi")
+        if self.llama3_scaling and self.position_type != "rotary":
+            raise ValueError("pos_scaling_type: llama3 is only for position_embedding_type: rotary")
+        if self.pos_scaling_extra_args and not self.llama3_scaling:
+            raise ValueError("pos_scaling_extra_args is only for pos_scaling_type: llama3")
         return self
 
     @property
@@ -169,7 +181,7 @@ class ModelConfig(ModelSection):
 
     @property
     def head_size(self) -> int:
-        return self.hidden_size // self.num_heads
+        return (self.attention_inner_dim or self.hidden_size) // self.num_heads
 
     @property
     def kv_groups(self) -> int:
@@ -180,6 +192,12 @@ class ModelConfig(ModelSection):
     @property
     def rotary_size(self) -> int:
         return self.rotary_dim or max(self.head_size // 8 * 2, 2)
+
+    @property
+    def llama3_scaling(self) -> Llama3Scaling | None:
+        if self.pos_scaling_type != "llama3":
+            return None
+        return self.pos_scaling_extra_args or Llama3Scaling()
 
     @property
     def attention_scale(self) -> float:

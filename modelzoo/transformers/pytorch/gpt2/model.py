@@ -5,7 +5,7 @@ In tensor names, B is the batch, S the sequence, H the hidden size, N the heads 
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import cycle
+from itertools import cycle, repeat
 from typing import Any
 
 import torch
@@ -26,6 +26,8 @@ else:
     from config import Gpt2Config, ModelConfig
     from data import PROCESSORS, example_batch
 
+Caches = Sequence[layers.KeyValueCache]  # one for each layer
+
 
 def norm(config: ModelConfig) -> nn.Module:
     return layers.norm(config.norm_type, config.hidden_size, config.layer_norm_epsilon)
@@ -37,7 +39,9 @@ def decoder_layer(config: ModelConfig, index: int) -> layers.TransformerLayer:
     output_initializer = config.output_layer_initializer or Initializer(
         std=config.initializer_range / (2 * config.num_hidden_layers) ** 0.5
     )
-    rotary = layers.Rotary(config.rotary_size, config.rope_theta, config.pos_scaling_factor)
+    rotary = layers.Rotary(
+        config.rotary_size, config.rope_theta, config.pos_scaling_factor, config.llama3_scaling
+    )
     attention = layers.MultiheadAttention(
         config.hidden_size,
         config.num_heads,
@@ -48,6 +52,7 @@ def decoder_layer(config: ModelConfig, index: int) -> layers.TransformerLayer:
         output_bias=config.use_ffn_bias_in_attention,
         initializer=initializer,
         output_initializer=output_initializer,
+        head_size=config.head_size,
         kv_groups=config.kv_groups,
         rotate=rotary if config.position_type == "rotary" else None,
     )
@@ -82,9 +87,9 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(decoder_layer(config, index) for index in range(config.num_hidden_layers))
         self.norm = norm(config)
 
-    def forward(self, hidden_BSH: Tensor, biases: Sequence[Tensor | None]) -> Tensor:
-        for layer, bias_BNSS in zip(self.layers, cycle(biases)):
-            hidden_BSH = layer(hidden_BSH, bias_BNSS)
+    def forward(self, hidden_BSH: Tensor, biases: Sequence[Tensor | None], caches: Caches = ()) -> Tensor:
+        for layer, bias_BNSS, cache in zip(self.layers, cycle(biases), caches or repeat(None)):
+            hidden_BSH = layer(hidden_BSH, bias_BNSS, cache=cache)
         return self.norm(hidden_BSH)
 
 
@@ -122,33 +127,39 @@ class GPT2LMHeadModel(nn.Module):
         return self.logits(self.decode(ids_BS, positions_BS, spans_BS))
 
     def decode(
-        self, ids_BS: Tensor, positions_BS: Tensor | None = None, spans_BS: Tensor | None = None
+        self,
+        ids_BS: Tensor,
+        positions_BS: Tensor | None = None,
+        spans_BS: Tensor | None = None,
+        caches: Caches = (),
     ) -> Tensor:
-        if positions_BS is None and (offset := self.config.position_embedding_offset):
+        """Return the last hidden state. With `caches`, the tokens follow those of the earlier calls."""
+        start = caches[0].length if caches else 0
+        if positions_BS is None and (offset := start + self.config.position_embedding_offset):
             positions_BS = torch.arange(ids_BS.shape[1], device=ids_BS.device) + offset
         hidden_BSH = self.embedding_ln_f(self.embedding_layer(ids_BS, positions_BS))
         hidden_BSH = self.dropout(_scaled(hidden_BSH, self.config.embeddings_scale))
-        return self.transformer_decoder(hidden_BSH, self._biases(ids_BS, spans_BS))
+        return self.transformer_decoder(hidden_BSH, self._biases(ids_BS, spans_BS, start), caches)
 
     def logits(self, hidden_BSH: Tensor) -> Tensor:
         return _scaled(self.lm_head(hidden_BSH), self.config.output_logits_scale)
 
-    def _biases(self, ids_BS: Tensor, spans_BS: Tensor | None) -> list[Tensor | None]:
+    def _biases(self, ids_BS: Tensor, spans_BS: Tensor | None, start: int) -> list[Tensor | None]:
         """Return the attention biases that the layers cycle through. None is plain causal attention."""
-        length, device, parts = ids_BS.shape[1], ids_BS.device, []
+        length, device, parts = start + ids_BS.shape[1], ids_BS.device, []
         if relative := self.embedding_layer.position_embed_helper:
-            parts.append(relative(length))
+            parts.append(relative(length, start))
         if window := self.config.attention_sliding_window_length:
-            parts.append(layers.span_bias(torch.full((1, length), window - 1, device=device)))
+            parts.append(layers.span_bias(torch.full((1, length), window - 1, device=device), start))
         if spans_BS is not None:
-            parts.append(layers.span_bias(spans_BS))
+            parts.append(layers.span_bias(spans_BS, start))
         dense = sum(parts[1:], parts[0]) if parts else None
         pattern = self.config.fixed_sparse_attention
         if not pattern:
             return [dense]
         num_patterns = self.config.num_heads if pattern.bands > 1 else 1
         bands_N = torch.arange(num_patterns, device=device) % pattern.bands
-        sparse = layers.sparse_bias(length, pattern.local_attn_ctx, pattern.vert_size, bands_N)
+        sparse = layers.sparse_bias(length, pattern.local_attn_ctx, pattern.vert_size, bands_N, start)
         return [dense, sparse if dense is None else dense + sparse]
 
 
@@ -156,7 +167,10 @@ def _scaled(values: Tensor, factor: float | None) -> Tensor:
     return values if factor is None or factor == 1 else values * factor
 
 
-@registry.register_model("gpt2", datasetprocessor=PROCESSORS)
+# The other families differ from GPT-2 only in their params.
+@registry.register_model(
+    ["gpt2", "bloom", "btlm", "jais", "mpt", "santacoder", "starcoder"], datasetprocessor=PROCESSORS
+)
 class Gpt2Model(nn.Module):
     """The language model with its loss and its metrics."""
 

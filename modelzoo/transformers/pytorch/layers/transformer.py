@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
-from .attention import MultiheadAttention
+from .attention import KeyValueCache, MultiheadAttention
 from .basics import dropout
 
 
@@ -46,9 +46,10 @@ class TransformerLayer(nn.Module):
         bias_BNSS: Tensor | None = None,
         memory_BTH: Tensor | None = None,
         memory_bias_BNST: Tensor | None = None,
+        cache: KeyValueCache | None = None,
     ) -> Tensor:
         hidden_BSH = self._residual(
-            hidden_BSH, self.norm1, lambda x: self.dropout(self.self_attn(x, bias_BNSS))
+            hidden_BSH, self.norm1, lambda x: self.dropout(self.self_attn(x, bias_BNSS, cache=cache))
         )
         if memory_BTH is not None:
             hidden_BSH = self._residual(
@@ -65,7 +66,7 @@ class TransformerLayer(nn.Module):
 
 
 class TransformerStack(nn.Module):
-    """A sequence of layers, followed by `norm` if given. It takes the same arguments as one layer."""
+    """A sequence of layers, followed by `norm` if given. It takes a layer's arguments, but no cache."""
 
     def __init__(self, layers: Iterable[TransformerLayer], norm: nn.Module | None = None) -> None:
         super().__init__()

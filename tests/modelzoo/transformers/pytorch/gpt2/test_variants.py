@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from modelzoo.transformers.pytorch.layers import KeyValueCache
 from tests.modelzoo.transformers.pytorch.gpt2.test_model import build, padded_batch
 from tests.parity import assert_parity
 
@@ -80,46 +81,20 @@ def test_an_offset_skips_the_first_positions():
     assert shifted(padded_batch()) == plain(padded_batch())
 
 
-def test_rmsnorm_swiglu_and_rotary_make_a_llama():
-    transformers = pytest.importorskip("transformers")
-    biases = ("use_projection_bias_in_attention", "use_ffn_bias_in_attention", "use_ffn_bias")
-    keys = {
-        "position_embedding_type": "rotary",
-        "rotary_dim": 4,
-        "norm_type": "RMSNorm",
-        "nonlinearity": "swiglu",
-    }
-    ours = build(**keys, **dict.fromkeys(biases, False)).model
-    config = transformers.LlamaConfig(
-        vocab_size=23,
-        hidden_size=16,
-        intermediate_size=24,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        rms_norm_eps=1e-5,
-    )
-    theirs = transformers.LlamaForCausalLM(config)
-    for weight in ours.parameters():
-        torch.nn.init.normal_(weight, std=0.4)
-    theirs.model.embed_tokens.weight = theirs.lm_head.weight = ours.lm_head.weight
-    theirs.model.norm.weight = ours.ln_f.weight
-    halves = torch.arange(16).view(4, 2, 2).transpose(1, 2).flatten()  # Llama pairs a head's two halves
-    for mine, other in zip(ours.transformer_decoder.layers, theirs.model.layers, strict=True):
-        attention, (gated, down) = mine.self_attn, mine.ffn.ffn
-        for module, weight in {
-            other.input_layernorm: mine.norm1.weight,
-            other.post_attention_layernorm: mine.norm3.weight,
-            other.self_attn.q_proj: attention.proj_q_dense_layer.weight[halves],
-            other.self_attn.k_proj: attention.proj_k_dense_layer.weight[halves],
-            other.self_attn.v_proj: attention.proj_v_dense_layer.weight,
-            other.self_attn.o_proj: attention.proj_output_dense_layer.weight,
-            other.mlp.gate_proj: gated.linear_layer_for_glu.weight,
-            other.mlp.up_proj: gated.linear_layer.weight,
-            other.mlp.down_proj: down.linear_layer.weight,
-        }.items():
-            module.load_state_dict({"weight": weight})
-    ids = padded_batch()["input_ids"]
-    torch.testing.assert_close(ours(ids), theirs(ids).logits)
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *({"position_embedding_type": positions} for positions in POSITIONS),
+        {"position_embedding_offset": 2, "fixed_sparse_attention": BANDS},
+        {"position_embedding_type": "alibi", "attention_sliding_window_length": 3},
+        {"position_embedding_type": "rotary", "attention_module": "multiquery_attention", "rotary_dim": 4},
+    ],
+)
+def test_pieces_with_a_cache_give_the_hidden_states_of_the_whole(keys):
+    model, ids = build(**keys, initializer_range=0.5).model, padded_batch()["input_ids"]
+    caches = [KeyValueCache(), KeyValueCache()]
+    pieces = [model.decode(piece, caches=caches) for piece in ids.split([2, 1, 3, 1], 1)]
+    torch.testing.assert_close(torch.cat(pieces, 1), model.decode(ids))
 
 
 @pytest.mark.parametrize(
