@@ -18,10 +18,11 @@ from modelzoo.tools.conversion.bert import Bert, BertClassifier, Roberta
 from modelzoo.tools.conversion.convert import Conversion
 from modelzoo.tools.conversion.diff import differences
 from modelzoo.tools.conversion.gpt2 import Gpt2
+from modelzoo.tools.conversion.llama import Llama, Mistral, Qwen2
 from modelzoo.tools.conversion.releases import RELEASES
 from modelzoo.tools.conversion.t5 import T5
 
-CONVERTERS = (Gpt2(), Bert(), Roberta(), BertClassifier(), T5())
+CONVERTERS = (Gpt2(), Llama(), Mistral(), Qwen2(), Bert(), Roberta(), BertClassifier(), T5())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -9,6 +9,13 @@ _ZOO_LAYER, _HF_LAYER = "transformer_decoder.layers.*", "transformer.h.*"
 _ZOO_ATTENTION, _HF_QKV = f"{_ZOO_LAYER}.self_attn", f"{_HF_LAYER}.attn.c_attn"
 _ATTENTION_TYPES = {True: "scaled_dot_product", False: "dot_product"}
 _END_OF_TEXT = 50256  # in GPT-2's tokenizer
+MUP_KEYS = "embeddings_scale output_logits_scale scale_qk_dot_by_d"
+
+
+def require_no_mup(zoo: Any) -> None:
+    for key in ("embeddings_scale", "output_logits_scale"):
+        require_value(key, getattr(zoo, key) or 1, 1)
+    require_value("scale_qk_dot_by_d", bool(zoo.scale_qk_dot_by_d), False)
 
 
 class Gpt2(Converter):
@@ -52,7 +59,7 @@ class Gpt2(Converter):
         ConfigKey("attention_dropout_rate", "attn_pdrop", 0.1),
         ConfigKey("initializer_range", "initializer_range", 0.02),
     )
-    handled_keys = "loss_scaling loss_weight embeddings_scale output_logits_scale scale_qk_dot_by_d"
+    handled_keys = f"loss_scaling loss_weight {MUP_KEYS}"
     hf_fixed = {"add_cross_attention": False}
 
     inputs = {"data_processor": "GptHDF5MapDataProcessor", "data_dir": "./data/{mode}"}
@@ -64,9 +71,7 @@ class Gpt2(Converter):
         return zoo
 
     def config_to_hf(self, zoo: Any) -> RawConfig:
-        for key in ("embeddings_scale", "output_logits_scale"):
-            require_value(key, getattr(zoo, key) or 1, 1)
-        require_value("scale_qk_dot_by_d", bool(zoo.scale_qk_dot_by_d), False)
+        require_no_mup(zoo)
         hf = super().config_to_hf(zoo)
         hf |= {key: zoo.dropout_rate for key in ("embd_pdrop", "attn_pdrop") if hf[key] is None}
         end = _END_OF_TEXT if zoo.vocab_size > _END_OF_TEXT else None

@@ -1,10 +1,11 @@
-"""Renames, transposes, splits and joins weights between the zoo's layout and Hugging Face's.
+"""Renames, transposes, reorders, splits and joins weights between the zoo's layout and Hugging Face's.
 
 One table of `WeightName` rows serves both directions. The zoo model's `state_dict` supplies the list of
 weights, their shapes, and which of them are tied.
 """
 
 import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,7 @@ class WeightName:
     hf: str
     transposed: bool = False
     qkv_index: int | None = None  # which third it is of Hugging Face's fused query, key and value
+    rotary_size: int | None = None  # a head's size, if rotary positions rotate this layer's output
 
 
 def _find_row(table: Sequence[WeightName], name: str) -> WeightName:
@@ -71,6 +73,8 @@ def weights_to_hf(table: Sequence[WeightName], zoo: Weights) -> Weights:
     for name, tensor in zoo.items():
         row = _find_row(table, name)
         log.debug("%s -> %s", name, row.hf)
+        if row.rotary_size:
+            tensor = _reorder_heads(tensor, (row.rotary_size // 2, 2))
         if row.qkv_index is None:
             hf |= dict.fromkeys(row.hf.split(), _transpose(tensor) if row.transposed else tensor)
         else:
@@ -91,6 +95,8 @@ def tied_groups(expected: Mapping[str, torch.Tensor]) -> list[list[str]]:
 
 def _extract(tensor: AnyTensor, row: WeightName) -> AnyTensor:
     whole = _transpose(tensor) if row.transposed else tensor
+    if row.rotary_size:
+        return _reorder_heads(whole, (2, row.rotary_size // 2))
     if row.qkv_index is None or not whole.shape or whole.shape[0] % 3:  # a wrong shape is reported later
         return whole
     rows = whole.shape[0] // 3
@@ -104,6 +110,20 @@ def _transpose(tensor: AnyTensor) -> AnyTensor:
     if len(tensor.shape) != 2:
         return tensor
     return LazyTensor(tuple(tensor.shape)[::-1], tensor.dtype, lambda: read(tensor).T.contiguous())
+
+
+def _reorder_heads(tensor: AnyTensor, grid: tuple[int, int]) -> AnyTensor:
+    """Lay out each head's rows as `grid`, and transpose that.
+
+    The zoo rotates a head's rows 2i and 2i + 1 together, and Hugging Face its rows i and i + size / 2.
+    """
+    if not tensor.shape or tensor.shape[0] % math.prod(grid):  # a wrong shape is reported later
+        return tensor
+    return LazyTensor(
+        tuple(tensor.shape),
+        tensor.dtype,
+        lambda: read(tensor).unflatten(0, (-1, *grid)).transpose(1, 2).flatten(0, 2),
+    )
 
 
 def _join(parts: list[AnyTensor]) -> AnyTensor:

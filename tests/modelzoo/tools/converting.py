@@ -18,6 +18,9 @@ TINY = {
     "t5": {"d_model": 8, "d_kv": 6, "d_ff": 12, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 3},
 }
 TINY["roberta"] = TINY["bert"]
+TINY["llama"] = TINY["bert"] | {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
+TINY["mistral"] = TINY["qwen2"] = TINY["llama"]
+IDS = torch.tensor([[5, 9, 3, 22, 17, 8], [7, 4, 29, 11, 1, 1]])  # 1 is padding
 
 
 def run(line):
@@ -45,16 +48,15 @@ def load_ours(title, stem):
     with torch.device("meta"), collect_metrics():
         model = model_class(params).eval()
     model.load_state_dict(cbtorch.load(stem.with_suffix(".mdl"))["model"], assign=True)
-    return model.model
+    return model.model.float()
 
 
 @torch.no_grad()
-def logits(model):
-    """Of either side's model, for a batch with padding."""
-    ids = torch.tensor([[5, 9, 3, 22, 17, 8], [7, 4, 29, 11, 1, 1]])
+def logits(model, ids=IDS):
+    """Of either side's model."""
     inputs = {"input_ids": ids, "attention_mask": (ids != 1).long()}
     kind = type(model).__name__
-    if kind.startswith("GPT2"):
+    if kind.startswith("GPT2") or kind.endswith("ForCausalLM"):
         output = model(ids)
     elif kind.startswith("T5"):
         output = model(**inputs, decoder_input_ids=ids[:, 1:5])
@@ -66,19 +68,19 @@ def logits(model):
     return [part for part in parts if isinstance(part, torch.Tensor)][: 1 if kind.startswith("T5") else 2]
 
 
-def assert_same_logits(first, second):
-    torch.testing.assert_close(logits(first), logits(second), rtol=0, atol=1e-4)
+def assert_same_logits(first, second, ids=IDS):
+    torch.testing.assert_close(logits(first, ids), logits(second, ids), rtol=0, atol=1e-4)
 
 
-def there_and_back(title, original, source, folder, flags=""):
+def there_and_back(title, original, source, folder, flags="", ids=IDS):
     run(f"convert {source} --model {title} --src-fmt hf --tgt-fmt cs-current --output-dir {folder}/ours")
     [converted] = folder.glob("ours/*.mdl")
-    assert_same_logits(load_ours(title, converted), original)
+    assert_same_logits(load_ours(title, converted), original, ids)
 
     run(f"convert '{converted}' --model {title} --src-fmt cs-auto --tgt-fmt hf {flags}")
     [returned] = folder.glob("ours/*_to_hf")
-    back, report = type(original).from_pretrained(returned, output_loading_info=True)
+    back, report = type(original).from_pretrained(returned, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values())
     weights = back.state_dict()
     assert [name for name, weight in original.state_dict().items() if not weight.equal(weights[name])] == []
-    assert_same_logits(back, original)
+    assert_same_logits(back, original, ids)

@@ -35,9 +35,17 @@ def folder(tmp_path, monkeypatch):
     ],
 )
 def test_the_same_logits_and_the_same_tensors_back(title, name, architecture, folder):
-    there_and_back(
-        title, getattr(transformers, architecture).from_pretrained(name), name, folder, "--export-safetensors"
-    )
+    original = getattr(transformers, architecture).from_pretrained(name, dtype=torch.float32)
+    there_and_back(title, original, name, folder, "--export-safetensors")
+
+
+def test_smollm2_there_and_back(folder):
+    """On text, because on arbitrary ids transformers' own attention kernels differ by over 1e-4."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    original = transformers.LlamaForCausalLM.from_pretrained(name, dtype=torch.float32)
+    text = "The capital of France is Paris, and the capital of Italy is"
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    there_and_back("llama", original, name, folder, "--export-safetensors", ids)
 
 
 def test_distilgpt2_is_fine_tuned_and_then_generates_in_transformers(folder):
