@@ -1,9 +1,9 @@
-"""Score a GPT checkpoint with EleutherAI's evaluation harness."""
+"""Score a GPT or Llama checkpoint, or a Hugging Face folder, with EleutherAI's evaluation harness."""
 
 import argparse
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,8 @@ from modelzoo.transformers.pytorch.gpt2.model import GPT2LMHeadModel
 
 VERSION = 1  # of the results file
 
+Loader = Callable[[str], Any]  # loads the model on a device, as an lm-eval model
+
 
 class _Params(Section):
     model: ModelConfig
@@ -50,25 +52,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _evaluate(flags: argparse.Namespace) -> dict[str, Any]:
     from lm_eval import simple_evaluate
 
-    from modelzoo.tools.harness.language_model import GptLM
     from modelzoo.tools.harness.tasks import load_tasks
 
-    checkpoint = _checkpoint(flags.checkpoint_path)
-    params = flags.params or _params_beside(checkpoint)
-    config, tokenizer = _read_config(params), load_tokenizer(flags.tokenizer)
-    if tokenizer.vocab_size > config.vocab_size:
-        raise UserError(
-            f"--tokenizer {flags.tokenizer} has {tokenizer.vocab_size} tokens, but model.vocab_size in "
-            f"{params} is {config.vocab_size}. Give the tokenizer that the model was trained with."
-        )
+    # The weights are loaded last, so that a mistake in the flags or the tasks is reported at once.
+    load, sources = (_from_folder if _is_hugging_face(flags.checkpoint_path) else _from_checkpoint)(flags)
     names = [name for word in flags.tasks for name in _split(word)]
     if not names:
         raise UserError("--tasks is empty. Give the name of a task, or a task's YAML file.")
     manager, tasks = load_tasks(names, flags.include_path)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     results: Any = simple_evaluate(
-        GptLM(_load_model(config, checkpoint).to(device), tokenizer, flags.batch_size),
-        {"checkpoint_path": str(checkpoint), "params": str(params), "tokenizer": flags.tokenizer},
+        load(device),
+        sources,
         tasks,
         num_fewshot=flags.num_fewshot,
         batch_size=flags.batch_size,
@@ -80,11 +75,53 @@ def _evaluate(flags: argparse.Namespace) -> dict[str, Any]:
     return results
 
 
+def _is_hugging_face(path: Path) -> bool:
+    has_config = any(os.path.lexists(path / name) for name in ("config.json", "adapter_config.json"))
+    return has_config and not ModelDir(path).checkpoints()
+
+
+def _from_folder(flags: argparse.Namespace) -> tuple[Loader, dict[str, str]]:
+    folder = flags.checkpoint_path
+    if flags.params:
+        raise UserError(f"{folder} is a Hugging Face folder, which has its own config. Leave out --params.")
+    if str(flags.tokenizer).lower() == "bytes":
+        raise UserError("--tokenizer bytes is only for a .mdl file. Score the one that was converted.")
+    if not find_spec("accelerate"):
+        raise UserError("lm-eval needs the package accelerate for a Hugging Face model. Install it with pip.")
+    from modelzoo.tools.harness.hugging_face import load_folder
+
+    tokenizer = str(expanded(flags.tokenizer or folder))
+    sources = {"checkpoint_path": str(folder), "tokenizer": tokenizer}
+    return lambda device: load_folder(folder, tokenizer, device, flags.batch_size), sources
+
+
+def _from_checkpoint(flags: argparse.Namespace) -> tuple[Loader, dict[str, str]]:
+    from modelzoo.tools.harness.language_model import GptLM
+
+    checkpoint = _checkpoint(flags.checkpoint_path)
+    params = flags.params or _params_beside(checkpoint)
+    config = _read_config(params)
+    if not flags.tokenizer:
+        raise UserError(f"Give --tokenizer, the one that made the training data of {checkpoint}.")
+    tokenizer = load_tokenizer(flags.tokenizer)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise UserError(
+            f"--tokenizer {flags.tokenizer} has {tokenizer.vocab_size} tokens, but model.vocab_size in "
+            f"{params} is {config.vocab_size}. Give the tokenizer that the model was trained with."
+        )
+    sources = {"checkpoint_path": str(checkpoint), "params": str(params), "tokenizer": flags.tokenizer}
+    return lambda device: GptLM(
+        _load_model(config, checkpoint).to(device), tokenizer, flags.batch_size
+    ), sources
+
+
 def _checkpoint(path: Path) -> Path:
     if found := ModelDir(path).checkpoints():
         return found[-1]
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where permission is lacking)
-        raise UserError(f"--checkpoint_path {path}: there is no checkpoint there.{mount_hint(path)}")
+        raise UserError(
+            f"--checkpoint_path {path}: there is no checkpoint or config.json there.{mount_hint(path)}"
+        )
     return path
 
 
@@ -102,7 +139,13 @@ def _read_config(params: Path) -> ModelConfig:
     section = read_yaml(params).get("model")
     if isinstance(section, dict):
         section.pop("loss", None)  # not needed here, and it may be a user's loss that is not registered
-    return validate(_Params, {"model": section}, str(params)).model
+    try:
+        return validate(_Params, {"model": section}, str(params)).model
+    except UserError as error:
+        raise UserError(
+            f"{error}\nA .mdl file must be a GPT or a Llama of the zoo. Export any other causal model as a "
+            "Hugging Face folder, and score that."
+        ) from None
 
 
 def _load_model(config: ModelConfig, checkpoint: Path) -> GPT2LMHeadModel:
@@ -164,9 +207,14 @@ def _int_at_least(minimum: int) -> Any:
 def _parser() -> FlagParser:
     parser = FlagParser(prog="eval_harness.py", description=__doc__)
     add = parser.add_argument
-    add("--checkpoint_path", type=expanded, required=True, help="a .mdl file, or a model_dir for its last")
+    add(
+        "--checkpoint_path",
+        type=expanded,
+        required=True,
+        help="a .mdl file, a model_dir for its last, or a Hugging Face folder",
+    )
     add("-p", "--params", type=expanded, help="default: the params file beside the checkpoint")
-    add("--tokenizer", required=True, help="a Hugging Face name or folder, or bytes")
+    add("--tokenizer", help="a Hugging Face name or folder, or bytes; a Hugging Face model has its own")
     add("--tasks", nargs="+", action="extend", required=True, help="lm-eval's names, or YAML task files")
     add("--include_path", type=expanded, action="append", default=[], help="a folder of tasks to use by name")
     add("--num_fewshot", type=_int_at_least(0), help="solved examples in each prompt; default: the task's")

@@ -24,6 +24,22 @@ Score = tuple[float, bool]  # the continuation's log-likelihood, and whether gre
 _NO_OP_SETTINGS = {"num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1, "min_p": 0}
 
 
+def check_answer_fits(tokens: int, max_length: int) -> None:
+    if tokens > max_length:
+        raise UserError(
+            f"A task has an answer of {tokens} tokens, but the model's max_position_embeddings is "
+            f"{max_length}. Choose a task with shorter answers."
+        )
+
+
+def check_generation_fits(task: str | None, max_tokens: int, max_length: int) -> None:
+    if max_tokens >= max_length:
+        raise UserError(
+            f"The task {task} generates up to {max_tokens} tokens, but the model's max_position_embeddings "
+            f"is {max_length}. Lower its generation_kwargs.max_gen_toks."
+        )
+
+
 class GptLM(TemplateLM):
     def __init__(self, model: GPT2LMHeadModel, tokenizer: Tokenizer, batch_size: int) -> None:
         super().__init__()
@@ -62,11 +78,7 @@ class GptLM(TemplateLM):
         scores = [(0.0, True)] * len(pairs)
         requests_by_input = defaultdict(list)  # one-token choices have the same input, so one forward pass
         for index, (context, continuation) in enumerate(pairs):
-            if len(continuation) > self.max_length:
-                raise UserError(
-                    f"A task has an answer of {len(continuation)} tokens, but model.max_position_embeddings "
-                    f"is {self.max_length}. Choose a task with shorter answers."
-                )
+            check_answer_fits(len(continuation), self.max_length)
             if continuation:
                 requests_by_input[tuple((context + continuation)[-self.max_length - 1 : -1])].append(index)
         rows = sorted(requests_by_input, key=len, reverse=True)
@@ -93,11 +105,7 @@ class GptLM(TemplateLM):
         unknown = [key for key, value in settings.items() if value not in (None, _NO_OP_SETTINGS.get(key))]
         if unknown:
             raise UserError(f"The task {task} sets generation_kwargs.{unknown[0]}, which is not implemented.")
-        if max_tokens >= self.max_length:
-            raise UserError(
-                f"The task {task} generates up to {max_tokens} tokens, but model.max_position_embeddings is "
-                f"{self.max_length}. Lower its generation_kwargs.max_gen_toks."
-            )
+        check_generation_fits(task, max_tokens, self.max_length)
 
         def is_done(generated: list[int]) -> bool:
             text = self._tokenizer.decode(generated)

@@ -1,14 +1,17 @@
 import json
 import math
+import string
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 import yaml
 
 from modelzoo.common.pytorch import cbtorch
 from modelzoo.tools import convert_checkpoint
 from modelzoo.tools.eval_harness import main
+from tests.modelzoo.tools.converting import tiny
 from tests.modelzoo.transformers.pytorch.gpt2.test_model import TINY, build
 
 lm_eval = pytest.importorskip("lm_eval")
@@ -153,4 +156,99 @@ def test_bad_input(byte_model, capsys, flags, task, cause):
     write_task("write", **task)
     with pytest.raises(SystemExit, match="1"):
         main(["--checkpoint_path=model_dir", "--tokenizer=bytes", "--tasks=write.yaml", *flags])
+    assert cause in capsys.readouterr().err
+
+
+@pytest.fixture
+def llama():
+    """A small Llama in the folder `base`, with a tokenizer of single letters that adds a BOS token."""
+    letters = ["<unk>", "<s>", "</s>", "▁", *string.ascii_letters]
+    vocabulary = {letter: index for index, letter in enumerate(letters)}
+    tokenizer = transformers.LlamaTokenizer(vocabulary, merges=[], add_bos_token=True)
+    model = tiny("LlamaForCausalLM", vocab_size=64, max_position_embeddings=200, tie_word_embeddings=True)
+    model.save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    return model, tokenizer
+
+
+def save_adapter(model, tokenizer, **settings):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(**{"task_type": "CAUSAL_LM", "init_lora_weights": False, **settings})
+    adapted = peft.get_peft_model(type(model).from_pretrained("base"), config).eval()
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data.normal_(std=0.5)
+    adapted.save_pretrained("adapter")
+    tokenizer.save_pretrained("adapter")
+    return adapted
+
+
+@pytest.mark.parametrize("lora", [None, {}, {"modules_to_save": ["lm_head"]}])
+def test_a_hugging_face_folder(llama, lora):
+    model, tokenizer = llama
+    folder = "base" if lora is None else "adapter"
+    if lora is not None:
+        model = save_adapter(model, tokenizer, **lora)
+    flags = ["--tasks=complete.yaml,write.yaml", "--limit=2", "--batch_size=2", "--log_samples"]
+    main([f"--checkpoint_path={folder}", "--output_path=out", *flags])
+    results = json.loads(Path("out/results.json").read_text())
+
+    prompt, whole = (tokenizer(ROWS[1]["text"] + end, return_tensors="pt").input_ids for end in ("", " much"))
+    assert prompt[0, 0] == tokenizer.bos_token_id
+    losses = torch.nn.functional.cross_entropy(model(whole).logits[0, :-1], whole[0, 1:], reduction="none")
+    assert float(answers(results, "complete")[1][0][0]) == pytest.approx(-losses[-5:].sum().item(), abs=1e-4)
+    generated = model.generate(prompt, max_new_tokens=5, do_sample=False)[0, prompt.shape[1] :]
+    assert answers(results, "write")[1] == [tokenizer.decode(generated, skip_special_tokens=True)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "task", "cause"),
+    [
+        (["--params=write.yaml"], {}, "Leave out --params"),
+        (["--tokenizer=bytes"], {}, "only for a .mdl file"),
+        (["--checkpoint_path=model_dir"], {}, "Give --tokenizer"),
+        ([], {"generation_kwargs": {"max_gen_toks": 200}}, "max_position_embeddings is 200"),
+        ([], {"generation_kwargs": {"max_gen_toks": 2, "beams": 4}}, "beams"),
+        ([], {"output_type": "loglikelihood", "doc_to_target": "long " * 50}, "shorter answers"),
+        ([], {"output_type": "loglikelihood", "doc_to_target": "{{''}}"}, "an answer of no tokens"),
+    ],
+)
+def test_bad_flags_and_tasks_for_a_folder(llama, byte_model, capsys, flags, task, cause):
+    write_task("write", **task)
+    with pytest.raises(SystemExit, match="1"):
+        main(["--checkpoint_path=base", "--tasks=write.yaml", *flags])
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("architecture", "flags", "cause"),
+    [
+        ("LlamaForCausalLM", [], "Save the model's tokenizer in its folder"),
+        ("LlamaForCausalLM", ["--tokenizer=base"], "has 56 tokens, but the model in other has 30"),
+        ("LlamaForSequenceClassification", [], "lacks weights of LlamaForCausalLM: lm_head.weight"),
+        ("BertForMaskedLM", [], "is not causal"),
+        ("T5ForConditionalGeneration", [], "should be a causal language model"),
+    ],
+)
+def test_a_folder_that_cannot_be_scored(llama, capsys, architecture, flags, cause):
+    tiny(architecture).save_pretrained("other")
+    with pytest.raises(SystemExit, match="1"):
+        main(["--checkpoint_path=other", "--tasks=write.yaml", *flags])
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"base_model_name_or_path": "./moved/away"}, "adapter_config.json, which is ./moved/away"),
+        ({"task_type": "SEQ_CLS"}, "task_type SEQ_CLS"),
+        ({"target_modules": ["k_proj"]}, "lacks weights"),
+    ],
+)
+def test_an_adapter_that_cannot_be_scored(llama, capsys, settings, cause):
+    save_adapter(*llama)
+    config = Path("adapter/adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    with pytest.raises(SystemExit, match="1"):
+        main(["--checkpoint_path=adapter", "--tasks=write.yaml"])
     assert cause in capsys.readouterr().err
