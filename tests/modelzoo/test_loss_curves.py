@@ -128,5 +128,6 @@ def test_the_losses_equal_the_stored_curve(name, tmp_path):
 
 
 def test_every_model_of_the_zoo_has_a_curve():
-    zoo = [registry.get_model_class(name) for name in ZOO_MODULES["model"]]
+    names = set(ZOO_MODULES["model"]) - {"hugging_face"}  # whose own tests compare it with transformers
+    zoo = [registry.get_model_class(name) for name in names]
     assert set(zoo) == {registry.get_model_class(name) for name in SECTIONS}

@@ -97,9 +97,12 @@ class HuggingFaceDataProcessor(Processor):
                 f"{section}.max_sequence_length is above the model's {positions} positions. Lower it."
             )
         loaded = load_tokenizer(config.tokenizer or tokenizer)
+        if task != "gpt" and not loaded.loaded:
+            raise UserError(f"{section}.tokenizer should be a Hugging Face name or folder.")
         if vocab_size and loaded.vocab_size > vocab_size:
             raise UserError(
-                f"The tokenizer has {loaded.vocab_size} tokens, but model.vocab_size is {vocab_size}."
+                f"The tokenizer has {loaded.vocab_size} tokens, but the model's vocab_size is {vocab_size}. "
+                f"Check {section}.tokenizer."
             )
         self._task = TASKS[task](loaded, config, section, labels)
         self.data_collator = self._task.collate

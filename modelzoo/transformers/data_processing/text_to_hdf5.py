@@ -38,15 +38,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 class _Conversion:
     def __init__(self, options: argparse.Namespace, tokenizer: Tokenizer) -> None:
-        self._options, self._corpus = options, Corpus(options, options.keep_empty_lines)
+        self._options = options
+        self._corpus = Corpus(options, keep_empty_lines=options.keep_empty_lines, ends_empty_documents=True)
         self._tokenizer = tokenizer = replace(tokenizer, eos_id=_given(options.eos_id, tokenizer.eos_id))
         self._length, self._pad_id = options.max_sequence_length, _given(options.pad_id, tokenizer.eos_id)
+        if max(tokenizer.eos_id, self._pad_id) >= tokenizer.vocab_size:
+            raise UserError(f"eos_id and pad_id should be below the {tokenizer.vocab_size} of the tokenizer.")
         given = {
             key: value
             for key in RecordKeys.model_fields
             if (value := getattr(options, key, None)) is not None
         }
-        keys = validate(RecordKeys, given | {"text_key": options.jsonl_key}, "The flags")
+        given |= {"text_key": options.jsonl_key} if options.jsonl_key != "text" else {}
+        keys = validate(RecordKeys, given, "The flags")
         self._encoder, first = SampleEncoder(tokenizer, keys, "--"), self._corpus.first_record()
         self._kind = options.kind or (self._encoder.kind_of(first) if first else "text")
         self._repair = (
@@ -91,7 +95,9 @@ class _Conversion:
         for piece in pieces:
             ids = self._tokenizer.encode_piece(Piece(*map(self._repair, piece)))
             counts["records"] += not piece.before
-            if piece.before or piece.after or len(ids) >= (self._options.min_sequence_len or 0):
+            if not any(piece):
+                counts["dropped as empty"] += 1
+            elif piece.before or piece.after or len(ids) >= (self._options.min_sequence_len or 0):
                 parts.append(ids)
             else:
                 counts["dropped as too short"] += 1
@@ -115,9 +121,7 @@ class _Conversion:
             for sample in samples:
                 if not self._shown and len(sample.ids) > 1:
                     ids, in_loss = (values[: self._length + 1] for values in sample)
-                    self._shown = Sample(
-                        ids, np.append(False, in_loss[1:])
-                    )  # the first token is never a label
+                    self._shown = Sample(ids, np.append(False, in_loss[1:]))  # the first is never a label
                 yield sample
         print(describe_counts(self._counts))
 
@@ -148,11 +152,8 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, Tokenizer]:
     flag("--samples_per_file", type=count, default=SAMPLES_PER_FILE, metavar="N", help="default: %(default)s")
     for key, field in RecordKeys.model_fields.items():
         if key != "text_key":
-            kind: Any = (
-                {"action": "store_true"}
-                if field.annotation is bool
-                else {"type": count if field.default == 0 else str}
-            )
+            value_type = int if field.annotation is int else str
+            kind: Any = {"action": "store_true"} if field.annotation is bool else {"type": value_type}
             flag(f"--{key}", **kind, help=str(field.description).replace("`", ""))
     parser.set_defaults(kind=None, separate=False, eos_id=None, pad_id=None, ftfy=None)
 

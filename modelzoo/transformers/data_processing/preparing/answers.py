@@ -20,7 +20,13 @@ from .tokenization import Piece, Tokenizer
 Message = dict[str, Any]
 Span = tuple[int, int]  # of characters
 
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
+_KINDS = {
+    "text_key": "text",
+    "messages_key": "chat",
+    "completion_key": "completion",
+    "prompt_key": "completion",
+}
+_ROLES = {"human": "user", **dict.fromkeys(["gpt", "bot", "model"], "assistant")}
 _MARK = "\ue000answer\ue001"  # private-use characters, which no template treats specially
 _CHAT_END = "<|im_end|>"
 
@@ -64,13 +70,11 @@ class SampleEncoder:
     def kind_of(self, record: Record) -> str:
         """Return "chat", "completion" or "text". A key that the user has set goes before the defaults."""
         keys = self._keys
-        kinds = {"messages_key": "chat", "completion_key": "completion", "prompt_key": "completion"}
-        kinds |= {"text_key": "text"}
-        chosen = [key for key in kinds if getattr(keys, key) != RecordKeys.model_fields[key].default]
-        present = [key for key in kinds if key != "prompt_key" and record.find(getattr(keys, key))]
-        if not (chosen or present) and record.find("conversations"):
-            return "chat"
-        return kinds[next(iter(chosen + present), "text_key")]
+        renamed = [key for key in _KINDS if getattr(keys, key) != RecordKeys.model_fields[key].default]
+        present = [key for key in _KINDS if record.find(getattr(keys, key))]
+        named = [key for key in present if key in keys.model_fields_set]
+        otherwise = "messages_key" if record.find("conversations") else "text_key"
+        return _KINDS[[*renamed, *named, *present, otherwise][0]]
 
     def document(self, record: Record) -> Sample | None:
         text = self.text(record, "text_key")
@@ -102,9 +106,8 @@ class SampleEncoder:
 
     def _completion(self, record: Record) -> Sample | None:
         keys, tokenizer = self._keys, self.tokenizer
-        if isinstance(
-            record.value(keys.prompt_key, f"{self._flag}prompt_key"), list
-        ):  # turns, as TRL has them
+        has_turns = isinstance(record.value(keys.prompt_key, f"{self._flag}prompt_key"), list)
+        if has_turns:
             prompt, answer = (self._turns(record, key) for key in ("prompt_key", "completion_key"))
             return self._rendered(record, prompt + answer, len(prompt))
         text, completion = (self.text(record, key) for key in ("prompt_key", "completion_key"))
@@ -135,16 +138,14 @@ class SampleEncoder:
         messages = []
         for number, fields in enumerate(turns, start=1):
             turn = Record(f"{record.where}, turn {number}", fields)
-            role = turn.text(
-                turn.find(keys.role_key, "from") or keys.role_key, f"{self._flag}role_key"
-            ).lower()
-            content = turn.find(keys.content_key, "value") or keys.content_key
-            if turn.fields.get("tool_calls"):
-                raise UserError(
-                    f"{turn.where} has tool_calls, which csrun does not render. Put them in its text."
-                )
+            for extra in filter(fields.get, ("tool_calls", "reasoning_content")):
+                raise UserError(f"{turn.where} has {extra}, which csrun does not render. Put it in the text.")
+            role_key = turn.find(keys.role_key, "from") or keys.role_key
+            content_key = turn.find(keys.content_key, "value") or keys.content_key
+            role = turn.text(role_key, f"{self._flag}role_key").lower()
+            content = turn.text(content_key, f"{self._flag}content_key")
             messages.append(
-                {"role": _ROLES.get(role, role), "content": turn.text(content, f"{self._flag}content_key")}
+                {"role": _ROLES.get(role, role), "content": content, "weight": fields.get("weight")}
             )
         return messages
 
@@ -155,7 +156,7 @@ class SampleEncoder:
         ids, spans = self.tokenizer.encode_with_spans(text)
         in_loss = np.zeros(len(ids), bool)
         for index in range(first_answer, len(turns)):
-            if turns[index]["role"] == "assistant":
+            if turns[index]["role"] == "assistant" and turns[index].get("weight") != 0:
                 start, end = self._answer_span(record, turns, index, text)
                 in_loss |= (spans[:, 1] > start) & (spans[:, 0] < end)
         return Sample(ids, in_loss)

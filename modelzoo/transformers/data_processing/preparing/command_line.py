@@ -70,17 +70,17 @@ def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def reader_for(options: argparse.Namespace, keep_empty_lines: bool = False) -> DocumentReader:
+def reader_for(options: argparse.Namespace, **settings: Any) -> DocumentReader:
     shared = {name: getattr(options, name) for name in ("format", "encoding", "split")}
-    return DocumentReader(**shared, key=options.jsonl_key, keep_empty_lines=keep_empty_lines)
+    return DocumentReader(**shared, key=options.jsonl_key, **settings)
 
 
 class Corpus:
     """The text of all the inputs of a command."""
 
-    def __init__(self, options: argparse.Namespace, keep_empty_lines: bool = False) -> None:
+    def __init__(self, options: argparse.Namespace, **settings: bool) -> None:
         self._files, self._size = find_files(options.inputs)
-        self._reader = reader_for(options, keep_empty_lines)
+        self._reader = reader_for(options, **settings)
 
     @contextmanager
     def read(self) -> Iterator[Iterator[TextChunk]]:

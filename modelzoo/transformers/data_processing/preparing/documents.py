@@ -23,6 +23,7 @@ class DocumentReader(RecordReader):
 
     key: str = "text"
     keep_empty_lines: bool = False
+    ends_empty_documents: bool = False  # for a reader that counts them
 
     def chunks(self, path: Path, on_read: OnRead) -> Iterator[TextChunk]:
         documents: Iterable[Iterable[str]]
@@ -36,7 +37,7 @@ class DocumentReader(RecordReader):
             for chunk in _rechunk(document):
                 count += 1
                 yield chunk
-            if count > before:
+            if count > before or self.ends_empty_documents:
                 yield None
         if not count:
             log.warning("%s holds no text.", path)

@@ -9,7 +9,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,10 @@ MAX_RECORD_LENGTH = 1 << 26
 _UNDECODED = re.compile("[\0\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ROWS_AT_A_TIME = 256
+_NO_DOCUMENT = (
+    " For prompts with answers, set prompt_key and completion_key. If the file is plain text, set format to "
+    "text. If it is not data, leave it out."
+)
 
 OnRead = Callable[[int], None]  # is told the number of newly read bytes
 
@@ -43,13 +47,16 @@ class Record(NamedTuple):
     def value(self, key: str, setting: str) -> Any:
         """`setting` is the flag or params key with which the user chooses `key`."""
         if (name := self.find(key)) is None:
-            raise UserError(
-                f"{self.where} has no key {key!r}. Choose one of {[*self.fields][:20]} with {setting}."
-            )
+            others = _NO_DOCUMENT if setting.endswith(("text_key", "jsonl_key")) else ""
+            keys = [*self.fields][:20]
+            raise UserError(f"{self.where} has no key {key!r}. Choose one of {keys} with {setting}.{others}")
         return self.fields[name]
 
     def text(self, key: str, setting: str) -> str:
-        if not isinstance(text := self.value(key, setting), str):
+        """A null is like an empty cell."""
+        if (text := self.value(key, setting)) is None:
+            return ""
+        if not isinstance(text, str):
             shown = json.dumps(text, default=str)
             raise UserError(f"{self.where}: {key!r} is {shown:.40}, but it should be text.")
         if half := _SURROGATE.search(text):
@@ -147,7 +154,9 @@ class RecordReader:
         is_empty = re.compile(r'[\s,;"]*|sep=.\s*').fullmatch  # as spreadsheets write
         if not (first := next((each for each in numbered if not is_empty(each[1])), None)):
             return
-        delimiter, lines = delimiter_of(first[1]), itertools.chain([first[1]], (line for _, line in numbered))
+        lines, delimiter = itertools.chain([first[1]], (line for _, line in numbered)), delimiter_of(first[1])
+        if delimiter not in first[1] and ".tsv" in path.name.lower():  # it has one column
+            delimiter = "\t"
         csv.field_size_limit(MAX_RECORD_LENGTH)
         # Tab-separated files seldom quote their cells, and a text may start with a quotation mark.
         is_quoted = delimiter != "\t" or first[1].startswith('"')
@@ -173,6 +182,7 @@ class RecordReader:
             raise UserError(
                 f"{where} is not a row of the table: {error}. Put quotes around a cell that holds "
                 f"{delimiter!r} or a line break, and double the quotes inside it."
+                + ("" if is_quoted else " With tabs, that needs quotes around the header's names too.")
             ) from None
 
     def _library_rows(self, path: Path, rows_of: Callable[[Path], Any], on_read: OnRead) -> Iterator[Record]:
@@ -192,19 +202,29 @@ class RecordReader:
     def _dataset_rows(self, path: Path) -> Any:
         datasets = need("datasets", path)
         found = datasets.load_from_disk(str(path)) if path.exists() else datasets.load_dataset(str(path))
-        if not isinstance(found, Mapping):
-            return found
-        if (split := self.split or (next(iter(found)) if len(found) == 1 else None)) not in found:
-            raise UserError(
-                f"{path} has the splits {', '.join(found)}. Choose one with --split or the key split."
-            )
-        return found[split]
+        if isinstance(found, Mapping):
+            if (split := self.split or (next(iter(found)) if len(found) == 1 else None)) not in found:
+                raise UserError(
+                    f"{path} has the splits {', '.join(found)}. Choose one with --split or the key split."
+                )
+            found = found[split]
+        return _with_class_names(found, found.features.arrow_schema)
 
 
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     with need("pyarrow.parquet", path).ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         for batch in file.iter_batches(_ROWS_AT_A_TIME, use_threads=False):
-            yield from batch.to_pylist()
+            yield from _with_class_names(batch.to_pylist(), file.schema_arrow)
+
+
+def _with_class_names(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[dict[str, Any]]:
+    """The `datasets` library stores a class as a number, or -1 for none, and the names in the schema."""
+    features = (
+        json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    )
+    classes = {key: dict(enumerate(kind["names"])) for key, kind in features.items() if "names" in kind}
+    for row in rows:
+        yield row | {key: names.get(row[key]) for key, names in classes.items() if key in row}
 
 
 def _as_record(value: Any, where: str) -> Record:

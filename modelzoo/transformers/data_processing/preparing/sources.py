@@ -33,6 +33,7 @@ _GZIP, _ZSTD, _PARQUET = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1"
 _ARCHIVES = {b"PK\x03\x04": "a zip file or a spreadsheet", b"BZh91AY": "bzip2", b"\xfd7zXZ": "xz"}
 _ABOUT_THE_DATA = re.compile(r"(readme|license)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+_COLUMN_NAME = re.compile(r"[^\W\d][\w-]*( [\w-]+){0,2}")
 _SNIFFED_BYTES = 1 << 16
 
 
@@ -104,20 +105,20 @@ def delimiter_of(header: str) -> str:
 
 def _starts_with_json_object(text: str) -> bool:
     first, newline, _ = text.partition("\n")
-    if not newline and len(text) > _SNIFFED_BYTES // 8:  # the line may have been cut short
-        return bool(re.match(r'\{\s*"[^"]*"\s*:', first))
+    may_be_cut_short = not newline and len(text) > _SNIFFED_BYTES // 8
+    if may_be_cut_short or first.strip() == "{":
+        return bool(re.match(r'\{\s*"[^"]*"\s*:', text))
     with suppress(ValueError, RecursionError):
         return isinstance(json.loads(first), dict)
     return False
 
 
 def _looks_like_a_table(text: str) -> bool:
-    """Whether a header of single words is followed by rows with as many cells."""
+    """Whether a header of short names is followed by rows with as many cells."""
     lines = text.splitlines(keepends=True)
     with suppress(csv.Error, ValueError, IndexError):
         header, *rows = filter(None, csv.reader(lines[:200], delimiter=delimiter_of(lines[0])))
-        has_names = all(re.fullmatch(r"[^\W\d]\w*", name) for name in header[1:])
-        has_names &= bool(re.fullmatch(r"\w*", header[0]))
+        has_names = all(map(_COLUMN_NAME.fullmatch, header if header[0] else header[1:]))
         return len(header) > 1 and has_names and {len(row) for row in rows[:-1] or rows} == {len(header)}
     return False
 

@@ -25,8 +25,8 @@ class Piece(NamedTuple):
 def with_context(chunks: Iterable[TextChunk]) -> Iterator[Piece]:
     before, text = "", None
     for chunk in chunks:
-        if text is not None:
-            yield Piece(before, text, (chunk or "")[:CONTEXT_LENGTH])
+        if text is not None or chunk is None:  # an empty document is one empty piece
+            yield Piece(before, text or "", (chunk or "")[:CONTEXT_LENGTH])
         before, text = "" if chunk is None else (before + (text or ""))[-CONTEXT_LENGTH:], chunk
 
 

@@ -155,7 +155,7 @@ def _record_flags(options: _Options, tokenizer: Tokenizer, path: Path, *, is_tex
     if options.truncate_to_msl:
         log.warning("truncate_to_msl keeps the start or the end of the whole record, and not of each turn.")
     if hook != "prompt_completion_chat":
-        flags["sep_token"] = options.sep_token or tokenizer.loaded.sep_token or "<|sep|>"
+        flags["sep_token"] = options.sep_token or getattr(tokenizer.loaded, "sep_token", None) or "<|sep|>"
     return flags | {"as_chat": hook == "prompt_completion_chat"}
 
 

@@ -27,11 +27,8 @@ class Example(NamedTuple):
 class Task:
     def __init__(self, tokenizer: Tokenizer, config: Any, section: str, labels: Sequence[str]) -> None:
         self.tokenizer, self.config, self.section, self.labels = tokenizer, config, section, labels
-        self.encoder, self.length = (
-            SampleEncoder(tokenizer, config, f"{section}."),
-            config.max_sequence_length,
-        )
-        self.pad_id = tokenizer.pad_id
+        self.encoder = SampleEncoder(tokenizer, config, f"{section}.")
+        self.length, self.pad_id = config.max_sequence_length, tokenizer.pad_id
 
     def examples(self, record: Record) -> Iterator[Example]:
         raise NotImplementedError
@@ -114,15 +111,12 @@ class MaskedLM(Task):
             )
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        batch, may_mask = (
-            super().collate(examples),
-            self.padded((each.targets for each in examples), 0).bool(),
-        )
+        batch = super().collate(examples)
+        may_mask = self.padded((each.targets for each in examples), 0).bool()
         ids = batch["input_ids"]
         draws = torch.rand(ids.shape).masked_fill(~may_mask, 1)
-        is_label = draws <= max(
-            self.config.masked_lm_prob, draws.min().item()
-        )  # at least one, or the loss is NaN
+        # Without a single label the loss would be NaN.
+        is_label = draws <= max(self.config.masked_lm_prob, draws.min().item())
         choice, any_token = torch.rand(ids.shape), torch.randint(self.tokenizer.vocab_size, ids.shape)
         hidden = torch.where(
             choice < 0.8, self.tokenizer.loaded.mask_token_id, torch.where(choice < 0.9, any_token, ids)
@@ -138,15 +132,14 @@ class SequenceClassification(Task):
 
     def examples(self, record: Record) -> Iterator[Example]:
         text, label = self.encoder.text(record, "text_key"), label_of(record, self.config, self.section)
-        if self.is_empty(text, label):
-            return
+        if not self.is_empty(text, label):
+            yield self.example(record, self._class_of(label, record))
+
+    def example(self, record: Record, class_id: int) -> Example:
         pair = self.encoder.text(record, "text_pair_key") if self.config.text_pair_key else None
-        encoded = self.tokenize(text, pair)
-        targets = [
-            self._class_of(label, record),
-            *(encoded.get("token_type_ids", ()) if pair is not None else ()),
-        ]
-        yield Example(np.array(encoded["input_ids"]), np.array(targets))
+        encoded = self.tokenize(self.encoder.text(record, "text_key"), pair)
+        segments = encoded.get("token_type_ids", ()) if pair is not None else ()
+        return Example(np.array(encoded["input_ids"]), np.array([class_id, *segments]))
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         batch = super().collate(examples) | {
@@ -168,6 +161,19 @@ class SequenceClassification(Task):
             f"{record.where} has the label {label!r:.60}, but the classes are {list(self.labels)[:20]}. "
             "Correct it, or list all classes in model.labels."
         )
+
+
+class Unlabelled(SequenceClassification):
+    """For predictions. No record is dropped, so that they line up with the data."""
+
+    def examples(self, record: Record) -> Iterator[Example]:
+        yield self.example(record, 0)
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        return {key: value for key, value in super().collate(examples).items() if key != "labels"}
+
+    def show(self, example: Example) -> str:
+        return Task.show(self, example)
 
 
 class Seq2Seq(Task):
@@ -194,6 +200,7 @@ TASKS: dict[str, type[Task]] = {
     "causal_lm": CausalLM,
     "masked_lm": MaskedLM,
     "sequence_classification": SequenceClassification,
+    "unlabelled": Unlabelled,
     "seq2seq": Seq2Seq,
 }
 

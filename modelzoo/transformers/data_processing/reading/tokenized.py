@@ -64,11 +64,14 @@ class StreamedExamples(IterableDataset[Example]):
     def __iter__(self) -> Iterator[Example]:
         index, count = (worker.id, worker.num_workers) if (worker := get_worker_info()) else (0, 1)
         choose, held = random.Random(derive_seed(self._seed, self._epoch, index)), []
-        counts = self._task.encoder.counts
+        counts, has_shown = self._task.encoder.counts, False
         counts.clear()
         for record in itertools.islice(self._records(), index, None, count):
             counts["records"] += 1
             for example in self._task.examples(record):
+                if not (self._epoch or index or has_shown):
+                    log.info(f"{self._task.section}: {self._task.show(example)}")
+                    has_shown = True
                 held.append(example)
                 if len(held) > self._buffer:
                     yield held.pop(choose.randrange(len(held)))

@@ -43,20 +43,27 @@ def class_names(params: dict[str, Any]) -> list[str]:
         raise UserError(
             f"Some of the labels {labels[:20]} differ only in case. Correct them, or list model.labels."
         )
+    pretrained = [name for _, name in sorted(load_config(model).id2label.items())]
+    if sorted(pretrained) == sorted(labels):  # its classifier has learnt them in this order
+        labels = pretrained
     params["model"]["labels"] = labels
     return labels
 
 
 def _processor(params: dict[str, Any], section: str) -> Any:
     model = validate(ModelConfig, params.get("model"), "model")
+    config, labels = load_config(model), class_names(params)
+    is_predicting = bool(labels) and (params.get("runconfig") or {}).get("mode") == "predict"
+    has_own_tokenizer = bool((params.get(section) or {}).get("tokenizer"))
     return create_processor(
         params,
         section,
         PROCESSORS[0],
-        task=model.task,
+        task="unlabelled" if is_predicting else model.task,
         tokenizer=model.pretrained,
-        labels=class_names(params),
-        positions=getattr(load_config(model), "max_position_embeddings", None),
+        labels=labels,
+        vocab_size=getattr(config, "vocab_size", None) if has_own_tokenizer else None,
+        positions=getattr(config, "max_position_embeddings", None),
     )
 
 

@@ -28,16 +28,26 @@ _TASKS = {
 
 
 def load_config(settings: ModelConfig) -> Any:
+    transformers = need("transformers", "This model")
     with _explaining_errors(settings):
-        config = need("transformers", "This model").AutoConfig.from_pretrained(
-            _source(settings), trust_remote_code=False
-        )
+        config = transformers.AutoConfig.from_pretrained(_source(settings), trust_remote_code=False)
     for key, value in settings.config.items():
         if not hasattr(config, key):
             raise UserError(
                 f"model.config: {settings.pretrained} has no {key}.{did_you_mean(key, config.to_dict())}"
             )
-        setattr(config, key, value)
+        try:
+            setattr(config, key, value)
+        except Exception as error:  # the config checks types, with exceptions of its own
+            raise UserError(
+                f"model.config.{key} cannot be {value!r}: {' '.join(str(error).split())}"
+            ) from None
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
+    if settings.task == "causal_lm" and is_encoder and not getattr(config, "is_decoder", False):
+        raise UserError(
+            f"{settings.pretrained} is an encoder, so it would see the tokens that it should predict. Set "
+            "model.task to masked_lm, or choose a decoder."
+        )
     return config
 
 
@@ -55,21 +65,40 @@ def load_model(settings: ModelConfig, labels: Sequence[str]) -> Any:
             config=config,
             dtype=torch.float32,
             trust_remote_code=False,
-            ignore_mismatched_sizes=bool(labels),  # a classifier may have had other classes
+            ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+    for name, saved, wanted in report["mismatched_keys"]:
+        # A classifier may have had other classes.
+        if not labels or (wanted[0], *saved[1:]) != (len(labels), *wanted[1:]):
+            raise UserError(
+                f"{settings.pretrained} has {name} of the shape {list(saved)}, but this run needs "
+                f"{list(wanted)}. Check model.config and model.task."
+            )
     if not settings.lora:
         return model
     new_weights = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
-    return _with_lora(
-        model, settings.lora, peft_task, sorted({name.rpartition(".")[0] for name in new_weights})
-    )
+    if new_weights and not labels:
+        raise UserError(
+            f"{settings.pretrained} lacks {min(new_weights)}, which {settings.task} needs. Choose a model "
+            "that was trained for this task, or remove model.lora."
+        )
+    new_layers = sorted({name.rpartition(".")[0] for name in new_weights})
+    return _with_lora(model, settings.lora, peft_task, new_layers)
 
 
 def _with_lora(model: Any, lora: Lora, task: str | None, new_layers: list[str]) -> Any:
     """New layers are trained in full, since their random weights would be in no file otherwise."""
     peft = need("peft", "model.lora")
     is_one_name = isinstance(lora.target_modules, str) and lora.target_modules.isidentifier()
+    layers = [f".{name}" for name, _ in model.named_modules()]
+    for name in [
+        *(() if isinstance(lora.target_modules, str) else lora.target_modules),
+        *lora.modules_to_save,
+    ]:
+        if not any(layer.endswith(f".{name}") for layer in layers):
+            known = {layer.rpartition(".")[2] for layer in layers}
+            raise UserError(f"model.lora: the model has no layer {name}.{did_you_mean(name, known)}")
     config = peft.LoraConfig(
         task_type=task,
         r=lora.r,

@@ -163,7 +163,7 @@ def test_a_reader_refuses_a_data_set_that_is_not_whole():
         ("a.jsonl", '{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3 is not valid JSON"),
         ("a.jsonl", "[" * 5000, "a.jsonl, line 1 is not valid JSON"),
         ("a.jsonl", '{"body": "a"}', "a.jsonl, line 1 has no key 'text'.*body"),
-        ("a.jsonl", '{"text": null}', "a.jsonl, line 1: 'text' is null"),
+        ("a.jsonl", '{"text": 7}', "a.jsonl, line 1: 'text' is 7"),
         ("a.jsonl", '{"text": "\\ud83d"}', "a.jsonl, line 1 has half of a character"),
         ("a.txt", "a\nb\né".encode("cp1252"), "a.txt, line 3 is not utf-8"),
         ("a.txt", "a".encode("utf-16-le"), "a.txt, line 1 is not utf-8"),

@@ -53,6 +53,20 @@ def test_a_long_document_has_the_tokens_of_its_whole_text(form, space):
     ]
 
 
+def test_text_goes_first_unless_another_key_is_named(tokenizer, capsys):
+    both = {"text": "a dog", "prompt": "red", "completion": "green"}
+    (example,) = prepare([both, {"text": ""}, {"text": None}])
+    assert answers(tokenizer, example) == "a dog</s>"
+    assert "Read 3 record(s): 2 dropped as empty." in capsys.readouterr().out
+    (example,) = prepare([both], "--completion_key=completion", to="other")
+    assert answers(tokenizer, example) == "green <stop>"
+
+
+def test_a_turn_of_no_weight_is_left_out(tokenizer):
+    (example,) = prepare([{"messages": [*CHAT[:2], CHAT[2] | {"weight": 0}, *CHAT[3:]]}])
+    assert answers(tokenizer, example) == "green is not <stop>"
+
+
 SHAREGPT = [
     {"from": {"user": "human", "assistant": "gpt"}.get(t["role"], t["role"]), "value": t["content"]}
     for t in CHAT

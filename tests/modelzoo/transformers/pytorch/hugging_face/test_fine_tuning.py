@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+import datasets
 import peft
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -103,7 +104,9 @@ def test_a_classifier_from_a_csv_file(name, config, lora):
     rows = "".join(f'{label};"{text}"\r\n' for text, label in zip(TEXTS, labels, strict=True))
     Path("a.csv").write_text(f"\ufeffLabel;Text\r\n{rows};\r\n")
     metrics = run({"task": "sequence_classification", "lora": lora}, {"data": "a.csv"})
-    run({"task": "sequence_classification", "lora": lora}, {"data": "a.csv"}, mode="predict", seed=2)
+    Path("a.csv").write_text("\n".join(["text", *(f'"{text}"' for text in TEXTS)]))
+    model = {"task": "sequence_classification", "lora": lora, "labels": sorted(set(labels))}
+    run(model, {"data": "a.csv"}, mode="predict", seed=2)
     Path("a.csv").unlink()
     export.main(["tuned"])
 
@@ -115,6 +118,22 @@ def test_a_classifier_from_a_csv_file(name, config, lora):
     assert metrics["eval/accuracy"] == sum(map(str.__eq__, answers, labels)) / 8
     lines = Path("model_dir/predict/predictions.jsonl").read_text().splitlines()
     assert [json.loads(line)["prediction"] for line in lines] == answers
+    if lora is not None:
+        export.main(["adapter", "--adapter"])
+        names = transformers.AutoConfig.from_pretrained("adapter").id2label
+        adapted = peft.AutoPeftModelForSequenceClassification.from_pretrained("adapter", id2label=names)
+        assert names == tuned.config.id2label
+        torch.testing.assert_close(adapted(**batch).logits, output.logits)
+
+
+def test_a_pretrained_classifier_keeps_the_order_of_its_classes():
+    save_model("base", "DistilBertForSequenceClassification", **DISTILBERT, id2label={0: "pos", 1: "neg"})
+    rows = datasets.Dataset.from_dict({"text": TEXTS, "label": [0, 1] * 4})
+    rows.cast_column("label", datasets.ClassLabel(names=["neg", "pos"])).to_parquet("a.parquet")
+    model = {"pretrained": "base", "task": "sequence_classification"}
+    params = {"model": model, "train_input": {"data": "a.parquet", "batch_size": 2, "shuffle": False}}
+    assert next(iter(train_input_dataloader(params)))["labels"].tolist() == [1, 0]
+    assert model["labels"] == ["pos", "neg"]
 
 
 def test_seq2seq_from_parquet():
@@ -158,7 +177,12 @@ def test_a_masked_language_model_gives_the_same_on_both_devices():
         ({"pretrained": "./missing"}, "a,x\nb,y", "Cannot load"),
         ({"task": "seq2seq"}, "a,x\nb,y", "for seq2seq"),
         ({"config": {"drop_out": 0}}, "a,x\nb,y", "Did you mean dropout"),
-        ({"lora": {"target_modules": ["nothing"]}}, "a,x\nb,y", "model.lora does not fit"),
+        ({"lora": {"target_modules": ["q_lin", "vlin"]}}, "a,x\nb,y", "no layer vlin"),
+        ({"lora": {"target_modules": "nothing"}}, "a,x\nb,y", "model.lora does not fit"),
+        ({"task": "masked_lm", "lora": {}}, "a,x\nb,y", "lacks vocab_"),
+        ({"task": "causal_lm"}, "a,x\nb,y", "is an encoder"),
+        ({"config": {"hidden_dim": 8}}, "a,x\nb,y", "this run needs"),
+        ({"config": {"dropout": "x"}}, "a,x\nb,y", "dropout cannot be 'x'"),
         ({"labels": ["x", "z"]}, "a,x\nb,y", "line 3 has the label 'y'"),
         ({}, "a,0.5\nb,1", "a class is a name or a whole number"),
         ({}, "a,x\nb,X", "differ only in case"),
