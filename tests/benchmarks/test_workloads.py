@@ -18,7 +18,7 @@ def test_each_model_takes_its_batches_and_has_dropout_as_documented(name):
     with torch.no_grad():
         first, second = model(batch), model(batch)
     assert first.isfinite()
-    has_dropout = name not in ("llama_sft", "gpt2_mini", "llama_mini", "resnet")
+    has_dropout = name.removeprefix("loop_") not in ("llama_sft", "gpt2_mini", "llama_mini", "resnet")
     assert (first != second) == has_dropout
 
 

@@ -164,6 +164,7 @@ class RecordReader:
             lines,
             delimiter=delimiter,
             strict=True,
+            skipinitialspace=f"{delimiter} " in first[1],
             quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
         )
         where = f"{path}, line {first[0]}"

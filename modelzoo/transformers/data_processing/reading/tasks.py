@@ -1,6 +1,7 @@
 """For each kind of model: how a record becomes examples, and how examples become a batch."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -208,7 +209,8 @@ TASKS: dict[str, type[Task]] = {
 def label_of(record: Record, config: Any, section: str) -> str:
     """Return the label as text, or "" if it is missing. A spreadsheet may write the class 1 as 1.0."""
     value = record.value(config.label_key, f"{section}.label_key")
-    text = "" if value is None else str(value).strip()
+    is_missing = value is None or (isinstance(value, float) and math.isnan(value))
+    text = "" if is_missing else str(value).strip()
     whole, _, fraction = text.partition(".")
     if isinstance(value, list | dict) or (
         whole.lstrip("-").isdecimal() and fraction.isdecimal() and int(fraction)

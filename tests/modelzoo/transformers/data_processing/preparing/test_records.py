@@ -56,6 +56,7 @@ FILES = {
     "one_line.json": json.dumps(ROWS),
     "a.csv": CSV,
     "table": CSV,
+    "spaced.csv": 'id, text\n0, 007\n1, "a, ""b""; c\nd"\n2, NA é',
     "EXCEL.CSV": '\ufeffsep=;\r\nID; Text ;\r\n0;007;\r\n;;\r\n1;"a, ""b""; c\r\nd";\r\n\r\n2;NA é;\r\n',
     "a.tsv": '"id"\t"text"\n0\t007\n1\t"a, ""b""; c\nd"\n2\tNA é',
     "a.parquet": parquet(),
