@@ -42,6 +42,7 @@ class _LlamaFamily(Converter):
     default_kv_heads: int | None = None  # Hugging Face's default; None is one for each head
 
     model_class = "modelzoo.transformers.pytorch.llama.model:LlamaModel"
+    hf_fixed: RawConfig = {"is_causal": True}
     hf_unused = r".*\.rotary_emb\.inv_freq"
     handled_keys = f"""
         {MUP_KEYS} {" ".join([*_FIXED, *_NO_BIASES])} loss_scaling loss_weight dropout_rate
@@ -142,7 +143,7 @@ class Mistral(_LlamaFamily):
         *_config_keys(vocab_size=32000, positions=131072, filter_size=14336),
         ConfigKey("attention_sliding_window_length", "sliding_window", 4096),
     )
-    hf_fixed = {"layer_types": None}
+    hf_fixed = _LlamaFamily.hf_fixed | {"layer_types": None}
 
 
 class Qwen2(_LlamaFamily):

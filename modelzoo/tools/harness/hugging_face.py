@@ -22,6 +22,16 @@ ADAPTER_CONFIG = "adapter_config.json"
 class FolderLM(HFLM):
     """lm-eval's class, with messages in place of its assertions about a task's lengths."""
 
+    def tok_encode(self, string: str, *args: Any, **kwargs: Any) -> list[int]:
+        ids = super().tok_encode(string, *args, **kwargs)
+        model: Any = self.model
+        if (last := max(ids, default=0)) >= model.get_input_embeddings().weight.shape[0]:
+            raise UserError(
+                f"A task has the token {self.tokenizer.decode([last])}, but the model has no row for it. "
+                "Give the tokenizer that the model was trained with as --tokenizer."
+            )
+        return ids
+
     def _loglikelihood_tokens(self, requests: list[Any], *args: Any, **kwargs: Any) -> list[Score]:
         for _, _, continuation in requests:
             if not continuation:
@@ -70,9 +80,18 @@ def _load_model(folder: Path) -> Any:
             raise UserError(f"{folder} is an adapter with the task_type {task}. Give one for CAUSAL_LM.")
         base = adapter.get("base_model_name_or_path")
         remedy = f"Check its weights, and base_model_name_or_path in its {ADAPTER_CONFIG}, which is {base}."
+        if adapter.get("num_virtual_tokens"):
+            raise UserError(
+                f"{folder} is a learned prompt, which cannot be scored. Give an adapter such as LoRA."
+            )
+        _load_checked(str(base), remedy)  # the report on an adapter leaves out its base model
+    return _load_checked(str(folder), remedy)
+
+
+def _load_checked(folder: str, remedy: str) -> Any:
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            str(folder), dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:  # transformers, peft, safetensors and the hub each raise their own errors
         raise UserError(f"Cannot load the model in {folder}: {_cause(error)}\n{remedy}") from None
@@ -81,6 +100,8 @@ def _load_model(folder: Path) -> Any:
         raise UserError(f"{folder} lacks weights of {type(model).__name__}: {some(missing)}.\n{remedy}")
     if _sees_later_tokens(model):
         raise UserError(f"The model in {folder} is not causal: it sees the tokens to predict.\n{remedy}")
+    if unused := sorted(key for key in report["unexpected_keys"] if key.endswith(".weight")):
+        raise UserError(f"{folder} has weights that {type(model).__name__} lacks: {some(unused)}.\n{remedy}")
     return model
 
 

@@ -50,13 +50,18 @@ class GptLM(TemplateLM):
     def eot_token_id(self) -> int:
         return self._tokenizer.eos_id
 
-    def tok_encode(self, string: str, *_: Any, **__: Any) -> list[int]:
-        return [int(token) for token in self._tokenizer.encode(string)]
+    @property
+    def prefix_token_id(self) -> int:
+        return next(iter(self._tokenizer.start_ids), self.eot_token_id)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        ids, start = [int(token) for token in self._tokenizer.encode(string)], list(self._tokenizer.start_ids)
+        return ids if add_special_tokens is False or ids[: len(start)] == start else start + ids
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
     ) -> list[Score]:
-        return self._score([(context or [self.eot_token_id], rest) for _, context, rest in requests])
+        return self._score([(context or [self.prefix_token_id], rest) for _, context, rest in requests])
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         texts = [self._windows(*request.args) for request in requests]
@@ -70,7 +75,7 @@ class GptLM(TemplateLM):
         ]
 
     def _windows(self, text: str) -> list[ScoreRequest]:
-        windows = get_rolling_token_windows(self.tok_encode(text), self.eot_token_id, self.max_length, 1)
+        windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
         return list(map(make_disjoint_window, windows))
 
     @torch.inference_mode()

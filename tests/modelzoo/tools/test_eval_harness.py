@@ -11,7 +11,7 @@ import yaml
 from modelzoo.common.pytorch import cbtorch
 from modelzoo.tools import convert_checkpoint
 from modelzoo.tools.eval_harness import main
-from tests.modelzoo.tools.converting import tiny
+from tests.modelzoo.tools.converting import run, tiny
 from tests.modelzoo.transformers.pytorch.gpt2.test_model import TINY, build
 
 lm_eval = pytest.importorskip("lm_eval")
@@ -201,6 +201,33 @@ def test_a_hugging_face_folder(llama, lora):
     assert answers(results, "write")[1] == [tokenizer.decode(generated, skip_special_tokens=True)]
 
 
+def test_a_converted_llama_scores_as_the_original(llama):
+    run("convert base --model llama --src-fmt hf --tgt-fmt cs-current")
+    scores = []
+    for path in ("base", "base_to_cs-current.mdl"):
+        flags = [
+            "--tokenizer=base",
+            "--tasks=complete.yaml",
+            "--limit=2",
+            "--log_samples",
+            "--output_path=out",
+        ]
+        main([f"--checkpoint_path={path}", *flags])
+        results = json.loads(Path("out/results.json").read_text())
+        scores.append([float(answer[0][0]) for answer in answers(results, "complete")])
+    assert scores[1] == pytest.approx(scores[0], abs=1e-4)
+
+
+def test_an_adapter_whose_base_lacks_weights(llama, capsys):
+    save_adapter(*llama)
+    llama[0].save_pretrained(
+        "base", state_dict={k: v for k, v in llama[0].state_dict().items() if "norm" not in k}
+    )
+    with pytest.raises(SystemExit, match="1"):
+        main(["--checkpoint_path=adapter", "--tasks=write.yaml"])
+    assert "base lacks weights" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flags", "task", "cause"),
     [
@@ -241,6 +268,7 @@ def test_a_folder_that_cannot_be_scored(llama, capsys, architecture, flags, caus
     ("settings", "cause"),
     [
         ({"base_model_name_or_path": "./moved/away"}, "adapter_config.json, which is ./moved/away"),
+        ({"target_modules": ["q_proj"]}, "has weights that"),
         ({"task_type": "SEQ_CLS"}, "task_type SEQ_CLS"),
         ({"target_modules": ["k_proj"]}, "lacks weights"),
     ],

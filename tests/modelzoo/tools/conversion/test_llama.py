@@ -101,6 +101,7 @@ def test_a_standard_config_there_and_back(title, size):
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "rope_scaling.factor is missing"),
         ("llama", {"rope_scaling": "linear"}, "rope_scaling is 'linear'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ("llama", {"is_causal": False}, "is_causal is false"),
         ("llama", {"hidden_act": "mish"}, 'hidden_act is "mish"'),
         ("llama", {"num_attention_heads": 0}, "num_attention_heads is 0"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config is"),
