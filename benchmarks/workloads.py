@@ -24,9 +24,7 @@ class Workload:
     packed_loss: Callable[[Any, data.Sample], Tensor] | None = None  # given the Hugging Face model
     against_cpu_run: bool = False  # the only peer is the same run.py on CPU, which counts as `eager`
     command_steps: int | None = None  # if set, whole commands of this many steps are timed
-    own_loop: Literal["loss inside", "loss outside"] | None = (
-        None  # times own_loop.py, with and without csrun
-    )
+    own_loop: Literal["loss inside", "loss outside"] | None = None  # times own_loop.py against its plain self
 
     @property
     def peers(self) -> list[str]:

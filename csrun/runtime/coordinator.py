@@ -175,10 +175,10 @@ class Coordinator:
         self._first_stream.send_batch(BatchHeader(key), wiring.batch, tensors)
         (reports,) = self.run(range(number, number + 1))
         for report, memory in zip(reports, self._output_memories, strict=True):
-            for number, (ref, dtype) in enumerate(report.outputs):
+            for place, (ref, dtype) in enumerate(report.outputs):
                 if isinstance(ref, SharedTensorRef):
                     (values,) = memory.tensors([ref.slot], ref.offset)
-                    report.outputs[number] = PackedTensor(values.clone(), dtype)
+                    report.outputs[place] = PackedTensor(values.clone(), dtype)
         gradients = {}
         for index, summary in self.summaries.items():
             for (name, _), ref in summary.exported.items():

@@ -21,5 +21,10 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
+def first_line(error: Exception) -> str:
+    """Return the cause in a library's error, without the advice that follows it."""
+    return str(error).strip().partition("\n")[0]
+
+
 def _normalize(name: str) -> str:
     return name.lstrip("-").replace("-", "_").lower()

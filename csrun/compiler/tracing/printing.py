@@ -72,9 +72,8 @@ class PrintRecorder:
             ):
                 return format(int(value), spec)  # as in `self[f"expert_{index}"]`
             self._values.append((value.clone() if is_tensor else number_as_tensor(value), is_tensor, spec))
-            if not (
-                is_library or self._is_printing
-            ):  # a library formats messages for errors that it may never raise
+            # A library formats messages for errors that it may never raise.
+            if not (is_library or self._is_printing):
                 self._unprinted[len(self._values)] = current_line()
             return _PLACEHOLDER.format(len(self._values))
 

@@ -67,7 +67,6 @@ def trace(
         harmless: The attributes that earlier traces set to a string, with no effect on a second run, as
             `transformers` does with `config.problem_type`. They need no second run. This trace adds its own.
 
-
     Raises:
         CannotCompile: If the model does something that a compiled program cannot repeat for every batch.
     """

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from csrun.checkpoint.names import some
 from csrun.errors import UserError
 from csrun.user_input.files import read_json
+from csrun.user_input.messages import first_line
 from modelzoo.tools.harness.language_model import Score, check_answer_fits, check_generation_fits
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -47,7 +48,7 @@ class FolderLM(HFLM):
             return super().generate_until(requests, disable_tqdm)
         except ValueError as error:  # how transformers refuses a setting
             raise UserError(
-                f"Cannot generate: {_cause(error)}\nCheck the task's generation_kwargs."
+                f"Cannot generate: {first_line(error)}\nCheck the task's generation_kwargs."
             ) from None
 
 
@@ -94,7 +95,7 @@ def _load_checked(folder: str, remedy: str) -> Any:
             folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:  # transformers, peft, safetensors and the hub each raise their own errors
-        raise UserError(f"Cannot load the model in {folder}: {_cause(error)}\n{remedy}") from None
+        raise UserError(f"Cannot load the model in {folder}: {first_line(error)}\n{remedy}") from None
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{folder} lacks weights of {type(model).__name__}: {some(missing)}.\n{remedy}")
@@ -119,12 +120,8 @@ def _load_tokenizer(name: str) -> Any:
             return tokenizer
         cause = "it has no vocabulary."
     except Exception as error:  # the hub client and the tokenizer libraries raise many exception types
-        cause = _cause(error)
+        cause = first_line(error)
     raise UserError(
         f"Cannot load a tokenizer from {name}: {cause}\nSave the model's tokenizer in its folder, or give a "
         "Hugging Face name or folder as --tokenizer."
     )
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -108,7 +108,8 @@ class _Conversion:
         encoder, samples = self._encoder, list[Sample]()
         encoder.counts = Counter(records=len(records))
         for record in records:
-            record = Record(record.where, tree_map_only(str, self._repair, record.fields))
+            if self._options.ftfy:
+                record = Record(record.where, tree_map_only(str, self._repair, record.fields))
             if self._kind == "text":
                 samples += in_windows(sample, self._length) if (sample := encoder.document(record)) else ()
             elif sample := encoder.answered(record, self._kind, self._length + 1):

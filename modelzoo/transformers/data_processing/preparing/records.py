@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from csrun.errors import UserError
+from csrun.user_input.messages import first_line
 
 from .sources import delimiter_of, format_of, need, open_unpacked
 
@@ -193,11 +194,10 @@ class RecordReader:
         except UserError:
             raise
         except Exception as error:  # the libraries raise many types of exception
-            cause = str(error).strip().partition("\n")[0]
             what = (
                 f"Cannot read {path}" if path.exists() else f"{path} is no file, and no data set on the hub"
             )
-            raise UserError(f"{what}: {cause}") from None
+            raise UserError(f"{what}: {first_line(error)}") from None
         on_read(path.stat().st_size if path.is_file() else 0)
 
     def _dataset_rows(self, path: Path) -> Any:

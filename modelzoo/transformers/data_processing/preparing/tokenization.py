@@ -8,6 +8,7 @@ import numpy as np
 
 from csrun.errors import UserError
 from csrun.user_input.files import expanded
+from csrun.user_input.messages import first_line
 
 from .documents import TextChunk
 
@@ -99,7 +100,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     try:
         loaded = AutoTokenizer.from_pretrained(str(expanded(name)), trust_remote_code=False)
     except Exception as error:  # the hub client and the tokenizer libraries raise many exception types
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UserError(
             f"Cannot load the tokenizer {name}: {cause}\nGive a name on the Hugging Face hub, a folder "
             "written by save_pretrained, or bytes."

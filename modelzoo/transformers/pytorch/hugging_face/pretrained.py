@@ -9,7 +9,7 @@ import torch
 from csrun.errors import UserError
 from csrun.launch.job_context import mount_hint
 from csrun.user_input.files import expanded
-from csrun.user_input.messages import did_you_mean
+from csrun.user_input.messages import did_you_mean, first_line
 from modelzoo.transformers.data_processing.preparing.sources import need
 from modelzoo.transformers.data_processing.preparing.tokenization import load_tokenizer
 
@@ -110,7 +110,7 @@ def _with_lora(model: Any, lora: Lora, task: str | None, new_layers: list[str]) 
     try:
         return peft.get_peft_model(model, config)
     except (TypeError, ValueError) as error:
-        raise UserError(f"model.lora does not fit this model: {_first_line(error)}") from None
+        raise UserError(f"model.lora does not fit this model: {first_line(error)}") from None
 
 
 def _source(settings: ModelConfig) -> str:
@@ -124,10 +124,6 @@ def _explaining_errors(settings: ModelConfig) -> Iterator[None]:
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load model.pretrained, {settings.pretrained}, for {settings.task}: "
-            f"{_first_line(error)}\nGive a name on the Hugging Face hub, or a folder written by "
+            f"{first_line(error)}\nGive a name on the Hugging Face hub, or a folder written by "
             f"save_pretrained.{mount_hint(_source(settings))}"
         ) from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
